@@ -1,0 +1,184 @@
+// Causal attention with rotary positions, straight from and to the joined Q, K, V rows.
+//
+// A thread takes one head of one sequence, and 48 queries at a time against all the keys that they may
+// see. Whole rows of scores are at hand, so the backward pass needs nothing saved but its input.
+#pragma once
+
+namespace {
+
+constexpr Size QUERIES = 48;  // whole tiles and whole vectors
+
+// c[rows <= 6][VECTORS] = (or +=) a . b, where a's entry (r, k) lies at r * row_step + k * depth_step.
+template <int VECTORS>
+NOINLINE void float_tile(const float* a, Size row_step, Size depth_step, const float* b, Size b_stride, Size rows, Size depth,
+                         bool accumulate, float* c, Size c_stride) {
+    Floats sums[TILE_ROWS][VECTORS];
+    Size offsets[TILE_ROWS];
+    UNROLL for (int r = 0; r < TILE_ROWS; r++) {
+        offsets[r] = least(r, rows - 1) * row_step;
+        UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = splat(0);
+    }
+    for (Size k = 0; k < depth; k++) {
+        Floats right[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) right[v] = load(b + k * b_stride + v * LANES);
+        UNROLL for (int r = 0; r < TILE_ROWS; r++) {
+            const Floats left = splat(a[k * depth_step + offsets[r]]);
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = fused(left, right[v], sums[r][v]);
+        }
+    }
+    UNROLL for (int r = 0; r < TILE_ROWS; r++)
+        if (r < rows) UNROLL for (int v = 0; v < VECTORS; v++) {
+            float* to = c + r * c_stride + v * LANES;
+            store(to, accumulate ? add(load(to), sums[r][v]) : sums[r][v]);
+        }
+}
+
+// The same for any number of rows, and columns in whole vectors.
+inline void float_product(const float* a, Size row_step, Size depth_step, const float* b, Size b_stride, Size rows, Size columns,
+                          Size depth, bool accumulate, float* c, Size c_stride) {
+    for (Size n = 0; n < columns; n += PANEL) {
+        const Size vectors = least(PANEL, columns - n) / LANES;
+        const auto tile = vectors == TILE_VECTORS ? float_tile<TILE_VECTORS> : vectors == 1 ? float_tile<1> : vectors == 2 ? float_tile<2> : float_tile<3>;
+        for (Size r = 0; r < rows; r += TILE_ROWS)
+            tile(a + r * row_step, row_step, depth_step, b + n, b_stride, least(TILE_ROWS, rows - r), depth, accumulate, c + r * c_stride + n, c_stride);
+    }
+}
+
+// One head of one sequence, copied to a thread's scratch with rows padded to whole vectors.
+struct Head {
+    Size length, size, wide, pitch;  // tokens; values a token; both padded
+    const int64_t* positions;
+    const float* rotation;  // [position][cosines, then sines]
+    float *q, *k, *v, *k_transposed, *scores, *block;  // what the forward pass needs
+    float *dy, *dk, *dv, *v_transposed, *dscores;
+
+    static Size pitch_of(Size length) { return round_up(length, 2 * LANES) + LANES; }  // odd in vectors, to spread over the cache's sets
+    static Size floats(Size length, Size size) {
+        return round_up(size, LANES) * (8 * pitch_of(length) + QUERIES) + 2 * QUERIES * pitch_of(length);
+    }
+
+    Head(Size length, Size size, const int64_t* positions, const float* rotation, float* scratch)
+        : length(length), size(size), wide(round_up(size, LANES)), pitch(pitch_of(length)), positions(positions), rotation(rotation) {
+        scratch += thread_index() * floats(length, size);
+        float** matrices[] = {&q, &k, &v, &k_transposed, &dy, &dk, &dv, &v_transposed};
+        for (float** matrix : matrices) *matrix = scratch, scratch += wide * pitch;
+        scores = scratch, dscores = scores + QUERIES * pitch, block = dscores + QUERIES * pitch;
+    }
+
+    float scale() const { return 1.0f / sqrtf(float(size)); }
+    Size first_key(Size query) const { return query - positions[query]; }
+
+    // Turns token t's values by its angles (direction 1) or back (-1), and scales them.
+    void rotate(const float* from, float* to, Size t, float direction, float factor) const {
+        const Size half = size / 2;
+        const float* angles = rotation + positions[t] * size;
+        each_vector(half, [&](Size i, Size left) {
+            const Floats a = load(from + i, left), b = load(from + half + i, left);
+            const Floats cosine = mul(load(angles + i, left), splat(factor)), sine = mul(load(angles + half + i, left), splat(direction * factor));
+            store(to + i, sub(mul(a, cosine), mul(b, sine)), left);
+            store(to + half + i, add(mul(b, cosine), mul(a, sine)), left);
+        });
+    }
+
+    void copy(const float* from, float* to) const {
+        each_vector(size, [&](Size i, Size left) { store(to + i, load(from + i, left), left); });
+    }
+
+    void transpose(const float* from, float* to) const {
+        for (Size start = 0; start < length; start += LANES)
+            for (Size i = 0; i < size; i++)
+                for (Size t = start; t < start + LANES; t++) to[i * pitch + t] = t < length ? from[t * wide + i] : 0;
+    }
+
+    void read(const float* q_from, const float* k_from, const float* v_from, Size stride) {
+        if (wide != size) memset(q, 0, 5 * wide * pitch * sizeof(float));  // q to dy
+        for (Size t = 0; t < length; t++) {
+            const Size ahead = least(t + 8, length - 1) * stride;
+            prefetch(q_from + ahead, size), prefetch(k_from + ahead, size), prefetch(v_from + ahead, size);
+            rotate(q_from + t * stride, q + t * wide, t, 1, scale());
+            rotate(k_from + t * stride, k + t * wide, t, 1, 1);
+            copy(v_from + t * stride, v + t * wide);
+        }
+        transpose(k, k_transposed);
+    }
+
+    // Fills scores[query - start][from..stop) with the softmax, which is zero for hidden keys, and returns `from`.
+    Size weigh(Size start, Size stop) {
+        const Size from = first_key(start) / LANES * LANES;
+        float_product(q + start * wide, wide, 1, k_transposed + from, pitch, stop - start, round_up(stop, LANES) - from, size, false, scores + from, pitch);
+        for (Size t = start; t < stop; t++) {
+            float *row = scores + (t - start) * pitch, top;
+            const Size lowest = first_key(t), seen = t + 1 - lowest;
+            scale_row(row + lowest, seen, 1.0f / exponentiate(row + lowest, seen, top));
+            memset(row + from, 0, (lowest - from) * sizeof(float));
+            memset(row + t + 1, 0, (stop - t - 1) * sizeof(float));
+        }
+        return from;
+    }
+};
+
+}  // namespace
+
+EXPORT Size KERNEL(attention_scratch)(Size length, Size size) { return Head::floats(length, size); }
+
+// qkv[batch][length][heads + 2 kv_heads][size] gives y[batch][length][heads][size].
+// A token sees those before it, back to the one whose position is 0.
+EXPORT void KERNEL(attention)(Size threads, const float* qkv, const int64_t* positions, const float* rotation, Size batch, Size length,
+                              Size heads, Size kv_heads, Size size, float* y, float* scratch) {
+    const Size stride = (heads + 2 * kv_heads) * size;
+#pragma omp parallel for num_threads(int(threads)) schedule(dynamic)
+    for (Size job = 0; job < batch * heads; job++) {
+        FlushToZero flush;
+        const Size first = job / heads * length, h = job % heads, shared = h / (heads / kv_heads);
+        const float* rows = qkv + first * stride;
+        Head head(length, size, positions + first, rotation, scratch);
+        head.read(rows + h * size, rows + (heads + shared) * size, rows + (heads + kv_heads + shared) * size, stride);
+        for (Size start = 0; start < length; start += QUERIES) {
+            const Size stop = least(length, start + QUERIES), wide = head.wide;
+            for (Size t = start; t < stop; t++) prefetch(y + ((first + t) * heads + h) * size, size);
+            const Size from = head.weigh(start, stop);
+            float_product(head.scores + from, head.pitch, 1, head.v + from * wide, wide, stop - start, wide, stop - from, false, head.block, wide);
+            for (Size t = start; t < stop; t++) head.copy(head.block + (t - start) * wide, y + ((first + t) * heads + h) * size);
+        }
+    }
+}
+
+// dqkv[batch][length][3][heads][size]: heads that share a key and a value each report their own part.
+EXPORT void KERNEL(attention_backward)(Size threads, const float* qkv, const int64_t* positions, const float* rotation, const float* dy,
+                                       Size batch, Size length, Size heads, Size kv_heads, Size size, float* dqkv, float* scratch) {
+    const Size stride = (heads + 2 * kv_heads) * size, third = heads * size;
+#pragma omp parallel for num_threads(int(threads)) schedule(dynamic)
+    for (Size job = 0; job < batch * heads; job++) {
+        FlushToZero flush;
+        const Size first = job / heads * length, h = job % heads, shared = h / (heads / kv_heads);
+        const float* rows = qkv + first * stride;
+        float* out = dqkv + first * 3 * third + h * size;
+        Head head(length, size, positions + first, rotation, scratch);
+        const Size wide = head.wide, pitch = head.pitch;
+        head.read(rows + h * size, rows + (heads + shared) * size, rows + (heads + kv_heads + shared) * size, stride);
+        head.transpose(head.v, head.v_transposed);
+        for (Size t = 0; t < length; t++) head.copy(dy + (first + t) * third + h * size, head.dy + t * wide);
+        memset(head.dk, 0, 2 * wide * pitch * sizeof(float));  // dk and dv
+        for (Size start = 0; start < length; start += QUERIES) {
+            const Size stop = least(length, start + QUERIES), count = stop - start;
+            for (Size t = start; t < stop; t++)
+                for (Size part = 0; part < 3; part++) prefetch(out + (t * 3 + part) * third, size);
+            const Size from = head.weigh(start, stop), keys = stop - from;
+            float *weights = head.scores + from, *dscores = head.dscores + from;
+            float_product(head.dy + start * wide, wide, 1, head.v_transposed + from, pitch, count, round_up(keys, LANES), size, false, dscores, pitch);
+            for (Size r = 0; r < count; r++) {
+                float *p = weights + r * pitch, *d = dscores + r * pitch;
+                const Floats mean = splat(dot(p, d, keys));
+                each_vector(keys, [&](Size i, Size left) { store(d + i, mul(load(p + i, left), sub(load(d + i, left), mean)), left); });
+            }
+            float_product(weights, 1, pitch, head.dy + start * wide, wide, keys, wide, count, true, head.dv + from * wide, wide);
+            float_product(dscores, 1, pitch, head.q + start * wide, wide, keys, wide, count, true, head.dk + from * wide, wide);
+            float_product(dscores, pitch, 1, head.k + from * wide, wide, count, wide, keys, false, head.block, wide);
+            for (Size t = start; t < stop; t++) head.rotate(head.block + (t - start) * wide, out + t * 3 * third, t, -1, head.scale());
+        }
+        for (Size t = 0; t < length; t++) {
+            head.rotate(head.dk + t * wide, out + (t * 3 + 1) * third, t, -1, 1);
+            head.copy(head.dv + t * wide, out + (t * 3 + 2) * third);
+        }
+    }
+}

@@ -1,0 +1,14 @@
+// Every kernel, written once against the vector operations of the file that includes this one.
+//
+// Python owns the memory and checks shapes (src/shoestring/kernels). Threads divide outputs, never a
+// sum, so their number cannot change a result. All helpers have internal linkage: the linker must
+// never hand one instruction set's copy of an inline function to another.
+#pragma once
+
+#include "vector.h"
+
+#include "attention.h"
+#include "rows.h"
+#include "ternary.h"
+#include "update.h"
+#include "weight_gradient.h"

@@ -1,0 +1,140 @@
+// int8 activations times ternary weights, exactly.
+//
+// A weight of -1, 0 or 1 is held as the unsigned code 0, 1 or 2, because the byte product wants one
+// unsigned side. The sum of the activation row, subtracted at the end, undoes the offset.
+#pragma once
+
+namespace {
+
+// A 16-bit lane gains at most 2 x 2 x 128 from four inputs, so 256 inputs reach -32768 and no further.
+constexpr Size SHORT_RUN = 256;
+constexpr Size TOKEN_BLOCK = 16 * TILE_ROWS;
+constexpr Size PANEL_GROUP = 512 / PANEL;
+
+// sums[6][PANEL] += rows[6][from..to) . panel, which is packed [depth / 4][PANEL][4].
+NOINLINE void ternary_tile(const int8_t* const* rows, const uint8_t* panel, Size from, Size to, Ints* sums) {
+    Ints run[TILE_ROWS][TILE_VECTORS];
+    UNROLL for (int r = 0; r < TILE_ROWS; r++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) run[r][v] = splat_int(0);
+    Size k = from;
+    do {
+        Ints codes[TILE_VECTORS];
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) codes[v] = load_ints(panel + k * PANEL + v * LANES * 4);
+        UNROLL for (int r = 0; r < TILE_ROWS; r++) {
+            const Ints x = splat_word(rows[r] + k);
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) run[r][v] = pinned(add16(run[r][v], dot_bytes(codes[v], x)));
+        }
+    } while ((k += 4) < to);
+    const Ints ones = splat_int(0x00010001);
+    UNROLL for (int r = 0; r < TILE_ROWS; r++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+            sums[r * TILE_VECTORS + v] = add32(sums[r * TILE_VECTORS + v], dot_shorts(run[r][v], ones));
+}
+
+inline int32_t sum_of_bytes(const int8_t* x, Size n) {
+    Ints total = splat_int(0);
+    Size i = 0;
+    for (; i + 4 * LANES <= n; i += 4 * LANES)
+        total = add32(total, dot_shorts(dot_bytes(splat_int(0x01010101), load_ints(x + i)), splat_int(0x00010001)));
+    int32_t lanes[LANES], sum = 0;
+    store_ints(lanes, total);
+    for (int32_t lane : lanes) sum += lane;
+    for (; i < n; i++) sum += x[i];
+    return sum;
+}
+
+}  // namespace
+
+EXPORT Size KERNEL(panel_width)() { return PANEL; }
+
+EXPORT double KERNEL(absolute_sum)(Size threads, const float* x, Size n) {
+    return reduce(threads, x, n, [](Floats v) { return from_bits(magnitude(v)); });
+}
+
+// codes = clamp(round(w * inverse_scale), -1, 1) + 1
+EXPORT void KERNEL(ternarize)(Size threads, const float* w, Size n, double inverse_scale, int8_t* codes) {
+    const Floats factor = splat(float(inverse_scale));
+#pragma omp parallel for num_threads(int(threads)) if (n > WORTH_THREADS)
+    for (Size at = 0; at < n; at += 4096)
+        each_vector(least(4096, n - at), [&](Size i, Size left) {
+            const Floats bounded = smaller(larger(mul(load(w + at + i, left), factor), splat(-1)), splat(1));
+            store_bytes(codes + at + i, add32(to_ints(bounded), splat_int(1)), left);
+        });
+}
+
+// Packs codes[outputs][depth], or with `transposed` codes[depth][outputs], as [outputs / PANEL][depth / 4][PANEL][4].
+EXPORT void KERNEL(pack_ternary)(Size threads, const int8_t* codes, Size outputs, Size depth, Size transposed, uint8_t* packed) {
+    const Size padded = round_up(depth, 4);
+    const Size output_step = transposed ? 1 : depth, depth_step = transposed ? outputs : 1;
+#pragma omp parallel for num_threads(int(threads)) if (outputs * depth > WORTH_THREADS)
+    for (Size n = 0; n < outputs; n += PANEL)
+        for (Size k = 0; k < depth; k += 4) {
+            const int8_t* from = codes + n * output_step + k * depth_step;
+            uint8_t* to = packed + n * padded + k * PANEL;
+            if (n + PANEL > outputs || k + 4 > depth) {
+                for (Size j = 0; j < PANEL; j++)
+                    for (Size i = 0; i < 4; i++)
+                        to[j * 4 + i] = n + j < outputs && k + i < depth ? from[j * output_step + i * depth_step] : 1;
+            } else if (transposed) {
+                for (Size j = 0; j < PANEL; j += LANES) {
+                    const auto row = [&](Size i) { return widen_bytes(from + i * outputs + j); };
+                    store_ints(to + j * 4, or_bits(or_bits(row(0), shift_left<8>(row(1))),
+                                                   or_bits(shift_left<16>(row(2)), shift_left<24>(row(3)))));
+                }
+            } else {
+                for (Size j = 0; j < PANEL; j++) memcpy(to + j * 4, from + j * depth, 4);
+            }
+        }
+}
+
+// Each row of x (times column_scales, if given) as int8 with an absmax scale. Rows of q are padded with zeros to a multiple of 4.
+EXPORT void KERNEL(quantize_rows)(Size threads, const float* x, const float* column_scales, Size rows, Size columns,
+                                  double floor, int8_t* q, float* scales) {
+    const Size padded = round_up(columns, 4);
+#pragma omp parallel for num_threads(int(threads)) if (rows * columns > WORTH_THREADS)
+    for (Size r = 0; r < rows; r++) {
+        const auto value = [&](Size i, Size left) {
+            const Floats v = load(x + r * columns + i, left);
+            return column_scales ? mul(v, load(column_scales + i, left)) : v;
+        };
+        Ints top = splat_int(0);
+        each_vector(columns, [&](Size i, Size left) { top = max32(top, magnitude(value(i, left))); });
+        const float absmax = max_magnitude(top);
+        const float factor = 127.0f / (absmax < float(floor) ? float(floor) : absmax);
+        each_vector(columns, [&](Size i, Size left) { store_bytes(q + r * padded + i, to_ints(mul(value(i, left), splat(factor))), left); });
+        memset(q + r * padded + columns, 0, padded - columns);
+        scales[r] = 1.0f / factor;
+    }
+}
+
+// y[tokens][outputs] = (q . weights) * scales[token] * output_scales[output]. depth is a multiple of 4; output_scales may be null.
+EXPORT void KERNEL(ternary_product)(Size threads, const int8_t* q, const float* scales, const uint8_t* packed,
+                                    const float* output_scales, Size tokens, Size outputs, Size depth, float* y) {
+    const Size panels = ceil_div(outputs, PANEL), groups = ceil_div(panels, PANEL_GROUP);
+    const Size jobs = ceil_div(tokens, TOKEN_BLOCK) * groups;
+#pragma omp parallel for num_threads(int(threads)) schedule(dynamic) if (jobs > 1)
+    for (Size job = 0; job < jobs; job++) {
+        const Size start = job / groups * TOKEN_BLOCK, stop = least(tokens, start + TOKEN_BLOCK), group = job % groups;
+        int32_t row_sums[TOKEN_BLOCK];
+        for (Size t = start; t < stop; t++) row_sums[t - start] = sum_of_bytes(q + t * depth, depth);
+        for (Size n = group * PANEL_GROUP * PANEL; n < least(outputs, (group + 1) * PANEL_GROUP * PANEL); n += PANEL) {
+            // All the block's tokens pass over one short run of the panel while it is in the first cache.
+            Ints sums[TOKEN_BLOCK * TILE_VECTORS];
+            for (Size t = 0; t < round_up(stop - start, TILE_ROWS); t++)
+                for (int v = 0; v < TILE_VECTORS; v++) sums[t * TILE_VECTORS + v] = splat_int(start + t < stop ? -row_sums[t] : 0);
+            for (Size k = 0; k < depth; k += SHORT_RUN)
+                for (Size t = start; t < stop; t += TILE_ROWS) {
+                    const int8_t* rows[TILE_ROWS];
+                    for (int r = 0; r < TILE_ROWS; r++) rows[r] = q + least(t + r, stop - 1) * depth;
+                    if (k + SHORT_RUN >= depth)
+                        for (Size r = t; r < least(t + TILE_ROWS, stop); r++) prefetch(y + r * outputs + n, least(PANEL, outputs - n));
+                    ternary_tile(rows, packed + n * depth, k, least(depth, k + SHORT_RUN), sums + (t - start) * TILE_VECTORS);
+                }
+            for (Size t = start; t < stop; t++)
+                each_vector(least(PANEL, outputs - n), [&](Size i, Size left) {
+                    const Floats value = mul(to_floats(sums[(t - start) * TILE_VECTORS + i / LANES]), splat(scales[t]));
+                    store(y + t * outputs + n + i, output_scales ? mul(value, load(output_scales + n + i, left)) : value, left);
+                });
+        }
+    }
+}

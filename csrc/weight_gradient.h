@@ -1,0 +1,98 @@
+// The gradient of a weight from int8 inputs and 16-bit output gradients.
+//
+// Each output's gradient gets one absmax scale per block of 256 tokens. Both sides are packed with two
+// neighbouring tokens to a 32-bit word, which the 16-bit product multiplies and adds in one instruction.
+#pragma once
+
+namespace {
+
+constexpr Size GRADIENT_BLOCK = 256;  // tokens; 256 x 128 x 32767 stays below 2^31
+constexpr Size STRIP = 48;            // outputs quantized together: whole tiles and whole vectors
+
+inline Ints pair(Ints even, Ints odd) { return or_bits(and_bits(even, splat_int(0xffff)), shift_left<16>(odd)); }
+
+// Quantizes dy[tokens][width] * token_scales into strip[tokens / 2][STRIP], with one scale per output.
+inline void quantize_strip(const float* dy, Size stride, const float* token_scales, Size tokens, Size width,
+                           int32_t* strip, float* scales) {
+    constexpr int VECTORS = STRIP / LANES;
+    const auto value = [&](Size t, int v) {
+        const bool inside = t < tokens && v * LANES < width;
+        return inside ? mul(load(dy + t * stride + v * LANES, width - v * LANES), splat(token_scales[t])) : splat(0);
+    };
+    Ints top[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) top[v] = bits_of(splat(1e-30f));
+    for (Size t = 0; t < tokens; t++)
+        UNROLL for (int v = 0; v < VECTORS; v++) top[v] = max32(top[v], magnitude(value(t, v)));
+    Floats factors[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        factors[v] = divide(splat(32767), from_bits(top[v]));
+        store(scales + v * LANES, divide(splat(1), factors[v]));
+    }
+    for (Size t = 0; t < tokens; t += 2)
+        UNROLL for (int v = 0; v < VECTORS; v++)
+            store_ints(strip + t / 2 * STRIP + v * LANES,
+                       pair(to_ints(mul(value(t, v), factors[v])), to_ints(mul(value(t + 1, v), factors[v]))));
+}
+
+// sums[6][PANEL] = strip[pairs][6 of STRIP] . panel[pairs][PANEL]
+NOINLINE void gradient_tile(const int32_t* strip, const int32_t* panel, Size pairs, Ints* sums) {
+    Ints run[TILE_ROWS][TILE_VECTORS];
+    UNROLL for (int r = 0; r < TILE_ROWS; r++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) run[r][v] = splat_int(0);
+    do {
+        Ints x[TILE_VECTORS];
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) x[v] = load_ints(panel + v * LANES);
+        UNROLL for (int r = 0; r < TILE_ROWS; r++) {
+            const Ints g = splat_int(strip[r]);
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) run[r][v] = pinned(add32(run[r][v], dot_shorts(x[v], g)));
+        }
+        strip += STRIP, panel += PANEL;
+    } while (--pairs);
+    UNROLL for (int r = 0; r < TILE_ROWS; r++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r * TILE_VECTORS + v] = run[r][v];
+}
+
+}  // namespace
+
+EXPORT Size KERNEL(weight_gradient_scratch)(Size inputs) { return GRADIENT_BLOCK / 2 * round_up(inputs, PANEL); }
+
+// dw[outputs][inputs] = (or +=) dy[tokens][outputs]^T . (q * token_scales). Rows of dy lie `stride` apart.
+EXPORT void KERNEL(weight_gradient)(Size threads, const float* dy, Size stride, const int8_t* q, const float* token_scales,
+                                    Size tokens, Size outputs, Size inputs, Size accumulate, float* dw, int32_t* scratch) {
+    const Size padded = round_up(inputs, 4);
+#pragma omp parallel num_threads(int(threads))
+    for (Size start = 0; start < tokens; start += GRADIENT_BLOCK) {
+        const Size count = least(GRADIENT_BLOCK, tokens - start), pairs = ceil_div(count, 2);
+#pragma omp for
+        for (Size k = 0; k < inputs; k += PANEL)
+            for (Size t = 0; t < count; t += 2)
+                for (Size i = 0; i < PANEL; i += LANES) {
+                    const auto row = [&](Size at) {
+                        const Size left = inputs - k - i;
+                        return at < count && left > 0 ? load_bytes(q + (start + at) * padded + k + i, left) : splat_int(0);
+                    };
+                    store_ints(scratch + k * pairs + t / 2 * PANEL + i, pair(row(t), row(t + 1)));
+                }
+#pragma omp for schedule(dynamic)
+        for (Size n = 0; n < outputs; n += STRIP) {
+            const Size width = least(STRIP, outputs - n);
+            alignas(64) int32_t strip[GRADIENT_BLOCK / 2 * STRIP];
+            float scales[STRIP];
+            quantize_strip(dy + start * stride + n, stride, token_scales + start, count, width, strip, scales);
+            for (Size k = 0; k < inputs; k += PANEL)
+                for (Size j = 0; j < width; j += TILE_ROWS) {
+                    const Size rows = least(TILE_ROWS, width - j), columns = least(PANEL, inputs - k);
+                    float* const corner = dw + (n + j) * inputs + k;
+                    for (Size r = 0; r < rows; r++) prefetch(corner + r * inputs, columns);
+                    Ints sums[TILE_ROWS * TILE_VECTORS];
+                    gradient_tile(strip + j, scratch + k * pairs, pairs, sums);
+                    for (Size r = 0; r < rows; r++)
+                        each_vector(columns, [&](Size i, Size left) {
+                            float* to = corner + r * inputs + i;
+                            const Floats part = mul(to_floats(sums[r * TILE_VECTORS + i / LANES]), splat(scales[j + r]));
+                            store(to, accumulate || start ? add(load(to, left), part) : part, left);
+                        });
+                }
+        }
+    }
+}

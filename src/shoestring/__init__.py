@@ -1,0 +1,49 @@
+"""Train language models on the machine you already have.
+
+`__all__` is the public interface. The subpackages are not, and may change in any release.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from shoestring.errors import DiskError, InputError, Interrupted, ShoestringError
+
+if TYPE_CHECKING:
+    from shoestring.inference.evaluate import Evaluation
+    from shoestring.inference.model import LanguageModel, load
+    from shoestring.training.entry import TrainResult, resume, train
+
+__all__ = [
+    "DiskError",
+    "Evaluation",
+    "InputError",
+    "Interrupted",
+    "LanguageModel",
+    "ShoestringError",
+    "TrainResult",
+    "load",
+    "resume",
+    "train",
+]
+
+# These need torch, which takes seconds to import.
+_HOMES = {
+    "Evaluation": "inference.evaluate",
+    "LanguageModel": "inference.model",
+    "load": "inference.model",
+    "TrainResult": "training.entry",
+    "resume": "training.entry",
+    "train": "training.entry",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("shoestring")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shoestring' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"shoestring.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,43 @@
+"""Flags that several commands share. Those of `train` are made from `Settings`, so they cannot drift from it."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, TypeVar
+
+from cyclopts import Group, Parameter
+
+from shoestring.settings.schema import Settings, flag
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object.")]
+Config = Annotated[str | None, Parameter(help="A TOML file of settings. Flags beat the file.")]
+Data = Annotated[str, Parameter(help=Settings.model_fields["data"].description)]
+ModelPath = Annotated[str, Parameter(help="A run folder, or the model folder in it.")]
+RunPath = Annotated[str, Parameter(help="The run folder.")]
+CheckpointChoice = Annotated[str | None, Parameter(help="last (default), best, or a step.")]
+
+_TYPES = {"ternary": bool, "val": list[str]}  # all others are parsed by `Settings`
+_TITLES = dict.fromkeys(str(field.title) for field in Settings.model_fields.values())
+_GROUPS = {title: Group.create_ordered(title) for title in _TITLES}
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    field = Settings.model_fields[name]
+    negative = "--no-ternary" if name == "ternary" else ()
+    details = Parameter(name=flag(name), help=field.description, group=_GROUPS[str(field.title)], negative=negative)
+    annotation = Annotated[_TYPES.get(name, str) | None, details]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def takes_settings(names: Collection[str]) -> Callable[[F], F]:
+    """Show a command's `**settings` to the parser as one flag for each of these names."""
+
+    def decorate(command: F) -> F:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        parameters = [*own, *(_parameter(name) for name in names if name != "data")]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate

@@ -1,0 +1,69 @@
+"""`plan`, and the short form of it with which `train` begins."""
+
+import json
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING
+
+from shoestring.cli.console import print_table
+from shoestring.cli.flags import Config, Data, Json, takes_settings
+from shoestring.settings.schema import Settings, gather
+from shoestring.settings.units import format_count, format_duration, format_size
+
+if TYPE_CHECKING:
+    from shoestring.training.forecast import Forecast
+
+
+def _summary(forecast: "Forecast") -> dict[str, str]:
+    recipe, schedule, plan = forecast.recipe, forecast.schedule, forecast.plan
+    tokens = format_count(schedule.steps * recipe.batch * recipe.seq)
+    place = f"{format_size(plan.scratch_bytes)} on disk" if plan.on_disk else "all in RAM"
+    replay = f", {plan.replayed} of {len(plan.held)} stages recomputed" if plan.replayed else ""
+    end = datetime.now() + timedelta(seconds=min(forecast.seconds, 1e11))
+    until = f", until {end:%Y-%m-%d %H:%M}" if forecast.seconds > 600 else ""
+    return {
+        "Model": f"{recipe.model}{', ternary' * recipe.ternary}, {format_count(recipe.shape.params)} parameters; "
+        f"{forecast.kernel} kernels, precision {forecast.precision}",
+        "Recipe": f"{schedule.steps:,} steps of {recipe.batch} x {recipe.seq} ({tokens} tokens); "
+        f"{recipe.optimizer}, lr {schedule.lr:g}",
+        "Memory": f"{format_size(forecast.peak_bytes)} of {format_size(forecast.budget_bytes)}; "
+        f"micro-batch {plan.micro_batch}, {place}{replay}",
+        "Disk": f"up to {format_size(forecast.disk_bytes)}; {format_size(forecast.disk_writes_per_day_bytes)} written a day",
+        "Time": f"about {format_duration(forecast.seconds)} at {forecast.tokens_per_s:,.0f} tokens/s{until}",
+    }
+
+
+def short_form(forecast: "Forecast") -> str:
+    lines = [f"{name:6}  {text}" for name, text in _summary(forecast).items()]
+    if forecast.first_step == forecast.schedule.steps:
+        return "The run has taken all its steps. Give it more --steps to extend it."
+    return "\n".join(lines + [f"Going on from step {forecast.first_step}."] * bool(forecast.first_step))
+
+
+@takes_settings(Settings.model_fields)
+def plan(*data: Data, config: Config = None, as_json: Json = False, **settings: object) -> None:
+    """Show the memory, disk and time that `train` would take with these settings. Trains nothing."""
+    given = gather({"data": data or None} | settings, config)
+    from shoestring.training.entry import plan_training
+
+    forecast = plan_training(given)
+    parts = {"Python and PyTorch": forecast.plan.unpooled, **forecast.plan.pooled}
+    if as_json:
+        names = (
+            "peak_bytes",
+            "budget_bytes",
+            "disk_bytes",
+            "disk_writes_per_day_bytes",
+            "tokens_per_s",
+            "seconds",
+        )
+        shown = {"params": forecast.recipe.shape.params, **{name: getattr(forecast, name) for name in names}}
+        shown |= {
+            "steps": forecast.schedule.steps,
+            "micro_batch": forecast.plan.micro_batch,
+            "memory_bytes": parts,
+        }
+        print(json.dumps(shown))
+        return
+    print_table(_summary(forecast))
+    print("\nMemory by part")
+    print_table({f"  {name}": f"{format_size(size):>8}" for name, size in parts.items()})

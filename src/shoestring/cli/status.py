@@ -1,0 +1,35 @@
+"""`status`."""
+
+import json
+from pathlib import Path
+
+from shoestring.cli.console import print_table
+from shoestring.cli.flags import Json, RunPath
+from shoestring.runs.folder import RunFolder
+from shoestring.runs.status import read_status
+from shoestring.settings.units import format_count, format_duration, format_size
+
+
+def status(run: RunPath, /, *, as_json: Json = False) -> None:
+    """Show a run's progress and checkpoints."""
+    found = read_status(RunFolder.existing(Path(run).expanduser()))
+    if as_json:
+        print(json.dumps(found))
+        return
+    rows = {
+        "State": found["state"] + (f" ({found['reason']})" if found["reason"] else ""),
+        "Step": f"{found['step']:,}" + (f" of {found['steps']:,}" if found["steps"] else ""),
+        "Tokens": format_count(found["tokens"]),
+    }
+    if found["loss"] is not None:
+        rows["Loss"] = f"{found['loss']:.4f}"
+        rows["Speed"] = f"{found['tokens_per_s']:,.0f} tokens/s"
+        rows["Peak memory"] = format_size(found["peak_bytes"])
+    if found["val_loss"] is not None:
+        rows["Validation"] = f"{found['val_loss']:.4f}; best {found['best_val_loss']:.4f} at step {found['best_step']}"
+    if found["seconds_left"]:
+        rows["Time left"] = format_duration(found["seconds_left"])
+    rows["Checkpoints"] = ", ".join(map(str, found["checkpoints"])) or "none"
+    if found["state"] in ("stopped", "interrupted"):
+        rows["Continue"] = f"shoestring resume {run}"
+    print_table(rows)

@@ -1,0 +1,37 @@
+"""`train` and `resume`."""
+
+from shoestring.cli.console import say
+from shoestring.cli.display import Display
+from shoestring.cli.flags import Config, Data, RunPath, takes_settings
+from shoestring.settings.schema import EXECUTION, LENGTHS, Settings, gather
+
+
+def _run(settings: Settings) -> int:
+    from shoestring.training.entry import run_training
+
+    with Display() as display:
+        result = run_training(settings, display)
+    if result.state == "stopped":
+        say(f"Stopped at step {result.step}. Continue with: shoestring resume {result.out}")
+        return 75
+    score = (
+        "" if result.val_bpb is None else f": validation loss {result.val_loss:.4f}, {result.val_bpb:.3f} bits per byte"
+    )
+    say(f'Try it: shoestring generate {result.out} --prompt "..."')
+    print(f"Finished at step {result.step}{score}. The model is in {result.out / 'model'}.", flush=True)
+    return 0
+
+
+@takes_settings(Settings.model_fields)
+def train(*data: Data, config: Config = None, **settings: object) -> int:
+    """Train a model, or continue the run in --out."""
+    return _run(gather({"data": data or None} | settings, config))
+
+
+@takes_settings([name for name in (*LENGTHS, *EXECUTION) if name != "out"])
+def resume(run: RunPath, /, **settings: object) -> int:
+    """Continue a run with its own settings. A finished run can be given more steps."""
+    given = Settings.parse(settings)
+    from shoestring.training.entry import settings_to_resume
+
+    return _run(settings_to_resume(run, given))

@@ -1,0 +1,105 @@
+"""Which files the DATA arguments stand for."""
+
+import glob
+import os
+import sysconfig
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shoestring.errors import InputError
+from shoestring.runs.folder import is_run
+
+CACHE_TAG = "CACHEDIR.TAG"  # https://bford.info/cachedir/
+STANDARD_LIBRARY = "Python's standard library"
+_NOT_LIBRARY_CODE = {
+    "site-packages",
+    "dist-packages",
+    "test",
+    "tests",
+    "idle_test",
+    "encodings",
+    "pydoc_data",
+}
+
+
+@dataclass
+class Source:
+    """One argument. A file that it names must be readable; a file found through it may be skipped."""
+
+    name: str
+    paths: list[str] = field(default_factory=list)
+    is_file: bool = False
+    skipped: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by reason
+
+    def size(self) -> int:
+        return sum(os.path.getsize(path) for path in self.paths)
+
+
+def _why_not_data(path: Path) -> str | None:
+    if path.name.startswith("."):
+        return "hidden"
+    if path.name.startswith("~$") or path.name.endswith(("~", "#", ".lock", ".swp")):
+        return "a lock or backup file"
+    if path.is_dir():
+        own = path.name == "__pycache__" or (path / CACHE_TAG).exists() or is_run(path)
+        return "a run folder or cache" if own else None
+    return None if path.is_file() else "not a regular file"
+
+
+def _walk(path: Path, source: Source, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Files in the order of their names, so that a moved folder reads the same."""
+    if not path.is_dir():
+        yield str(path)
+        return
+    if (real := os.path.realpath(path)) in above:
+        source.skipped["a link to its own folder"].append(str(path))
+        return
+    try:
+        entries = sorted(path.iterdir(), key=lambda entry: entry.name)
+    except OSError as error:
+        raise InputError(f"cannot list {path}: {error.strerror}.\nAllow reading it, or leave it out.") from None
+    yield from _visit(entries, source, (*above, real))
+
+
+def _visit(entries: list[Path], source: Source, above: tuple[str, ...] = ()) -> Iterator[str]:
+    for entry in entries:
+        if reason := _why_not_data(entry):
+            source.skipped[reason].append(str(entry))
+        else:
+            yield from _walk(entry, source, above)
+
+
+def _standard_library() -> Source:
+    root = Path(sysconfig.get_path("stdlib"))
+    paths: list[str] = []
+    for folder, folders, names in os.walk(root):
+        folders[:] = sorted(set(folders) - _NOT_LIBRARY_CODE)
+        paths += [os.path.join(folder, name) for name in sorted(names) if name.endswith(".py")]
+    if not paths:
+        raise InputError(f"this Python has no source files in {root}.\nName some text to train on.")
+    return Source(STANDARD_LIBRARY, [path for path in paths if os.path.getsize(path)])
+
+
+def _source(name: str) -> Source:
+    path = Path(name).expanduser()
+    source = Source(name, is_file=path.is_file())
+    if path.is_dir() and is_run(path):
+        raise InputError(f"{name} is a run folder, not data.\nTo continue it: shoestring resume {name}")
+    if path.is_file() or path.is_dir():
+        source.paths = list(_walk(path, source))
+    elif path.exists():
+        raise InputError(f"{name} is a pipe or a device, and data is read more than once.\nSave it to a file.")
+    elif matches := sorted(glob.glob(str(path), recursive=True)):
+        outside_runs = [Path(match) for match in matches if not any(map(is_run, Path(match).parents))]
+        source.paths = list(dict.fromkeys(_visit(outside_runs, source)))
+    elif "://" in name:
+        raise InputError(f"{name} is a URL, and only local files can be read.\nDownload it first.")
+    else:
+        raise InputError(f"{name} does not exist.\nCheck the path; DATA is text files, JSONL files or folders.")
+    return source
+
+
+def find_sources(names: Sequence[str]) -> list[Source]:
+    return [_source(name) for name in names] or [_standard_library()]

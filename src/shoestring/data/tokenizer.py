@@ -1,0 +1,181 @@
+"""Tokenizers: trained here, plain bytes, or somebody else's."""
+
+import functools
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import xxhash
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from shoestring.data.survey import Piece
+from shoestring.errors import InputError
+from shoestring.runs.files import read_json
+
+END = "<|endoftext|>"
+_USUAL_ENDS = (END, "</s>", "<|end_of_text|>", "<eos>", "<|im_end|>", "[SEP]")
+
+# The rule that llama.cpp calls "qwen35". Unlike GPT-2's, it keeps combining marks with their letters.
+SPLIT_RULE = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_WORD = re.compile(rb"[A-Za-z\x80-\xff]+|[!-/:-@\[-`{-~]+")
+_LONG_RUN = re.compile(r"\S{256}|\s{256}")
+
+
+class Tokenizer:
+    """Text stays text: nothing that a user writes becomes a control token."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, end: str) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self.json: str = backend.to_str()
+        backend.encode_special_tokens = True
+        self._backend = backend
+        self.end, self.end_id = end, int(backend.token_to_id(end))
+        self.size = int(max(backend.get_vocab().values())) + 1
+        self.fingerprint = xxhash.xxh3_128_hexdigest((self.json + end).encode())
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_all([text])[0]
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_pieces(self, pieces: Sequence[Piece]) -> list[list[int]]:
+        drop = self._adds_space
+        return self.encode_all([p.text.removeprefix(" ") if drop and not p.starts else p.text for p in pieces])
+
+    @functools.cached_property
+    def _adds_space(self) -> bool:
+        """Some tokenizers put a space before any text, which would double the one that starts a piece."""
+        first, second, spaced, whole = self.encode_all(["a", "b", " b", "a b"])
+        return first + spaced != whole and first + second == whole
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    @functools.cached_property
+    def byte_counts(self) -> np.ndarray:
+        """How many bytes of text each token stands for. Exact for byte-level and SentencePiece tokenizers."""
+        byte_level = "ByteLevel" in json.dumps(json.loads(self.json).get("decoder"))
+        counts = np.zeros(self.size, np.int64)
+        for token, index in self._backend.get_vocab().items():
+            if byte_level:
+                counts[index] = len(token)
+            else:
+                counts[index] = 1 if re.fullmatch("<0x..>", token) else len(token.replace("▁", " ").encode())
+        for index, added in self._backend.get_added_tokens_decoder().items():
+            counts[index] = 0 if added.special else len(added.content.encode())
+        return counts
+
+
+def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(tokenizers.Regex(SPLIT_RULE), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def bytes_tokenizer() -> Tokenizer:
+    """A byte's id is its value."""
+    # In the byte-level alphabet printable bytes stand for themselves, and the rest follow U+00FF in order.
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(sorted(symbol for symbol in alphabet if ord(symbol) > 255))
+    vocab = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    backend = _byte_level(models.BPE(vocab, []))
+    backend.add_special_tokens([END])
+    return Tokenizer(backend, END)
+
+
+def _word_limit(vocab: int) -> int:
+    return min(max(400_000, 24 * vocab), 2_000_000)
+
+
+def training_bytes(vocab: int) -> int:
+    """An upper bound on the memory that preparing data takes; training the BPE is most of it."""
+    return 30_000_000 + 110 * _word_limit(vocab)
+
+
+def _sample(pieces: Iterable[Piece], characters: int, vocab: int) -> Iterator[str]:
+    """Training text from all over the data. The trainer's memory grows with distinct words, so they are capped."""
+    share = min(max(2_000_000, 400 * vocab), 12_000_000) / characters
+    keyed = ((xxhash.xxh3_64_intdigest(p.text.encode()), p.text.encode()) for p in pieces if not p.held_out)
+    chosen = sorted((item for index, item in enumerate(keyed) if item[0] < share * 2**64 or index == 0), reverse=True)
+    seen: set[int] = set()
+    room = _word_limit(vocab)
+    while chosen and room > 0:
+        text = chosen.pop()[1]
+        new = {word for word in _WORD.findall(text) if hash(word) not in seen}
+        seen.update(map(hash, new))
+        room -= sum(map(len, new))
+        yield _LONG_RUN.sub(r"\g<0>0", text.decode())  # a digit ends a word; merging is quadratic in its length
+
+
+def train_bpe(pieces: Iterable[Piece], characters: int, vocab: int) -> Tokenizer:
+    backend = _byte_level(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab,
+        min_frequency=2,
+        show_progress=False,
+        special_tokens=[END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+    )
+    backend.train_from_iterator(list(_sample(pieces, characters, vocab)), trainer)
+    return Tokenizer(backend, END)
+
+
+def read_tokenizer(path: Path, end: str | None = None) -> Tokenizer:
+    """Read a tokenizer.json. Its end token is the one given, the one named beside it, or a usual one."""
+    try:
+        backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # the library raises nothing more specific
+        raise InputError(
+            f"{path} is not a tokenizer ({error}).\nGive a tokenizer.json, or a folder that has one."
+        ) from None
+    named = end or (read_json(path.with_name("tokenizer_config.json")) or {}).get("eos_token")
+    named = named.get("content") if isinstance(named, dict) else named
+    for candidate in (named, *_USUAL_ENDS):
+        if isinstance(candidate, str) and backend.token_to_id(candidate) is not None:
+            return Tokenizer(backend, candidate)
+    raise InputError(
+        f"{path} has no token that ends a text, such as {END}.\n"
+        'Add one, or name it as "eos_token" in a tokenizer_config.json beside it.'
+    )
+
+
+def _download(name: str) -> Path:
+    import huggingface_hub
+
+    try:
+        folder = huggingface_hub.snapshot_download(name, allow_patterns=["tokenizer.json", "tokenizer_config.json"])
+    except Exception as error:  # not found, gated, offline: each has a class of its own
+        raise InputError(
+            f"--tokenizer {name} is no file here, and could not be fetched from the Hub ({type(error).__name__}).\n"
+            "Give bpe, bytes, the path of a tokenizer.json, or the name of a public model."
+        ) from None
+    return Path(folder)
+
+
+def given_tokenizer(name: str) -> Tokenizer | None:
+    """The tokenizer that `--tokenizer` names; None for one that is still to be trained."""
+    if name in ("bpe", "bytes"):
+        return bytes_tokenizer() if name == "bytes" else None
+    path = Path(name).expanduser()
+    if not path.exists():
+        if path.suffix == ".json" or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+            raise InputError(
+                f"--tokenizer {name} does not exist.\n"
+                "Give bpe, bytes, the path of a tokenizer.json, or a Hub name such as openai-community/gpt2."
+            )
+        path = _download(name)
+    return read_tokenizer(path / "tokenizer.json" if path.is_dir() else path)

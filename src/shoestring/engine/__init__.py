@@ -1,0 +1,1 @@
+"""The step, and the planner that decides how it runs."""

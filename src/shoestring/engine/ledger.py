@@ -1,0 +1,195 @@
+"""The memory, disk traffic and time of a step, for any way of running it.
+
+Everything that could live on disk stands in one list, the most worth keeping first. A placement is how
+many of them stay in RAM. Shapes: S = stages, P = placements.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from shoestring.engine.plan import Job, Plan, carry_name, input_name
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Work per second. The defaults, of an ordinary laptop, only rank plans; estimates use measured ones."""
+
+    forward: float = 150e9  # flops of the blocks' linears
+    backward: float = 75e9  # the same flops, for both of their gradients
+    floats: float = 150e9  # flops of other float32 products
+    attention: float = 200e9
+    stream: float = 12e9  # bytes through RAM
+    disk: float = 600e6  # bytes read or written
+    turn_s: float = 3e-4  # Python's share of one micro-batch in one stage
+
+
+class Choice(NamedTuple):
+    replayed: int
+    hold_limit: int  # bytes; a stage with more weights than this is not held
+    window: int
+
+
+class _Item(NamedTuple):
+    purpose: str
+    names: tuple[str, ...]
+    size: int
+    stages: tuple[int, ...]
+
+
+# How often an item on disk moves in each stage that uses it: read and written forward, then backward.
+_FIRST_USE = {
+    "carry": (1, 1, 1, 1),
+    "weights": (1, 1, 1, 0),
+    "optimizer state": (1, 1, 0, 0),
+    "gradients": (1, 0, 0, 1),
+    "stage inputs": (0, 1, 1, 0),
+}
+_LATER_USE = {"carry": (1, 1, 1, 1), "weights": (1, 0, 0, 0), "gradients": (0, 0, 1, 1)}
+
+
+class Ledger:
+    def __init__(self, job: Job, micro_batch: int) -> None:
+        self.job, self.micro_batch = job, micro_batch
+        stages = job.model.stages
+        self._costs = [stage.cost(micro_batch, job.seq) for stage in stages]
+        self._turns = job.batch / micro_batch
+        self._items = self._list_items()
+        self._kept_S = np.array([cost.kept for cost in self._costs])
+        self.weight_bytes_S = np.array([sum(weight.spec.nbytes for weight in stage.weights) for stage in stages])
+        self._tile_S = np.array([max(weight.spec.tile_bytes for weight in stage.weights) for stage in stages])
+        self._resident_P = np.cumsum([0, *(item.size for item in self._items)])
+        # Weights, gradients and the four kinds of traffic of each stage, summed over the items from p on.
+        table = np.zeros((6, len(stages), len(self._items) + 1), np.int64)
+        for index, item in enumerate(self._items):
+            for stage in item.stages:
+                uses = (_FIRST_USE if stage == item.stages[0] else _LATER_USE)[item.purpose]
+                row = (item.purpose == "weights", item.purpose == "gradients", *uses)
+                table[:, stage, index] = np.array(row) * item.size
+        self._from_SP = table[:, :, ::-1].cumsum(axis=2)[:, :, ::-1]
+        self._update_S, self._rule_work_S = np.array([self._update_bytes(index) for index in range(len(stages))]).T
+        self._vector_bytes = sum(
+            (2 + len(job.state(weight))) * weight.spec.nbytes for weight in job.model.weights if weight.role == "gain"
+        )
+
+    def _list_items(self) -> list[_Item]:
+        job, stages = self.job, self.job.model.stages
+        turns, boundary = range(-(-job.batch // self.micro_batch)), 4 * job.batch * job.seq * job.model.width
+        users, rank = defaultdict(list), {}
+        for index, stage in enumerate(stages):
+            for place, weight in enumerate(stage.weights):
+                if weight.role != "gain":  # too small to be worth a file
+                    users[weight].append(index)
+                    rank[weight] = (place, index % 2, index * 0.618034 % 1)
+        weights = sorted(users, key=rank.__getitem__)  # spread over the stages, so that each can hide its share
+        return [
+            _Item("carry", tuple(map(carry_name, turns)), boundary, tuple(range(len(stages)))),
+            *(_Item("weights", (w.spec.name,), w.spec.nbytes, tuple(users[w])) for w in weights),
+            *(_Item("optimizer state", (s.name,), s.nbytes, (users[w][0],)) for w in weights for s in job.state(w)),
+            *(_Item("gradients", (w.gradient.name,), w.spec.nbytes, tuple(users[w])) for w in weights),
+            *(
+                _Item("stage inputs", tuple(input_name(stage, turn) for turn in turns), boundary, (stage,))
+                for stage in range(1, len(stages) - 1)
+            ),
+        ]
+
+    def _update_bytes(self, stage: int) -> tuple[int, int]:
+        """The most that one part of an update reads, and that its rule needs beside."""
+        rules = [(self.job.rule(weight), weight.spec) for weight in self.job.model.stages[stage].weights]
+        parts = max((2 + len(rule.slots)) * len(rule.parts(spec)[0]) * spec.row_bytes for rule, spec in rules)
+        return parts, max(rule.work_bytes(spec) for rule, spec in rules)
+
+    def count(self, replayed: int) -> int:
+        """How many items there are. A stage that is not replayed stores no input."""
+        return len(self._items) - (len(self._costs) - 1 - max(replayed, 1))
+
+    def _on_disk(self, replayed: int) -> np.ndarray:
+        count = self.count(replayed)
+        table: np.ndarray = self._from_SP[:, :, : count + 1] - self._from_SP[:, :, count : count + 1]
+        return table
+
+    def _activations(self, replayed: int) -> int:
+        return int(self._kept_S[replayed:].sum() * self._turns)
+
+    def _working_P(self, choice: Choice) -> np.ndarray:
+        weights_SP, gradients_SP, reads_SP = self._on_disk(choice.replayed)[:3]
+        held_S1, tile_S1 = (self.weight_bytes_S <= choice.hold_limit)[:, None], self._tile_S[:, None]
+        both_SP = weights_SP + gradients_SP
+        passes_S = np.array([c.work + c.derived + c.kept * (s < choice.replayed) for s, c in enumerate(self._costs)])
+        passes_SP = np.where(held_S1, both_SP, np.minimum(both_SP, 3 * tile_S1)) + passes_S[:, None]
+        update_SP = held_S1 * weights_SP + np.minimum(reads_SP, self._update_S[:, None]) + self._rule_work_S[:, None]
+        working_P: np.ndarray = np.maximum(passes_SP, update_SP).max(axis=0)
+        return working_P
+
+    def pooled_P(self, choice: Choice) -> np.ndarray:
+        """Peak bytes in tensors, for each placement."""
+        working_P = self._working_P(choice)
+        fixed = self._activations(choice.replayed) + self._vector_bytes + 2 * choice.window
+        total_P: np.ndarray = self._resident_P[: len(working_P)] + working_P + fixed
+        return total_P
+
+    @property
+    def unpooled(self) -> int:
+        return max(cost.unpooled for cost in self._costs) + 64 * self.job.batch * self.job.seq
+
+    def _traffic(self, choice: Choice, resident: int) -> np.ndarray:
+        """[4, S]: bytes read and written forward, then backward."""
+        weights_S, gradients_S, *traffic = (
+            self._from_SP[:, :, resident] - self._from_SP[:, :, self.count(choice.replayed)]
+        )
+        again_S = (self.weight_bytes_S > choice.hold_limit) * np.ceil(self._turns) * [c.uses for c in self._costs]
+        repeats = [weights_S, 0 * weights_S, 2 * weights_S + gradients_S, gradients_S]
+        total: np.ndarray = np.array(traffic) + again_S * np.array(repeats)
+        return total
+
+    def _compute_s(self, choice: Choice, rates: Rates) -> tuple[np.ndarray, np.ndarray]:
+        forward_S, backward_S, seen = [], [], set()
+        tokens = self.micro_batch * self.job.seq
+        for index, (stage, cost) in enumerate(zip(self.job.model.stages, self._costs, strict=True)):
+            between = cost.attention_flops / rates.attention + cost.row_bytes / rates.stream + rates.turn_s
+            forward = cost.linear_flops / rates.forward + cost.float_flops / rates.floats + between
+            backward = cost.linear_flops / rates.backward + 2 * cost.float_flops / rates.floats + 2 * between
+            if 0 < index < choice.replayed:
+                backward += forward - cost.closing_flops / rates.forward
+            # A product reads its weights once for each micro-batch, which tells when that is small.
+            turns = self._turns * (1 + 32 / tokens)
+            once = (self.weight_bytes_S[index] + 3 * cost.derived) / rates.stream
+            own = [weight for weight in stage.weights if weight not in seen]
+            update = sum(self.job.rule(w).flops(w.spec) / rates.floats + 7 * w.spec.nbytes / rates.stream for w in own)
+            seen.update(own)
+            forward_S.append(turns * forward + update + (once if cost.derived else 0))
+            backward_S.append(turns * backward + once)
+        return np.array(forward_S), np.array(backward_S)
+
+    def step_s(self, choice: Choice, resident: int, rates: Rates, *, wear: float = 0.0) -> float:
+        """The disk works beside the cores for as long as the window lasts. `wear` charges for it even then."""
+        total = 0.0
+        traffic = self._traffic(choice, resident).reshape(2, 2, -1)
+        for compute_S, moved_2S in zip(self._compute_s(choice, rates), traffic, strict=True):
+            disk_s = moved_2S.sum() / rates.disk
+            hidden_s = min(compute_S.sum(), np.minimum(moved_2S, choice.window).sum() / rates.disk)
+            total += compute_S.sum() + (1 + wear) * disk_s - hidden_s
+        return float(total)
+
+    def plan(self, choice: Choice, resident: int, floor: int) -> Plan:
+        pooled = dict.fromkeys(("weights", "optimizer state", "gradients", "activations"), 0)
+        for item in self._items[:resident]:
+            pooled[item.purpose if item.purpose in pooled else "activations"] += item.size
+        pooled["weights"] += self._vector_bytes
+        pooled["activations"] += self._activations(choice.replayed)
+        pooled["one stage at work"] = int(self._working_P(choice)[resident])
+        pooled["disk buffers"] = 2 * choice.window
+        away = self._items[resident : self.count(choice.replayed)]
+        return Plan(
+            self.micro_batch,
+            choice.replayed,
+            held=tuple(bool(size <= choice.hold_limit) for size in self.weight_bytes_S),
+            on_disk=frozenset(name for item in away for name in item.names),
+            window=choice.window,
+            pooled=pooled,
+            unpooled=floor + self.unpooled,
+            scratch_bytes=sum(item.size for item in away) + max((item.size for item in away), default=0),
+            written_bytes=int(self._traffic(choice, resident)[1::2].sum()),
+        )

@@ -1,0 +1,86 @@
+"""What this process uses, and what the machine has left."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+from shoestring.kernels.buffers import POOL, tighten_allocator
+
+# The limit, the usage, and the statistic of what could be reclaimed: cgroup v2, then v1.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_bytes() -> int:
+    if sys.platform == "linux":  # getrusage would count the parent's memory before exec
+        return 1024 * int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0])
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def container_room(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int | None:
+    """Bytes left under the tightest memory limit of this process's control group and its parents."""
+    rooms = []
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controller, group = line.split(":", 2)
+        if controller in _CGROUP_FILES:
+            limit, usage, reclaimable = _CGROUP_FILES[controller]
+            own = Path(group.lstrip("/"))
+            for folder in (root / controller / part for part in (own, *own.parents)):
+                with contextlib.suppress(OSError, ValueError):  # not visible from here, or "max"
+                    stats = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+                    used = int((folder / usage).read_text()) - int(stats.get(reclaimable, 0))
+                    rooms.append(int((folder / limit).read_text()) - used)
+    return min(rooms, default=None)
+
+
+def free_bytes() -> int:
+    """What more this process could take without swapping or being killed."""
+    available, room = psutil.virtual_memory().available, container_room()
+    return available if room is None else min(available, room)
+
+
+def default_budget() -> int:
+    return resident_bytes() + int(0.9 * free_bytes())
+
+
+def floor_bytes() -> int:
+    """What the process needs beside its tensors: its size now, and room for torch's first products."""
+    tighten_allocator()
+    return resident_bytes() - POOL.mapped + 24_000_000 + 9_000_000 * torch.get_num_threads()
+
+
+def is_in_ram(path: Path) -> bool:
+    """Whether files under this path are held in memory."""
+    real = Path(os.path.realpath(path))
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    return bool(mounts) and max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype in (
+        "tmpfs",
+        "ramfs",
+    )
+
+
+@contextlib.contextmanager
+def computing(threads: int | None) -> Iterator[None]:
+    """Use that many threads, and afterwards leave the process as it was found."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+        POOL.set_limit(0)

@@ -1,0 +1,54 @@
+"""A job, and a plan for running it. Of a plan, only the micro-batch can change a bit of the result."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shoestring.models.stage import Model
+from shoestring.nn.weights import Weight
+from shoestring.optim.rules import Rule, rule_for
+from shoestring.settings.schema import Optimizer
+from shoestring.store.tensor_files import Spec
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    optimizer: Optimizer
+    batch: int
+    seq: int
+
+    def rule(self, weight: Weight) -> Rule:
+        return rule_for(self.optimizer, weight)
+
+    def state(self, weight: Weight) -> list[Spec]:
+        return [weight.companion(slot) for slot in self.rule(weight).slots]
+
+    @property
+    def checkpoint_specs(self) -> list[Spec]:
+        return [spec for weight in self.model.weights for spec in (weight.spec, *self.state(weight))]
+
+
+@dataclass(frozen=True)
+class Plan:
+    micro_batch: int
+    replayed: int  # the first stages keep only their input, and are run again for the backward pass
+    held: tuple[bool, ...]  # for each stage, whether its weights and gradients stay for its whole turn
+    on_disk: frozenset[str]
+    window: int  # bytes read ahead, and as many written behind
+    pooled: Mapping[str, int]  # bytes of RAM in tensors, by purpose
+    unpooled: int = 0  # the process itself, and what torch allocates
+    scratch_bytes: int = 0
+    written_bytes: int = 0  # each step
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.unpooled + sum(self.pooled.values())
+
+
+def carry_name(micro_batch: int) -> str:
+    """What passes from one stage to the next: activations forward, and their gradient back."""
+    return f"carry/{micro_batch}"
+
+
+def input_name(stage: int, micro_batch: int) -> str:
+    return f"input/{stage}/{micro_batch}"

@@ -1,0 +1,96 @@
+"""Finds the fastest plan that fits a budget."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from shoestring.engine.ledger import Choice, Ledger, Rates
+from shoestring.engine.plan import Job, Plan
+from shoestring.models.stage import Model
+from shoestring.store.tensor_files import TILE_BYTES
+
+_MICRO_TOKENS = 2048  # enough for the products to run at full speed
+_WINDOWS = tuple(tiles * TILE_BYTES for tiles in (0, 1, 2, 4, 8, 16, 24))
+_WEAR = 0.25  # a second of disk work counts this much even when hidden: it wears the drive, and costs the cores
+
+
+class Candidate(NamedTuple):
+    ledger: Ledger
+    choice: Choice
+    resident: int
+
+    def step_s(self, rates: Rates, wear: float = 0.0) -> float:
+        return self.ledger.step_s(self.choice, self.resident, rates, wear=wear)
+
+    def plan(self, floor: int) -> Plan:
+        return self.ledger.plan(self.choice, self.resident, floor)
+
+
+def _micro_batches(job: Job) -> Iterator[int]:
+    """Even shares of the batch, from the size that is fastest when memory is plenty."""
+    turns = -(-job.batch // max(1, _MICRO_TOKENS // job.seq))
+    while turns < job.batch:
+        yield -(-job.batch // turns)
+        turns *= 2
+    yield 1
+
+
+def _choices(ledger: Ledger, room: int) -> Iterator[Choice]:
+    body, limits = len(ledger.job.model.body), sorted({0, *map(int, ledger.weight_bytes_S)}, reverse=True)
+    in_ram = (Choice(replayed, limits[0], 0) for replayed in range(body + 1))
+    if best_in_ram := next((choice for choice in in_ram if ledger.pooled_P(choice)[-1] <= room), None):
+        yield best_in_ram
+        if best_in_ram.replayed == 0:
+            return
+    replays = sorted({round(body * (1 - kept)) for kept in (0, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1)})
+    yield from itertools.starmap(Choice, itertools.product(replays, limits, _WINDOWS))
+
+
+def _fastest(ledger: Ledger, room: int) -> tuple[float, Candidate] | None:
+    best, room = None, room - ledger.unpooled
+    for choice in _choices(ledger, room):
+        if (fitting := np.flatnonzero(ledger.pooled_P(choice) <= room)).size:
+            candidate = Candidate(ledger, choice, int(fitting[-1]))
+            seconds = candidate.step_s(Rates(), _WEAR)
+            if best is None or seconds < best[0]:
+                best = seconds, candidate
+    return best
+
+
+def fastest_within(job: Job, room: int, micro_batch: int | None) -> Candidate | None:
+    """`room` is the budget less the process's floor. None if nothing fits."""
+    best = None
+    for size in [micro_batch] if micro_batch else _micro_batches(job):
+        found = _fastest(Ledger(job, size), room)
+        # The micro-batch changes rounding, so a smaller one must be clearly faster.
+        if found and (best is None or found[0] < 0.95 * best[0]):
+            best = found
+        if found and found[1].choice.replayed == 0 and not found[1].plan(0).on_disk:
+            break
+    return best[1] if best else None
+
+
+def least_room(job: Job, micro_batch: int | None) -> int:
+    ledger = Ledger(job, micro_batch or 1)
+    return int(ledger.pooled_P(Choice(len(job.model.body), 0, 0)).min()) + ledger.unpooled
+
+
+def plan_inference(model: Model, seq: int, limit: int, floor: int) -> Plan:
+    """For evaluating and generating: as many weights in RAM as fit. If none do, its peak is past the limit."""
+    specs = sorted((weight.spec for weight in model.weights), key=lambda spec: spec.nbytes)
+    for sequences in (max(1, _MICRO_TOKENS // seq), 1):
+        costs = [stage.cost(sequences, seq) for stage in model.stages]
+        unpooled = floor + max(cost.unpooled for cost in costs)
+        pooled = {
+            "KV cache": seq * model.cache_bytes_per_token,
+            "one stage at work": max(cost.kept + cost.work + cost.derived for cost in costs),
+        }
+        whole = pooled | {"weights": sum(spec.nbytes for spec in specs) + sum(cost.packed for cost in costs)}
+        if unpooled + sum(whole.values()) <= limit:
+            return Plan(sequences, 0, (True,) * len(costs), frozenset(), 0, whole, unpooled)
+    pooled |= {"disk buffers": 2 * max(spec.tile_bytes for spec in specs), "weights": 0}
+    while len(specs) > 1 and unpooled + sum(pooled.values()) + specs[0].nbytes <= limit:
+        pooled["weights"] += specs.pop(0).nbytes
+    return Plan(1, 0, (False,) * len(costs), frozenset(spec.name for spec in specs), 0, pooled, unpooled)

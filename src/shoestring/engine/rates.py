@@ -1,0 +1,89 @@
+"""Measures how fast this machine does a job's kinds of work, on small samples and in well under a second each."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from shoestring.engine.ledger import Rates
+from shoestring.kernels.attention import Heads, attention, attention_backward, rotation_table
+from shoestring.kernels.buffers import POOL, empty
+from shoestring.nn.linear import DenseLinear, LinearKind
+from shoestring.nn.weights import Bench, Weight
+from shoestring.runs.uncached import read_into, write_at
+from shoestring.settings.presets import Shape
+from shoestring.store.store import Store
+from shoestring.store.tensor_files import TILE_BYTES, Spec, bytes_of
+
+_POOL_LIMIT = 2 * TILE_BYTES  # within what any run allows for preparing its data
+
+
+def _seconds(work: Callable[[], object], patience: float) -> float:
+    """The mean time of a call, after one that warms the buffers."""
+    work()
+    start, calls = time.perf_counter(), 0
+    while not calls or time.perf_counter() - start < patience:
+        work()
+        calls += 1
+    return (time.perf_counter() - start) / calls
+
+
+def _linear(kind: LinearKind, shape: Shape, tokens: int, patience: float) -> tuple[float, float]:
+    inputs = min(shape.width, 1024)
+    weight, bench = Weight(Spec("sample", (min(shape.ff, 1024), inputs)), "matrix", 0.02), Bench(Store())
+    weight.initialise(bench.store, seed=0)
+    linear = kind([weight])
+    x, dy = empty(tokens, inputs).fill_(0.5), empty(tokens, linear.outputs).fill_(0.5)
+    saved, flops = linear.prepare(x), linear.flops(tokens)
+    forward_s = _seconds(lambda: linear.product(linear.prepare(x), bench), patience)
+    return flops / forward_s, flops / _seconds(lambda: linear.differentiate(saved, dy, bench), patience)
+
+
+def _attention(shape: Shape, seq: int, patience: float) -> float:
+    count, seq = min(torch.get_num_threads(), 4), min(seq, 1024)
+    heads, sequences = Heads(count, count, shape.head_size), 1024 // seq
+    width, positions = count * heads.size, torch.arange(seq).repeat(sequences, 1)
+    inputs = (
+        empty(sequences * seq, 3 * width).fill_(0.1),
+        positions,
+        rotation_table(seq, heads.size, 1e4),
+        heads,
+    )
+    return (
+        3
+        * 4
+        * sequences
+        * seq
+        * seq
+        * width
+        / _seconds(lambda: attention_backward(*inputs, attention(*inputs)), patience)
+    )
+
+
+def _stream(patience: float) -> float:
+    a, b = (empty(TILE_BYTES // 4).fill_(1.0) for _ in range(2))
+    return 2 * TILE_BYTES / _seconds(lambda: a.copy_(b), patience)
+
+
+def _disk(folder: Path, patience: float) -> float:
+    view, tiles = bytes_of(empty(TILE_BYTES // 4).normal_(generator=torch.Generator())), 0
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".shoestring-") as scratch:
+        (path := Path(scratch, "sample")).touch()
+        start = time.perf_counter()
+        while not tiles or (time.perf_counter() - start < 2 * patience and tiles < 32):
+            write_at(path, tiles * TILE_BYTES, view)
+            tiles += 1
+        for tile in range(tiles):
+            read_into(path, tile * TILE_BYTES, view)
+        return 2 * tiles * TILE_BYTES / (time.perf_counter() - start)
+
+
+def measure_rates(kind: LinearKind, shape: Shape, tokens: int, seq: int, disk: Path | None, patience: float) -> Rates:
+    """`tokens` is the micro-batch's size, `disk` a folder if the plan needs one, and `patience` in seconds."""
+    POOL.set_limit(_POOL_LIMIT)
+    forward, backward = _linear(kind, shape, min(tokens, 1024), patience)
+    floats = forward if kind is DenseLinear else _linear(DenseLinear, shape, min(tokens, 512), patience)[0]
+    disk_rate = _disk(disk, patience) if disk else Rates.disk
+    return Rates(forward, backward, floats, _attention(shape, seq, patience), _stream(patience), disk_rate)

@@ -1,0 +1,195 @@
+"""The one training step: a stage at a time, with every micro-batch through a stage before the next."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoestring.data.batches import Batch
+from shoestring.engine.plan import Job, Plan, carry_name, input_name
+from shoestring.engine.updater import Updater
+from shoestring.kernels.buffers import POOL
+from shoestring.models.stage import Context, Model, Stage
+from shoestring.nn.layers import Tape
+from shoestring.nn.weights import Bench
+from shoestring.optim.rules import Update
+from shoestring.store.disk import Part
+from shoestring.store.store import Store
+
+
+class Outcome(NamedTuple):
+    loss: float
+    grad_norm: float
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
+
+class _Micro(NamedTuple):
+    number: int
+    ids_T: Tensor
+    targets_T: Tensor
+    context: Context
+
+
+class Passes:
+    """Runs a model whose weights are in a store. `check` is called often, and may raise to abandon the work."""
+
+    def __init__(self, model: Model, store: Store, plan: Plan, check: Callable[[], None] = lambda: None) -> None:
+        self.model, self.store, self.bench, self._check = model, store, Bench(store), check
+        self._stages = model.stages
+        self._head = len(self._stages) - 1
+        self.follow(plan)
+
+    def follow(self, plan: Plan) -> None:
+        self.plan = plan
+        POOL.set_limit(sum(plan.pooled.values()))
+        self.store.place(plan.on_disk, plan.window)
+
+    def _split(self, batch: Batch) -> list[_Micro]:
+        parts = zip(*(torch.from_numpy(array).split(self.plan.micro_batch) for array in batch), strict=True)
+        return [
+            _Micro(number, ids.flatten(), targets.flatten(), Context(self.bench, positions))
+            for number, (ids, targets, positions) in enumerate(parts)
+        ]
+
+    def _reads(self, index: int) -> list[Part]:
+        """What a stage's turn will read from the store."""
+        return [(weight.spec, rows) for weight in self._stages[index].weights for rows in weight.spec.tiles]
+
+    def _prepare(self, stage: Stage) -> None:
+        """Called before a stage's weights are used."""
+
+    @contextlib.contextmanager
+    def _turn(self, index: int, following: range) -> Iterator[Stage]:
+        if self.plan.on_disk:
+            self.store.expect(part for i in (index, *following[:4]) for part in self._reads(i))
+        self.bench.hold = self.plan.held[index]
+        self._prepare(self._stages[index])
+        yield self._stages[index]
+        self.bench.release()
+
+    def _each(self, micros: list[_Micro]) -> Iterator[_Micro]:
+        for micro in micros:
+            self._check()
+            self.store.disk.advance()
+            yield micro
+
+    def _input(self, index: int, micro: _Micro) -> Tensor:
+        return self.store.take(carry_name(micro.number)) if index else micro.ids_T
+
+    @torch.no_grad()
+    def loss(self, batch: Batch) -> float:
+        """The summed loss of the batch's supervised tokens."""
+        micros = self._split(batch)
+        for index in range(self._head):
+            with self._turn(index, range(index + 1, self._head + 1)) as stage:
+                for micro in self._each(micros):
+                    self.store.put(carry_name(micro.number), stage(self._input(index, micro), micro.context))
+        with self._turn(self._head, range(0)):
+            head = self.model.head
+            return sum(head.loss(self._input(self._head, m), m.targets_T, m.context) for m in self._each(micros))
+
+
+class Engine(Passes):
+    def __init__(self, job: Job, store: Store, plan: Plan, check: Callable[[], None] = lambda: None) -> None:
+        super().__init__(job.model, store, plan, check)
+        self._updater = Updater(job, self.bench)
+        self._micro_batches = -(-job.batch // plan.micro_batch)
+
+    def initialise(self, seed: int) -> None:
+        for weight in self.model.weights:
+            self._check()
+            weight.initialise(self.store, seed)
+
+    def step(self, batch: Batch, *, count: int, lr: float, decay: float, clip: float) -> Outcome:
+        """Take update number `count`. If this raises, or the outcome is not finite, it is as if never begun."""
+        outcome = self.gradients(batch)
+        if outcome.is_finite:
+            factor = min(1.0, clip / (outcome.grad_norm + 1e-6)) if clip else 1.0
+            self._updater.begin(Update(count, lr, decay, factor))
+            if not self.plan.on_disk:  # otherwise its traffic hides behind the next forward pass
+                self.flush()
+        return outcome
+
+    def gradients(self, batch: Batch) -> Outcome:
+        """Put the gradient of the mean loss in the store."""
+        micros, scale = self._split(batch), 1 / batch.supervised
+        tapes: dict[tuple[int, int], Tape] = {}
+        try:
+            with torch.enable_grad():
+                self._forward(micros, tapes)
+                loss = self._learn(micros, scale)
+                self._backward(micros, tapes)
+        except BaseException:
+            self.bench.discard()
+            raise
+        return Outcome(loss * scale, self.bench.take_gradient_norm())
+
+    def flush(self) -> None:
+        """Finish the last step's update, so that the store holds one consistent state."""
+        for index in range(len(self._stages)) if self._updater.pending else ():
+            with self._turn(index, range(index + 1, len(self._stages))):
+                pass
+
+    def _prepare(self, stage: Stage) -> None:
+        self._updater.apply(stage.weights)
+
+    def _reads(self, index: int) -> list[Part]:
+        parts: list[Part] = []
+        for weight in self._stages[index].weights:
+            pending = weight in self._updater.pending
+            parts += self._updater.reads(weight) if pending else ((weight.spec, rows) for rows in weight.spec.tiles)
+        # Only the backward pass finds a stage's inputs in the store.
+        names = (input_name(index, number) for number in range(self._micro_batches))
+        return parts + [(spec, spec.rows) for name in names if (spec := self.store.specs.get(name))]
+
+    def _forward(self, micros: list[_Micro], tapes: dict[tuple[int, int], Tape]) -> None:
+        for index in range(self._head):
+            replayed = index < self.plan.replayed
+            with (
+                self._turn(index, range(index + 1, self._head + 1)) as stage,
+                torch.set_grad_enabled(not replayed),
+            ):
+                for micro in self._each(micros):
+                    x = self._input(index, micro)
+                    if replayed and index:
+                        self.store.put(input_name(index, micro.number), x)
+                    y = stage(x := _leaf(x), micro.context)
+                    if not replayed:
+                        tapes[index, micro.number] = Tape(x, y)
+                    self.store.put(carry_name(micro.number), y.detach())
+                    del x, y
+
+    def _learn(self, micros: list[_Micro], scale: float) -> float:
+        total = 0.0
+        with self._turn(self._head, range(self._head - 1, -1, -1)):
+            for micro in self._each(micros):
+                loss, dx = self.model.head.learn(self._input(self._head, micro), micro.targets_T, micro.context, scale)
+                self.store.put(carry_name(micro.number), dx)
+                total += loss
+                del dx
+        return total
+
+    def _backward(self, micros: list[_Micro], tapes: dict[tuple[int, int], Tape]) -> None:
+        for index in reversed(range(self._head)):
+            with self._turn(index, range(index - 1, -1, -1)):
+                for micro in self._each(micros):
+                    tape = tapes.pop((index, micro.number), None) or self._replay(index, micro)
+                    dx = tape.backward(self.store.take(carry_name(micro.number)))
+                    if dx is not None:
+                        self.store.put(carry_name(micro.number), dx)
+                    del tape, dx
+
+    def _replay(self, index: int, micro: _Micro) -> Tape:
+        x = _leaf(self.store.take(input_name(index, micro.number)) if index else micro.ids_T)
+        with self.bench.replay():
+            return Tape(x, self._stages[index](x, micro.context))
+
+
+def _leaf(x: Tensor) -> Tensor:
+    return x.detach().requires_grad_(x.is_floating_point())

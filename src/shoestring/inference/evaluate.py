@@ -1,0 +1,27 @@
+"""Loss, perplexity and bits per byte."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from shoestring.data.batches import IGNORED, Batch
+from shoestring.data.tokenizer import Tokenizer
+from shoestring.engine.step import Passes
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float  # nats per token
+    perplexity: float
+    bpb: float  # bits per byte of UTF-8 text, which compares across tokenizers
+    tokens: int
+
+
+def evaluate(passes: Passes, batches: Iterable[Batch], tokenizer: Tokenizer) -> Evaluation:
+    nats, tokens, size = 0.0, 0, 0
+    for batch in batches:
+        nats += passes.loss(batch)
+        tokens += batch.supervised
+        size += int(tokenizer.byte_counts[batch.targets_BS[batch.targets_BS != IGNORED]].sum())
+    loss = nats / tokens
+    return Evaluation(loss, math.exp(min(loss, 700)), nats / math.log(2) / max(size, 1), tokens)

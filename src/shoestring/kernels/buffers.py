@@ -1,0 +1,105 @@
+"""Tensors in page-aligned memory that is reused while wanted and really returned when not.
+
+The C allocator does one or the other: it keeps freed memory in fragments that creep past a budget, or
+maps every tensor anew and pays a page fault for each 4 kB.
+"""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import sys
+import threading
+import weakref
+from collections import deque
+
+import numpy as np
+import torch
+from torch import Tensor
+
+SMALL = 32 * 1024  # bytes; smaller tensors are left to torch
+_M_MMAP_THRESHOLD = -3
+
+
+class Pool:
+    """Blocks of memory, kept for the next tensor of the same size while `mapped` is within `limit`."""
+
+    def __init__(self) -> None:
+        self.limit = 0
+        self.mapped = 0
+        self._idle: dict[int, list[mmap.mmap]] = {}  # by size, the size longest unused first
+        self._idle_bytes = 0
+        self._returned: deque[mmap.mmap] = deque()  # a tensor may die on any thread, at any time
+        self._lock = threading.Lock()
+        self.most_in_use = 0
+
+    def take(self, size: int) -> np.ndarray:
+        """Return `size` bytes, which come back when the array and all its views are gone."""
+        rounded = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        with self._lock:
+            self._collect()
+            if self._idle.get(rounded):
+                block = self._idle[rounded].pop()
+                self._idle_bytes -= rounded
+            else:
+                self._shrink(self.limit - rounded)
+                block = _map(rounded)
+                self.mapped += rounded
+            self.most_in_use = max(self.most_in_use, self.mapped - self._idle_bytes)
+        array = np.ndarray(size, np.uint8, block)
+        weakref.finalize(array, self._returned.append, block).atexit = False
+        return array
+
+    def set_limit(self, limit: int) -> None:
+        with self._lock:
+            self.limit = limit
+            self._collect()
+            self._shrink(limit)
+
+    def _collect(self) -> None:
+        while self._returned:
+            block = self._returned.popleft()
+            self._idle[len(block)] = blocks = self._idle.pop(len(block), [])
+            blocks.append(block)
+            self._idle_bytes += len(block)
+
+    def _shrink(self, target: int) -> None:
+        while self.mapped > target and self._idle:
+            size, blocks = next(iter(self._idle.items()))
+            if blocks:
+                blocks.pop()  # the last reference, so this unmaps it
+                self.mapped -= size
+                self._idle_bytes -= size
+            else:
+                del self._idle[size]
+
+
+def _map(size: int) -> mmap.mmap:
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size)
+    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+POOL = Pool()
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Like `torch.empty`, from the pool."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < SMALL:
+        return torch.empty(shape, dtype=dtype)
+    # Detached, so that autograd takes it for a tensor of its own and not for a view.
+    return torch.from_numpy(POOL.take(size)).view(dtype).view(shape).detach()
+
+
+def tighten_allocator() -> None:
+    """Have glibc return what it holds, and map large blocks apart so that freeing them returns them too."""
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):  # another C library
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_M_MMAP_THRESHOLD, 256 * 1024)
+            libc.malloc_trim(0)

@@ -1,0 +1,126 @@
+"""Loads the native library and picks the instruction set."""
+
+import ctypes
+import functools
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch  # before the library, so that both share torch's OpenMP threads
+from torch import Tensor
+
+import shoestring.kernels
+from shoestring.errors import InputError
+
+VARIABLE = "SHOESTRING_KERNEL"
+TWIN = "torch"
+_INSTRUCTION_SETS = ("avx512", "avx2")  # fastest first
+
+# Result and arguments. A kernel's first argument, the number of threads, is added by `call`.
+_TYPES = {
+    "v": None,
+    "n": ctypes.c_int64,
+    "x": ctypes.c_double,
+    "F": torch.float32,
+    "B": torch.int8,
+    "I": torch.int32,
+    "L": torch.int64,
+}
+_KERNELS = {
+    "absolute_sum": "x Fn",
+    "adamw": "v FFFFnxxxxxxx",
+    "attention": "v FLFnnnnnFF",
+    "attention_backward": "v FLFFnnnnnFF",
+    "cross_entropy": "v FLnnxF",
+    "pack_ternary": "v BnnnB",
+    "quantize_rows": "v FFnnxBF",
+    "rms_norm": "v FFnnxF",
+    "rms_norm_backward": "v FFFFnnxnFF",
+    "square_sum": "x Fn",
+    "swiglu": "v FnnF",
+    "swiglu_backward": "v FFnn",
+    "ternarize": "v FnxB",
+    "ternary_product": "v BFBFnnnF",
+    "weight_gradient": "v FnBFnnnnFI",
+}
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | str:
+    """The library, or why there is none."""
+    for folder in shoestring.kernels.__path__:
+        for path in Path(folder).glob("libshoestring_kernels.*"):
+            try:
+                return ctypes.CDLL(str(path))
+            except OSError as error:
+                return f"the native kernels did not load ({error})"
+    return "no native kernels were built at install time (they need an x86-64 CPU and a C++ compiler)"
+
+
+@functools.cache
+def available() -> tuple[str, ...]:
+    """The kernels that run here, fastest first."""
+    library = _library()
+    if isinstance(library, str):
+        return (TWIN,)
+    return (*(name for name in _INSTRUCTION_SETS if library[f"shoestring_has_{name}"]()), TWIN)
+
+
+def kernel() -> str:
+    """The kernels in use: an instruction set, or "torch" for the twins."""
+    forced = os.environ.get(VARIABLE)
+    if forced and forced not in available():
+        raise InputError(f"{VARIABLE}={forced} cannot run here.\nUnset it, or choose from: {', '.join(available())}.")
+    return forced or available()[0]
+
+
+def is_native() -> bool:
+    return kernel() != TWIN
+
+
+def announce_twin() -> None:
+    if not is_native():
+        library = _library()
+        reason = library if isinstance(library, str) else "this CPU has no AVX2"
+        _warn_once(f"{VARIABLE} asks for them" if len(available()) > 1 else reason)
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    logging.getLogger(__name__).warning("Using the slower PyTorch kernels: %s.", reason)
+
+
+@functools.cache
+def _function(instruction_set: str, name: str, signature: str) -> Callable[..., Any]:
+    library = _library()
+    assert not isinstance(library, str)
+    function = library[f"shoestring_{instruction_set}_{name}"]
+    types: list[Any] = [ctypes.c_void_p if c.isupper() else _TYPES[c] for c in signature.replace(" ", "")]
+    function.restype, function.argtypes = types[0], types[1:]
+    return function
+
+
+def size(name: str, *arguments: int) -> int:
+    """Ask the library how large a packed copy or a scratch buffer must be."""
+    return int(_function(kernel(), name, "n " + "n" * len(arguments))(*arguments))
+
+
+def call(name: str, *arguments: Tensor | float | None) -> Any:
+    """Run a kernel. Its caller checks shapes; this checks each tensor's type, place and layout."""
+    result, letters = _KERNELS[name].split()
+    values: list[float | None] = []
+    for letter, argument in zip(letters, arguments, strict=True):
+        if isinstance(argument, Tensor):
+            if argument.dtype != _TYPES[letter] or not argument.is_cpu or not argument.is_contiguous():
+                raise TypeError(f"{name} needs a contiguous {_TYPES[letter]} tensor on the CPU")
+            argument = argument.data_ptr()
+        values.append(argument)
+    return _function(kernel(), name, f"{result} n{letters}")(torch.get_num_threads(), *values)
+
+
+def require_shape(shape: tuple[int, ...], *tensors: Tensor | None) -> None:
+    for tensor in tensors:
+        if tensor is not None and tensor.shape != shape:
+            raise ValueError(f"expected shape {tuple(shape)}, got {tuple(tensor.shape)}")

@@ -1,0 +1,117 @@
+"""Integer products for ternary weights (BitNet b1.58).
+
+Shapes: T = tokens, N = outputs, K = inputs. A code is a ternary weight plus one: 0, 1 or 2.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoestring.kernels.buffers import empty
+from shoestring.kernels.library import call, is_native, require_shape, size
+
+GRADIENT_BLOCK = 256  # tokens that share a scale in the weight gradient
+TINY = 1e-30  # the least absmax of a gradient; only there to avoid dividing by zero
+
+
+class Quantized(NamedTuple):
+    """Rows of int8, padded with zeros to a multiple of four, and the scale of each."""
+
+    values_TK: Tensor
+    scales_T: Tensor
+
+
+class Packed(NamedTuple):
+    """Codes in the order in which the kernel in use reads them."""
+
+    codes: Tensor
+    outputs: int
+    inputs: int
+
+
+def _round_up(n: int, multiple: int) -> int:
+    return -(-n // multiple) * multiple
+
+
+def absolute_sum(x: Tensor) -> float:
+    if is_native():
+        return float(call("absolute_sum", x, x.numel()))
+    return float(torch.linalg.vector_norm(x, 1, dim=-1).sum(dtype=torch.float64))
+
+
+def ternarize(weight_NK: Tensor, scale: float, codes_NK: Tensor) -> None:
+    """Fill `codes_NK` with clamp(round(weight / scale), -1, 1) + 1."""
+    require_shape(weight_NK.shape, codes_NK)
+    if is_native():
+        call("ternarize", weight_NK, weight_NK.numel(), 1 / scale, codes_NK)
+    else:
+        scaled_NK = torch.mul(weight_NK, 1 / scale, out=empty(*weight_NK.shape))
+        codes_NK.copy_(scaled_NK.round_().clamp_(-1, 1).add_(1))
+
+
+def pack(codes: Tensor, *, transposed: bool = False) -> Packed:
+    """Pack codes of shape [N, K], or with `transposed` of shape [K, N]."""
+    codes_NK = codes.T if transposed else codes
+    outputs, inputs = codes_NK.shape
+    if not is_native():
+        return Packed(codes_NK, outputs, inputs)
+    packed = empty(_round_up(outputs, size("panel_width")) * _round_up(inputs, 4), dtype=torch.int8)
+    call("pack_ternary", codes, outputs, inputs, transposed, packed)
+    return Packed(packed, outputs, inputs)
+
+
+def quantize(x_TK: Tensor, *, floor: float, scales_K: Tensor | None = None) -> Quantized:
+    """Round each row of `x_TK * scales_K` to int8, with a scale of max(absmax, floor) / 127."""
+    tokens, inputs = x_TK.shape
+    require_shape((inputs,), scales_K)
+    values_TK = empty(tokens, _round_up(inputs, 4), dtype=torch.int8)
+    if is_native():
+        scales_T = empty(tokens)
+        call("quantize_rows", x_TK, scales_K, tokens, inputs, floor, values_TK, scales_T)
+        return Quantized(values_TK, scales_T)
+    x_TK = torch.mul(x_TK, 1.0 if scales_K is None else scales_K, out=empty(tokens, inputs))
+    factors_T = torch.tensor(127.0) / torch.maximum(x_TK.amax(1), -x_TK.amin(1)).clamp_(min=floor)
+    values_TK[:, :inputs] = x_TK.mul_(factors_T[:, None]).round_()
+    values_TK[:, inputs:] = 0
+    return Quantized(values_TK, factors_T.reciprocal_())
+
+
+def as_floats(values: Tensor) -> Tensor:
+    return empty(*values.shape).copy_(values)
+
+
+def product(x: Quantized, weight: Packed, scales_N: Tensor | None = None) -> Tensor:
+    """Return x times the transposed weight. The sums are exact; only the scaling rounds."""
+    tokens, depth = len(x.scales_T), _round_up(weight.inputs, 4)
+    require_shape((tokens, depth), x.values_TK)
+    require_shape((weight.outputs,), scales_N)
+    y_TN = empty(tokens, weight.outputs)
+    if is_native():
+        require_shape((_round_up(weight.outputs, size("panel_width")) * depth,), weight.codes)
+        call("ternary_product", *x, weight.codes, scales_N, tokens, weight.outputs, depth, y_TN)
+        return y_TN
+    # float32 holds these sums exactly, up to 131,072 inputs.
+    torch.mm(as_floats(x.values_TK[:, : weight.inputs]), as_floats(weight.codes).sub_(1).T, out=y_TN)
+    y_TN.mul_(x.scales_T[:, None])
+    return y_TN if scales_N is None else y_TN.mul_(scales_N)
+
+
+def weight_gradient(dy_TN: Tensor, x: Quantized, dw_NK: Tensor, *, accumulate: bool) -> None:
+    """Set `dw_NK` to dy^T x, or add that, with dy in 16 bits. `dy_TN` may be a slice of columns."""
+    (tokens, outputs), inputs = dy_TN.shape, dw_NK.shape[1]
+    require_shape((outputs, inputs), dw_NK)
+    require_shape((tokens, _round_up(inputs, 4)), x.values_TK)
+    require_shape((tokens,), x.scales_T)
+    if is_native():
+        scratch = empty(size("weight_gradient_scratch", inputs), dtype=torch.int32)
+        shape = (tokens, outputs, inputs)
+        call("weight_gradient", dy_TN[0], dy_TN.stride(0), *x, *shape, accumulate, dw_NK, scratch)
+        return
+    if not accumulate:
+        dw_NK.zero_()
+    for start in range(0, tokens, GRADIENT_BLOCK):
+        block = slice(start, start + GRADIENT_BLOCK)
+        g_TN = dy_TN[block] * x.scales_T[block, None]
+        factors_N = torch.tensor(32767.0) / g_TN.abs().amax(0).clamp_(min=TINY)
+        dw_NK.addmm_(g_TN.mul_(factors_N).round_().div_(factors_N).T, as_floats(x.values_TK[block, :inputs]))

@@ -1,0 +1,1 @@
+"""The stage seam: architectures as lists of stages."""

@@ -1,0 +1,74 @@
+"""What the engine needs of a model. Shapes: B = sequences, S = their length, T = B S, D = width."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from shoestring.models.kv_cache import KVCache
+from shoestring.nn.weights import Bench, Weight
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a stage is given beside its input."""
+
+    bench: Bench
+    positions_BS: Tensor  # a 0 starts a new document, which sees nothing before it
+    cache: KVCache | None = None
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A stage's needs for one micro-batch. The planner knows a stage by nothing else."""
+
+    kept: int = 0  # bytes from the forward pass to the backward, its input included
+    work: int = 0  # bytes on top of those, at the worst moment of either pass
+    derived: int = 0  # bytes in copies of its weights
+    packed: int = 0  # the part of those that the forward pass needs
+    unpooled: int = 0  # bytes that torch allocates itself
+    uses: int = 1  # how often it goes through its weights
+    linear_flops: int = 0  # forward, in the blocks' kind of linear
+    closing_flops: int = 0  # the part of those that a replay skips
+    float_flops: int = 0  # forward, in float32 products
+    attention_flops: int = 0  # forward, as if not causal
+    row_bytes: int = 0  # moved between the products, forward
+
+
+class Stage(nn.Module, ABC):
+    weights: Sequence[Weight]  # in the order of their first use
+
+    @abstractmethod
+    def cost(self, sequences: int, seq: int) -> Cost: ...
+
+    @abstractmethod
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        """Take [T] token ids or [T, D] vectors. The head returns logits, and all others [T, D]."""
+
+
+class Head(Stage):
+    @abstractmethod
+    def loss(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> float:
+        """The summed loss of the supervised tokens."""
+
+    @abstractmethod
+    def learn(self, x_TD: Tensor, targets_T: Tensor, context: Context, scale: float) -> tuple[float, Tensor]:
+        """Return that sum and x's gradient, and hand over the weights'. Gradients are times `scale`."""
+
+
+@dataclass(frozen=True)
+class Model:
+    body: Sequence[Stage]
+    head: Head
+    width: int
+    cache_bytes_per_token: int
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [*self.body, self.head]
+
+    @property
+    def weights(self) -> list[Weight]:
+        """Each once, tied or not."""
+        return list(dict.fromkeys(weight for stage in self.stages for weight in stage.weights))

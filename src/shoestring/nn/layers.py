@@ -1,0 +1,137 @@
+"""The operations between the products, joined to autograd. Shapes: T = tokens, D = width."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoestring.kernels import attention as attention_kernels
+from shoestring.kernels import rows as row_kernels
+from shoestring.kernels.attention import Heads
+from shoestring.kernels.buffers import empty
+from shoestring.nn.weights import Bench, Weight
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x_TD: Tensor, gain: Weight, eps: float, bench: Bench) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x_TD)
+        ctx.set_materialize_grads(False)
+        ctx.arguments = gain, eps, bench
+        return row_kernels.rms_norm(x_TD, bench.value(gain, gain.spec.rows), eps), x_TD
+
+    @staticmethod
+    def backward(ctx: Any, dy_TD: Tensor, dskip_TD: Tensor | None) -> tuple[Tensor | None, ...]:
+        gain, eps, bench = ctx.arguments
+        gain_D = bench.value(gain, gain.spec.rows)
+        dx_TD, dgain_D = row_kernels.rms_norm_backward(ctx.saved_tensors[0], gain_D, eps, dy_TD, dskip_TD)
+        with bench.gradient(gain, gain.spec.rows) as (sum_D, begun):
+            (sum_D.add_ if begun else sum_D.copy_)(dgain_D)
+        return dx_TD, None, None, None
+
+
+def rms_norm(x_TD: Tensor, gain: Weight, eps: float, bench: Bench) -> tuple[Tensor, Tensor]:
+    """Return the normed x, and x for the residual path, so that one pass can add both gradients."""
+    result: tuple[Tensor, Tensor] = _Norm.apply(x_TD, gain, eps, bench)
+    return result
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return row_kernels.swiglu(x)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
+        return row_kernels.swiglu_backward(ctx.saved_tensors[0].detach(), dy)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """Each row is a gate, then a value. The backward pass overwrites x, so nothing else may use it."""
+    y: Tensor = _SwiGLU.apply(x)
+    return y
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, positions: Tensor, rotation: Tensor, heads: Heads) -> Tensor:
+        ctx.save_for_backward(qkv, positions, rotation)
+        ctx.heads = heads
+        return attention_kernels.attention(qkv, positions, rotation, heads)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, positions, rotation = ctx.saved_tensors
+        return attention_kernels.attention_backward(qkv, positions, rotation, ctx.heads, dy), None, None, None
+
+
+def attention(qkv: Tensor, positions: Tensor, rotation: Tensor, heads: Heads) -> Tensor:
+    y: Tensor = _Attention.apply(qkv, positions, rotation, heads)
+    return y
+
+
+def _within(ids_T: Tensor, rows: range) -> tuple[Tensor, Tensor]:
+    """Which tokens have their row in this tile, and which row of it."""
+    tokens = ((ids_T >= rows.start) & (ids_T < rows.stop)).nonzero()[:, 0]
+    return tokens, ids_T[tokens] - rows.start
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _anchor: Tensor, ids_T: Tensor, table: Weight, bench: Bench) -> Tensor:
+        ctx.arguments = ids_T, table, bench
+        y_TD, work_TD = (empty(len(ids_T), table.spec.shape[1]) for _ in range(2))
+        for rows in table.spec.tiles:
+            tokens, index = _within(ids_T, rows)
+            if len(tokens):
+                found = torch.index_select(bench.value(table, rows), 0, index, out=work_TD[: len(tokens)])
+                y_TD.index_copy_(0, tokens, found)
+        return y_TD
+
+    @staticmethod
+    def backward(ctx: Any, dy_TD: Tensor) -> tuple[None, ...]:
+        ids_T, table, bench = ctx.arguments
+        work_TD = empty(*dy_TD.shape)
+        for rows in table.spec.tiles:
+            tokens, index = _within(ids_T, rows)
+            with bench.gradient(table, rows) as (tile, begun):
+                found = torch.index_select(dy_TD, 0, tokens, out=work_TD[: len(tokens)])
+                (tile if begun else tile.zero_()).index_add_(0, index, found)
+        return None, None, None, None
+
+
+def lookup(ids_T: Tensor, table: Weight, bench: Bench) -> Tensor:
+    # Autograd visits only what has an input that wants a gradient, and ids cannot.
+    y_TD: Tensor = _Lookup.apply(torch.zeros((), requires_grad=True), ids_T, table, bench)
+    return y_TD
+
+
+class _Seed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _y: Tensor, box: list[Tensor]) -> Tensor:
+        ctx.box = box
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.box.pop(), None
+
+
+class Tape:
+    """The graph from x to y, waiting for y's gradient.
+
+    Unlike `y.backward(dy)`, it holds no reference to y, and does not make torch import sympy (36 MB).
+    """
+
+    def __init__(self, x: Tensor, y: Tensor) -> None:
+        self._x, self._box = x, list[Tensor]()
+        self._end = _Seed.apply(y, self._box)
+
+    def backward(self, dy: Tensor) -> Tensor | None:
+        """Return x's gradient, or None if x is token ids."""
+        self._box.append(dy)
+        if not self._x.requires_grad:
+            self._end.backward()
+            return None
+        return torch.autograd.grad(self._end, self._x)[0]

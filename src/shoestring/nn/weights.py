@@ -1,0 +1,122 @@
+"""Weights as descriptions, and the bench on which a stage works with their values."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from shoestring.kernels.update import square_sum
+from shoestring.settings.randomness import derive_seed
+from shoestring.store.store import Store
+from shoestring.store.tensor_files import Spec
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Weight:
+    spec: Spec
+    role: Literal["matrix", "embedding", "gain"]  # "matrix" is one inside a block
+    std: float = 0.0  # of the initial values; a gain starts at 1
+
+    @functools.cached_property
+    def gradient(self) -> Spec:
+        return self.companion("gradient")
+
+    def companion(self, slot: str) -> Spec:
+        """A tensor of the same shape that belongs to this weight."""
+        return Spec(f"{self.spec.name}@{slot}", self.spec.shape)
+
+    def initialise(self, store: Store, seed: int) -> None:
+        for rows in self.spec.tiles:
+            tile = store.blank(self.spec, rows)
+            if self.role == "gain":
+                tile.fill_(1.0)
+            else:
+                generator = torch.Generator().manual_seed(derive_seed(seed, "initial", self.spec.name, rows.start))
+                tile.normal_(0.0, self.std, generator=generator)
+            store.write(self.spec, rows, tile)
+
+
+class Bench:
+    """What one stage has at hand during its turn.
+
+    With `hold`, tiles of weights and gradients stay until `release`, so all micro-batches share one read
+    and one write. Without it, each use goes to the store. The arithmetic is the same either way.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.hold = True
+        self.replaying = False
+        self._values: dict[tuple[str, range], Tensor] = {}
+        self._gradients: dict[tuple[Spec, range], Tensor] = {}
+        self._derived: dict[Hashable, Any] = {}
+        self._squares: dict[tuple[Spec, range], float] = {}  # of each gradient tile that is in the store
+
+    def value(self, weight: Weight, rows: range) -> Tensor:
+        tile = self._values.get((weight.spec.name, rows))
+        if tile is None:
+            self.offer(weight, rows, tile := self.store.read(weight.spec, rows))
+        return tile
+
+    def offer(self, weight: Weight, rows: range, tile: Tensor) -> None:
+        """Spare a read of rows that the caller has anyway."""
+        if self.hold and rows in weight.spec.tiles:
+            self._values[weight.spec.name, rows] = tile
+
+    def derived(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something computed from weights, such as a packed copy, made once a turn."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        result: T = self._derived[key]
+        return result
+
+    @contextlib.contextmanager
+    def gradient(self, weight: Weight, rows: range) -> Iterator[tuple[Tensor, bool]]:
+        """Yield a tile of the gradient, and whether it holds a sum to add to; if not, overwrite it."""
+        key = (weight.gradient, rows)
+        begun = key in self._gradients or key in self._squares
+        if key not in self._gradients:
+            self._gradients[key] = self.store.read(*key) if begun else self.store.blank(*key)
+        yield self._gradients[key], begun
+        if not self.hold:
+            self._hand_over()
+
+    @contextlib.contextmanager
+    def replay(self) -> Iterator[None]:
+        """Meanwhile, a stage is run only to be differentiated, and need not compute its output."""
+        self.replaying = True
+        try:
+            yield
+        finally:
+            self.replaying = False
+
+    def _hand_over(self) -> None:
+        for key in list(self._gradients):
+            self._squares[key] = square_sum(self._gradients[key])  # a tied weight's later use replaces this
+            self.store.write(*key, self._gradients.pop(key))
+
+    def release(self) -> None:
+        """End the stage's turn."""
+        self._values.clear()
+        self._derived.clear()
+        self._hand_over()
+
+    def take_gradient_norm(self) -> float:
+        """The norm of all gradients handed over since the last call. They now belong to the caller."""
+        squares, self._squares = self._squares, {}
+        return math.sqrt(math.fsum(squares.values()))
+
+    def discard(self) -> None:
+        """Drop all that an unfinished step has gathered."""
+        for spec, _ in (*self._gradients, *self._squares):
+            self.store.delete(spec.name)
+        self._gradients.clear()
+        self._squares.clear()
+        self.release()

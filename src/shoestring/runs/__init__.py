@@ -1,0 +1,1 @@
+"""The run folder: its lock, settings, metrics and checkpoint manifests. Nothing here needs torch."""

@@ -1,0 +1,116 @@
+"""A run's folder: whose it is, who may write to it, and the settings that it remembers."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+from filelock import FileLock, Timeout
+
+from shoestring.errors import InputError
+from shoestring.runs import formats
+from shoestring.runs.checkpoints import Checkpoints
+from shoestring.runs.files import PARTIAL, read_json, write_json, write_text
+from shoestring.runs.metrics import Metrics
+from shoestring.settings.schema import Settings, read_config
+
+_RECORD, _LOCK = "run.json", ".lock"
+_DEBRIS = {_LOCK, _RECORD + PARTIAL, ".DS_Store"}  # a folder with only these is as good as empty
+
+
+def is_run(path: Path) -> bool:
+    return (read_json(path / _RECORD) or {}).get("kind") == "shoestring-run"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.toml"
+        self.tokenizer = path / "tokenizer.json"
+        self.model = path / "model"
+        self.cache = path / "cache"
+        self.metrics = Metrics(path / "metrics.jsonl")
+        self.checkpoints = Checkpoints(path / "checkpoints")
+
+    @classmethod
+    def existing(cls, path: Path) -> "RunFolder":
+        if not is_run(path):
+            cause = f"has no sound {_RECORD}" if path.exists() else "does not exist"
+            raise InputError(f"{path} is not a run: it {cause}.\nGive the folder that was `train`'s --out.")
+        folder = cls(path)
+        folder.record()
+        return folder
+
+    def record(self) -> dict[str, Any]:
+        """The contents of run.json."""
+        record = read_json(self.path / _RECORD) or {}
+        formats.require_known(record.get("format", 0), formats.RUN, self.path)
+        return record
+
+    def note(self, **fields: Any) -> None:
+        write_json(self.path / _RECORD, {"kind": "shoestring-run", "format": formats.RUN} | self.record() | fields)
+
+    @property
+    def has_started(self) -> bool:
+        """Until it has, a run holds nothing of value, and its recipe may change."""
+        return is_run(self.path) and self.record()["state"] != "preparing"
+
+    def settings(self) -> Settings:
+        if not self.config.exists():
+            raise InputError(f"{self.config} is missing.\nRun the `shoestring train` command again.")
+        return read_config(self.config)
+
+    def write_settings(self, settings: Settings) -> None:
+        values = {name.rstrip("_"): value for name, value in settings.changed(stop_at=None).given().items()}
+        write_text(self.config, tomlkit.dumps(values))
+
+    def is_locked(self) -> bool:
+        try:
+            with FileLock(self.path / _LOCK, timeout=0):
+                return False
+        except Timeout:
+            return True
+        except OSError:  # read-only, so nobody is training in it
+            return False
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Create the folder if need be, and keep other processes out. Bad input takes a new one away again."""
+        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        if is_run(self.path):
+            self.record()
+        elif not created and (self.path.is_file() or {path.name for path in self.path.iterdir()} - _DEBRIS):
+            raise InputError(
+                f"{self.path} already exists and is not a Shoestring run. It was left as it is.\n"
+                "Choose a new or empty folder for --out."
+            )
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / _LOCK, timeout=1).acquire()  # `status` holds it for a moment
+        except Timeout:
+            raise InputError(
+                f"another process is training in {self.path}.\nWait for it, stop it, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path}: {error.strerror}.\nChoose another --out.") from None
+        is_new = not is_run(self.path)
+        try:
+            with lock:
+                if is_new:
+                    self.note(state="preparing")
+                yield
+        except InputError:
+            if is_new and not self.has_started:
+                self._take_back(created)
+            raise
+
+    def _take_back(self, created: list[Path]) -> None:
+        for folder in (self.cache, self.checkpoints.folder):
+            shutil.rmtree(folder, ignore_errors=True)
+        for file in (self.config, self.tokenizer, self.path / _RECORD, self.path / _LOCK):
+            file.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # somebody has put something there
+            for folder in created:
+                folder.rmdir()

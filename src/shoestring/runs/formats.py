@@ -1,0 +1,17 @@
+"""The version of each stored format. docs/run-folder.md describes them."""
+
+from pathlib import Path
+
+from shoestring.errors import InputError
+
+RUN = 1
+CHECKPOINT = 1
+TOKENS = 1  # also covers how text is split, held out and ordered, on which a resumed run's bits depend
+
+
+def require_known(found: int, newest: int, path: Path) -> None:
+    if found > newest:
+        raise InputError(
+            f"{path} is in format {found}, and this Shoestring reads up to format {newest}.\n"
+            "Upgrade Shoestring. Nothing was changed."
+        )

@@ -1,0 +1,45 @@
+"""Where a run stands, read from its folder."""
+
+from collections import deque
+from operator import itemgetter
+from typing import Any
+
+from shoestring.runs.folder import RunFolder
+from shoestring.runs.metrics import Row
+
+
+def read_status(folder: RunFolder) -> dict[str, Any]:
+    record = folder.record()
+    state = record["state"]
+    if state in ("preparing", "running") and not folder.is_locked():
+        state = "interrupted"
+    settings = folder.settings().given() if folder.config.exists() else {}
+    recent, evaluations = deque[Row](maxlen=20), []
+    for row in folder.metrics.rows():
+        (evaluations if "val_loss" in row else recent).append(row)
+    last = recent[-1] if recent else record.get("origin", {})
+    latest, best = (
+        evaluations[-1] if evaluations else {},
+        min(evaluations, key=itemgetter("val_loss"), default={}),
+    )
+    step, steps, speed, left = last.get("step", 0), settings.get("steps"), None, None
+    if recent and steps:
+        step_s = sum(row["step_s"] for row in recent) / len(recent)
+        speed, left = settings["batch"] * settings["seq"] / step_s, (steps - step) * step_s
+    return {
+        "state": state,
+        "reason": record.get("reason"),
+        "step": step,
+        "steps": steps,
+        "tokens": last.get("tokens", 0),
+        "loss": last.get("loss"),
+        "val_loss": latest.get("val_loss"),
+        "val_bpb": latest.get("val_bpb"),
+        "best_val_loss": best.get("val_loss"),
+        "best_step": best.get("step"),
+        "tokens_per_s": speed,
+        "seconds_left": left,
+        "peak_bytes": last.get("peak_bytes"),
+        "checkpoints": folder.checkpoints.steps(),
+        "kernel": record.get("kernel"),
+    }

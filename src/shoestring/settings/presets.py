@@ -1,0 +1,67 @@
+"""Model shapes by name."""
+
+from dataclasses import dataclass
+
+from shoestring.errors import InputError
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A Llama model: RMSNorm, rotary positions, SwiGLU."""
+
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    ff: int
+    vocab: int
+    tied: bool
+
+    def __post_init__(self) -> None:
+        if self.width % (2 * self.heads):
+            raise InputError(
+                f"--width {self.width} cannot be split into {self.heads} heads of an even size.\n"
+                f"Make --width a multiple of {2 * self.heads}, or change --heads."
+            )
+        if self.heads % self.kv_heads:
+            raise InputError(
+                f"{self.heads} heads cannot share {self.kv_heads} key-value heads evenly.\n"
+                f"Make --kv-heads a divisor of {self.heads}."
+            )
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def block_matrices(self) -> list[tuple[int, int]]:
+        square, shared = (self.width, self.width), (self.kv_heads * self.head_size, self.width)
+        return [square, shared, shared, square] + 3 * [(self.width, self.ff)]
+
+    @property
+    def params(self) -> int:
+        block = sum(rows * columns for rows, columns in self.block_matrices) + 2 * self.width
+        return self.layers * block + (1 if self.tied else 2) * self.vocab * self.width + self.width
+
+    def flops_per_token(self, seq: int) -> int:
+        """For a whole training step."""
+        block = sum(rows * columns for rows, columns in self.block_matrices)
+        return 6 * (self.layers * block + self.vocab * self.width) + 12 * self.layers * self.width * seq
+
+
+@dataclass(frozen=True)
+class Preset:
+    shape: Shape
+    batch: int
+    seq: int
+
+
+PRESETS = {
+    "1m": Preset(Shape(128, 4, 4, 4, 384, 1024, tied=True), batch=16, seq=128),
+    "6m": Preset(Shape(256, 6, 4, 4, 768, 4096, tied=True), batch=16, seq=256),
+    "30m": Preset(Shape(512, 8, 8, 8, 1536, 4096, tied=True), batch=32, seq=256),
+    "135m": Preset(Shape(576, 30, 9, 3, 1536, 49152, tied=True), batch=16, seq=512),
+    "500m": Preset(Shape(1280, 24, 20, 4, 3584, 32000, tied=False), batch=16, seq=512),
+    "1b": Preset(Shape(2048, 22, 32, 4, 5632, 32000, tied=False), batch=16, seq=512),
+    "7b": Preset(Shape(4096, 32, 32, 32, 11008, 32000, tied=False), batch=16, seq=512),
+}

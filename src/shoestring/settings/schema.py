@@ -1,0 +1,190 @@
+"""Every setting, under the one name that it has as a flag, in a config file and in Python."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from shoestring.errors import InputError
+from shoestring.settings.presets import PRESETS
+from shoestring.settings.units import parse_count, parse_duration, parse_size
+
+
+def _path_as_text(value: object) -> object:
+    if value == "":
+        raise ValueError("it must not be empty")
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _no_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _preset(name: str) -> str:
+    if name.lower() not in PRESETS:
+        raise ValueError(f"choose a preset: {', '.join(PRESETS)}")
+    return name.lower()
+
+
+def _budget(size: int) -> int:
+    if size < 10**6:
+        raise ValueError("give the size with its unit, such as 700MB or 1.9GB")
+    return size
+
+
+def _interval(value: object) -> int | str:
+    text = str(value)
+    if text.isdecimal():
+        return int(text)
+    try:
+        parse_duration(text)
+    except ValueError:
+        raise ValueError("write a number of steps, or a duration such as 10m") from None
+    return text
+
+
+Text = Annotated[str, BeforeValidator(_path_as_text)]
+Paths = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_no_flag)]
+Positive = Annotated[Natural, Field(gt=0)]
+Count = Annotated[Positive, BeforeValidator(parse_count)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_no_flag)]
+Rate = Annotated[Amount, Field(gt=0)]
+Budget = Annotated[int, BeforeValidator(parse_size), AfterValidator(_budget)]
+Optimizer = Literal["adamw", "muon"]
+ScheduleKind = Literal["cosine", "linear", "constant", "wsd"]
+
+
+def _setting(group: str, description: str) -> Any:
+    return Field(None, title=group, description=description)
+
+
+class Checked(BaseModel):
+    """Values from a user. A wrong one is an `InputError` that names its flag."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, object], *, where: str = "") -> Self:
+        """`where` names the file that the values came from."""
+        named = {key.replace("-", "_"): value for key, value in values.items() if value is not None}
+        if "from" in named:
+            named["from_"] = named.pop("from")
+        for name in named:
+            if name not in cls.model_fields:
+                nearest = difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0.5)
+                hint = f"Did you mean {nearest[0]!r}?" if nearest else "See `shoestring train --help`."
+                raise InputError(f"{where}there is no setting named {name!r}.\n{hint}")
+        try:
+            return cls.model_validate(named)
+        except ValidationError as error:
+            first = error.errors()[0]
+            reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            name = str(first["loc"][0])
+            raise InputError(f"{where}{flag(name)} cannot be {named[name]!r}: {reason}.") from None
+
+
+class Settings(Checked):
+    """What was asked for. None means that it was left to the run, or to the defaults."""
+
+    data: Paths | None = _setting("Data", "Text files, JSONL files and folders. Default: Python's own source.")
+    val: Paths | None = _setting("Data", "Validation data. Default: a share of every source is held out.")
+    tokenizer: Text | None = _setting("Data", "bpe (default: train one), bytes, a path or a Hub name.")
+
+    model: Annotated[str, AfterValidator(_preset)] | None = _setting(
+        "Model", f"A preset: {', '.join(PRESETS)}. Default: 1m under 4 MB of data, else 6m."
+    )
+    width: Positive | None = _setting("Model", "Size of a token's vector. Default, as below: the preset's.")
+    layers: Positive | None = _setting("Model", "Number of blocks.")
+    heads: Positive | None = _setting("Model", "Attention heads.")
+    kv_heads: Positive | None = _setting("Model", "Key-value heads.")
+    ff: Positive | None = _setting("Model", "Width of the MLP.")
+    vocab: Positive | None = _setting("Model", "Rows of the embedding.")
+    ternary: bool | None = _setting("Model", "Ternary weights and 8-bit activations (BitNet b1.58).")
+    from_: Text | None = _setting("Model", "RUN or RUN@STEP: branch from that run's checkpoint.")
+
+    steps: Count | None = _setting("Length", "Updates. Default: 20 tokens a parameter, at most 4 epochs.")
+    tokens: Count | None = _setting("Length", "Tokens to train on, such as 20M.")
+    epochs: Rate | None = _setting("Length", "Passes over the data.")
+
+    batch: Positive | None = _setting("Update", "Sequences per update. Default: the preset's.")
+    seq: Positive | None = _setting("Update", "Tokens per sequence. Default: the preset's.")
+    optimizer: Optimizer | None = _setting("Update", "adamw or muon. Default: muon where it is cheap.")
+    lr: Rate | None = _setting("Update", "Peak learning rate. Default: from optimizer, width and --ternary.")
+    min_lr: Amount | None = _setting("Update", "Final learning rate. Default: a tenth of the peak.")
+    warmup: Natural | None = _setting("Update", "Steps to reach the peak. Default: a tenth, at most 500.")
+    schedule: ScheduleKind | None = _setting("Update", "cosine (default), linear, constant or wsd.")
+    weight_decay: Amount | None = _setting("Update", "Decay of the matrices. Default: 0.1.")
+    clip: Amount | None = _setting("Update", "Limit on the gradient's norm; 0 for none. Default: 1.")
+    seed: Natural | None = _setting("Update", "Decides initial weights and data order. Default: 0.")
+
+    out: Text | None = _setting("Place", "The run folder.")
+    memory: Budget | None = _setting("Place", "Peak RAM, such as 700MB or 1.9GB. Default: what is free.")
+    scratch: Text | None = _setting("Place", "Folder for what does not fit in RAM. Default: in the run.")
+    cache: Text | None = _setting("Place", "Folder for tokens, shared between runs. Default: in the run.")
+    threads: Annotated[Positive, Field(le=1024)] | None = _setting("Place", "Default: one for each core.")
+
+    micro_batch: Positive | None = _setting("Speed", "Sequences computed at once. Default: planned.")
+    precision: Literal["auto", "fp32", "int"] | None = _setting(
+        "Speed", "auto (default), fp32, or int: integer gradients for --ternary."
+    )
+
+    eval_every: Natural | None = _setting("Care", "Steps between evaluations; 0 for none. Default: a tenth.")
+    eval_tokens: Count | None = _setting("Care", "Most tokens in one evaluation. Default: a small share.")
+    save_every: Annotated[int | str, BeforeValidator(_interval)] | None = _setting(
+        "Care", "Steps, or a duration such as 30m; 0 saves only the best and the last. Default: 10m."
+    )
+    keep: Positive | None = _setting("Care", "Latest checkpoints kept beside the best. Default: 3, if they fit.")
+    stop_at: Positive | None = _setting("Care", "Save and stop at this step. Not remembered.")
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+    def changed(self, **values: object) -> Self:
+        return self.model_copy(update=values)
+
+    def over(self, base: "Settings") -> "Settings":
+        """These settings, with the gaps filled from `base` wherever they leave it a meaning."""
+        moot: list[str] = []
+        if self.steps or self.tokens or self.epochs:
+            moot += LENGTHS
+        if self.schedule == "constant":
+            moot.append("min_lr")
+        if self.eval_every == 0:
+            moot.append("eval_tokens")
+        return base.changed(**dict.fromkeys(moot) | self.given())
+
+
+LENGTHS = ("steps", "tokens", "epochs")
+EXECUTION = tuple(name for name, field in Settings.model_fields.items() if field.title in ("Place", "Speed", "Care"))
+
+
+def flag(name: str) -> str:
+    return "DATA" if name == "data" else "--" + name.rstrip("_").replace("_", "-")
+
+
+def read_config(path: Path) -> Settings:
+    try:
+        raw = path.read_bytes()
+        values = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.\nCheck the path of the config file.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not TOML: {error}.\nWrite one `name = value` a line, in UTF-8.") from None
+    return Settings.parse(values, where=f"{path}: ")
+
+
+def gather(values: Mapping[str, object], config: str | os.PathLike[str] | None) -> Settings:
+    """Flags or arguments, over the config file if there is one."""
+    given = Settings.parse(values)
+    return given if config is None else given.over(read_config(Path(config)))

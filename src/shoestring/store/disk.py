@@ -1,0 +1,164 @@
+"""Tensors in files, read ahead and written behind by two threads while the cores compute.
+
+A tensor is always rewritten whole, in row order, to a new file. So a finished file never changes,
+and a checkpoint can be a hard link to it.
+"""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from shoestring.kernels.buffers import empty
+from shoestring.runs.uncached import read_into
+from shoestring.store.tensor_files import Spec, TensorWriter, bytes_of
+
+Part = tuple[Spec, range]
+
+
+@dataclass
+class _File:
+    path: Path
+    offset: int
+    rows: int  # handed to the writer so far
+    writer: TensorWriter | None = None  # None for a file that is not ours
+    written: Future[None] | None = None  # the latest write
+    reads: list[Future[None]] = field(default_factory=list)
+
+
+def _size(part: Part) -> int:
+    return part[0].row_bytes * len(part[1])
+
+
+class Disk:
+    def __init__(self, folder: Path | None) -> None:
+        """Without a folder, it only reads."""
+        self.window = 0  # bytes that may be read ahead, and as many again written behind
+        self.bytes_read = self.bytes_written = 0
+        self.wait_s = 0.0
+        self._folder, self._numbers = folder, itertools.count()
+        self._files: dict[str, _File] = {}
+        self._rewrites: dict[str, _File] = {}  # begun, and not yet handed their last row
+        self._expected: dict[Part, None] = {}
+        self._ahead: dict[Part, tuple[Future[None], Tensor]] = {}
+        self._behind: deque[tuple[Future[None], list[Tensor]]] = deque()
+        self._reader, self._writer = (
+            ThreadPoolExecutor(1, "read-ahead"),
+            ThreadPoolExecutor(1, "write-behind"),
+        )
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def adopt(self, name: str, path: Path, offset: int, rows: int) -> None:
+        self._files[name] = _File(path, offset, rows)
+
+    def own_file(self, name: str) -> tuple[Path, str] | None:
+        """The finished file that holds just this tensor, and its checksum."""
+        self.drain()
+        file = self._files.get(name)
+        return (file.path, file.writer.checksum) if file and file.writer else None
+
+    def expect(self, parts: Iterable[Part]) -> None:
+        """Say what will be read next, in order. This replaces what was said before."""
+        wanted = dict.fromkeys(parts)
+        self._forget([part for part in self._ahead if part not in wanted])
+        self._expected = {part: None for part in wanted if part not in self._ahead}
+        self.advance()
+
+    def advance(self) -> None:
+        """Let go of what has been written, and start the reads that there is room for."""
+        while self._behind and self._behind[0][0].done():
+            self._behind.popleft()[0].result()
+        room = self.window - sum(map(_size, self._ahead))
+        for part in list(self._expected):
+            if part[0].name in self._files:
+                if _size(part) > room:
+                    return
+                room -= _size(part)
+                self._ahead[part] = self._start_read(part)
+            del self._expected[part]
+
+    def read(self, spec: Spec, rows: range) -> Tensor:
+        self._expected.pop((spec, rows), None)
+        future, tensor = self._ahead.pop((spec, rows), None) or self._start_read((spec, rows))
+        self.advance()
+        self._wait(future)
+        return tensor
+
+    def _start_read(self, part: Part) -> tuple[Future[None], Tensor]:
+        spec, rows = part
+        rewrite = self._rewrites.get(spec.name)
+        file = rewrite if rewrite and rows.stop <= rewrite.rows else self._files[spec.name]
+        tensor, written = empty(len(rows), *spec.shape[1:], dtype=spec.dtype), file.written
+        box = [tensor]  # emptied by the job, so that the thread keeps no buffer alive
+
+        def job() -> None:
+            if written:
+                written.result()
+            read_into(file.path, file.offset + rows.start * spec.row_bytes, bytes_of(box.pop()))
+
+        self.bytes_read += _size(part)
+        file.reads = [*(read for read in file.reads if not read.done()), self._reader.submit(job)]
+        return file.reads[-1], tensor
+
+    def write(self, spec: Spec, rows: range, tensor: Tensor) -> None:
+        """The tensor may be read, but not changed, after this."""
+        if self._folder is None:
+            raise RuntimeError("this store has no folder to write to")
+        if rows.start == 0:
+            self._remove(self._rewrites.pop(spec.name, None))
+            self._folder.mkdir(parents=True, exist_ok=True)
+            writer = TensorWriter(self._folder / f"{next(self._numbers)}.safetensors", [spec])
+            self._rewrites[spec.name] = _File(writer.path, writer.data_offset, 0, writer)
+        file = self._rewrites[spec.name]
+        if rows.start != file.rows or (appender := file.writer) is None:
+            raise RuntimeError(f"the rows of {spec.name} must be written in order")
+        self._forget([p for p in self._ahead if p[0].name == spec.name and p[1].start < rows.stop])
+        box = [tensor]
+        file.written, file.rows = self._writer.submit(lambda: appender.append(box[0])), rows.stop
+        file.written.add_done_callback(lambda _: box.clear())
+        self._behind.append((file.written, box))
+        self.bytes_written += tensor.nbytes
+        if rows.stop == spec.shape[0]:
+            self._remove(self._files.get(spec.name))
+            self._files[spec.name] = self._rewrites.pop(spec.name)
+        while sum(held.nbytes for _, waiting in self._behind for held in waiting[:]) > self.window:
+            self._wait(self._behind.popleft()[0])
+        self.advance()
+
+    def delete(self, name: str) -> None:
+        self._forget([part for part in self._ahead if part[0].name == name])
+        self._remove(self._files.pop(name, None))
+        self._remove(self._rewrites.pop(name, None))
+
+    def _forget(self, parts: list[Part]) -> None:
+        for part in parts:
+            self._wait(self._ahead.pop(part)[0])  # its buffer counts until the read is over
+
+    def _remove(self, file: _File | None) -> None:
+        if file and file.writer:
+            for read in file.reads:
+                self._wait(read)
+            self._behind.append((self._writer.submit(file.path.unlink), []))
+
+    def _wait(self, future: Future[Any]) -> None:
+        start = time.perf_counter()
+        future.result()
+        self.wait_s += time.perf_counter() - start
+
+    def drain(self) -> None:
+        """Wait for every write, and raise the error of one that failed."""
+        while self._behind:
+            self._wait(self._behind.popleft()[0])
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self._reader.shutdown()
+        self._ahead.clear()

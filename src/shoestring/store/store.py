@@ -1,0 +1,87 @@
+"""Tensors by name. Callers work the same way wherever a tensor lives."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from torch import Tensor
+
+from shoestring.kernels.buffers import empty
+from shoestring.store.disk import Disk, Part
+from shoestring.store.tensor_files import Spec, read_header
+
+
+class Store:
+    """To change rows, `read` them or take a `blank`, fill it, and `write` it; all rows, in order."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.disk = Disk(folder)
+        self.specs: dict[str, Spec] = {}
+        self._ram: dict[str, Tensor] = {}
+        self._on_disk: Collection[str] = ()
+
+    def __contains__(self, spec: Spec) -> bool:
+        return spec.name in self.specs
+
+    def adopt(self, path: Path) -> None:
+        """Take in a safetensors file, which stays as it is. `place` loads what belongs in RAM."""
+        for spec, offset in read_header(path).items():
+            self.specs[spec.name] = spec
+            self.disk.adopt(spec.name, path, offset, spec.shape[0])
+
+    def place(self, on_disk: Collection[str], window: int) -> None:
+        """Keep these names on disk and all others in RAM, and move what is in the wrong place."""
+        self.disk.expect([])
+        self._on_disk, self.disk.window = on_disk, window
+        for name in [name for name in self._ram if name in on_disk]:
+            self.disk.write(self.specs[name], self.specs[name].rows, self._ram.pop(name))
+        self.disk.drain()
+        for name, spec in self.specs.items():
+            if name not in on_disk and name not in self._ram:
+                self._ram[name] = self.disk.read(spec, spec.rows)
+                self.disk.delete(name)
+
+    def expect(self, parts: Iterable[Part]) -> None:
+        """Say what will be read next, so that it can be read ahead."""
+        if self._on_disk:
+            self.disk.expect(part for part in parts if part[0].name in self._on_disk)
+
+    def read(self, spec: Spec, rows: range) -> Tensor:
+        if spec.name in self._on_disk:
+            return self.disk.read(spec, rows)
+        return self._ram[spec.name][rows.start : rows.stop]
+
+    def blank(self, spec: Spec, rows: range) -> Tensor:
+        if spec.name in self._on_disk:
+            return empty(len(rows), *spec.shape[1:], dtype=spec.dtype)
+        if spec.name not in self._ram:
+            self._ram[spec.name] = empty(*spec.shape, dtype=spec.dtype)
+        return self.read(spec, rows)
+
+    def write(self, spec: Spec, rows: range, tensor: Tensor) -> None:
+        if spec.name in self._on_disk:
+            self.disk.write(spec, rows, tensor)
+        elif rows == spec.rows:
+            self._ram[spec.name] = tensor
+        elif (target := self.blank(spec, rows)).data_ptr() != tensor.data_ptr():
+            target.copy_(tensor)
+        if rows.stop == spec.shape[0]:
+            self.specs[spec.name] = spec
+
+    def put(self, name: str, tensor: Tensor) -> None:
+        spec = Spec(name, tuple(tensor.shape), tensor.dtype)
+        self.write(spec, spec.rows, tensor)
+
+    def take(self, name: str) -> Tensor:
+        """Read a whole tensor and delete it."""
+        tensor = self.read(self.specs[name], self.specs[name].rows)
+        self.delete(name)
+        return tensor
+
+    def delete(self, name: str) -> None:
+        self.specs.pop(name, None)
+        self._ram.pop(name, None)
+        self.disk.delete(name)
+
+    def close(self) -> None:
+        self.disk.close()
+        self._ram.clear()

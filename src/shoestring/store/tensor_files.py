@@ -1,0 +1,113 @@
+"""The safetensors format, read and written in rows through our own buffers rather than memory maps."""
+
+import functools
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import xxhash
+from torch import Tensor
+
+from shoestring.errors import InputError
+from shoestring.runs.uncached import ALIGNMENT, write_at
+
+TILE_BYTES = 16 * 2**20
+_TYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+_TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_LONGEST_HEADER = 100_000_000  # the format's own limit
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A tensor's name, shape and type."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+
+    @property
+    def rows(self) -> range:
+        return range(self.shape[0])
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape[0] * self.row_bytes
+
+    @functools.cached_property
+    def tiles(self) -> tuple[range, ...]:
+        """Even blocks of rows. They follow from the shape alone, so no plan can change a sum's order."""
+        count = -(-self.nbytes // TILE_BYTES)
+        height = -(-self.shape[0] // (64 * count)) * 64  # whole pages of a file, for most widths
+        return tuple(self.rows[start : start + height] for start in range(0, self.shape[0], height))
+
+    @property
+    def tile_bytes(self) -> int:
+        return len(self.tiles[0]) * self.row_bytes
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().view(-1).view(torch.uint8).numpy().data
+
+
+class TensorWriter:
+    """Writes a new file from its first byte to its last, and checksums it on the way."""
+
+    def __init__(self, path: Path, specs: Sequence[Spec]) -> None:
+        entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        end = 0
+        for spec in specs:
+            offsets = [end, end := end + spec.nbytes]
+            entries[spec.name] = {
+                "dtype": _TYPE_NAMES[spec.dtype],
+                "shape": spec.shape,
+                "data_offsets": offsets,
+            }
+        text = json.dumps(entries, separators=(",", ":")).encode()
+        text += b" " * (-(8 + len(text)) % ALIGNMENT)  # lets the data be moved by direct I/O
+        self.path, self.data_offset = path, 8 + len(text)
+        self._header = len(text).to_bytes(8, "little") + text
+        self._digest, self._offset = xxhash.xxh3_64(self._header), self.data_offset
+
+    def append(self, tensor: Tensor) -> None:
+        if self._offset == self.data_offset:
+            with self.path.open("xb") as file:
+                file.write(self._header)
+        view = bytes_of(tensor)
+        self._digest.update(view)
+        write_at(self.path, self._offset, view)
+        self._offset += len(view)
+
+    @property
+    def checksum(self) -> str:
+        return self._digest.hexdigest()
+
+
+def read_header(path: Path) -> dict[Spec, int]:
+    """Each tensor in a file, and where its bytes start."""
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            entries = json.loads(file.read(min(length, _LONGEST_HEADER)))
+        entries.pop("__metadata__", None)
+        found = {
+            Spec(name, tuple(entry["shape"]), _TYPES[entry["dtype"]]): 8 + length + entry["data_offsets"][0]
+            for name, entry in entries.items()
+        }
+        if max(offset + spec.nbytes for spec, offset in found.items()) > path.stat().st_size:
+            raise ValueError("it is cut short")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} cannot be read as safetensors ({error}).\nCopy the model again.") from None
+    return found

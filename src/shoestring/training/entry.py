@@ -1,0 +1,127 @@
+"""The ways in: train, resume and plan, for the command line and for Python alike."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from shoestring.engine import machine
+from shoestring.errors import DiskError, InputError, Interrupted, ShoestringError
+from shoestring.runs.folder import RunFolder, is_run
+from shoestring.runs.status import read_status
+from shoestring.settings.recipe import resolve_schedule
+from shoestring.settings.schema import Settings, gather
+from shoestring.training.draft import make_draft
+from shoestring.training.forecast import Forecast, make_forecast
+from shoestring.training.length import resolve_steps
+from shoestring.training.loop import Loop
+from shoestring.training.observer import Observer
+from shoestring.training.run import open_run, scratch_folder
+from shoestring.training.signals import StopRequest
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    out: Path
+    state: Literal["finished", "stopped"]
+    step: int
+    tokens: int
+    loss: float | None
+    val_loss: float | None  # of the latest evaluation
+    val_bpb: float | None
+
+
+def _result(folder: RunFolder) -> TrainResult:
+    status = read_status(folder)
+    fields = (status[name] for name in ("state", "step", "tokens", "loss", "val_loss", "val_bpb"))
+    return TrainResult(folder.path, *fields)
+
+
+def _where_it_stands(folder: RunFolder) -> str:
+    if not folder.config.exists():
+        return "Run the same command again."
+    saved, taken = max(folder.checkpoints.steps(), default=0), read_status(folder)["step"]
+    lost = f"; steps {saved + 1} to {taken} will be taken again" if taken > saved else ""
+    kept = f"Step {saved} is saved" if saved else "Nothing is saved yet"
+    return f"{kept}{lost}. Continue with: shoestring resume {folder.path}"
+
+
+def _note_end(folder: RunFolder, state: str, error: BaseException) -> None:
+    with contextlib.suppress(OSError):  # the disk may be the trouble; `status` then says "interrupted"
+        if folder.record().get("state") == "running":
+            folder.note(state=state, reason=str(error).splitlines()[0])
+
+
+def run_training(given: Settings, observer: Observer) -> TrainResult:
+    if given.out is None:
+        raise InputError("no run folder was given.\nAdd --out, such as --out runs/first.")
+    folder, stop = RunFolder(Path(given.out).expanduser()), StopRequest()
+    with stop.listening(), folder.claim():
+        try:
+            with open_run(given, folder, observer, stop) as run:
+                Loop(run, observer).run(stop)
+        except Interrupted as signal:
+            _note_end(folder, "stopped", signal)
+            signal.add_note(_where_it_stands(folder))
+            raise
+        except OSError as error:
+            _note_end(folder, "stopped", error)
+            place = error.filename or folder.path
+            raise DiskError(
+                f"reading or writing {place} failed: {error.strerror or error}.\n"
+                f"Free some space, or check the disk. {_where_it_stands(folder)}"
+            ) from error
+        except ShoestringError as error:
+            if not isinstance(error, InputError):
+                _note_end(folder, "failed", error)
+            raise
+        return _result(folder)
+
+
+def settings_to_resume(run: StrPath, given: Settings) -> Settings:
+    folder = RunFolder.existing(Path(run).expanduser())
+    given = given.changed(out=str(folder.path))
+    return given if folder.has_started else given.over(folder.settings())
+
+
+def plan_training(given: Settings) -> Forecast:
+    """Reads no data, so a length that depends on it is estimated from the files' sizes."""
+    out = Path(given.out or ".").expanduser()
+    folder = RunFolder.existing(out) if given.out and is_run(out) else None
+    with machine.computing(given.threads):
+        draft = make_draft(given, folder)
+        recipe, (floor, preparing) = draft.recipe, draft.floors()
+        candidate = draft.fit(floor, preparing=preparing)
+        tokens = sum(source.size() for source in draft.sources or ()) / (
+            1 if draft.settings.tokenizer == "bytes" else 3.5
+        )
+        steps = resolve_steps(draft.settings, recipe, lambda _: max(1, int(tokens / recipe.seq)))
+        saved = folder.checkpoints.steps() if folder else []
+        return make_forecast(
+            draft,
+            resolve_schedule(draft.settings, recipe, steps),
+            candidate,
+            floor=floor,
+            before=0,
+            out=out,
+            scratch=scratch_folder(draft.settings, out),
+            first_step=max(saved, default=0),
+            saved=len(saved),
+            patience=0.5,
+        )
+
+
+def train(*data: StrPath | list[StrPath], config: StrPath | None = None, **settings: object) -> TrainResult:
+    """Train a model, or continue the run in `out`. The settings are the flags of `shoestring train`."""
+    paths = [path for item in data for path in (item if isinstance(item, list | tuple) else [item])]
+    if paths and "data" in settings:
+        raise InputError("the data was given twice.\nPass it either by position or as data=.")
+    return run_training(gather({"data": paths or None} | settings, config), Observer())
+
+
+def resume(run: StrPath, **settings: object) -> TrainResult:
+    """Continue a run with its own settings. Those of execution, such as `memory`, may change."""
+    return run_training(settings_to_resume(run, Settings.parse(settings)), Observer())

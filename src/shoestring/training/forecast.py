@@ -1,0 +1,139 @@
+"""What a run will take: memory, disk and time."""
+
+import logging
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from shoestring.engine import machine
+from shoestring.engine.ledger import Rates
+from shoestring.engine.plan import Plan
+from shoestring.engine.planner import Candidate
+from shoestring.engine.rates import measure_rates
+from shoestring.errors import InputError
+from shoestring.kernels.library import kernel
+from shoestring.models.llama import linear_kind
+from shoestring.runs.files import existing_parent
+from shoestring.settings.recipe import Recipe, Schedule
+from shoestring.settings.units import format_size, parse_duration
+from shoestring.training.draft import Draft
+
+DEFAULT_SAVE_EVERY = "10m"
+_SSD_LIFE = 300e12  # bytes written; a common warranty figure for a 500 GB consumer drive
+_DAY = 86400
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    recipe: Recipe
+    schedule: Schedule
+    plan: Plan
+    first_step: int  # steps already taken
+    kernel: str
+    precision: str
+    budget_bytes: int
+    peak_bytes: int
+    disk_bytes: int
+    keep: int
+    step_s: float
+    disk_writes_per_day_bytes: int
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.recipe.batch * self.recipe.seq / self.step_s
+
+    @property
+    def seconds(self) -> float:
+        return (self.schedule.steps - self.first_step) * self.step_s
+
+
+def _same_disk(a: Path, b: Path) -> bool:
+    return os.stat(existing_parent(a)).st_dev == os.stat(existing_parent(b)).st_dev
+
+
+def unlinked_bytes(draft: Draft, plan: Plan, out: Path, scratch: Path) -> int:
+    """What a save must write. The rest are links to the store's files."""
+    linked = plan.on_disk if _same_disk(out, scratch) else frozenset()
+    return sum(spec.nbytes for spec in draft.job.checkpoint_specs if spec.name not in linked)
+
+
+def _fit_disk(draft: Draft, plan: Plan, out: Path, scratch: Path, saved: int) -> tuple[int, int]:
+    """Return the bytes needed at most, and how many checkpoints to keep. `saved` are there already."""
+    checkpoint = sum(spec.nbytes for spec in draft.job.checkpoint_specs)
+    saving = unlinked_bytes(draft, plan, out, scratch)
+    together = _same_disk(out, scratch)
+    beside = saving + together * plan.scratch_bytes
+    for path, needed in ((scratch, plan.scratch_bytes), (out, beside))[together:]:
+        if needed > (free := shutil.disk_usage(existing_parent(path)).free):
+            raise InputError(
+                f"this run needs {format_size(needed)} of disk at {path}, and {format_size(free)} is free.\n"
+                "Free some space, choose another --out or --scratch, or train a smaller model."
+            )
+    best = draft.settings.eval_every != 0
+    room = (shutil.disk_usage(existing_parent(out)).free - beside) // checkpoint + saved - best
+    keep = draft.settings.keep or max(1, min(3, room))
+    if keep > room:
+        log.warning(
+            "The disk lacks room for %d checkpoints of %s; a later save may fail.",
+            keep + best,
+            format_size(checkpoint),
+        )
+    return plan.scratch_bytes + saving + (keep + best) * checkpoint, keep
+
+
+def _warn_of_wear(forecast: Forecast) -> None:
+    per_day = forecast.disk_writes_per_day_bytes
+    total = per_day * forecast.seconds / _DAY
+    if per_day * 365 > _SSD_LIFE and total > 0.01 * _SSD_LIFE:
+        log.warning(
+            "This run writes %s a day, %s in all; a consumer SSD is rated for about %s in its life. "
+            "A larger --batch cuts that in proportion; more --memory, or Muon's smaller state, also helps.",
+            *map(format_size, (per_day, total, _SSD_LIFE)),
+        )
+
+
+def make_forecast(
+    draft: Draft,
+    schedule: Schedule,
+    candidate: Candidate,
+    *,
+    floor: int,
+    before: int,
+    out: Path,
+    scratch: Path,
+    first_step: int = 0,
+    saved: int = 0,
+    patience: float = 0.2,
+) -> Forecast:
+    """`before` is the peak before training, and `patience` the most seconds to spend on each measurement."""
+    recipe, plan = draft.recipe, candidate.plan(floor)
+    disk_bytes, keep = _fit_disk(draft, plan, out, scratch, saved)
+    if plan.on_disk and machine.is_in_ram(existing_parent(scratch)):
+        log.warning("%s is held in RAM, so moving tensors there frees none. Give --scratch on a disk.", scratch)
+    patience = min(patience, (schedule.steps - first_step) * candidate.step_s(Rates()) / 200)
+    kind = linear_kind(ternary=recipe.ternary, precision=draft.precision)
+    disk = existing_parent(scratch) if plan.on_disk else None
+    step_s = candidate.step_s(
+        measure_rates(kind, recipe.shape, plan.micro_batch * recipe.seq, recipe.seq, disk, patience)
+    )
+    every = DEFAULT_SAVE_EVERY if draft.settings.save_every is None else draft.settings.save_every
+    save_s = max(parse_duration(every), step_s) if isinstance(every, str) else (every or schedule.steps) * step_s
+    per_day = _DAY * (plan.written_bytes / step_s + unlinked_bytes(draft, plan, out, scratch) / save_s)
+    forecast = Forecast(
+        recipe,
+        schedule,
+        plan,
+        first_step,
+        kernel(),
+        draft.precision,
+        draft.budget.limit,
+        max(before, plan.peak_bytes),
+        disk_bytes,
+        keep,
+        step_s,
+        int(per_day),
+    )
+    _warn_of_wear(forecast)
+    return forecast

@@ -1,0 +1,92 @@
+"""The settings of a run that continues, or that branches from another."""
+
+import os
+from pathlib import Path
+
+from shoestring.errors import InputError
+from shoestring.runs.folder import RunFolder
+from shoestring.settings.recipe import SHAPE_SETTINGS
+from shoestring.settings.schema import EXECUTION, LENGTHS, Settings, flag
+
+_BY_CONTENT = ("data", "val", "tokenizer")  # may move, so they are compared by fingerprint
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def split_origin(origin: str) -> tuple[Path, int | None]:
+    """RUN or RUN@STEP."""
+    path, _, step = origin.rpartition("@")
+    return (Path(_absolute(path)), int(step)) if path and step.isdecimal() else (Path(_absolute(origin)), None)
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    """So that a run can be resumed from any folder."""
+    changes: dict[str, object] = {}
+    for name, value in settings.given().items():
+        if name in ("data", "val"):
+            changes[name] = tuple(map(_absolute, value))
+        elif name in ("out", "scratch", "cache") or (
+            name == "tokenizer" and value not in ("bpe", "bytes") and os.path.exists(_absolute(value))
+        ):
+            changes[name] = _absolute(value)
+    return settings.changed(**changes)
+
+
+def _differences(given: Settings, stored: Settings, names: list[str]) -> list[str]:
+    return [
+        f"{flag(name)}: the run has {getattr(stored, name)}, and you asked for {getattr(given, name)}"
+        for name in names
+        if getattr(given, name) not in (None, getattr(stored, name))
+    ]
+
+
+def refuse_change(folder: RunFolder, differences: list[str]) -> InputError:
+    return InputError(
+        f"{folder.path} holds a run with another recipe.\n"
+        + "".join(f"  {line}\n" for line in differences)
+        + f"Leave these as they were to continue it, or branch: --from {folder.path} --out NEW"
+    )
+
+
+def continuing(given: Settings, folder: RunFolder) -> Settings:
+    stored = folder.settings()
+    fixed = [name for name in Settings.model_fields if name not in (*EXECUTION, *LENGTHS, *_BY_CONTENT, "from_")]
+    differences = _differences(given, stored, fixed)
+    if given.from_ and not (stored.from_ and _same_origin(given.from_, stored.from_)):
+        differences += _differences(given, stored, ["from_"])
+    if given.tokenizer and {given.tokenizer, stored.tokenizer} & {"bpe", "bytes"}:
+        differences += _differences(given, stored, ["tokenizer"])
+    if differences:
+        raise refuse_change(folder, differences)
+    return given.changed(from_=None).over(stored)
+
+
+def _same_origin(given: str, stored: str) -> bool:
+    (path, step), (stored_path, stored_step) = split_origin(given), split_origin(stored)
+    return path == stored_path and step in (None, stored_step)
+
+
+def branching(given: Settings, parent: RunFolder) -> Settings:
+    """The parent's recipe with the given changes, less whatever was derived from a value that changed."""
+    stored = parent.settings()
+    fixed = _differences(given, stored, ["model", *SHAPE_SETTINGS])
+    if given.tokenizer and {given.tokenizer, stored.tokenizer} & {"bpe", "bytes"}:
+        fixed += _differences(given, stored, ["tokenizer"])
+    if fixed:
+        raise InputError(
+            f"a branch keeps the model and the tokenizer of {parent.path}.\n"
+            + "".join(f"  {line}\n" for line in fixed)
+            + "Leave these out, or leave out --from."
+        )
+    dropped = set(EXECUTION) - {"micro_batch", "precision"}
+    for changed, derived in (
+        (["optimizer", "ternary"], ["lr", "min_lr"]),
+        (["ternary"], ["precision"]),
+        (["lr"], ["min_lr"]),
+        (["batch", "seq"], ["micro_batch"]),
+    ):
+        if _differences(given, stored, changed):
+            dropped.update(derived)
+    return given.over(stored.changed(**dict.fromkeys(dropped)))

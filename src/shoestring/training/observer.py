@@ -1,0 +1,21 @@
+"""What a display may watch. Remarks and warnings go to the `shoestring` logger instead."""
+
+from typing import TYPE_CHECKING
+
+from shoestring.runs.metrics import Row
+
+if TYPE_CHECKING:
+    from shoestring.training.forecast import Forecast
+
+
+class Observer:
+    """This one sees nothing. An observer never changes the run."""
+
+    def progress(self, task: str, done: int, total: int) -> None:
+        """Work before the first step. A total of 0 is unknown."""
+
+    def started(self, forecast: "Forecast") -> None:
+        pass
+
+    def recorded(self, row: Row) -> None:
+        """A line of metrics.jsonl."""
