@@ -22,7 +22,7 @@ NOINLINE void ternary_tile(const int8_t* const* rows, const uint8_t* panel, Size
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) codes[v] = load_ints(panel + k * PANEL + v * LANES * 4);
         UNROLL for (int r = 0; r < TILE_ROWS; r++) {
             const Ints x = splat_word(rows[r] + k);
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) run[r][v] = pinned(add16(run[r][v], dot_bytes(codes[v], x)));
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) add_to16(run[r][v], dot_bytes(codes[v], x));
         }
     } while ((k += 4) < to);
     const Ints ones = splat_int(0x00010001);

@@ -44,13 +44,14 @@ template <class Body> inline void each_vector(Size n, Body body) {
     if (i < n) body(i, n - i);
 }
 
-// Ties a sum to its register. Left alone, GCC reorders a tile's products and spills the sums.
-template <class Vector> inline Vector pinned(Vector v) {
+// sum += x, in its register. Given the intrinsic, GCC reorders a tile's products and copies the sums about.
 #ifdef __GNUC__
-    asm volatile("" : "+v"(v));
+inline void add_to16(Ints& sum, Ints x) { asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(x)); }
+inline void add_to32(Ints& sum, Ints x) { asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(x)); }
+#else
+inline void add_to16(Ints& sum, Ints x) { sum = add16(sum, x); }
+inline void add_to32(Ints& sum, Ints x) { sum = add32(sum, x); }
 #endif
-    return v;
-}
 
 inline void prefetch(const float* p, Size n) {
     for (Size i = 0; i < n; i += 16) _mm_prefetch(reinterpret_cast<const char*>(p + i), _MM_HINT_T1);

@@ -12,17 +12,20 @@ constexpr Size STRIP = 48;            // outputs quantized together: whole tiles
 inline Ints pair(Ints even, Ints odd) { return or_bits(and_bits(even, splat_int(0xffff)), shift_left<16>(odd)); }
 
 // Quantizes dy[tokens][width] * token_scales into strip[tokens / 2][STRIP], with one scale per output.
-inline void quantize_strip(const float* dy, Size stride, const float* token_scales, Size tokens, Size width,
-                           int32_t* strip, float* scales) {
+// WHOLE: the strip is full and the tokens pair up, so nothing needs a mask.
+template <bool WHOLE>
+void quantize_strip(const float* dy, Size stride, const float* token_scales, Size tokens, Size width, int32_t* strip, float* scales) {
     constexpr int VECTORS = STRIP / LANES;
     const auto value = [&](Size t, int v) {
-        const bool inside = t < tokens && v * LANES < width;
-        return inside ? mul(load(dy + t * stride + v * LANES, width - v * LANES), splat(token_scales[t])) : splat(0);
+        if (!WHOLE && (t >= tokens || v * LANES >= width)) return splat(0);
+        return mul(load(dy + t * stride + v * LANES, WHOLE ? LANES : width - v * LANES), splat(token_scales[t]));
     };
     Ints top[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) top[v] = bits_of(splat(1e-30f));
-    for (Size t = 0; t < tokens; t++)
+    for (Size t = 0; t < tokens; t++) {
+        prefetch(dy + least(t + 12, tokens - 1) * stride, width);
         UNROLL for (int v = 0; v < VECTORS; v++) top[v] = max32(top[v], magnitude(value(t, v)));
+    }
     Floats factors[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) {
         factors[v] = divide(splat(32767), from_bits(top[v]));
@@ -44,7 +47,7 @@ NOINLINE void gradient_tile(const int32_t* strip, const int32_t* panel, Size pai
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) x[v] = load_ints(panel + v * LANES);
         UNROLL for (int r = 0; r < TILE_ROWS; r++) {
             const Ints g = splat_int(strip[r]);
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) run[r][v] = pinned(add32(run[r][v], dot_shorts(x[v], g)));
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) add_to32(run[r][v], dot_shorts(x[v], g));
         }
         strip += STRIP, panel += PANEL;
     } while (--pairs);
@@ -78,7 +81,8 @@ EXPORT void KERNEL(weight_gradient)(Size threads, const float* dy, Size stride, 
             const Size width = least(STRIP, outputs - n);
             alignas(64) int32_t strip[GRADIENT_BLOCK / 2 * STRIP];
             float scales[STRIP];
-            quantize_strip(dy + start * stride + n, stride, token_scales + start, count, width, strip, scales);
+            const auto quantize = width == STRIP && count % 2 == 0 ? quantize_strip<true> : quantize_strip<false>;
+            quantize(dy + start * stride + n, stride, token_scales + start, count, width, strip, scales);
             for (Size k = 0; k < inputs; k += PANEL)
                 for (Size j = 0; j < width; j += TILE_ROWS) {
                     const Size rows = least(TILE_ROWS, width - j), columns = least(PANEL, inputs - k);

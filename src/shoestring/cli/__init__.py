@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -20,7 +20,7 @@ def _app() -> App:
         default_parameter=Parameter(negative=(), show_default=False),
         result_action="return_value",
     )
-    commands = {
+    commands: dict[str, Callable[..., int | None]] = {
         "train": train.train,
         "resume": train.resume,
         "plan": plan.plan,

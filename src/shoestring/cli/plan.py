@@ -27,7 +27,8 @@ def _summary(forecast: "Forecast") -> dict[str, str]:
         f"{recipe.optimizer}, lr {schedule.lr:g}",
         "Memory": f"{format_size(forecast.peak_bytes)} of {format_size(forecast.budget_bytes)}; "
         f"micro-batch {plan.micro_batch}, {place}{replay}",
-        "Disk": f"up to {format_size(forecast.disk_bytes)}; {format_size(forecast.disk_writes_per_day_bytes)} written a day",
+        "Disk": f"up to {format_size(forecast.disk_bytes)}; "
+        f"{format_size(forecast.disk_writes_per_day_bytes)} written a day",
         "Time": f"about {format_duration(forecast.seconds)} at {forecast.tokens_per_s:,.0f} tokens/s{until}",
     }
 

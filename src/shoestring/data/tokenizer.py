@@ -35,9 +35,9 @@ class Tokenizer:
         backend.no_padding()
         self.json: str = backend.to_str()
         backend.encode_special_tokens = True
-        self._backend = backend
-        self.end, self.end_id = end, int(backend.token_to_id(end))
-        self.size = int(max(backend.get_vocab().values())) + 1
+        self._backend, vocab = backend, backend.get_vocab()
+        self.end, self.end_id = end, int(vocab[end])
+        self.size = int(max(vocab.values())) + 1
         self.fingerprint = xxhash.xxh3_128_hexdigest((self.json + end).encode())
 
     def encode(self, text: str) -> list[int]:
@@ -101,9 +101,9 @@ def _word_limit(vocab: int) -> int:
     return min(max(400_000, 24 * vocab), 2_000_000)
 
 
-def training_bytes(vocab: int) -> int:
+def training_bytes(vocab: int, data_bytes: int) -> int:
     """An upper bound on the memory that preparing data takes; training the BPE is most of it."""
-    return 30_000_000 + 110 * _word_limit(vocab)
+    return 30_000_000 + 110 * min(_word_limit(vocab), data_bytes)
 
 
 def _sample(pieces: Iterable[Piece], characters: int, vocab: int) -> Iterator[str]:

@@ -40,7 +40,7 @@ class Passes:
     """Runs a model whose weights are in a store. `check` is called often, and may raise to abandon the work."""
 
     def __init__(self, model: Model, store: Store, plan: Plan, check: Callable[[], None] = lambda: None) -> None:
-        self.model, self.store, self.bench, self._check = model, store, Bench(store), check
+        self.model, self.store, self.bench, self.check = model, store, Bench(store), check
         self._stages = model.stages
         self._head = len(self._stages) - 1
         self.follow(plan)
@@ -75,7 +75,7 @@ class Passes:
 
     def _each(self, micros: list[_Micro]) -> Iterator[_Micro]:
         for micro in micros:
-            self._check()
+            self.check()
             self.store.disk.advance()
             yield micro
 
@@ -103,7 +103,7 @@ class Engine(Passes):
 
     def initialise(self, seed: int) -> None:
         for weight in self.model.weights:
-            self._check()
+            self.check()
             weight.initialise(self.store, seed)
 
     def step(self, batch: Batch, *, count: int, lr: float, decay: float, clip: float) -> Outcome:

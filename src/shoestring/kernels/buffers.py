@@ -19,6 +19,7 @@ from torch import Tensor
 
 SMALL = 32 * 1024  # bytes; smaller tensors are left to torch
 _M_MMAP_THRESHOLD = -3
+_NUMPY_TYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.int8: np.int8}
 
 
 class Pool:
@@ -92,8 +93,7 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < SMALL:
         return torch.empty(shape, dtype=dtype)
-    # Detached, so that autograd takes it for a tensor of its own and not for a view.
-    return torch.from_numpy(POOL.take(size)).view(dtype).view(shape).detach()
+    return torch.from_numpy(POOL.take(size).view(_NUMPY_TYPES[dtype]).reshape(shape))
 
 
 def tighten_allocator() -> None:

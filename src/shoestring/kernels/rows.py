@@ -13,7 +13,7 @@ _GAIN_BLOCK = 64  # tokens in one partial sum of the gain's gradient
 
 
 def _inverse_rms(x_TD: Tensor, eps: float) -> Tensor:
-    return (torch.linalg.vector_norm(x_TD, dim=1, keepdim=True).square_() / x_TD.shape[1] + eps).rsqrt_()
+    return torch.rsqrt(torch.linalg.vector_norm(x_TD, dim=1, keepdim=True).square_() / x_TD.shape[1] + eps)
 
 
 def rms_norm(x_TD: Tensor, gain_D: Tensor, eps: float) -> Tensor:

@@ -142,12 +142,13 @@ class Checkpoints:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    def adopt(self, other: Checkpoint, progress: Progress, kinds: tuple[str, ...]) -> None:
+    def adopt(self, other: Checkpoint, progress: Progress, kinds: tuple[str, ...]) -> Checkpoint:
         """Make files of another run's checkpoint the start of this run."""
         with self.writing(progress) as (folder, checksums):
             for file in other.files(*kinds):
                 link_or_copy(file, folder / file.name)
                 checksums[file.name] = other.checksums[file.name]
+        return Checkpoint(self.path(progress.step), progress, checksums)
 
     def remove(self, step: int) -> None:
         # Renamed first, so that a kill cannot leave half a checkpoint under a good name.

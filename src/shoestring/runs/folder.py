@@ -14,6 +14,7 @@ from shoestring.runs import formats
 from shoestring.runs.checkpoints import Checkpoints
 from shoestring.runs.files import PARTIAL, read_json, write_json, write_text
 from shoestring.runs.metrics import Metrics
+from shoestring.settings.randomness import derive_seed
 from shoestring.settings.schema import Settings, read_config
 
 _RECORD, _LOCK = "run.json", ".lock"
@@ -65,6 +66,12 @@ class RunFolder:
     def write_settings(self, settings: Settings) -> None:
         values = {name.rstrip("_"): value for name, value in settings.changed(stop_at=None).given().items()}
         write_text(self.config, tomlkit.dumps(values))
+
+    def scratch(self, settings: Settings) -> Path:
+        """A folder that is this run's alone, and is emptied at every start and end."""
+        if settings.scratch is None:
+            return self.path / "scratch"
+        return Path(settings.scratch).expanduser() / f"shoestring-{derive_seed(self.path.resolve()):016x}"
 
     def is_locked(self) -> bool:
         try:

@@ -14,14 +14,12 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     if state in ("preparing", "running") and not folder.is_locked():
         state = "interrupted"
     settings = folder.settings().given() if folder.config.exists() else {}
-    recent, evaluations = deque[Row](maxlen=20), []
+    recent, evaluations = deque[Row](maxlen=20), list[Row]()
     for row in folder.metrics.rows():
         (evaluations if "val_loss" in row else recent).append(row)
     last = recent[-1] if recent else record.get("origin", {})
-    latest, best = (
-        evaluations[-1] if evaluations else {},
-        min(evaluations, key=itemgetter("val_loss"), default={}),
-    )
+    latest = evaluations[-1] if evaluations else {}
+    best = min(evaluations, key=itemgetter("val_loss")) if evaluations else {}
     step, steps, speed, left = last.get("step", 0), settings.get("steps"), None, None
     if recent and steps:
         step_s = sum(row["step_s"] for row in recent) / len(recent)

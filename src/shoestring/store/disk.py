@@ -86,8 +86,9 @@ class Disk:
             del self._expected[part]
 
     def read(self, spec: Spec, rows: range) -> Tensor:
-        self._expected.pop((spec, rows), None)
-        future, tensor = self._ahead.pop((spec, rows), None) or self._start_read((spec, rows))
+        part = (spec, rows)
+        self._expected.pop(part, None)
+        future, tensor = self._ahead.pop(part) if part in self._ahead else self._start_read(part)
         self.advance()
         self._wait(future)
         return tensor

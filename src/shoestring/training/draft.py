@@ -27,6 +27,7 @@ class Draft:
     recipe: Recipe
     earlier: RunFolder | None  # the run that this one continues or branches from
     sources: list[Source] | None  # None if the data of a continued run is no longer where it was
+    data_bytes: int
     tokenizer: Tokenizer | None  # None if it is still to be trained
     precision: str
     job: Job
@@ -51,7 +52,7 @@ class Draft:
         before = machine.resident_bytes()
         if self.tokenizer:
             return floor + 16_000_000, before + _TOKENIZING_BYTES + 16_000_000
-        return floor + 24_000_000 + 600 * vocab, before + training_bytes(vocab)
+        return floor + 24_000_000 + 600 * vocab, before + training_bytes(vocab, self.data_bytes)
 
 
 def _tokenizer(settings: Settings, earlier: RunFolder | None) -> Tokenizer | None:
@@ -100,4 +101,4 @@ def make_draft(given: Settings, folder: RunFolder | None) -> Draft:
     precision = _precision(settings, earlier)
     model = build_llama(LlamaConfig(recipe.shape, recipe.seq, recipe.ternary), precision)
     job = Job(model, recipe.optimizer, recipe.batch, recipe.seq)
-    return Draft(settings, recipe, earlier, sources, tokenizer, precision, job, Budget.of(settings.memory))
+    return Draft(settings, recipe, earlier, sources, data_bytes, tokenizer, precision, job, Budget.of(settings.memory))

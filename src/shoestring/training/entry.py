@@ -1,14 +1,16 @@
 """The ways in: train, resume and plan, for the command line and for Python alike."""
 
 import contextlib
+import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from shoestring.engine import machine
 from shoestring.errors import DiskError, InputError, Interrupted, ShoestringError
-from shoestring.runs.folder import RunFolder, is_run
+from shoestring.runs.folder import RunFolder
 from shoestring.runs.status import read_status
 from shoestring.settings.recipe import resolve_schedule
 from shoestring.settings.schema import Settings, gather
@@ -17,7 +19,7 @@ from shoestring.training.forecast import Forecast, make_forecast
 from shoestring.training.length import resolve_steps
 from shoestring.training.loop import Loop
 from shoestring.training.observer import Observer
-from shoestring.training.run import open_run, scratch_folder
+from shoestring.training.run import open_run
 from shoestring.training.signals import StopRequest
 
 StrPath = str | os.PathLike[str]
@@ -49,36 +51,34 @@ def _where_it_stands(folder: RunFolder) -> str:
     return f"{kept}{lost}. Continue with: shoestring resume {folder.path}"
 
 
-def _note_end(folder: RunFolder, state: str, error: BaseException) -> None:
-    with contextlib.suppress(OSError):  # the disk may be the trouble; `status` then says "interrupted"
-        if folder.record().get("state") == "running":
-            folder.note(state=state, reason=str(error).splitlines()[0])
+@contextlib.contextmanager
+def _noting_the_end(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except (Interrupted, OSError, ShoestringError) as error:
+        with contextlib.suppress(OSError):  # the disk may be the trouble; `status` then says "interrupted"
+            if folder.record().get("state") == "running" and not isinstance(error, InputError):
+                state = "failed" if isinstance(error, ShoestringError) else "stopped"
+                folder.note(state=state, reason=str(error).splitlines()[0])
+        raise
 
 
 def run_training(given: Settings, observer: Observer) -> TrainResult:
     if given.out is None:
         raise InputError("no run folder was given.\nAdd --out, such as --out runs/first.")
     folder, stop = RunFolder(Path(given.out).expanduser()), StopRequest()
-    with stop.listening(), folder.claim():
-        try:
-            with open_run(given, folder, observer, stop) as run:
-                Loop(run, observer).run(stop)
-        except Interrupted as signal:
-            _note_end(folder, "stopped", signal)
-            signal.add_note(_where_it_stands(folder))
-            raise
-        except OSError as error:
-            _note_end(folder, "stopped", error)
-            place = error.filename or folder.path
-            raise DiskError(
-                f"reading or writing {place} failed: {error.strerror or error}.\n"
-                f"Free some space, or check the disk. {_where_it_stands(folder)}"
-            ) from error
-        except ShoestringError as error:
-            if not isinstance(error, InputError):
-                _note_end(folder, "failed", error)
-            raise
-        return _result(folder)
+    try:
+        with stop.listening(), folder.claim(), _noting_the_end(folder), open_run(given, folder, observer, stop) as run:
+            Loop(run, observer).run(stop)
+            return _result(folder)
+    except Interrupted as signal:
+        signal.add_note(_where_it_stands(folder))
+        raise
+    except OSError as error:
+        raise DiskError(
+            f"reading or writing {error.filename or folder.path} failed: {error.strerror or error}.\n"
+            f"Free some space, or check the disk. {_where_it_stands(folder)}"
+        ) from error
 
 
 def settings_to_resume(run: StrPath, given: Settings) -> Settings:
@@ -89,29 +89,16 @@ def settings_to_resume(run: StrPath, given: Settings) -> Settings:
 
 def plan_training(given: Settings) -> Forecast:
     """Reads no data, so a length that depends on it is estimated from the files' sizes."""
-    out = Path(given.out or ".").expanduser()
-    folder = RunFolder.existing(out) if given.out and is_run(out) else None
+    folder = RunFolder(Path(given.out or "run").expanduser())
+    started = folder if given.out and folder.has_started else None
     with machine.computing(given.threads):
-        draft = make_draft(given, folder)
-        recipe, (floor, preparing) = draft.recipe, draft.floors()
-        candidate = draft.fit(floor, preparing=preparing)
-        tokens = sum(source.size() for source in draft.sources or ()) / (
-            1 if draft.settings.tokenizer == "bytes" else 3.5
-        )
-        steps = resolve_steps(draft.settings, recipe, lambda _: max(1, int(tokens / recipe.seq)))
-        saved = folder.checkpoints.steps() if folder else []
-        return make_forecast(
-            draft,
-            resolve_schedule(draft.settings, recipe, steps),
-            candidate,
-            floor=floor,
-            before=0,
-            out=out,
-            scratch=scratch_folder(draft.settings, out),
-            first_step=max(saved, default=0),
-            saved=len(saved),
-            patience=0.5,
-        )
+        draft = make_draft(given, started)
+        settings, recipe, (floor, preparing) = draft.settings, draft.recipe, draft.floors()
+        draft.fit(floor, preparing=preparing)
+        bytes_per_window = recipe.seq * (1 if settings.tokenizer == "bytes" else 3.5)
+        steps = resolve_steps(settings, recipe, lambda _: math.ceil(draft.data_bytes / bytes_per_window))
+        taken = min(steps, max(started.checkpoints.steps() if started else [], default=0))
+        return make_forecast(draft, resolve_schedule(settings, recipe, steps), floor, folder, taken, patience=0.7)
 
 
 def train(*data: StrPath | list[StrPath], config: StrPath | None = None, **settings: object) -> TrainResult:

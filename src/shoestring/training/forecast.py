@@ -9,17 +9,18 @@ from pathlib import Path
 from shoestring.engine import machine
 from shoestring.engine.ledger import Rates
 from shoestring.engine.plan import Plan
-from shoestring.engine.planner import Candidate
 from shoestring.engine.rates import measure_rates
 from shoestring.errors import InputError
 from shoestring.kernels.library import kernel
 from shoestring.models.llama import linear_kind
 from shoestring.runs.files import existing_parent
-from shoestring.settings.recipe import Recipe, Schedule
+from shoestring.runs.folder import RunFolder
+from shoestring.settings.recipe import Recipe, Schedule, default
 from shoestring.settings.units import format_size, parse_duration
 from shoestring.training.draft import Draft
 
-DEFAULT_SAVE_EVERY = "10m"
+DEFAULT_SAVE_EVERY: int | str = "10m"
+_KEEP = 3
 _SSD_LIFE = 300e12  # bytes written; a common warranty figure for a 500 GB consumer drive
 _DAY = 86400
 log = logging.getLogger(__name__)
@@ -34,11 +35,14 @@ class Forecast:
     kernel: str
     precision: str
     budget_bytes: int
-    peak_bytes: int
     disk_bytes: int
     keep: int
     step_s: float
     disk_writes_per_day_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.plan.peak_bytes
 
     @property
     def tokens_per_s(self) -> float:
@@ -53,16 +57,17 @@ def _same_disk(a: Path, b: Path) -> bool:
     return os.stat(existing_parent(a)).st_dev == os.stat(existing_parent(b)).st_dev
 
 
-def unlinked_bytes(draft: Draft, plan: Plan, out: Path, scratch: Path) -> int:
+def unlinked_bytes(draft: Draft, plan: Plan, folder: RunFolder) -> int:
     """What a save must write. The rest are links to the store's files."""
-    linked = plan.on_disk if _same_disk(out, scratch) else frozenset()
+    linked = plan.on_disk if _same_disk(folder.path, folder.scratch(draft.settings)) else frozenset()
     return sum(spec.nbytes for spec in draft.job.checkpoint_specs if spec.name not in linked)
 
 
-def _fit_disk(draft: Draft, plan: Plan, out: Path, scratch: Path, saved: int) -> tuple[int, int]:
-    """Return the bytes needed at most, and how many checkpoints to keep. `saved` are there already."""
+def _fit_disk(draft: Draft, plan: Plan, folder: RunFolder) -> tuple[int, int]:
+    """Return the bytes needed at most, and how many checkpoints to keep."""
+    out, scratch, saved = folder.path, folder.scratch(draft.settings), len(folder.checkpoints.steps())
     checkpoint = sum(spec.nbytes for spec in draft.job.checkpoint_specs)
-    saving = unlinked_bytes(draft, plan, out, scratch)
+    saving = unlinked_bytes(draft, plan, folder)
     together = _same_disk(out, scratch)
     beside = saving + together * plan.scratch_bytes
     for path, needed in ((scratch, plan.scratch_bytes), (out, beside))[together:]:
@@ -73,7 +78,7 @@ def _fit_disk(draft: Draft, plan: Plan, out: Path, scratch: Path, saved: int) ->
             )
     best = draft.settings.eval_every != 0
     room = (shutil.disk_usage(existing_parent(out)).free - beside) // checkpoint + saved - best
-    keep = draft.settings.keep or max(1, min(3, room))
+    keep = draft.settings.keep or max(1, min(_KEEP, room))
     if keep > room:
         log.warning(
             "The disk lacks room for %d checkpoints of %s; a later save may fail.",
@@ -95,45 +100,40 @@ def _warn_of_wear(forecast: Forecast) -> None:
 
 
 def make_forecast(
-    draft: Draft,
-    schedule: Schedule,
-    candidate: Candidate,
-    *,
-    floor: int,
-    before: int,
-    out: Path,
-    scratch: Path,
-    first_step: int = 0,
-    saved: int = 0,
-    patience: float = 0.2,
+    draft: Draft, schedule: Schedule, floor: int, folder: RunFolder, first_step: int, patience: float = 0.2
 ) -> Forecast:
-    """`before` is the peak before training, and `patience` the most seconds to spend on each measurement."""
-    recipe, plan = draft.recipe, candidate.plan(floor)
-    disk_bytes, keep = _fit_disk(draft, plan, out, scratch, saved)
-    if plan.on_disk and machine.is_in_ram(existing_parent(scratch)):
+    """`patience` is the most seconds to spend on each measurement."""
+    recipe, candidate = draft.recipe, draft.fit(floor)
+    plan, scratch = candidate.plan(floor), existing_parent(folder.scratch(draft.settings))
+    if not scratch.is_dir() or not os.access(scratch, os.W_OK):
+        raise InputError(f"{scratch} is not a folder that can be written to.\nChoose another --scratch.")
+    if plan.on_disk and machine.is_in_ram(scratch):
         log.warning("%s is held in RAM, so moving tensors there frees none. Give --scratch on a disk.", scratch)
-    patience = min(patience, (schedule.steps - first_step) * candidate.step_s(Rates()) / 200)
-    kind = linear_kind(ternary=recipe.ternary, precision=draft.precision)
-    disk = existing_parent(scratch) if plan.on_disk else None
-    step_s = candidate.step_s(
-        measure_rates(kind, recipe.shape, plan.micro_batch * recipe.seq, recipe.seq, disk, patience)
+    steps = schedule.steps - first_step
+    disk_bytes, keep = _fit_disk(draft, plan, folder) if steps else (0, draft.settings.keep or _KEEP)
+    rates = measure_rates(
+        linear_kind(ternary=recipe.ternary, precision=draft.precision),
+        recipe.shape,
+        tokens=plan.micro_batch * recipe.seq,
+        seq=recipe.seq,
+        disk=scratch if plan.on_disk else None,
+        patience=min(patience, steps * candidate.step_s(Rates()) / 100),
     )
-    every = DEFAULT_SAVE_EVERY if draft.settings.save_every is None else draft.settings.save_every
+    step_s, every = candidate.step_s(rates), default(draft.settings.save_every, DEFAULT_SAVE_EVERY)
     save_s = max(parse_duration(every), step_s) if isinstance(every, str) else (every or schedule.steps) * step_s
-    per_day = _DAY * (plan.written_bytes / step_s + unlinked_bytes(draft, plan, out, scratch) / save_s)
+    per_day = _DAY * (plan.written_bytes / step_s + unlinked_bytes(draft, plan, folder) / save_s)
     forecast = Forecast(
-        recipe,
-        schedule,
-        plan,
-        first_step,
-        kernel(),
-        draft.precision,
-        draft.budget.limit,
-        max(before, plan.peak_bytes),
-        disk_bytes,
-        keep,
-        step_s,
-        int(per_day),
+        recipe=recipe,
+        schedule=schedule,
+        plan=plan,
+        first_step=first_step,
+        kernel=kernel(),
+        precision=draft.precision,
+        budget_bytes=draft.budget.limit,
+        disk_bytes=disk_bytes,
+        keep=keep,
+        step_s=step_s,
+        disk_writes_per_day_bytes=int(per_day),
     )
     _warn_of_wear(forecast)
     return forecast

@@ -1,0 +1,71 @@
+"""What a run writes down about itself as it starts: config.toml and run.json."""
+
+import logging
+import platform
+from importlib.metadata import version
+
+import psutil
+import torch
+
+from shoestring.data.corpus import Corpus
+from shoestring.runs.files import write_text
+from shoestring.runs.folder import RunFolder
+from shoestring.settings.recipe import default
+from shoestring.settings.schema import Settings
+from shoestring.training.draft import Draft
+from shoestring.training.forecast import DEFAULT_SAVE_EVERY, Forecast
+from shoestring.training.inherit import with_absolute_paths
+
+log = logging.getLogger(__name__)
+
+
+def resolved_settings(draft: Draft, folder: RunFolder, forecast: Forecast) -> Settings:
+    settings, recipe, steps = draft.settings, draft.recipe, forecast.schedule.steps
+    eval_every = default(settings.eval_every, min(max(steps // 10, 10), 1000))
+    # A forward pass costs a third of a step, so this is a fifteenth of the time.
+    eval_tokens = min(max(1, min(eval_every, steps) // 5) * recipe.batch * recipe.seq, 2**18)
+    origin, settings = folder.record()["origin"], with_absolute_paths(settings)
+    return settings.changed(
+        **recipe.as_settings(),
+        **forecast.schedule.as_settings(),
+        tokenizer=settings.tokenizer or "bpe",
+        from_=f"{origin['run']}@{origin['step']}" if origin else None,
+        micro_batch=forecast.plan.micro_batch,
+        precision=settings.precision or "auto",
+        eval_every=eval_every,
+        eval_tokens=default(settings.eval_tokens, eval_tokens) if eval_every else None,
+        save_every=default(settings.save_every, DEFAULT_SAVE_EVERY),
+    )
+
+
+def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, corpus: Corpus) -> None:
+    before, plan = folder.record(), forecast.plan
+    now = {"kernel": forecast.kernel, "threads": torch.get_num_threads(), "precision": forecast.precision}
+    now["micro_batch"] = plan.micro_batch
+    if changed := [name for name in now if folder.has_started and before[name] != now[name]]:
+        log.info("With another %s, the result equals an unbroken run's only up to rounding.", " and ".join(changed))
+    if not folder.has_started:
+        write_text(folder.tokenizer, corpus.tokenizer.json)
+    folder.write_settings(settings)
+    folder.note(
+        state="running",
+        reason=None,
+        **now,
+        versions={name: version(name) for name in ("shoestring", "torch", "tokenizers")}
+        | {"python": platform.python_version()},
+        hardware={
+            "system": platform.platform(),
+            "cores": psutil.cpu_count(),
+            "memory_bytes": psutil.virtual_memory().total,
+        },
+        plan={
+            "budget_bytes": forecast.budget_bytes,
+            "peak_bytes": forecast.peak_bytes,
+            "scratch_bytes": plan.scratch_bytes,
+            "recomputed_stages": plan.replayed,
+            "keep": forecast.keep,
+        },
+        data_fingerprint=corpus.fingerprint,
+        tokenizer_fingerprint=corpus.tokenizer.fingerprint,
+        end_token=corpus.tokenizer.end,
+    )

@@ -1,0 +1,59 @@
+import hypothesis
+import pytest
+
+import shoestring
+from shoestring import cli
+from shoestring.kernels import library
+from shoestring.store import tensor_files
+
+pytest.register_assert_rewrite("support")
+from support import TINY, prose  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=30,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(params=library.available())
+def kernel(request, monkeypatch):
+    """Each instruction set that this CPU has, and the PyTorch twins."""
+    monkeypatch.setenv(library.VARIABLE, request.param)
+    return request.param
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Tiles of 64 rows, so that small tensors have several."""
+    monkeypatch.setattr(tensor_files, "TILE_BYTES", 1024)
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "prose.txt"
+    path.write_text(prose(40_000), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(text_file, tmp_path_factory):
+    """A finished run that has learned the grammar. Tests only read it."""
+    out = tmp_path_factory.mktemp("trained") / "run"
+    shoestring.train(text_file, out=out, **TINY | {"vocab": 512, "batch": 8}, steps=120, lr=0.01, save_every=50)
+    return out
+
+
+@pytest.fixture
+def command(capsys):
+    """Run the command line in this process, and return its exit code, stdout and stderr."""
+
+    def run(*arguments):
+        code = cli.run([str(argument) for argument in arguments])
+        return code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,74 @@
+import logging
+import platform
+from pathlib import Path
+
+import pytest
+import torch
+
+from shoestring import InputError
+from shoestring.engine.machine import computing
+from shoestring.kernels import attention, buffers, library, rows, ternary, update
+
+
+@pytest.mark.skipif(platform.system() != "Linux" or platform.machine() != "x86_64", reason="reads /proc/cpuinfo")
+def test_the_native_kernels_are_there_for_what_the_cpu_has():
+    features = Path("/proc/cpuinfo").read_text().split()
+    assert ("avx2" in library.available()) == ("avx2" in features)
+    assert ("avx512" in library.available()) == ("avx512bw" in features)
+
+
+@pytest.mark.parametrize("name", library.available()[:-1])
+def test_the_number_of_threads_changes_no_bit(name, monkeypatch):
+    monkeypatch.setenv(library.VARIABLE, name)
+    chance = torch.Generator().manual_seed(0)
+    x, dy, w = (torch.randn(shape, generator=chance) for shape in ((600, 192), (600, 64), (700, 192)))
+    heads = (torch.arange(150).repeat(4, 1), attention.rotation_table(150, 16, 1e4), attention.Heads(4, 4, 16))
+
+    def results(threads):
+        with computing(threads):
+            codes, dw, q = (
+                torch.empty(700, 192, dtype=torch.int8),
+                torch.empty(192, 192),
+                ternary.quantize(x, floor=1e-5),
+            )
+            ternary.ternarize(w, ternary.absolute_sum(w) / w.numel(), codes)
+            ternary.weight_gradient(x, q, dw, accumulate=False)
+            return [
+                ternary.product(q, ternary.pack(codes)),
+                dw,
+                attention.attention_backward(x, *heads, dy),
+                *rows.rms_norm_backward(x, w[0], 1e-5, x.flip(0), None),
+                torch.tensor(update.square_sum(w), dtype=torch.float64),
+            ]
+
+    assert all(map(torch.equal, results(1), results(3)))
+
+
+def test_a_kernel_that_cannot_run_here_is_refused(monkeypatch):
+    monkeypatch.setenv(library.VARIABLE, "sse1")
+    with pytest.raises(InputError, match=r"choose from.*torch"):
+        library.kernel()
+
+
+def test_the_twin_is_announced_once(monkeypatch, caplog):
+    monkeypatch.setenv(library.VARIABLE, "torch")
+    library._warn_once.cache_clear()
+    with caplog.at_level(logging.WARNING):
+        library.announce_twin()
+        library.announce_twin()
+    assert caplog.text.count("slower PyTorch kernels") == 1
+
+
+def test_the_pool_reuses_only_dead_blocks_and_returns_what_passes_its_limit():
+    pool = buffers.Pool()
+    pool.set_limit(3 * 2**20)
+    view = torch.from_numpy(pool.take(2**20))[5:]
+    address = view.data_ptr() - 5
+    assert pool.take(2**20).ctypes.data != address
+    del view
+    assert address in {array.ctypes.data for array in [pool.take(2**20), pool.take(2**20)]}
+    assert pool.mapped == 2 * 2**20
+    pool.take(3 * 2**20)
+    assert pool.mapped == 3 * 2**20
+    pool.set_limit(0)
+    assert pool.mapped == 0

@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from shoestring.nn.ternary import TernaryLinear
+from shoestring.nn.weights import Bench, Weight
+from shoestring.store.store import Store
+from shoestring.store.tensor_files import Spec
+
+
+def plain_bitlinear(x, w):
+    """BitNet b1.58, as its paper writes it."""
+    w_scale, x_scale = w.abs().mean().clamp(min=1e-5), 127 / x.abs().amax(1, keepdim=True).clamp(min=1e-5)
+    w_rounded = (w / w_scale).round().clamp(-1, 1) * w_scale
+    x_rounded = (x * x_scale).round().clamp(-128, 127) / x_scale
+    return (x + (x_rounded - x).detach()) @ (w + (w_rounded - w).detach()).T
+
+
+def error(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize(("integer_gradients", "dx_error", "dw_error"), [(False, 1e-6, 1e-6), (True, 0.02, 1e-4)])
+def test_joined_matrices_each_equal_the_formula(kernel, small_tiles, integer_gradients, dx_error, dw_error):
+    weights = [Weight(Spec(name, (rows, 70)), "matrix", std) for name, rows, std in (("a", 150, 0.02), ("b", 21, 0.05))]
+    bench, chance = Bench(Store()), torch.Generator().manual_seed(0)
+    for weight in weights:
+        weight.initialise(bench.store, seed=0)
+    x = (torch.randn(300, 70, generator=chance) * torch.logspace(-2, 2, 300)[:, None]).requires_grad_()
+    dy = torch.randn(300, 171, generator=chance)
+    leaves = [bench.store.read(w.spec, w.spec.rows).clone().requires_grad_() for w in weights]
+    expected = torch.cat([plain_bitlinear(x, leaf) for leaf in leaves], dim=1)
+    dx, *dws = torch.autograd.grad(expected, [x, *leaves], dy)
+
+    found = TernaryLinear(weights, integer_gradients=integer_gradients)(x, bench)
+    found.backward(dy)
+    bench.release()
+
+    assert error(found.detach(), expected.detach()) < 1e-6
+    assert error(x.grad, dx) < dx_error
+    for weight, dw in zip(weights, dws, strict=True):
+        assert error(bench.store.read(weight.gradient, weight.spec.rows), dw) < dw_error
+
+
+def test_a_token_is_not_affected_by_the_others(kernel):
+    weight, bench = Weight(Spec("w", (16, 32)), "matrix", 0.02), Bench(Store())
+    weight.initialise(bench.store, seed=0)
+    linear, x = TernaryLinear([weight], integer_gradients=True), torch.linspace(-1, 1, 64).view(2, 32)
+    assert torch.equal(linear(x, bench)[0], linear(x * torch.tensor([[1.0], [1000.0]]), bench)[0])

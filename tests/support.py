@@ -1,0 +1,139 @@
+"""What several test files share."""
+
+import contextlib
+import itertools
+import json
+import os
+import random
+import signal
+import sys
+from unittest import mock
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from shoestring import cli
+from shoestring.data.batches import batch_of
+from shoestring.data.sources import find_sources
+from shoestring.data.survey import Survey
+from shoestring.engine import planner
+from shoestring.engine.ledger import Choice, Ledger
+from shoestring.engine.plan import Job
+from shoestring.engine.step import Engine
+from shoestring.models.llama import LlamaConfig, build_llama
+from shoestring.settings.presets import Shape
+from shoestring.store.store import Store
+from shoestring.training import draft
+
+TINY = {
+    "model": "1m",
+    "width": 32,
+    "layers": 2,
+    "heads": 4,
+    "kv_heads": 2,
+    "ff": 48,
+    "vocab": 320,
+    "batch": 4,
+    "seq": 32,
+}
+
+
+def flags(settings):
+    return [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+
+
+def prose(characters, seed=0):
+    """Text with a grammar that a small model can learn."""
+    chance = random.Random(seed)
+    parts = [
+        ["The cat", "A dog", "My aunt", "The old captain", "Every child", "That café"],
+        ["sees", "follows", "paints", "remembers", "carries"],
+        ["the moon", "a red boat", "some bread", "the garden wall", "its shadow"],
+        ["today.", "at night.", "again.\n", "by the river.", "in silence.\n\n"],
+    ]
+    sentences = (" ".join(chance.choice(part) for part in parts) for _ in range(characters // 25 + 1))
+    return " ".join(sentences)[:characters]
+
+
+def survey(*paths, hold_out=True):
+    return Survey(find_sources([str(path) for path in paths]), hold_out=hold_out, progress=lambda *_: None)
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def learned(run):
+    """The rows of metrics.jsonl without what depends on the machine's mood."""
+    return [{k: v for k, v in row.items() if not k.endswith(("_s", "_bytes"))} for row in metrics(run)]
+
+
+def tensors_in(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def assert_same_bits(found, expected):
+    assert expected
+    assert found.keys() == expected.keys()
+    for name in expected:
+        assert torch.equal(found[name].view(torch.int32), expected[name].view(torch.int32)), name
+
+
+def assert_same_run(found, expected):
+    """The same log, the same model, and the same optimizer state at the end."""
+    assert learned(found) == learned(expected)
+    assert_same_bits(tensors_in(found / "model"), tensors_in(expected / "model"))
+    assert_same_bits(*(tensors_in(max((run / "checkpoints").glob("step-*"))) for run in (found, expected)))
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+@contextlib.contextmanager
+def all_on_disk():
+    """Have runs put everything on disk. A tiny model never needs to, as Python itself is the larger part."""
+
+    def plan(job, room, micro_batch):
+        return planner.Candidate(Ledger(job, micro_batch or job.batch), Choice(len(job.model.body), 2**40, 2**16), 0)
+
+    with mock.patch.object(draft, "fastest_within", plan):
+        yield
+
+
+def run_and_die(arguments, on_disk, die_at):
+    """With `die_at`, the process dies at that change to the file system: mostly inside a save."""
+    changes = itertools.count(1)
+
+    def audit(event, _):
+        if event in ("os.rename", "os.link", "os.remove", "os.rmdir", "os.mkdir") and next(changes) == die_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(audit)
+    with all_on_disk() if on_disk else contextlib.nullcontext():
+        sys.exit(cli.run(arguments))
+
+
+def small_job(*, ternary=False, precision="fp32", optimizer="adamw", tied=True, batch=3, seq=20):
+    config = LlamaConfig(Shape(width=48, layers=2, heads=4, kv_heads=2, ff=136, vocab=300, tied=tied), seq, ternary)
+    return config, Job(build_llama(config, precision), optimizer, batch, seq)
+
+
+def started_engine(job, folder=None, *, micro_batch=2, choice=None, resident=None):
+    ledger, choice = Ledger(job, micro_batch), choice or Choice(0, 2**40, 0)
+    plan = ledger.plan(choice, ledger.count(choice.replayed) if resident is None else resident, floor=0)
+    engine = Engine(job, Store(folder), plan)
+    engine.initialise(seed=1)
+    return engine
+
+
+def random_batch(job, seed, lengths=None):
+    ids = np.random.default_rng(seed).integers(300, size=(job.batch, job.seq + 1))
+    return batch_of(
+        [row[: length + 1] for row, length in zip(ids, lengths or [job.seq] * job.batch, strict=True)], job.seq
+    )
+
+
+def stored(store, specs):
+    return {spec.name: store.read(spec, spec.rows).clone() for spec in specs}

@@ -1,0 +1,60 @@
+"""Whole commands, weighed from outside."""
+
+import json
+import re
+import sys
+
+import pytest
+from support import assert_same_run, flags, metrics
+from weigh import shoestring
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="weighs with getrusage")
+
+
+def least_budget(*arguments):
+    refusal = shoestring(*arguments, "--memory", "20MB", check=False)
+    assert refusal.code == 2
+    return int(re.search(r"Give --memory (\d+)MB", refusal.stderr)[1]) * 10**6
+
+
+def test_the_least_budget_named_holds_for_a_whole_life(text_file, tmp_path):
+    run = tmp_path / "run"
+    train = ["train", text_file, *flags({"model": "30m", "batch": 2, "seq": 64, "steps": 2, "out": run})]
+    budget = least_budget(*train)
+    assert not run.exists()
+    first = shoestring(*train, "--memory", budget, "--stop-at", 1, check=False)
+    assert first.code == 75
+    assert first.peak_bytes <= budget
+    assert shoestring("resume", run).peak_bytes <= budget
+    assert json.loads((run / "run.json").read_text())["plan"]["scratch_bytes"] > 300e6
+    budget = least_budget("generate", run)
+    greedy = ["generate", run, "--prompt", "The", "--temperature", 0, "--max-tokens", 3]
+    streamed, resident = shoestring(*greedy, "--memory", budget), shoestring(*greedy)
+    assert streamed.peak_bytes <= budget < resident.peak_bytes
+    assert streamed.stdout == resident.stdout
+    assert shoestring("eval", run, text_file, "--eval-tokens", 128, "--memory", budget).peak_bytes <= budget
+
+
+@pytest.mark.parametrize(
+    ("settings", "budget"),
+    [
+        ({"model": "30m", "layers": 4, "batch": 4, "seq": 128, "optimizer": "adamw"}, 480 * 10**6),
+        ({"model": "1m", "layers": 2, "batch": 2, "seq": 2048, "optimizer": "muon"}, 10**9),
+    ],
+    ids=str,
+)
+def test_the_planned_peak_is_within_a_tenth_of_the_real_one(text_file, tmp_path, settings, budget):
+    arguments = [text_file, "--ternary", *flags(settings | {"steps": 3, "memory": budget, "out": tmp_path / "run"})]
+    planned = json.loads(shoestring("plan", *arguments, "--json").stdout)["peak_bytes"]
+    real = shoestring("train", *arguments).peak_bytes
+    assert real <= budget
+    assert planned == pytest.approx(real, rel=0.1)
+
+
+@pytest.mark.slow
+def test_135m_trains_in_800_mb_to_the_bits_of_a_run_without_a_budget(tmp_path):
+    train = ["train", *flags({"model": "135m", "batch": 4, "micro_batch": 1, "seq": 256, "steps": 3})]
+    assert shoestring(*train, "--out", tmp_path / "a", "--memory", "800MB").peak_bytes <= 800e6
+    assert shoestring(*train, "--out", tmp_path / "b").peak_bytes > 2e9
+    assert metrics(tmp_path / "a")[2]["loss"] < metrics(tmp_path / "a")[0]["loss"]
+    assert_same_run(tmp_path / "a", tmp_path / "b")
