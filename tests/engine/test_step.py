@@ -54,9 +54,8 @@ def test_steps_equal_transformers_with_autograd_and_adamw(kernel, small_tiles, t
         loss = torch.nn.functional.cross_entropy(logits.mT, torch.from_numpy(batch.targets_BS), ignore_index=-1)
         optimizer.zero_grad()
         loss.backward()
-        if count == 1:
-            expected = {f"{name}@gradient": p.grad for name, p in model.named_parameters()}
-            torch.testing.assert_close(gradients_of(engine, batch)[1], expected, rtol=1e-4, atol=1e-6)
+        expected = {f"{name}@gradient": p.grad.clone() for name, p in model.named_parameters()}
+        torch.testing.assert_close(gradients_of(engine, batch)[1], expected, rtol=1e-4, atol=1e-6)
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
 
@@ -65,10 +64,13 @@ def test_steps_equal_transformers_with_autograd_and_adamw(kernel, small_tiles, t
         assert norm > 0.5
         assert outcome == pytest.approx((loss.item(), norm.item()), rel=1e-4)
         for name, found in weights_of(engine).items():
-            # Adam divides by the gradient's size, which magnifies the rounding of the few that are nearly zero.
-            difference = (found - model.get_parameter(name).detach()).abs()
-            assert difference.mean() < 1e-6, name
-            assert difference.max() < 5e-4, name
+            # Adam divides by the gradient's size, so where that is nearly zero the update is only rounding noise.
+            theirs = model.get_parameter(name)
+            size = optimizer.state[theirs]["exp_avg_sq"].sqrt()
+            meaningful = (size == 0) | (size > 1e-6)
+            assert meaningful.float().mean() > 0.8, name
+            torch.testing.assert_close(found[meaningful], theirs.detach()[meaningful], rtol=0, atol=1e-5)
+            theirs.data.copy_(found)
 
 
 def test_integer_gradients_stay_within_three_percent_of_float_ones(kernel):

@@ -24,8 +24,8 @@ from shoestring.inference.generate import Sampling, as_text, sample
 )
 def test_tokens_are_drawn_with_the_right_chances(options, expected):
     sampling, chance = Sampling.parse({"temperature": 1, "top_p": 1} | options), torch.Generator().manual_seed(0)
-    counts = Counter(sample(torch.tensor([0.1, 0.5, 0.15, 0.25]).log(), sampling, chance) for _ in range(2000))
-    assert [counts[token] / 2000 for token in range(4)] == pytest.approx(expected, abs=0.03)
+    counts = Counter(sample(torch.tensor([0.1, 0.5, 0.15, 0.25]).log(), sampling, chance) for _ in range(8000))
+    assert [counts[token] / 8000 for token in range(4)] == pytest.approx(expected, abs=0.025)
     assert [counts[token] == 0 for token in range(4)] == [share == 0 for share in expected]
 
 
@@ -47,10 +47,10 @@ def test_a_seed_repeats_the_text_and_streaming_gives_the_same(trained):
 
 
 def test_generation_stops_at_the_end_of_a_text(tmp_path):
-    (tmp_path / "a.jsonl").write_text('{"text": "ping pong"}\n' * 200)
+    (tmp_path / "a.jsonl").write_text('{"text": "abc def"}\n' * 200)
     data = tmp_path / "a.jsonl"
     run = shoestring.train(data, val=data, out=tmp_path / "run", tokenizer="bytes", **TINY, steps=60, lr=0.01).out
-    assert shoestring.load(run).generate("ping", temperature=0) == " pong"
+    assert shoestring.load(run).generate("abc", temperature=0) == " def"
 
 
 def test_a_prompt_longer_than_the_context_is_cut_aloud(trained, caplog):

@@ -1,25 +1,26 @@
-"""Writing to stderr, in a way that cannot end a run."""
+"""Writing to the terminal (stderr, unless told otherwise) in a way that cannot end a run."""
 
 import contextlib
 import logging
 import os
 import sys
 from collections.abc import Iterator
+from typing import TextIO
 
 
 @contextlib.contextmanager
-def terminal_may_be_gone() -> Iterator[None]:
+def terminal_may_be_gone(stream: TextIO | None = None) -> Iterator[None]:
     try:
         yield
     except OSError:
         # From now on write to nowhere, or Python would fail again as it exits.
         with contextlib.suppress(OSError, ValueError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+            os.dup2(os.open(os.devnull, os.O_WRONLY), (stream or sys.stderr).fileno())
 
 
-def say(text: str) -> None:
-    with terminal_may_be_gone():
-        print(text, file=sys.stderr, flush=True)
+def say(text: str, stream: TextIO | None = None) -> None:
+    with terminal_may_be_gone(stream):
+        print(text, file=stream or sys.stderr, flush=True)
 
 
 class _Handler(logging.Handler):

@@ -1,5 +1,7 @@
 """`train` and `resume`."""
 
+import sys
+
 from shoestring.cli.console import say
 from shoestring.cli.display import Display
 from shoestring.cli.flags import Config, Data, RunPath, takes_settings
@@ -18,7 +20,7 @@ def _run(settings: Settings) -> int:
         "" if result.val_bpb is None else f": validation loss {result.val_loss:.4f}, {result.val_bpb:.3f} bits per byte"
     )
     say(f'Try it: shoestring generate {result.out} --prompt "..."')
-    print(f"Finished at step {result.step}{score}. The model is in {result.out / 'model'}.", flush=True)
+    say(f"Finished at step {result.step}{score}. The model is in {result.out / 'model'}.", sys.stdout)
     return 0
 
 

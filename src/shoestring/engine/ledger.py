@@ -56,7 +56,8 @@ class Ledger:
         stages = job.model.stages
         self._costs = [stage.cost(micro_batch, job.seq) for stage in stages]
         self._turns = job.batch / micro_batch
-        self._items = self._list_items()
+        self._items, self._work_S = self._list_items(), self._list_work()
+        self._working: dict[tuple[int, int], np.ndarray] = {}
         self._kept_S = np.array([cost.kept for cost in self._costs])
         self.weight_bytes_S = np.array([sum(weight.spec.nbytes for weight in stage.weights) for stage in stages])
         self._tile_S = np.array([max(weight.spec.tile_bytes for weight in stage.weights) for stage in stages])
@@ -73,6 +74,16 @@ class Ledger:
         self._vector_bytes = sum(
             (2 + len(job.state(weight))) * weight.spec.nbytes for weight in job.model.weights if weight.role == "gain"
         )
+
+    def _list_work(self) -> np.ndarray:
+        rows, seen = [], set()
+        for stage, c in zip(self.job.model.stages, self._costs, strict=True):
+            own = [weight for weight in stage.weights if weight not in seen]
+            seen.update(own)
+            update = sum(self.job.rule(w).flops(w.spec) for w in own), sum(w.spec.nbytes for w in own)
+            passes = c.linear_flops, c.closing_flops, c.float_flops, c.attention_flops, c.row_bytes, c.derived
+            rows.append((*passes, *update))
+        return np.array(rows, float).T
 
     def _list_items(self) -> list[_Item]:
         job, stages = self.job, self.job.model.stages
@@ -105,23 +116,22 @@ class Ledger:
         """How many items there are. A stage that is not replayed stores no input."""
         return len(self._items) - (len(self._costs) - 1 - max(replayed, 1))
 
-    def _on_disk(self, replayed: int) -> np.ndarray:
-        count = self.count(replayed)
-        table: np.ndarray = self._from_SP[:, :, : count + 1] - self._from_SP[:, :, count : count + 1]
-        return table
-
     def _activations(self, replayed: int) -> int:
         return int(self._kept_S[replayed:].sum() * self._turns)
 
     def _working_P(self, choice: Choice) -> np.ndarray:
-        weights_SP, gradients_SP, reads_SP = self._on_disk(choice.replayed)[:3]
+        """The most that any one stage needs during its turn."""
+        if (key := (choice.replayed, choice.hold_limit)) in self._working:
+            return self._working[key]
+        count = self.count(choice.replayed)
+        weights_SP, gradients_SP, reads_SP = self._from_SP[:3, :, : count + 1]  # inputs, cut off here, are in none
         held_S1, tile_S1 = (self.weight_bytes_S <= choice.hold_limit)[:, None], self._tile_S[:, None]
         both_SP = weights_SP + gradients_SP
         passes_S = np.array([c.work + c.derived + c.kept * (s < choice.replayed) for s, c in enumerate(self._costs)])
         passes_SP = np.where(held_S1, both_SP, np.minimum(both_SP, 3 * tile_S1)) + passes_S[:, None]
         update_SP = held_S1 * weights_SP + np.minimum(reads_SP, self._update_S[:, None]) + self._rule_work_S[:, None]
-        working_P: np.ndarray = np.maximum(passes_SP, update_SP).max(axis=0)
-        return working_P
+        self._working[key] = np.maximum(passes_SP, update_SP).max(axis=0)
+        return self._working[key]
 
     def pooled_P(self, choice: Choice) -> np.ndarray:
         """Peak bytes in tensors, for each placement."""
@@ -145,23 +155,17 @@ class Ledger:
         return total
 
     def _compute_s(self, choice: Choice, rates: Rates) -> tuple[np.ndarray, np.ndarray]:
-        forward_S, backward_S, seen = [], [], set()
-        tokens = self.micro_batch * self.job.seq
-        for index, (stage, cost) in enumerate(zip(self.job.model.stages, self._costs, strict=True)):
-            between = cost.attention_flops / rates.attention + cost.row_bytes / rates.stream + rates.turn_s
-            forward = cost.linear_flops / rates.forward + cost.float_flops / rates.floats + between
-            backward = cost.linear_flops / rates.backward + 2 * cost.float_flops / rates.floats + 2 * between
-            if 0 < index < choice.replayed:
-                backward += forward - cost.closing_flops / rates.forward
-            # A product reads its weights once for each micro-batch, which tells when that is small.
-            turns = self._turns * (1 + 32 / tokens)
-            once = (self.weight_bytes_S[index] + 3 * cost.derived) / rates.stream
-            own = [weight for weight in stage.weights if weight not in seen]
-            update = sum(self.job.rule(w).flops(w.spec) / rates.floats + 7 * w.spec.nbytes / rates.stream for w in own)
-            seen.update(own)
-            forward_S.append(turns * forward + update + (once if cost.derived else 0))
-            backward_S.append(turns * backward + once)
-        return np.array(forward_S), np.array(backward_S)
+        """Each stage's seconds on the cores: in the forward pass, with its update, and in the backward pass."""
+        linear, closing, floats, attention, rows, derived, rule_flops, updated = self._work_S
+        between = attention / rates.attention + rows / rates.stream + rates.turn_s
+        forward = linear / rates.forward + floats / rates.floats + between
+        backward = linear / rates.backward + 2 * floats / rates.floats + 2 * between
+        backward += (np.arange(len(linear)) < choice.replayed) * (forward - closing / rates.forward)
+        # A product reads its weights once for each micro-batch, which tells when that is small.
+        turns = self._turns * (1 + 32 / (self.micro_batch * self.job.seq))
+        once = (self.weight_bytes_S + 3 * derived) / rates.stream
+        update = rule_flops / rates.floats + 7 * updated / rates.stream
+        return turns * forward + update + once * (derived > 0), turns * backward + once
 
     def step_s(self, choice: Choice, resident: int, rates: Rates, *, wear: float = 0.0) -> float:
         """The disk works beside the cores for as long as the window lasts. `wear` charges for it even then."""

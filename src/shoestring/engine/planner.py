@@ -62,6 +62,8 @@ def _fastest(ledger: Ledger, room: int) -> tuple[float, Candidate] | None:
 def fastest_within(job: Job, room: int, micro_batch: int | None) -> Candidate | None:
     """`room` is the budget less the process's floor. None if nothing fits."""
     best = None
+    if room < least_room(job, micro_batch):
+        return None
     for size in [micro_batch] if micro_batch else _micro_batches(job):
         found = _fastest(Ledger(job, size), room)
         # The micro-batch changes rounding, so a smaller one must be clearly faster.

@@ -12,8 +12,8 @@ T = TypeVar("T")
 SHAPE_SETTINGS = ("width", "layers", "heads", "kv_heads", "ff", "vocab")
 _SMALL_DATA = 4_000_000  # bytes
 
-# The best peak rates at width 256, for dense and for ternary weights; docs/benchmarks.md has the sweep.
-_BASE_LR = {"adamw": (2e-3, 3e-3), "muon": (4e-3, 8e-3)}
+# Peak rates at width 128, for dense and for ternary weights; docs/benchmarks.md has the sweep.
+_BASE_LR = {"adamw": (2e-3, 3e-3), "muon": (1e-2, 1.2e-2)}
 
 
 @dataclass(frozen=True)
@@ -126,8 +126,8 @@ def resolve_recipe(settings: Settings, *, data_bytes: int, tokenizer_size: int |
 
 
 def default_lr(recipe: Recipe) -> float:
-    """The base rate, falling with the width."""
-    return float(f"{_BASE_LR[recipe.optimizer][recipe.ternary] * (256 / recipe.shape.width) ** 0.75:.2g}")
+    """The base rate, falling with the root of the width."""
+    return float(f"{_BASE_LR[recipe.optimizer][recipe.ternary] * (128 / recipe.shape.width) ** 0.5:.2g}")
 
 
 def resolve_schedule(settings: Settings, recipe: Recipe, steps: int) -> Schedule:

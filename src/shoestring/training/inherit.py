@@ -80,7 +80,7 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
             + "".join(f"  {line}\n" for line in fixed)
             + "Leave these out, or leave out --from."
         )
-    dropped = set(EXECUTION) - {"micro_batch", "precision"}
+    dropped = set(EXECUTION) - {"micro_batch", "precision", "eval_every", "eval_tokens"}
     for changed, derived in (
         (["optimizer", "ternary"], ["lr", "min_lr"]),
         (["ternary"], ["precision"]),

@@ -28,6 +28,7 @@ class Loop:
         self._schedule = run.forecast.schedule
         self._governor = Governor(run.draft.job, run.forecast.plan, run.forecast.budget_bytes)
         self._val_losses = run.folder.metrics.val_losses()
+        self._origin = run.folder.record()["origin"].get("step", 0)
         self._saved_step, self._saved_at = run.start.step, time.monotonic()
 
     def run(self, stop: StopRequest) -> None:
@@ -95,7 +96,7 @@ class Loop:
 
     def _evaluation_is_due(self) -> bool:
         step, every = self._progress.step, self._run.settings.eval_every
-        due = bool(every and step and (step % every == 0 or step == self._schedule.steps))
+        due = bool(every and step > self._origin and (step % every == 0 or step == self._schedule.steps))
         return due and step not in self._val_losses
 
     def _evaluate(self) -> None:
