@@ -26,7 +26,7 @@ CONTENDERS = ("transformers, float32", "transformers, BitNet layers", "Shoestrin
 
 
 def shoestring_step(config: LlamaConfig, batch: int) -> Callable[[torch.Tensor], float]:
-    job, floor = Job(build_llama(config, "int"), "adamw", batch, config.seq), machine.floor_bytes()
+    job, floor = Job(build_llama(config, "int"), "adamw", batch, config.seq), machine.floor_bytes(config.shape.width)
     candidate = fastest_within(job, machine.default_budget() - floor, None)
     assert candidate is not None
     engine, counts = Engine(job, Store(), candidate.plan(floor)), iter(range(1, 10**6))

@@ -54,8 +54,9 @@ def test_steps_equal_transformers_with_autograd_and_adamw(kernel, small_tiles, t
         loss = torch.nn.functional.cross_entropy(logits.mT, torch.from_numpy(batch.targets_BS), ignore_index=-1)
         optimizer.zero_grad()
         loss.backward()
-        expected = {f"{name}@gradient": p.grad.clone() for name, p in model.named_parameters()}
-        torch.testing.assert_close(gradients_of(engine, batch)[1], expected, rtol=1e-4, atol=1e-6)
+        gradients = gradients_of(engine, batch)[1]
+        for name, theirs in model.named_parameters():
+            assert (gradients[f"{name}@gradient"] - theirs.grad).abs().max() < 1e-5 * theirs.grad.abs().max(), name
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
 
@@ -67,8 +68,8 @@ def test_steps_equal_transformers_with_autograd_and_adamw(kernel, small_tiles, t
             # Adam divides by the gradient's size, so where that is nearly zero the update is only rounding noise.
             theirs = model.get_parameter(name)
             size = optimizer.state[theirs]["exp_avg_sq"].sqrt()
-            meaningful = (size == 0) | (size > 1e-6)
-            assert meaningful.float().mean() > 0.8, name
+            meaningful = (size == 0) | (size > 0.01 * size.mean())
+            assert meaningful.float().mean() > 0.85, name
             torch.testing.assert_close(found[meaningful], theirs.detach()[meaningful], rtol=0, atol=1e-5)
             theirs.data.copy_(found)
 

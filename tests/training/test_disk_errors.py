@@ -26,7 +26,7 @@ def break_disk(monkeypatch, pattern, skip, number):
 
     A full disk stays full; a faulty one fails only there. Returns the list of the paths that matched.
     """
-    matched, real_open, real_transfer, real_link = [], io.open, uncached._transfer, os.link
+    matched, real_open, real_transfer, real_link, real_copy = [], io.open, uncached._transfer, os.link, shutil.copyfile
 
     def strike(path, write_half=lambda: None):
         if re.search(pattern, str(path)):
@@ -54,6 +54,7 @@ def break_disk(monkeypatch, pattern, skip, number):
     monkeypatch.setattr(builtins, "open", open_)
     monkeypatch.setattr(uncached, "_transfer", transfer)
     monkeypatch.setattr(os, "link", lambda source, target: strike(target) or real_link(source, target))
+    monkeypatch.setattr(shutil, "copyfile", lambda source, target: strike(target) or real_copy(source, target))
     return matched
 
 

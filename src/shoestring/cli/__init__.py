@@ -19,6 +19,7 @@ def _app() -> App:
         help_format="plaintext",
         default_parameter=Parameter(negative=(), show_default=False),
         result_action="return_value",
+        suppress_keyboard_interrupt=False,
     )
     commands: dict[str, Callable[..., int | None]] = {
         "train": train.train,

@@ -1,7 +1,6 @@
 """Tokenizers: trained here, plain bytes, or somebody else's."""
 
 import functools
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -35,6 +34,8 @@ class Tokenizer:
         backend.no_padding()
         self.json: str = backend.to_str()
         backend.encode_special_tokens = True
+        if hasattr(backend.model, "_resize_cache"):
+            backend.model._resize_cache(0)  # on text without spaces it takes 40 MB a thread, and never returns them
         self._backend, vocab = backend, backend.get_vocab()
         self.end, self.end_id = end, int(vocab[end])
         self.size = int(max(vocab.values())) + 1
@@ -62,9 +63,9 @@ class Tokenizer:
     @functools.cached_property
     def byte_counts(self) -> np.ndarray:
         """How many bytes of text each token stands for. Exact for byte-level and SentencePiece tokenizers."""
-        byte_level = "ByteLevel" in json.dumps(json.loads(self.json).get("decoder"))
-        counts = np.zeros(self.size, np.int64)
-        for token, index in self._backend.get_vocab().items():
+        byte_level, counts = "ByteLevel" in repr(self._backend.decoder), np.zeros(self.size, np.int64)
+        for index in range(self.size):
+            token = self._backend.id_to_token(index) or ""
             if byte_level:
                 counts[index] = len(token)
             else:
@@ -98,12 +99,12 @@ def bytes_tokenizer() -> Tokenizer:
 
 
 def _word_limit(vocab: int) -> int:
-    return min(max(400_000, 24 * vocab), 2_000_000)
+    return min(max(400_000, 20 * vocab), 2_000_000)
 
 
 def training_bytes(vocab: int, data_bytes: int) -> int:
     """An upper bound on the memory that preparing data takes; training the BPE is most of it."""
-    return 30_000_000 + 110 * min(_word_limit(vocab), data_bytes)
+    return 40_000_000 + 150 * min(_word_limit(vocab), data_bytes)
 
 
 def _sample(pieces: Iterable[Piece], characters: int, vocab: int) -> Iterator[str]:

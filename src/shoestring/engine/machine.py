@@ -58,10 +58,15 @@ def default_budget() -> int:
     return resident_bytes() + int(0.9 * free_bytes())
 
 
-def floor_bytes() -> int:
-    """What the process needs beside its tensors: its size now, and room for torch's first products."""
+def floor_bytes(width: int) -> int:
+    """What the process needs beside its tensors: its size now, and room to grow as it starts computing.
+
+    Measured: up to 20 MB of torch's code and Python's objects, and for each thread the buffers in which the
+    BLAS packs matrices of this width.
+    """
     tighten_allocator()
-    return resident_bytes() - POOL.mapped + 24_000_000 + 9_000_000 * torch.get_num_threads()
+    blas = torch.get_num_threads() * min(12_000_000, 16_000 * width)
+    return resident_bytes() - POOL.mapped + 24_000_000 + blas
 
 
 def is_in_ram(path: Path) -> bool:

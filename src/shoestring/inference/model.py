@@ -27,6 +27,7 @@ from shoestring.models.llama import build_llama
 from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
 
+_TOKENIZING_BYTES = 20_000_000
 StrPath = str | os.PathLike[str]
 
 
@@ -43,7 +44,7 @@ def _open_passes(saved: Saved, store: Store, budget: Budget, where: Path) -> Pas
             )
     for name in set(store.specs) - {weight.spec.name for weight in model.weights}:
         store.delete(name)
-    plan = plan_inference(model, saved.config.seq, budget.limit, machine.floor_bytes() + 20_000_000)
+    plan = plan_inference(model, saved.config.seq, budget.limit, machine.floor_bytes(model.width) + _TOKENIZING_BYTES)
     if plan.peak_bytes > budget.limit:
         raise budget.refusal(plan.peak_bytes, "use a smaller model")
     return Passes(model, store, plan)

@@ -123,8 +123,12 @@ class Disk:
             raise RuntimeError(f"the rows of {spec.name} must be written in order")
         self._forget([p for p in self._ahead if p[0].name == spec.name and p[1].start < rows.stop])
         box = [tensor]
-        file.written, file.rows = self._writer.submit(lambda: appender.append(box[0])), rows.stop
-        file.written.add_done_callback(lambda _: box.clear())
+
+        def job() -> None:
+            appender.append(box[0])
+            box.clear()  # before anyone hears that the write is done
+
+        file.written, file.rows = self._writer.submit(job), rows.stop
         self._behind.append((file.written, box))
         self.bytes_written += tensor.nbytes
         if rows.stop == spec.shape[0]:

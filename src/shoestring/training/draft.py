@@ -18,7 +18,7 @@ from shoestring.settings.recipe import Recipe, check_consistent, resolve_recipe
 from shoestring.settings.schema import Settings
 from shoestring.training.inherit import branching, continuing, refuse_change, split_origin
 
-_TOKENIZING_BYTES = 40_000_000
+_TOKENIZING_BYTES, _LEFT_BY_TOKENIZING = 56_000_000, 18_000_000
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,12 @@ class Draft:
 
     def floors(self) -> tuple[int, int]:
         """Forecast the floor once the data is prepared, and the peak while it is."""
-        floor, vocab = machine.floor_bytes(), self.recipe.shape.vocab
-        before = machine.resident_bytes()
+        shape = self.recipe.shape
+        floor, before = machine.floor_bytes(shape.width), machine.resident_bytes()
         if self.tokenizer:
-            return floor + 16_000_000, before + _TOKENIZING_BYTES + 16_000_000
-        return floor + 24_000_000 + 600 * vocab, before + training_bytes(vocab, self.data_bytes)
+            return floor + _LEFT_BY_TOKENIZING, before + _TOKENIZING_BYTES
+        tokenizer = 450 * min(shape.vocab, self.data_bytes // 20)
+        return floor + _LEFT_BY_TOKENIZING + tokenizer, before + training_bytes(shape.vocab, self.data_bytes)
 
 
 def _tokenizer(settings: Settings, earlier: RunFolder | None) -> Tokenizer | None:
