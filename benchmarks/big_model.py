@@ -23,7 +23,7 @@ def run_peer(options: argparse.Namespace) -> None:
 
     shape, seconds = PRESETS[options.model].shape, []
     step = transformers_step(LlamaConfig(shape, options.seq), checkpointing=True)
-    for _ in range(options.steps):
+    for _ in range(options.steps - 1):  # it is steady from its second
         start = time.perf_counter()
         step(torch.randint(shape.vocab, (options.batch, options.seq + 1)))
         seconds.append(time.perf_counter() - start)
@@ -36,7 +36,9 @@ def main() -> None:
     parser.add_argument("--model", default="1b")
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--seq", type=int, default=512)
-    parser.add_argument("--steps", type=int, default=2, help="the first is not counted")
+    parser.add_argument(
+        "--steps", type=int, default=3, help="counted from the third, the first to read optimizer state"
+    )
     parser.add_argument("--budgets", nargs="+", default=["1.9GB", "1GB"])
     parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -54,7 +56,7 @@ def main() -> None:
     for budget in options.budgets:
         with tempfile.TemporaryDirectory(dir=".") as folder:
             ours = shoestring("train", options.data, *recipe, "--memory", budget, "--out", folder)
-            rows = step_rows(Path(folder))[1:]
+            rows = step_rows(Path(folder))[2:]
         step_s, wait_s = (statistics.mean(row[name] for row in rows) for name in ("step_s", "disk_wait_s"))
         figures = f"{ours.peak_bytes / 1e9:.3f} | {step_s:.0f} | {wait_s:.0f} | {tokens / step_s:.1f}"
         print(f"| `--memory {budget}` | {figures} | {peer_s / step_s:.2f} |", flush=True)

@@ -45,7 +45,8 @@ def main() -> None:
             plan = json.loads(shoestring("plan", *arguments, "--memory", budget, "--json").stdout)
             peak = shoestring("train", *arguments, "--memory", budget).peak_bytes
             rows = step_rows(run)
-        speed = rows[0]["tokens"] / statistics.mean(row["step_s"] for row in rows[1:])
+        # The third step is the first to read optimizer state from the disk.
+        speed = rows[0]["tokens"] / statistics.mean(row["step_s"] for row in rows[2:])
         memory = f"{plan['peak_bytes'] / 1e6:.0f} | {peak / 1e6:.0f}" + " OVER" * (peak > plan["budget_bytes"])
         print(f"| `{settings}` | {budget}{note} | {memory} | {plan['tokens_per_s']:.0f} | {speed:.0f} |", flush=True)
         if settings == CURVE:

@@ -37,3 +37,14 @@ def test_the_model_folder_opens_in_transformers_and_computes_the_same(text_file,
     assert found.bpb == pytest.approx(nats / math.log(2) / len(text.encode()), rel=2e-4)
     assert "The cat" + ours.generate("The cat", max_tokens=20, temperature=0) == greedy
     assert shoestring.load(run / "model").evaluate(tmp_path / "new.txt") == found
+
+
+@pytest.mark.slow
+def test_a_tokenizer_from_the_hub_is_used_and_shipped(text_file, tmp_path):
+    name, settings = "openai-community/gpt2", TINY | {"vocab": None, "steps": 2}
+    run = shoestring.train(text_file, out=tmp_path / "run", tokenizer=name, **settings).out
+    theirs, shipped = (transformers.AutoTokenizer.from_pretrained(source) for source in (name, run / "model"))
+    ids = theirs(text_file.read_text(encoding="utf-8")).input_ids
+    assert shipped(text_file.read_text(encoding="utf-8")).input_ids == ids
+    assert shoestring.load(run).evaluate(text_file).tokens == len(ids) + 1
+    assert transformers.AutoConfig.from_pretrained(run / "model").vocab_size == 50257

@@ -48,7 +48,7 @@ def test_the_store_behaves_like_a_dictionary_wherever_things_live(small_tiles, s
         for name, tensor in expected.items():
             assert torch.equal(torch.cat([store.read(known[name], rows) for rows in known[name].tiles]), tensor)
         store.disk.drain()
-        assert len(os.listdir(folder)) == sum(name in store.disk for name in NAMES)
+        assert len(os.listdir(folder)) <= 2 * len(NAMES)  # each tensor's file, and one to write its next version to
 
 
 @pytest.mark.parametrize("links", [True, False])
@@ -65,7 +65,7 @@ def test_a_checkpoint_is_plain_safetensors_and_later_writes_leave_it_alone(tmp_p
         store.put(name, tensor.clone())
     save(store, {"weights": list(specs().values())}, checkpoints, Progress(step=3))
     assert (checkpoints.path(3) / "weights-aligned.safetensors").stat().st_nlink == 1 + links
-    for name, tensor in tensors.items():
+    for name, tensor in 3 * list(tensors.items()):
         store.put(name, tensor + 1)
     store.disk.drain()
     with checkpoints.reading() as checkpoint:

@@ -43,7 +43,7 @@ def break_disk(monkeypatch, pattern, skip, number):
             return super().write(content)
 
     def open_(path, mode="r", *rest, **options):
-        return Failing(path, mode) if mode in ("wb", "ab", "xb") else real_open(path, mode, *rest, **options)
+        return Failing(path, mode) if mode in ("wb", "ab") else real_open(path, mode, *rest, **options)
 
     def transfer(path, offset, view, *, write):
         if write:

@@ -23,7 +23,7 @@ class Rates:
     attention: float = 200e9
     stream: float = 12e9  # bytes through RAM
     disk: float = 600e6  # bytes read or written
-    turn_s: float = 3e-4  # Python's share of one micro-batch in one stage
+    turn_s: float = 1.5e-3  # Python's share of one micro-batch in one stage
 
 
 class Choice(NamedTuple):
@@ -174,7 +174,8 @@ class Ledger:
         for compute_S, moved_2S in zip(self._compute_s(choice, rates), traffic, strict=True):
             disk_s = moved_2S.sum() / rates.disk
             hidden_s = min(compute_S.sum(), np.minimum(moved_2S, choice.window).sum() / rates.disk)
-            total += compute_S.sum() + (1 + wear) * disk_s - hidden_s
+            checksum_s = 2 * moved_2S.sum() / rates.stream  # and system calls; both hold up the cores
+            total += compute_S.sum() + checksum_s + (1 + wear) * disk_s - hidden_s
         return float(total)
 
     def plan(self, choice: Choice, resident: int, floor: int) -> Plan:

@@ -13,7 +13,7 @@ from shoestring.store.tensor_files import TILE_BYTES
 
 _MICRO_TOKENS = 2048  # enough for the products to run at full speed
 _WINDOWS = tuple(tiles * TILE_BYTES for tiles in (0, 1, 2, 4, 8, 16, 24))
-_WEAR = 0.25  # a second of disk work counts this much even when hidden: it wears the drive, and costs the cores
+_WEAR = 0.25  # a second of disk work counts this much even when hidden: it wears the drive
 
 
 class Candidate(NamedTuple):

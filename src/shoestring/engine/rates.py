@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -12,10 +13,9 @@ from shoestring.kernels.attention import Heads, attention, attention_backward, r
 from shoestring.kernels.buffers import POOL, empty
 from shoestring.nn.linear import DenseLinear, LinearKind
 from shoestring.nn.weights import Bench, Weight
-from shoestring.runs.uncached import read_into, write_at
 from shoestring.settings.presets import Shape
 from shoestring.store.store import Store
-from shoestring.store.tensor_files import TILE_BYTES, Spec, bytes_of
+from shoestring.store.tensor_files import TILE_BYTES, Spec
 
 _POOL_LIMIT = 2 * TILE_BYTES  # within what any run allows for preparing its data
 
@@ -67,17 +67,25 @@ def _stream(patience: float) -> float:
     return 2 * TILE_BYTES / _seconds(lambda: a.copy_(b), patience)
 
 
-def _disk(folder: Path, patience: float) -> float:
-    view, tiles = bytes_of(empty(TILE_BYTES // 4).normal_(generator=torch.Generator())), 0
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".shoestring-") as scratch:
-        (path := Path(scratch, "sample")).touch()
-        start = time.perf_counter()
-        while not tiles or (time.perf_counter() - start < 2 * patience and tiles < 32):
-            write_at(path, tiles * TILE_BYTES, view)
-            tiles += 1
-        for tile in range(tiles):
-            read_into(path, tile * TILE_BYTES, view)
-        return 2 * tiles * TILE_BYTES / (time.perf_counter() - start)
+def _disk(folder: Path, shape: Shape, patience: float) -> float:
+    """Through a real store, with tensors of a typical size: a drive's delay counts as much as its speed."""
+    sample = empty(min(shape.width * (shape.width + shape.ff) // 2, TILE_BYTES // 4)).normal_(
+        generator=torch.Generator()
+    )
+    names = [str(number) for number in range(2 + int(4e8 * patience / sample.nbytes))]
+    with (
+        tempfile.TemporaryDirectory(dir=folder, prefix=".shoestring-") as scratch,
+        closing(Store(Path(scratch))) as store,
+    ):
+        store.place(names, window=0)
+
+        def there_and_back() -> None:
+            for name in names:
+                store.put(name, sample)
+            for name in names:
+                store.take(name)
+
+        return 2 * len(names) * sample.nbytes / _seconds(there_and_back, 0)
 
 
 def measure_rates(kind: LinearKind, shape: Shape, tokens: int, seq: int, disk: Path | None, patience: float) -> Rates:
@@ -85,5 +93,5 @@ def measure_rates(kind: LinearKind, shape: Shape, tokens: int, seq: int, disk: P
     POOL.set_limit(_POOL_LIMIT)
     forward, backward = _linear(kind, shape, min(tokens, 1024), patience)
     floats = forward if kind is DenseLinear else _linear(DenseLinear, shape, min(tokens, 512), patience)[0]
-    disk_rate = _disk(disk, patience) if disk else Rates.disk
+    disk_rate = _disk(disk, shape, patience) if disk else Rates.disk
     return Rates(forward, backward, floats, _attention(shape, seq, patience), _stream(patience), disk_rate)

@@ -1,6 +1,7 @@
 """Saving the store's tensors as a checkpoint."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from shoestring.runs.checkpoints import Checkpoints, Progress
 from shoestring.runs.files import link_or_copy, sync
@@ -9,13 +10,22 @@ from shoestring.store.store import Store
 from shoestring.store.tensor_files import Spec, TensorWriter
 
 
+def _write(store: Store, specs: Sequence[Spec], path: Path) -> str:
+    writer = TensorWriter(specs, lambda _: path)
+    for spec in specs:
+        for rows in spec.tiles:
+            writer.append(store.read(spec, rows))
+    sync(path)
+    return writer.checksum
+
+
 def save(store: Store, kinds: Mapping[str, Sequence[Spec]], checkpoints: Checkpoints, progress: Progress) -> None:
     """Link each tensor that has a file of its own, and write the rest of each kind to one file."""
     with checkpoints.writing(progress) as (folder, checksums):
         for kind, specs in kinds.items():
             rest = []
             for spec in specs:
-                if own := store.disk.own_file(spec.name):
+                if own := store.disk.share(spec.name):
                     name = f"{kind}-{spec.name}.safetensors"
                     link_or_copy(own[0], folder / name)
                     checksums[name] = own[1]
@@ -23,9 +33,4 @@ def save(store: Store, kinds: Mapping[str, Sequence[Spec]], checkpoints: Checkpo
                     rest.append(spec)
             if rest:
                 rest.sort(key=lambda spec: spec.nbytes % ALIGNMENT > 0)  # keeps the large ones aligned
-                writer = TensorWriter(folder / f"{kind}.safetensors", rest)
-                for spec in rest:
-                    for rows in spec.tiles:
-                        writer.append(store.read(spec, rows))
-                sync(writer.path)
-                checksums[writer.path.name] = writer.checksum
+                checksums[f"{kind}.safetensors"] = _write(store, rest, folder / f"{kind}.safetensors")

@@ -1,12 +1,13 @@
 """Tensors in files, read ahead and written behind by two threads while the cores compute.
 
-A tensor is always rewritten whole, in row order, to a new file. So a finished file never changes,
-and a checkpoint can be a hard link to it.
+A tensor is always rewritten whole, in row order, to another file. A file that has been shared never changes
+again, so a checkpoint can be a hard link to it. The others are reused: on a drive that trims, deleting a file
+takes as long as writing it.
 """
 
 import itertools
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ class _File:
     rows: int  # handed to the writer so far
     writer: TensorWriter | None = None  # None for a file that is not ours
     written: Future[None] | None = None  # the latest write
+    shared: bool = False
     reads: list[Future[None]] = field(default_factory=list)
 
 
@@ -45,6 +47,7 @@ class Disk:
         self._folder, self._numbers = folder, itertools.count()
         self._files: dict[str, _File] = {}
         self._rewrites: dict[str, _File] = {}  # begun, and not yet handed their last row
+        self._spare: defaultdict[int, list[Path]] = defaultdict(list)  # by size
         self._expected: dict[Part, None] = {}
         self._ahead: dict[Part, tuple[Future[None], Tensor]] = {}
         self._behind: deque[tuple[Future[None], list[Tensor]]] = deque()
@@ -59,11 +62,14 @@ class Disk:
     def adopt(self, name: str, path: Path, offset: int, rows: int) -> None:
         self._files[name] = _File(path, offset, rows)
 
-    def own_file(self, name: str) -> tuple[Path, str] | None:
-        """The finished file that holds just this tensor, and its checksum."""
+    def share(self, name: str) -> tuple[Path, str] | None:
+        """The finished file that holds just this tensor, and its checksum. It will never be written again."""
         self.drain()
         file = self._files.get(name)
-        return (file.path, file.writer.checksum) if file and file.writer else None
+        if file is None or file.writer is None:
+            return None
+        file.shared = True
+        return file.path, file.writer.checksum
 
     def expect(self, parts: Iterable[Part]) -> None:
         """Say what will be read next, in order. This replaces what was said before."""
@@ -111,12 +117,9 @@ class Disk:
 
     def write(self, spec: Spec, rows: range, tensor: Tensor) -> None:
         """The tensor may be read, but not changed, after this."""
-        if self._folder is None:
-            raise RuntimeError("this store has no folder to write to")
         if rows.start == 0:
             self._remove(self._rewrites.pop(spec.name, None))
-            self._folder.mkdir(parents=True, exist_ok=True)
-            writer = TensorWriter(self._folder / f"{next(self._numbers)}.safetensors", [spec])
+            writer = TensorWriter([spec], self._path_for)
             self._rewrites[spec.name] = _File(writer.path, writer.data_offset, 0, writer)
         file = self._rewrites[spec.name]
         if rows.start != file.rows or (appender := file.writer) is None:
@@ -138,6 +141,14 @@ class Disk:
             self._wait(self._behind.popleft()[0])
         self.advance()
 
+    def _path_for(self, size: int) -> Path:
+        if self._folder is None:
+            raise RuntimeError("this store has no folder to write to")
+        if self._spare[size]:
+            return self._spare[size].pop()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return self._folder / f"{next(self._numbers)}.safetensors"
+
     def delete(self, name: str) -> None:
         self._forget([part for part in self._ahead if part[0].name == name])
         self._remove(self._files.pop(name, None))
@@ -151,7 +162,10 @@ class Disk:
         if file and file.writer:
             for read in file.reads:
                 self._wait(read)
-            self._behind.append((self._writer.submit(file.path.unlink), []))
+            if file.shared:
+                self._behind.append((self._writer.submit(file.path.unlink), []))
+            else:  # the writer works in order, so whatever it still owes this file comes before any reuse
+                self._spare[file.writer.size].append(file.path)
 
     def _wait(self, future: Future[Any]) -> None:
         start = time.perf_counter()

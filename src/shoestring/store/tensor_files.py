@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,9 +63,9 @@ def bytes_of(tensor: Tensor) -> memoryview:
 
 
 class TensorWriter:
-    """Writes a new file from its first byte to its last, and checksums it on the way."""
+    """Writes a file from its first byte to its last, and checksums it. It may overwrite one of the same size."""
 
-    def __init__(self, path: Path, specs: Sequence[Spec]) -> None:
+    def __init__(self, specs: Sequence[Spec], path_for_size: Callable[[int], Path]) -> None:
         entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
         end = 0
         for spec in specs:
@@ -77,14 +77,15 @@ class TensorWriter:
             }
         text = json.dumps(entries, separators=(",", ":")).encode()
         text += b" " * (-(8 + len(text)) % ALIGNMENT)  # lets the data be moved by direct I/O
-        self.path, self.data_offset = path, 8 + len(text)
+        self.data_offset, self.size = 8 + len(text), 8 + len(text) + end
+        self.path = path_for_size(self.size)
         self._header = len(text).to_bytes(8, "little") + text
         self._digest, self._offset = xxhash.xxh3_64(self._header), self.data_offset
 
     def append(self, tensor: Tensor) -> None:
         if self._offset == self.data_offset:
-            with self.path.open("xb") as file:
-                file.write(self._header)
+            self.path.touch()
+            write_at(self.path, 0, memoryview(self._header))
         view = bytes_of(tensor)
         self._digest.update(view)
         write_at(self.path, self._offset, view)

@@ -1,0 +1,68 @@
+"""Fresh installs, each running the main job from another folder. They borrow this environment's dependencies."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from support import TINY, flags
+
+from shoestring.kernels import library
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX paths")]
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, **options):
+    result = subprocess.run([str(word) for word in command], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree, committed."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout.splitlines():
+        if (ROOT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "test"]):
+        run("git", *command, cwd=folder)
+    return folder
+
+
+def install_and_train(requirement, text_file, folder, environment=None):
+    venv.create(folder / "env", symlinks=True)
+    python = folder / "env/bin/python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement, env=environment)
+    (site,) = folder.glob("env/lib/python*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    assert str(site) in run(python, "-c", "import shoestring; print(shoestring.__file__)", cwd=folder).stdout
+    program = folder / "env/bin/shoestring"
+    trained = run(program, "train", text_file, "--out", "run", "--ternary", "--steps", 5, *flags(TINY), cwd=folder)
+    assert run(program, "generate", "run", "--prompt", "The", cwd=folder).stdout.startswith("The")
+    return json.loads((folder / "run/run.json").read_text())["kernel"], trained.stderr
+
+
+def test_a_wheel_built_from_the_source_archive(repository, text_file, tmp_path):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, repository)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert install_and_train(wheel, text_file, tmp_path)[0] == library.available()[0]
+
+
+def test_pip_install_from_git(repository, text_file, tmp_path):
+    assert install_and_train(f"git+file://{repository}", text_file, tmp_path)[0] == library.available()[0]
+
+
+def test_without_a_compiler_it_installs_and_says_so_once(repository, text_file, tmp_path):
+    no_compiler = os.environ | {"CXX": "/no/such/compiler", "CC": "/no/such/compiler"}
+    kernel, said = install_and_train(repository, text_file, tmp_path, no_compiler)
+    assert kernel == "torch"
+    assert said.count("slower PyTorch kernels") == 1
