@@ -87,6 +87,8 @@ def test_plan_trains_nothing_and_warns_of_wear(command, text_file, tmp_path):
         ("good.txt --model 2m", "1m, 6m"),
         ("good.txt --width 100", "multiple of 8"),
         ("good.txt --kv-heads 3", "divisor of 4"),
+        ("good.txt --layers 100000", "or equal to 256"),
+        ("good.txt --batch 1000000 --seq 1000000", "needs at least"),
         ("good.txt --vocab 100", "257"),
         ("good.txt --batch 2 --micro-batch 3", "larger than the batch"),
         ("good.txt --optimizer sgd", "'adamw' or 'muon'"),

@@ -112,6 +112,14 @@ def test_a_refused_resume_shows_the_difference_and_touches_nothing(stopped, chan
     assert snapshot(stopped) == before
 
 
+def test_a_recipe_edited_in_the_runs_config_is_refused_too(stopped):
+    config = stopped / "config.toml"
+    config.write_text(config.read_text().replace("clip = 1.0", "clip = 2.0").replace("width = 32", "width = 64"))
+    with pytest.raises(InputError, match=r"(?s)--width: the run has 32.*--clip: the run has 1.0"):
+        shoestring.resume(stopped)
+    assert shoestring.load(stopped).step == 6
+
+
 def test_edited_data_is_noticed(stopped, tmp_path):
     path = tmp_path / "data.txt"
     path.write_text(path.read_text().replace("cat", "rat", 1))

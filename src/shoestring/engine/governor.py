@@ -8,7 +8,6 @@ from shoestring.engine.planner import fastest_within, least_room
 from shoestring.kernels.buffers import POOL
 from shoestring.settings.units import format_size
 
-_RESERVE = 100_000_000  # bytes left to the rest of the machine
 _SLACK = 4_000_000
 _PATIENCE = 5  # steps of plenty before memory is taken back
 log = logging.getLogger(__name__)
@@ -20,20 +19,22 @@ class Governor:
     def __init__(self, job: Job, plan: Plan, limit: int) -> None:
         self._job, self._first, self._plan, self._limit = job, plan, plan, limit
         self._least = least_room(job, plan.micro_batch)
-        self._plenty = 0
+        self._plenty, self._room = 0, 0  # steps with room to spare; the room last planned for
 
     def review(self) -> Plan | None:
         """A better plan for the memory that there is now, if the present one should give way."""
         resident = machine.resident_bytes()
         floor = resident - POOL.mapped + _SLACK
-        spare = resident + machine.free_bytes() - _RESERVE
+        spare = resident + machine.free_bytes() - machine.RESERVE
         room = max(min(self._limit, spare) - floor, self._least)
         using, wanted = (sum(plan.pooled.values()) for plan in (self._plan, self._first))
         self._plenty = self._plenty + 1 if using < wanted and room >= min(wanted, 1.25 * using) else 0
-        if using <= room and self._plenty < _PATIENCE:
+        if (using <= room and self._plenty < _PATIENCE) or room == self._room:
             return None
-        self._plenty = 0
+        self._plenty, self._room = 0, room
+        POOL.set_limit(0)  # planning takes memory too
         candidate = fastest_within(self._job, max(int(0.95 * room), self._least), self._first.micro_batch)
+        POOL.set_limit(using)
         assert candidate is not None
         plan = self._first if room >= wanted else candidate.plan(floor)
         if plan.pooled == self._plan.pooled:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shoestring.engine.plan import Job, Plan, carry_name, input_name
+from shoestring.store.store import family
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Choice(NamedTuple):
 
 class _Item(NamedTuple):
     purpose: str
-    names: tuple[str, ...]
+    name: str
     size: int
     stages: tuple[int, ...]
 
@@ -87,7 +88,7 @@ class Ledger:
 
     def _list_items(self) -> list[_Item]:
         job, stages = self.job, self.job.model.stages
-        turns, boundary = range(-(-job.batch // self.micro_batch)), 4 * job.batch * job.seq * job.model.width
+        boundary = 4 * job.batch * job.seq * job.model.width
         users, rank = defaultdict(list), {}
         for index, stage in enumerate(stages):
             for place, weight in enumerate(stage.weights):
@@ -96,14 +97,11 @@ class Ledger:
                     rank[weight] = (place, index % 2, index * 0.618034 % 1)
         weights = sorted(users, key=rank.__getitem__)  # spread over the stages, so that each can hide its share
         return [
-            _Item("carry", tuple(map(carry_name, turns)), boundary, tuple(range(len(stages)))),
-            *(_Item("weights", (w.spec.name,), w.spec.nbytes, tuple(users[w])) for w in weights),
-            *(_Item("optimizer state", (s.name,), s.nbytes, (users[w][0],)) for w in weights for s in job.state(w)),
-            *(_Item("gradients", (w.gradient.name,), w.spec.nbytes, tuple(users[w])) for w in weights),
-            *(
-                _Item("stage inputs", tuple(input_name(stage, turn) for turn in turns), boundary, (stage,))
-                for stage in range(1, len(stages) - 1)
-            ),
+            _Item("carry", carry_name(0), boundary, tuple(range(len(stages)))),
+            *(_Item("weights", w.spec.name, w.spec.nbytes, tuple(users[w])) for w in weights),
+            *(_Item("optimizer state", s.name, s.nbytes, (users[w][0],)) for w in weights for s in job.state(w)),
+            *(_Item("gradients", w.gradient.name, w.spec.nbytes, tuple(users[w])) for w in weights),
+            *(_Item("stage inputs", input_name(stage, 0), boundary, (stage,)) for stage in range(1, len(stages) - 1)),
         ]
 
     def _update_bytes(self, stage: int) -> tuple[int, int]:
@@ -191,7 +189,7 @@ class Ledger:
             self.micro_batch,
             choice.replayed,
             held=tuple(bool(size <= choice.hold_limit) for size in self.weight_bytes_S),
-            on_disk=frozenset(name for item in away for name in item.names),
+            on_disk=frozenset(family(item.name) for item in away),
             window=choice.window,
             pooled=pooled,
             unpooled=floor + self.unpooled,

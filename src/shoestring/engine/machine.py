@@ -11,6 +11,8 @@ import torch
 
 from shoestring.kernels.buffers import POOL, tighten_allocator
 
+RESERVE = 100_000_000  # bytes left to the rest of the machine
+
 # The limit, the usage, and the statistic of what could be reclaimed: cgroup v2, then v1.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
@@ -55,7 +57,8 @@ def free_bytes() -> int:
 
 
 def default_budget() -> int:
-    return resident_bytes() + int(0.9 * free_bytes())
+    free = free_bytes()
+    return resident_bytes() + min(int(0.9 * free), max(free - 3 * RESERVE // 2, free // 2))
 
 
 def floor_bytes(width: int) -> int:
@@ -64,9 +67,10 @@ def floor_bytes(width: int) -> int:
     Measured: up to 20 MB of torch's code and Python's objects, and for each thread the buffers in which the
     BLAS packs matrices of this width.
     """
+    POOL.set_limit(0)
     tighten_allocator()
     blas = torch.get_num_threads() * min(12_000_000, 16_000 * width)
-    return resident_bytes() - POOL.mapped + 24_000_000 + blas
+    return resident_bytes() + 24_000_000 + blas
 
 
 def is_in_ram(path: Path) -> bool:

@@ -47,8 +47,8 @@ class Plan:
 
 def carry_name(micro_batch: int) -> str:
     """What passes from one stage to the next: activations forward, and their gradient back."""
-    return f"carry/{micro_batch}"
+    return f"carry#{micro_batch}"
 
 
 def input_name(stage: int, micro_batch: int) -> str:
-    return f"input/{stage}/{micro_batch}"
+    return f"input/{stage}#{micro_batch}"

@@ -59,6 +59,10 @@ class RunFolder:
         return is_run(self.path) and self.record()["state"] != "preparing"
 
     def settings(self) -> Settings:
+        """With the recipe that run.json recorded, whatever has been done to config.toml since."""
+        return Settings.parse(self.record().get("recipe", {})).over(self.written_settings())
+
+    def written_settings(self) -> Settings:
         if not self.config.exists():
             raise InputError(f"{self.config} is missing.\nRun the `shoestring train` command again.")
         return read_config(self.config)

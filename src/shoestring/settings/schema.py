@@ -61,6 +61,7 @@ Count = Annotated[Positive, BeforeValidator(parse_count)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_no_flag)]
 Rate = Annotated[Amount, Field(gt=0)]
 Budget = Annotated[int, BeforeValidator(parse_size), AfterValidator(_budget)]
+Extent = Annotated[Positive, Field(le=2**20)]  # far beyond any model, and keeps planning quick
 Optimizer = Literal["adamw", "muon"]
 ScheduleKind = Literal["cosine", "linear", "constant", "wsd"]
 
@@ -104,12 +105,12 @@ class Settings(Checked):
     model: Annotated[str, AfterValidator(_preset)] | None = _setting(
         "Model", f"A preset: {', '.join(PRESETS)}. Default: 1m under 4 MB of data, else 6m."
     )
-    width: Positive | None = _setting("Model", "Size of a token's vector. Default, as below: the preset's.")
-    layers: Positive | None = _setting("Model", "Number of blocks.")
-    heads: Positive | None = _setting("Model", "Attention heads.")
-    kv_heads: Positive | None = _setting("Model", "Key-value heads.")
-    ff: Positive | None = _setting("Model", "Width of the MLP.")
-    vocab: Positive | None = _setting("Model", "Rows of the embedding.")
+    width: Extent | None = _setting("Model", "Size of a token's vector. Default, as below: the preset's.")
+    layers: Annotated[Positive, Field(le=256)] | None = _setting("Model", "Number of blocks.")
+    heads: Extent | None = _setting("Model", "Attention heads.")
+    kv_heads: Extent | None = _setting("Model", "Key-value heads.")
+    ff: Extent | None = _setting("Model", "Width of the MLP.")
+    vocab: Extent | None = _setting("Model", "Rows of the embedding.")
     ternary: bool | None = _setting("Model", "Ternary weights and 8-bit activations (BitNet b1.58).")
     from_: Text | None = _setting("Model", "RUN or RUN@STEP: branch from that run's checkpoint.")
 
@@ -117,8 +118,8 @@ class Settings(Checked):
     tokens: Count | None = _setting("Length", "Tokens to train on, such as 20M.")
     epochs: Rate | None = _setting("Length", "Passes over the data.")
 
-    batch: Positive | None = _setting("Update", "Sequences per update. Default: the preset's.")
-    seq: Positive | None = _setting("Update", "Tokens per sequence. Default: the preset's.")
+    batch: Extent | None = _setting("Update", "Sequences per update. Default: the preset's.")
+    seq: Extent | None = _setting("Update", "Tokens per sequence. Default: the preset's.")
     optimizer: Optimizer | None = _setting("Update", "adamw or muon. Default: muon where it is cheap.")
     lr: Rate | None = _setting("Update", "Peak learning rate. Default: from optimizer, width and --ternary.")
     min_lr: Amount | None = _setting("Update", "Final learning rate. Default: a tenth of the peak.")
@@ -167,6 +168,8 @@ class Settings(Checked):
 
 LENGTHS = ("steps", "tokens", "epochs")
 EXECUTION = tuple(name for name, field in Settings.model_fields.items() if field.title in ("Place", "Speed", "Care"))
+# The recipe's plain values. The rest of it names things that may move, and is known by fingerprints.
+RECIPE = tuple(name for name in Settings.model_fields if name not in (*EXECUTION, "data", "val", "tokenizer", "from_"))
 
 
 def flag(name: str) -> str:

@@ -83,7 +83,8 @@ class Disk:
         while self._behind and self._behind[0][0].done():
             self._behind.popleft()[0].result()
         room = self.window - sum(map(_size, self._ahead))
-        for part in list(self._expected):
+        while self._expected:
+            part = next(iter(self._expected))
             if part[0].name in self._files:
                 if _size(part) > room:
                     return

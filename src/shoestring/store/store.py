@@ -10,6 +10,11 @@ from shoestring.store.disk import Disk, Part
 from shoestring.store.tensor_files import Spec, read_header
 
 
+def family(name: str) -> str:
+    """Tensors whose names differ only after a "#" are placed together."""
+    return name.partition("#")[0]
+
+
 class Store:
     """To change rows, `read` them or take a `blank`, fill it, and `write` it; all rows, in order."""
 
@@ -22,6 +27,9 @@ class Store:
     def __contains__(self, spec: Spec) -> bool:
         return spec.name in self.specs
 
+    def _is_away(self, name: str) -> bool:
+        return family(name) in self._on_disk
+
     def adopt(self, path: Path) -> None:
         """Take in a safetensors file, which stays as it is. `place` loads what belongs in RAM."""
         for spec, offset in read_header(path).items():
@@ -29,36 +37,36 @@ class Store:
             self.disk.adopt(spec.name, path, offset, spec.shape[0])
 
     def place(self, on_disk: Collection[str], window: int) -> None:
-        """Keep these names on disk and all others in RAM, and move what is in the wrong place."""
+        """Keep these families on disk and all others in RAM, and move what is in the wrong place."""
         self.disk.expect([])
         self._on_disk, self.disk.window = on_disk, window
-        for name in [name for name in self._ram if name in on_disk]:
+        for name in [name for name in self._ram if self._is_away(name)]:
             self.disk.write(self.specs[name], self.specs[name].rows, self._ram.pop(name))
         self.disk.drain()
         for name, spec in self.specs.items():
-            if name not in on_disk and name not in self._ram:
+            if not self._is_away(name) and name not in self._ram:
                 self._ram[name] = self.disk.read(spec, spec.rows)
                 self.disk.delete(name)
 
     def expect(self, parts: Iterable[Part]) -> None:
         """Say what will be read next, so that it can be read ahead."""
         if self._on_disk:
-            self.disk.expect(part for part in parts if part[0].name in self._on_disk)
+            self.disk.expect(part for part in parts if self._is_away(part[0].name))
 
     def read(self, spec: Spec, rows: range) -> Tensor:
-        if spec.name in self._on_disk:
+        if self._is_away(spec.name):
             return self.disk.read(spec, rows)
         return self._ram[spec.name][rows.start : rows.stop]
 
     def blank(self, spec: Spec, rows: range) -> Tensor:
-        if spec.name in self._on_disk:
+        if self._is_away(spec.name):
             return empty(len(rows), *spec.shape[1:], dtype=spec.dtype)
         if spec.name not in self._ram:
             self._ram[spec.name] = empty(*spec.shape, dtype=spec.dtype)
         return self.read(spec, rows)
 
     def write(self, spec: Spec, rows: range, tensor: Tensor) -> None:
-        if spec.name in self._on_disk:
+        if self._is_away(spec.name):
             self.disk.write(spec, rows, tensor)
         elif rows == spec.rows:
             self._ram[spec.name] = tensor

@@ -16,7 +16,7 @@ from shoestring.models.llama import LlamaConfig, build_llama
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.recipe import Recipe, check_consistent, resolve_recipe
 from shoestring.settings.schema import Settings
-from shoestring.training.inherit import branching, continuing, refuse_change, split_origin
+from shoestring.training.inherit import branching, continuing, split_origin
 
 _TOKENIZING_BYTES, _LEFT_BY_TOKENIZING = 56_000_000, 18_000_000
 
@@ -64,7 +64,10 @@ def _tokenizer(settings: Settings, earlier: RunFolder | None) -> Tokenizer | Non
     if name != earlier.settings().tokenizer or (Path(name).is_absolute() and Path(name).exists()):
         other = given_tokenizer(name)
         if other is None or other.fingerprint != own.fingerprint:
-            raise refuse_change(earlier, [f"--tokenizer: {name} is not the one that the run began with"])
+            raise InputError(
+                f"--tokenizer {name} is not the tokenizer that {earlier.path} was trained with.\n"
+                "Leave it out or restore it; another tokenizer needs a run from scratch."
+            )
     return own
 
 

@@ -105,7 +105,7 @@ def make_forecast(
     """`patience` is the most seconds to spend on each measurement."""
     recipe, candidate = draft.recipe, draft.fit(floor)
     plan, scratch = candidate.plan(floor), existing_parent(folder.scratch(draft.settings))
-    if not scratch.is_dir() or not os.access(scratch, os.W_OK):
+    if (plan.on_disk or draft.settings.scratch) and not (scratch.is_dir() and os.access(scratch, os.W_OK)):
         raise InputError(f"{scratch} is not a folder that can be written to.\nChoose another --scratch.")
     if plan.on_disk and machine.is_in_ram(scratch):
         log.warning("%s is held in RAM, so moving tensors there frees none. Give --scratch on a disk.", scratch)

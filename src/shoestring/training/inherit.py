@@ -6,9 +6,7 @@ from pathlib import Path
 from shoestring.errors import InputError
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.recipe import SHAPE_SETTINGS
-from shoestring.settings.schema import EXECUTION, LENGTHS, Settings, flag
-
-_BY_CONTENT = ("data", "val", "tokenizer")  # may move, so they are compared by fingerprint
+from shoestring.settings.schema import EXECUTION, LENGTHS, RECIPE, Settings, flag
 
 
 def _absolute(path: str) -> str:
@@ -51,13 +49,12 @@ def refuse_change(folder: RunFolder, differences: list[str]) -> InputError:
 
 
 def continuing(given: Settings, folder: RunFolder) -> Settings:
-    stored = folder.settings()
-    fixed = [name for name in Settings.model_fields if name not in (*EXECUTION, *LENGTHS, *_BY_CONTENT, "from_")]
-    differences = _differences(given, stored, fixed)
+    stored, written = folder.settings(), folder.written_settings().given()
+    edits = {name: written[name] for name in RECIPE if name in written and written[name] != getattr(stored, name)}
+    given = given.over(Settings().changed(**edits))  # an edit of config.toml asks for a change, as a flag does
+    differences = _differences(given, stored, [name for name in RECIPE if name not in LENGTHS])
     if given.from_ and not (stored.from_ and _same_origin(given.from_, stored.from_)):
         differences += _differences(given, stored, ["from_"])
-    if given.tokenizer and {given.tokenizer, stored.tokenizer} & {"bpe", "bytes"}:
-        differences += _differences(given, stored, ["tokenizer"])
     if differences:
         raise refuse_change(folder, differences)
     return given.changed(from_=None).over(stored)
@@ -72,11 +69,9 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
     """The parent's recipe with the given changes, less whatever was derived from a value that changed."""
     stored = parent.settings()
     fixed = _differences(given, stored, ["model", *SHAPE_SETTINGS])
-    if given.tokenizer and {given.tokenizer, stored.tokenizer} & {"bpe", "bytes"}:
-        fixed += _differences(given, stored, ["tokenizer"])
     if fixed:
         raise InputError(
-            f"a branch keeps the model and the tokenizer of {parent.path}.\n"
+            f"a branch keeps the shape of the model in {parent.path}.\n"
             + "".join(f"  {line}\n" for line in fixed)
             + "Leave these out, or leave out --from."
         )

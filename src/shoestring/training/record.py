@@ -11,7 +11,7 @@ from shoestring.data.corpus import Corpus
 from shoestring.runs.files import write_text
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.recipe import default
-from shoestring.settings.schema import Settings
+from shoestring.settings.schema import RECIPE, Settings
 from shoestring.training.draft import Draft
 from shoestring.training.forecast import DEFAULT_SAVE_EVERY, Forecast
 from shoestring.training.inherit import with_absolute_paths
@@ -51,6 +51,7 @@ def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, corp
         state="running",
         reason=None,
         **now,
+        recipe={name: value for name, value in settings.given().items() if name in RECIPE},
         versions={name: version(name) for name in ("shoestring", "torch", "tokenizers")}
         | {"python": platform.python_version()},
         hardware={

@@ -55,7 +55,7 @@ def _branch(draft: Draft, parent: RunFolder, corpus: Corpus, start: Progress) ->
 def _starting_point(draft: Draft, folder: RunFolder, corpus: Corpus) -> Checkpoint | None:
     """The checkpoint in this run's own folder from which it goes on. A branch first links its parent's there."""
     checkpoints = folder.checkpoints
-    if draft.earlier not in (None, folder) and draft.earlier and draft.settings.from_:
+    if draft.earlier and draft.settings.from_ and not folder.has_started:
         with draft.earlier.checkpoints.reading(split_origin(draft.settings.from_)[1]) as found:
             start = _branch(draft, draft.earlier, corpus, found.progress)
             folder.note(origin={"run": str(draft.earlier.path), "step": start.step, "tokens": start.tokens})
