@@ -65,11 +65,11 @@ def floor_bytes(width: int) -> int:
     """What the process needs beside its tensors: its size now, and room to grow as it starts computing.
 
     Measured: up to 20 MB of torch's code and Python's objects, and for each thread the buffers in which the
-    BLAS packs matrices of this width.
+    BLAS packs matrices of this width. It keeps several, of up to 12 MB each.
     """
     POOL.set_limit(0)
     tighten_allocator()
-    blas = torch.get_num_threads() * min(12_000_000, 16_000 * width)
+    blas = torch.get_num_threads() * min(24_000_000, 16_000 * width)
     return resident_bytes() + 24_000_000 + blas
 
 
