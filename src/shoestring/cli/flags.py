@@ -18,6 +18,13 @@ RunPath = Annotated[str, Parameter(help="The run folder.")]
 CheckpointChoice = Annotated[str | None, Parameter(help="last (default), best, or a step.")]
 
 _TYPES = {"ternary": bool, "val": list[str]}  # all others are parsed by `Settings`
+_METAVARS = {
+    "PATH": ("val", "out", "scratch", "cache"),
+    "NAME": ("tokenizer", "model", "optimizer", "schedule", "precision"),
+    "X": ("epochs", "lr", "min_lr", "weight_decay", "clip"),
+    "SIZE": ("memory",),
+    "RUN": ("from_",),
+}
 _TITLES = dict.fromkeys(str(field.title) for field in Settings.model_fields.values())
 _GROUPS = {title: Group.create_ordered(title) for title in _TITLES}
 
@@ -25,7 +32,9 @@ _GROUPS = {title: Group.create_ordered(title) for title in _TITLES}
 def _parameter(name: str) -> inspect.Parameter:
     field = Settings.model_fields[name]
     negative = "--no-ternary" if name == "ternary" else ()
-    details = Parameter(name=flag(name), help=field.description, group=_GROUPS[str(field.title)], negative=negative)
+    metavar = next((word for word, names in _METAVARS.items() if name in names), "N")
+    group = _GROUPS[str(field.title)]
+    details = Parameter(name=flag(name), help=field.description, group=group, negative=negative, metavar=metavar)
     annotation = Annotated[_TYPES.get(name, str) | None, details]  # type: ignore[valid-type]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

@@ -59,7 +59,7 @@ def _noting_the_end(folder: RunFolder) -> Iterator[None]:
         with contextlib.suppress(OSError):  # the disk may be the trouble; `status` then says "interrupted"
             if folder.record().get("state") == "running" and not isinstance(error, InputError):
                 state = "failed" if isinstance(error, ShoestringError) else "stopped"
-                folder.note(state=state, reason=str(error).splitlines()[0])
+                folder.note(state=state, reason=str(error).splitlines()[0].removeprefix("stopped by "))
         raise
 
 
