@@ -70,7 +70,8 @@ def break_disk(monkeypatch, pattern, skip, number):
         (r"\.tokens", 1),
         (r"index\.json", 0),
         (r"run/tokenizer\.json", 0),
-        (r"scratch/", 3),  # initial weights
+        (r"scratch/", 3),  # measuring the disk
+        (r"scratch/", 140),  # initial weights
         (r"scratch/", 310),  # from here on: optimizer state, stage inputs and gradients, past a checkpoint
         (r"scratch/", 375),
         (r"scratch/", 420),

@@ -57,9 +57,11 @@ def wait_for_a_step(process, out):
 @pytest.mark.parametrize("on_disk", [False, True], ids=["in RAM", "on disk"])
 def test_kills_at_random_moments_lose_nothing(start, unbroken, tmp_path, on_disk):
     chance, out, kills = random.Random(on_disk), tmp_path / "run", 0
-    for attempt in range(400):
+    for attempt in range(150):
         if attempt % 3:
-            process = start(out, on_disk=on_disk, die_at=chance.randint(1, 900 if on_disk else 8 + attempt))
+            process = start(
+                out, on_disk=on_disk, die_at=chance.randint(1, 100 + 40 * attempt if on_disk else 8 + attempt)
+            )
         else:
             process = start(out, on_disk=on_disk)
             if attempt:
@@ -70,7 +72,7 @@ def test_kills_at_random_moments_lose_nothing(start, unbroken, tmp_path, on_disk
             break
         assert code == -signal.SIGKILL
         kills += 1
-    assert kills >= 6
+    assert (code, kills >= 6) == (0, True)
     assert_same_run(out, unbroken)
     assert {path.name for path in out.iterdir()} == {path.name for path in unbroken.iterdir()}
     assert sorted(os.listdir(out / "checkpoints")) == sorted(os.listdir(unbroken / "checkpoints"))

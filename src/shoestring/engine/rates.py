@@ -1,9 +1,9 @@
 """Measures how fast this machine does a job's kinds of work, on small samples and in well under a second each."""
 
-import tempfile
+import shutil
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import torch
@@ -72,11 +72,10 @@ def _disk(folder: Path, shape: Shape, patience: float) -> float:
     sample = empty(min(shape.width * (shape.width + shape.ff) // 2, TILE_BYTES // 4)).normal_(
         generator=torch.Generator()
     )
-    names = [str(number) for number in range(2 + int(4e8 * patience / sample.nbytes))]
-    with (
-        tempfile.TemporaryDirectory(dir=folder, prefix=".shoestring-") as scratch,
-        closing(Store(Path(scratch))) as store,
-    ):
+    names = [str(number) for number in range(2 + min(30, int(4e8 * patience / sample.nbytes)))]
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        store = stack.enter_context(closing(Store(folder)))
         store.place(names, window=0)
 
         def there_and_back() -> None:
@@ -89,7 +88,10 @@ def _disk(folder: Path, shape: Shape, patience: float) -> float:
 
 
 def measure_rates(kind: LinearKind, shape: Shape, tokens: int, seq: int, disk: Path | None, patience: float) -> Rates:
-    """`tokens` is the micro-batch's size, `disk` a folder if the plan needs one, and `patience` in seconds."""
+    """`tokens` is the micro-batch's size, and `patience` is in seconds.
+
+    `disk`, if the plan needs one, is a folder to create, fill and remove.
+    """
     POOL.set_limit(_POOL_LIMIT)
     forward, backward = _linear(kind, shape, min(tokens, 1024), patience)
     floats = forward if kind is DenseLinear else _linear(DenseLinear, shape, min(tokens, 512), patience)[0]

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Literal
 
 from shoestring.engine import machine
 from shoestring.errors import DiskError, InputError, Interrupted, ShoestringError
+from shoestring.runs.files import existing_parent
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.status import read_status
 from shoestring.settings.recipe import resolve_schedule
@@ -98,7 +100,9 @@ def plan_training(given: Settings) -> Forecast:
         bytes_per_window = recipe.seq * (1 if settings.tokenizer == "bytes" else 3.5)
         steps = resolve_steps(settings, recipe, lambda _: math.ceil(draft.data_bytes / bytes_per_window))
         taken = min(steps, max(started.checkpoints.steps() if started else [], default=0))
-        return make_forecast(draft, resolve_schedule(settings, recipe, steps), floor, folder, taken, patience=0.7)
+        schedule = resolve_schedule(settings, recipe, steps)
+        probe = existing_parent(folder.scratch(settings).parent) / f".shoestring-{uuid.uuid4().hex}"
+        return make_forecast(draft, schedule, floor, folder, taken, probe=probe, patience=0.7)
 
 
 def train(*data: StrPath | list[StrPath], config: StrPath | None = None, **settings: object) -> TrainResult:

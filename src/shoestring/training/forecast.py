@@ -100,9 +100,9 @@ def _warn_of_wear(forecast: Forecast) -> None:
 
 
 def make_forecast(
-    draft: Draft, schedule: Schedule, floor: int, folder: RunFolder, first_step: int, patience: float = 0.2
+    draft: Draft, schedule: Schedule, floor: int, folder: RunFolder, first_step: int, *, probe: Path, patience: float
 ) -> Forecast:
-    """`patience` is the most seconds to spend on each measurement."""
+    """Measures the disk in a folder `probe` of its own, and spends about `patience` seconds on each measurement."""
     recipe, candidate = draft.recipe, draft.fit(floor)
     plan, scratch = candidate.plan(floor), existing_parent(folder.scratch(draft.settings))
     if (plan.on_disk or draft.settings.scratch) and not (scratch.is_dir() and os.access(scratch, os.W_OK)):
@@ -116,7 +116,7 @@ def make_forecast(
         recipe.shape,
         tokens=plan.micro_batch * recipe.seq,
         seq=recipe.seq,
-        disk=scratch if plan.on_disk else None,
+        disk=probe if plan.on_disk else None,
         patience=min(patience, steps * candidate.step_s(Rates()) / 100),
     )
     step_s, every = candidate.step_s(rates), default(draft.settings.save_every, DEFAULT_SAVE_EVERY)

@@ -91,7 +91,8 @@ def open_run(given: Settings, folder: RunFolder, observer: Observer, stop: StopR
         checkpoint = _starting_point(draft, folder, corpus)
         start = checkpoint.progress if checkpoint else Progress()
         schedule = settle_schedule(draft, folder, corpus, start)
-        forecast = make_forecast(draft, schedule, machine.floor_bytes(draft.recipe.shape.width), folder, start.step)
+        floor = machine.floor_bytes(draft.recipe.shape.width)
+        forecast = make_forecast(draft, schedule, floor, folder, start.step, probe=scratch, patience=0.2)
         settings = resolved_settings(draft, folder, forecast)
 
         folder.checkpoints.clear_after(start.step)
