@@ -1,10 +1,11 @@
 import gc
 
+import numpy as np
 import pytest
-from support import random_batch
+from support import random_batch, small_job, started_engine
 
 from shoestring.engine import governor, machine
-from shoestring.engine.ledger import Rates
+from shoestring.engine.ledger import Choice, Ledger, Rates
 from shoestring.engine.plan import Job
 from shoestring.engine.planner import fastest_within, least_room
 from shoestring.engine.step import Engine
@@ -101,3 +102,17 @@ def test_a_limit_on_a_parent_control_group_is_found(tmp_path, membership, folder
         (path / names[1]).write_text("400\n")
         (path / "memory.stat").write_text(f"anon 5\n{names[2]} 150\n")
     assert machine.container_room(tmp_path / "cgroup", tmp_path) == 750
+
+
+@pytest.mark.parametrize("hold_limit", [0, 2**40])
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_planned_disk_traffic_is_what_the_store_moves(tmp_path, hold_limit, tied):
+    _, job = small_job(tied=tied, batch=4)
+    choice = Choice(len(job.model.body), hold_limit, 0)
+    engine = started_engine(job, tmp_path, choice=choice, resident=0)
+    disk, moved = engine.store.disk, []
+    for count in (1, 2, 3):
+        engine.step(random_batch(job, count), count=count, lr=1e-3, decay=0.1, clip=1.0)
+        moved.append(np.array([disk.bytes_read, disk.bytes_written]))
+    planned = Ledger(job, 2).traffic(choice, 0).sum(axis=1).reshape(2, 2).sum(axis=0)
+    assert planned == pytest.approx(moved[2] - moved[1], rel=0.06)

@@ -142,14 +142,18 @@ class Ledger:
     def unpooled(self) -> int:
         return max(cost.unpooled for cost in self._costs) + 64 * self.job.batch * self.job.seq
 
-    def _traffic(self, choice: Choice, resident: int) -> np.ndarray:
+    def traffic(self, choice: Choice, resident: int) -> np.ndarray:
         """[4, S]: bytes read and written forward, then backward."""
         weights_S, gradients_S, *traffic = (
             self._from_SP[:, :, resident] - self._from_SP[:, :, self.count(choice.replayed)]
         )
-        again_S = (self.weight_bytes_S > choice.hold_limit) * np.ceil(self._turns) * [c.uses for c in self._costs]
-        repeats = [weights_S, 0 * weights_S, 2 * weights_S + gradients_S, gradients_S]
-        total: np.ndarray = np.array(traffic) + again_S * np.array(repeats)
+        linear, closing, floats = self._work_S[:3]
+        replay_S = (np.arange(len(linear)) < choice.replayed) * (linear - closing) / np.maximum(linear, 1)
+        uses_S = np.ceil(self._turns) * np.array([cost.uses for cost in self._costs])
+        backward_S = uses_S * (replay_S + (linear + floats > 0))  # a look-up has no use for its table there
+        sums_S = (uses_S - 1) * gradients_S
+        unheld = [uses_S * weights_S, 0 * weights_S, (backward_S - 1) * weights_S + sums_S, sums_S]
+        total: np.ndarray = np.array(traffic) + (self.weight_bytes_S > choice.hold_limit) * np.array(unheld)
         return total
 
     def _compute_s(self, choice: Choice, rates: Rates) -> tuple[np.ndarray, np.ndarray]:
@@ -168,11 +172,11 @@ class Ledger:
     def step_s(self, choice: Choice, resident: int, rates: Rates, *, wear: float = 0.0) -> float:
         """The disk works beside the cores for as long as the window lasts. `wear` charges for it even then."""
         total = 0.0
-        traffic = self._traffic(choice, resident).reshape(2, 2, -1)
+        traffic = self.traffic(choice, resident).reshape(2, 2, -1)
         for compute_S, moved_2S in zip(self._compute_s(choice, rates), traffic, strict=True):
             disk_s = moved_2S.sum() / rates.disk
             hidden_s = min(compute_S.sum(), np.minimum(moved_2S, choice.window).sum() / rates.disk)
-            checksum_s = 2 * moved_2S.sum() / rates.stream  # and system calls; both hold up the cores
+            checksum_s = 2 * hidden_s * rates.disk / rates.stream  # and system calls, which the cores cannot hide
             total += compute_S.sum() + checksum_s + (1 + wear) * disk_s - hidden_s
         return float(total)
 
@@ -194,5 +198,5 @@ class Ledger:
             pooled=pooled,
             unpooled=floor + self.unpooled,
             scratch_bytes=sum(item.size for item in away) + max((item.size for item in away), default=0),
-            written_bytes=int(self._traffic(choice, resident)[1::2].sum()),
+            written_bytes=int(self.traffic(choice, resident)[1::2].sum()),
         )
