@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed
+# The folder of llama.cpp's programs. Name your own, or micromamba installs them.
+LLAMA_CPP ?= $(VENV)/llama.cpp/bin
 
 .PHONY: install demo test test-slow lint format
 
@@ -19,8 +21,11 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -q
 
-test-slow: $(INSTALLED)
-	$(BIN)/pytest -q -m slow
+$(LLAMA_CPP):
+	micromamba create --yes --quiet --prefix $(VENV)/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
+
+test-slow: $(INSTALLED) | $(LLAMA_CPP)
+	LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/pytest -q -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

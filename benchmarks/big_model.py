@@ -18,11 +18,11 @@ def run_peer(options: argparse.Namespace) -> None:
     import torch
     from peer import transformers_step
 
-    from shoestring.models.llama import LlamaConfig
+    from shoestring.models.config import ModelConfig
     from shoestring.settings.presets import PRESETS
 
     shape, seconds = PRESETS[options.model].shape, []
-    step = transformers_step(LlamaConfig(shape, options.seq), checkpointing=True)
+    step = transformers_step(ModelConfig(shape, options.seq), checkpointing=True)
     for _ in range(options.steps - 1):  # it is steady from its second
         start = time.perf_counter()
         step(torch.randint(shape.vocab, (options.batch, options.seq + 1)))

@@ -6,11 +6,11 @@ import torch
 import transformers
 from transformers.integrations.bitnet import replace_with_bitnet_linear
 
+from shoestring.models.config import ModelConfig
 from shoestring.models.hf_config import to_hf_config
-from shoestring.models.llama import LlamaConfig
 
 
-def transformers_step(config: LlamaConfig, *, checkpointing: bool = False) -> Callable[[torch.Tensor], float]:
+def transformers_step(config: ModelConfig, *, checkpointing: bool = False) -> Callable[[torch.Tensor], float]:
     """Return a function that takes one AdamW step on a batch of ids, [sequences, seq + 1]."""
     values = to_hf_config(config)
     quantization = values.pop("quantization_config", None)

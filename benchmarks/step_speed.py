@@ -12,33 +12,37 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from shoestring.data.batches import batch_of
+from shoestring.data.batches import Batch, Sample
 from shoestring.engine import machine
 from shoestring.engine.plan import Job
 from shoestring.engine.planner import fastest_within
 from shoestring.engine.step import Engine
 from shoestring.kernels.library import kernel
-from shoestring.models.llama import LlamaConfig, build_llama
+from shoestring.models.build import build_model
+from shoestring.models.config import ModelConfig
 from shoestring.settings.presets import PRESETS
 from shoestring.store.store import Store
 
 CONTENDERS = ("transformers, float32", "transformers, BitNet layers", "Shoestring, dense", "Shoestring, ternary")
 
 
-def shoestring_step(config: LlamaConfig, batch: int) -> Callable[[torch.Tensor], float]:
-    job, floor = Job(build_llama(config, "int"), "adamw", batch, config.seq), machine.floor_bytes(config.shape.width)
+def shoestring_step(config: ModelConfig, batch: int) -> Callable[[torch.Tensor], float]:
+    job, floor = (
+        Job(build_model(config, "int"), "adamw", batch, config.context),
+        machine.floor_bytes(config.shape.width),
+    )
     candidate = fastest_within(job, machine.default_budget() - floor, None)
     assert candidate is not None
     engine, counts = Engine(job, Store(), candidate.plan(floor)), iter(range(1, 10**6))
     engine.initialise(seed=0)
     return lambda ids: (
-        engine.step(batch_of(list(ids.numpy()), config.seq), count=next(counts), lr=3e-4, decay=0.01, clip=1.0).loss
+        engine.step(Batch(map(Sample.of, ids.numpy())), count=next(counts), lr=3e-4, decay=0.01, clip=1.0).loss
     )
 
 
 def serve(name: str, options: argparse.Namespace, connection: Connection) -> None:
     shape = PRESETS[options.model].shape
-    config = LlamaConfig(shape, options.seq, ternary=name.endswith(("ternary", "BitNet layers")))
+    config = ModelConfig(shape, options.seq, ternary=name.endswith(("ternary", "BitNet layers")))
     if name.startswith("transformers"):
         from peer import transformers_step
 

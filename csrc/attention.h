@@ -1,6 +1,6 @@
 // Causal attention with rotary positions, straight from and to the joined Q, K, V rows.
 //
-// A thread takes one head of one sequence, and 48 queries at a time against all the keys that they may
+// A thread takes one head of one sample, and 48 queries at a time against all the keys that they may
 // see. Whole rows of scores are at hand, so the backward pass needs nothing saved but its input.
 #pragma once
 
@@ -44,10 +44,9 @@ inline void float_product(const float* a, Size row_step, Size depth_step, const 
     }
 }
 
-// One head of one sequence, copied to a thread's scratch with rows padded to whole vectors.
+// One head of one sample, copied to a thread's scratch with rows padded to whole vectors.
 struct Head {
     Size length, size, wide, pitch;  // tokens; values a token; both padded
-    const int64_t* positions;
     const float* rotation;  // [position][cosines, then sines]
     float *q, *k, *v, *k_transposed, *scores, *block;  // what the forward pass needs
     float *dy, *dk, *dv, *v_transposed, *dscores;
@@ -57,21 +56,20 @@ struct Head {
         return round_up(size, LANES) * (8 * pitch_of(length) + QUERIES) + 2 * QUERIES * pitch_of(length);
     }
 
-    Head(Size length, Size size, const int64_t* positions, const float* rotation, float* scratch)
-        : length(length), size(size), wide(round_up(size, LANES)), pitch(pitch_of(length)), positions(positions), rotation(rotation) {
-        scratch += thread_index() * floats(length, size);
+    Head(Size length, Size longest, Size size, const float* rotation, float* scratch)
+        : length(length), size(size), wide(round_up(size, LANES)), pitch(pitch_of(length)), rotation(rotation) {
+        scratch += thread_index() * floats(longest, size);
         float** matrices[] = {&q, &k, &v, &k_transposed, &dy, &dk, &dv, &v_transposed};
         for (float** matrix : matrices) *matrix = scratch, scratch += wide * pitch;
         scores = scratch, dscores = scores + QUERIES * pitch, block = dscores + QUERIES * pitch;
     }
 
     float scale() const { return 1.0f / sqrtf(float(size)); }
-    Size first_key(Size query) const { return query - positions[query]; }
 
     // Turns token t's values by its angles (direction 1) or back (-1), and scales them.
     void rotate(const float* from, float* to, Size t, float direction, float factor) const {
         const Size half = size / 2;
-        const float* angles = rotation + positions[t] * size;
+        const float* angles = rotation + t * size;
         each_vector(half, [&](Size i, Size left) {
             const Floats a = load(from + i, left), b = load(from + half + i, left);
             const Floats cosine = mul(load(angles + i, left), splat(factor)), sine = mul(load(angles + half + i, left), splat(direction * factor));
@@ -102,18 +100,14 @@ struct Head {
         transpose(k, k_transposed);
     }
 
-    // Fills scores[query - start][from..stop) with the softmax, which is zero for hidden keys, and returns `from`.
-    Size weigh(Size start, Size stop) {
-        const Size from = first_key(start) / LANES * LANES;
-        float_product(q + start * wide, wide, 1, k_transposed + from, pitch, stop - start, round_up(stop, LANES) - from, size, false, scores + from, pitch);
+    // Fills scores[query - start][0..stop) with the softmax, which is zero for later keys.
+    void weigh(Size start, Size stop) {
+        float_product(q + start * wide, wide, 1, k_transposed, pitch, stop - start, round_up(stop, LANES), size, false, scores, pitch);
         for (Size t = start; t < stop; t++) {
             float *row = scores + (t - start) * pitch, top;
-            const Size lowest = first_key(t), seen = t + 1 - lowest;
-            scale_row(row + lowest, seen, 1.0f / exponentiate(row + lowest, seen, top));
-            memset(row + from, 0, (lowest - from) * sizeof(float));
+            scale_row(row, t + 1, 1.0f / exponentiate(row, t + 1, top));
             memset(row + t + 1, 0, (stop - t - 1) * sizeof(float));
         }
-        return from;
     }
 };
 
@@ -121,39 +115,39 @@ struct Head {
 
 EXPORT Size KERNEL(attention_scratch)(Size length, Size size) { return Head::floats(length, size); }
 
-// qkv[batch][length][heads + 2 kv_heads][size] gives y[batch][length][heads][size].
-// A token sees those before it, back to the one whose position is 0.
-EXPORT void KERNEL(attention)(Size threads, const float* qkv, const int64_t* positions, const float* rotation, Size batch, Size length,
+// qkv[tokens][heads + 2 kv_heads][size] gives y[tokens][heads][size].
+// Sample i is the tokens from starts[i] to starts[i + 1], and a token sees only those before it in its sample.
+EXPORT void KERNEL(attention)(Size threads, const float* qkv, const int64_t* starts, const float* rotation, Size samples, Size longest,
                               Size heads, Size kv_heads, Size size, float* y, float* scratch) {
     const Size stride = (heads + 2 * kv_heads) * size;
 #pragma omp parallel for num_threads(int(threads)) schedule(dynamic)
-    for (Size job = 0; job < batch * heads; job++) {
+    for (Size job = 0; job < samples * heads; job++) {
         FlushToZero flush;
-        const Size first = job / heads * length, h = job % heads, shared = h / (heads / kv_heads);
+        const Size first = starts[job / heads], length = starts[job / heads + 1] - first, h = job % heads, shared = h / (heads / kv_heads);
         const float* rows = qkv + first * stride;
-        Head head(length, size, positions + first, rotation, scratch);
+        Head head(length, longest, size, rotation, scratch);
         head.read(rows + h * size, rows + (heads + shared) * size, rows + (heads + kv_heads + shared) * size, stride);
         for (Size start = 0; start < length; start += QUERIES) {
             const Size stop = least(length, start + QUERIES), wide = head.wide;
             for (Size t = start; t < stop; t++) prefetch(y + ((first + t) * heads + h) * size, size);
-            const Size from = head.weigh(start, stop);
-            float_product(head.scores + from, head.pitch, 1, head.v + from * wide, wide, stop - start, wide, stop - from, false, head.block, wide);
+            head.weigh(start, stop);
+            float_product(head.scores, head.pitch, 1, head.v, wide, stop - start, wide, stop, false, head.block, wide);
             for (Size t = start; t < stop; t++) head.copy(head.block + (t - start) * wide, y + ((first + t) * heads + h) * size);
         }
     }
 }
 
-// dqkv[batch][length][3][heads][size]: heads that share a key and a value each report their own part.
-EXPORT void KERNEL(attention_backward)(Size threads, const float* qkv, const int64_t* positions, const float* rotation, const float* dy,
-                                       Size batch, Size length, Size heads, Size kv_heads, Size size, float* dqkv, float* scratch) {
+// dqkv[tokens][3][heads][size]: heads that share a key and a value each report their own part.
+EXPORT void KERNEL(attention_backward)(Size threads, const float* qkv, const int64_t* starts, const float* rotation, const float* dy,
+                                       Size samples, Size longest, Size heads, Size kv_heads, Size size, float* dqkv, float* scratch) {
     const Size stride = (heads + 2 * kv_heads) * size, third = heads * size;
 #pragma omp parallel for num_threads(int(threads)) schedule(dynamic)
-    for (Size job = 0; job < batch * heads; job++) {
+    for (Size job = 0; job < samples * heads; job++) {
         FlushToZero flush;
-        const Size first = job / heads * length, h = job % heads, shared = h / (heads / kv_heads);
+        const Size first = starts[job / heads], length = starts[job / heads + 1] - first, h = job % heads, shared = h / (heads / kv_heads);
         const float* rows = qkv + first * stride;
         float* out = dqkv + first * 3 * third + h * size;
-        Head head(length, size, positions + first, rotation, scratch);
+        Head head(length, longest, size, rotation, scratch);
         const Size wide = head.wide, pitch = head.pitch;
         head.read(rows + h * size, rows + (heads + shared) * size, rows + (heads + kv_heads + shared) * size, stride);
         head.transpose(head.v, head.v_transposed);
@@ -163,17 +157,18 @@ EXPORT void KERNEL(attention_backward)(Size threads, const float* qkv, const int
             const Size stop = least(length, start + QUERIES), count = stop - start;
             for (Size t = start; t < stop; t++)
                 for (Size part = 0; part < 3; part++) prefetch(out + (t * 3 + part) * third, size);
-            const Size from = head.weigh(start, stop), keys = stop - from;
-            float *weights = head.scores + from, *dscores = head.dscores + from;
-            float_product(head.dy + start * wide, wide, 1, head.v_transposed + from, pitch, count, round_up(keys, LANES), size, false, dscores, pitch);
+            head.weigh(start, stop);
+            const Size keys = stop;
+            float *weights = head.scores, *dscores = head.dscores;
+            float_product(head.dy + start * wide, wide, 1, head.v_transposed, pitch, count, round_up(keys, LANES), size, false, dscores, pitch);
             for (Size r = 0; r < count; r++) {
                 float *p = weights + r * pitch, *d = dscores + r * pitch;
                 const Floats mean = splat(dot(p, d, keys));
                 each_vector(keys, [&](Size i, Size left) { store(d + i, mul(load(p + i, left), sub(load(d + i, left), mean)), left); });
             }
-            float_product(weights, 1, pitch, head.dy + start * wide, wide, keys, wide, count, true, head.dv + from * wide, wide);
-            float_product(dscores, 1, pitch, head.q + start * wide, wide, keys, wide, count, true, head.dk + from * wide, wide);
-            float_product(dscores, pitch, 1, head.k + from * wide, wide, count, wide, keys, false, head.block, wide);
+            float_product(weights, 1, pitch, head.dy + start * wide, wide, keys, wide, count, true, head.dv, wide);
+            float_product(dscores, 1, pitch, head.q + start * wide, wide, keys, wide, count, true, head.dk, wide);
+            float_product(dscores, pitch, 1, head.k, wide, count, wide, keys, false, head.block, wide);
             for (Size t = start; t < stop; t++) head.rotate(head.block + (t - start) * wide, out + t * 3 * third, t, -1, head.scale());
         }
         for (Size t = 0; t < length; t++) {

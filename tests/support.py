@@ -14,15 +14,18 @@ import torch
 from safetensors.torch import load_file
 
 from shoestring import cli
-from shoestring.data.batches import batch_of
+from shoestring.data.batches import Batch, Sample
+from shoestring.data.readers import Reading
 from shoestring.data.sources import find_sources
 from shoestring.data.survey import Survey
 from shoestring.engine import planner
 from shoestring.engine.ledger import Choice, Ledger
 from shoestring.engine.plan import Job
 from shoestring.engine.step import Engine
-from shoestring.models.llama import LlamaConfig, build_llama
+from shoestring.models.build import build_model
+from shoestring.models.config import ModelConfig
 from shoestring.settings.presets import Shape
+from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
 from shoestring.training import draft
 
@@ -56,8 +59,9 @@ def prose(characters, seed=0):
     return " ".join(sentences)[:characters]
 
 
-def survey(*paths, hold_out=True):
-    return Survey(find_sources([str(path) for path in paths]), hold_out=hold_out, progress=lambda *_: None)
+def survey(*paths, hold_out=True, **settings):
+    reading = Reading.of(Settings.parse(settings))
+    return Survey(find_sources([str(path) for path in paths]), reading, hold_out=hold_out, progress=lambda *_: None)
 
 
 def metrics(run):
@@ -116,8 +120,8 @@ def run_and_die(arguments, on_disk, die_at):
 
 
 def small_job(*, ternary=False, precision="fp32", optimizer="adamw", tied=True, batch=3, seq=20):
-    config = LlamaConfig(Shape(width=48, layers=2, heads=4, kv_heads=2, ff=136, vocab=300, tied=tied), seq, ternary)
-    return config, Job(build_llama(config, precision), optimizer, batch, seq)
+    config = ModelConfig(Shape(width=48, layers=2, heads=4, kv_heads=2, ff=136, vocab=300, tied=tied), seq, ternary)
+    return config, Job(build_model(config, precision), optimizer, batch, seq)
 
 
 def started_engine(job, folder=None, *, micro_batch=2, choice=None, resident=None):
@@ -130,9 +134,7 @@ def started_engine(job, folder=None, *, micro_batch=2, choice=None, resident=Non
 
 def random_batch(job, seed, lengths=None):
     ids = np.random.default_rng(seed).integers(300, size=(job.batch, job.seq + 1))
-    return batch_of(
-        [row[: length + 1] for row, length in zip(ids, lengths or [job.seq] * job.batch, strict=True)], job.seq
-    )
+    return Batch(Sample.of(row[: n + 1]) for row, n in zip(ids, lengths or [job.seq] * job.batch, strict=True))
 
 
 def stored(store, specs):

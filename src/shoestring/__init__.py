@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from shoestring.errors import DiskError, InputError, Interrupted, ShoestringError
 
 if TYPE_CHECKING:
+    from shoestring.export.entry import Exported, export_model
     from shoestring.inference.evaluate import Evaluation
     from shoestring.inference.model import LanguageModel, load
     from shoestring.training.entry import TrainResult, resume, train
@@ -16,11 +17,13 @@ if TYPE_CHECKING:
 __all__ = [
     "DiskError",
     "Evaluation",
+    "Exported",
     "InputError",
     "Interrupted",
     "LanguageModel",
     "ShoestringError",
     "TrainResult",
+    "export_model",
     "load",
     "resume",
     "train",
@@ -28,6 +31,8 @@ __all__ = [
 
 # These need torch, which takes seconds to import.
 _HOMES = {
+    "Exported": "export.entry",
+    "export_model": "export.entry",
     "Evaluation": "inference.evaluate",
     "LanguageModel": "inference.model",
     "load": "inference.model",

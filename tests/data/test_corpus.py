@@ -9,8 +9,9 @@ from support import prose, snapshot, survey
 
 from shoestring import InputError
 from shoestring.data import corpus, readers, token_files
-from shoestring.data.batches import IGNORED, Sampler, evaluation_batches, permuted
-from shoestring.data.token_files import TokenFile
+from shoestring.data.batches import evaluation_batches, permuted, sample_at
+from shoestring.data.survey import Part
+from shoestring.data.token_files import TextCodec
 from shoestring.data.tokenizer import bytes_tokenizer
 
 BYTES = bytes_tokenizer()
@@ -31,21 +32,26 @@ def letters(tmp_path, monkeypatch):
 
 def open_corpus(data, cache, progress=lambda *_: None):
     texts = corpus.Texts(survey(data), None)
-    return corpus.Corpus(cache, texts.fingerprint, BYTES, lambda: texts, progress)
+    return corpus.Corpus(cache, texts.fingerprint, Part(), TextCodec(BYTES, 100), lambda: texts, progress)
+
+
+def samples(shards, positions, seed=0):
+    """Their ids and their targets, each as [samples, tokens]."""
+    return np.array([sample_at(shards, position, seed) for position in positions]).swapaxes(0, 1)
 
 
 def ids_of(files):
-    return np.concatenate([file.read(0, file.count) for file in files]).tolist()
+    return np.concatenate([file.read(0, file.tokens) for file in files]).tolist()
 
 
 def test_only_what_is_needed_is_tokenized_and_it_samples_every_file(letters, tmp_path):
     part, whole = open_corpus(letters, tmp_path / "a"), open_corpus(letters, tmp_path / "b")
     assert len(list(part.folder.glob("train-*"))) == 1
     assert set(b"abcd") <= set(ids_of(part.shards))
-    part.prepare(500, seq=100)
-    whole.prepare(math.inf, seq=100)
+    part.prepare(500)
+    whole.prepare(math.inf)
     assert (len(part.shards), len(whole.shards)) == (3, 8)
-    first, second = (Sampler(found.shards, 100, seed=0).batch(0, 500).ids_BS for found in (part, whole))
+    first, second = (samples(found.shards, range(500))[0] for found in (part, whole))
     assert np.array_equal(first, second)
     counts = Counter(ids_of([*whole.shards, whole.validation]))
     assert [counts[letter] for letter in b"abcd "] == [32_000] * 5
@@ -65,13 +71,14 @@ def test_tokenizing_goes_on_where_it_was_cut_off(letters, tmp_path, monkeypatch)
     monkeypatch.setattr(BYTES, "encode_pieces", lambda pieces: encoded.extend(pieces) or encode(pieces))
     found = open_corpus(letters, tmp_path / "b")
     assert ids_of([*found.shards, found.validation]) == ids_of([*expected.shards, expected.validation])
-    assert 0 < sum(len(piece.text) for piece in encoded) < 0.6 * (found.shards[0].count + found.validation.count)
+    assert 0 < sum(len(piece.text) for piece in encoded) < 0.6 * (found.shards[0].tokens + found.validation.tokens)
 
 
 def test_the_cache_is_reused_and_repaired(letters, tmp_path):
     first = open_corpus(letters, tmp_path / "cache")
     before = snapshot(first.folder)
-    corpus.Corpus(tmp_path / "cache", first.fingerprint, BYTES, lambda: pytest.fail("read again"), lambda *_: None)
+    fingerprint, codec = survey(letters).fingerprint, TextCodec(BYTES, 100)
+    corpus.Corpus(tmp_path / "cache", fingerprint, Part(), codec, lambda: pytest.fail("read again"), lambda *_: None)
     first.shards[0].path.write_bytes(before[first.shards[0].path][::-1])
     assert snapshot(open_corpus(letters, tmp_path / "cache").folder) == before
 
@@ -83,27 +90,23 @@ def test_the_order_is_a_permutation(size, key):
 
 def counting_file(path, start, stop):
     np.arange(start, stop, dtype="<u2").tofile(path)
-    return TokenFile(path, BYTES)
+    return TextCodec(BYTES, 10).open(path)
 
 
 def test_each_epoch_predicts_every_token_once_in_a_new_order(tmp_path):
     shards = [counting_file(tmp_path / "a", 0, 400), counting_file(tmp_path / "b", 400, 1000)]
-    epochs = [Sampler(shards, 10, seed).batch(position, 100) for seed, position in ((0, 0), (0, 100), (1, 0))]
-    for batch in epochs:
-        assert sorted(batch.targets_BS.flatten()) == list(range(1000))
-        assert np.array_equal(batch.ids_BS[:, 1:], batch.targets_BS[:, :-1])
-    assert len({batch.ids_BS.tobytes() for batch in epochs}) == 3
-    across = Sampler(shards, 10, 0).batch(98, 4).ids_BS
-    assert np.array_equal(across, np.concatenate([epochs[0].ids_BS[98:], epochs[1].ids_BS[:2]]))
+    epochs = [samples(shards, range(start, start + 100), seed) for seed, start in ((0, 0), (0, 100), (1, 0))]
+    for ids, targets in epochs:
+        assert sorted(targets.flatten()) == list(range(1000))
+        assert np.array_equal(ids[:, 1:], targets[:, :-1])
+    assert len({ids.tobytes() for ids, _ in epochs}) == 3
 
 
 def test_evaluation_covers_every_token_or_spreads_its_limit(tmp_path):
     file = counting_file(tmp_path / "a", 0, 1003)
 
     def targets(limit):
-        return [
-            t for batch in evaluation_batches(file, 10, 7, limit) for t in batch.targets_BS.flatten() if t != IGNORED
-        ]
+        return [target for batch in evaluation_batches([file], 7, limit) for target in batch.targets]
 
     assert targets(None) == list(range(1003))
     assert [target // 250 for target in targets(40)] == sorted(10 * [0, 1, 2, 3])

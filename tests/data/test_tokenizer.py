@@ -8,8 +8,9 @@ from support import prose
 
 from shoestring import InputError
 from shoestring.data.readers import pieces
+from shoestring.data.saved_tokenizers import given_tokenizer
 from shoestring.data.survey import Piece
-from shoestring.data.tokenizer import bytes_tokenizer, given_tokenizer, train_bpe
+from shoestring.data.tokenizer import bytes_tokenizer, train_bpe
 
 THAI = "ที่นี่ "
 

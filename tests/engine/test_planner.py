@@ -10,7 +10,8 @@ from shoestring.engine.plan import Job
 from shoestring.engine.planner import fastest_within, least_room
 from shoestring.engine.step import Engine
 from shoestring.kernels.buffers import POOL
-from shoestring.models.llama import LlamaConfig, build_llama
+from shoestring.models.build import build_model
+from shoestring.models.config import ModelConfig
 from shoestring.settings.presets import PRESETS, Shape
 from shoestring.store.store import Store
 
@@ -18,7 +19,7 @@ MB = 10**6
 
 
 def job_for(shape, batch, seq, optimizer="adamw", ternary=False, precision="int"):
-    return Job(build_llama(LlamaConfig(shape, seq, ternary), precision), optimizer, batch, seq)
+    return Job(build_model(ModelConfig(shape, seq, ternary), precision), optimizer, batch, seq)
 
 
 @pytest.mark.parametrize("name", ["30m", "1b"])

@@ -50,8 +50,8 @@ def test_steps_equal_transformers_with_autograd_and_adamw(kernel, small_tiles, t
     optimizer = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95))
     for count in (1, 2, 3):
         batch = random_batch(job, count, lengths=[20, 2, 13])  # unequal, so that a mean of means would differ
-        logits = model(torch.from_numpy(batch.ids_BS)).logits
-        loss = torch.nn.functional.cross_entropy(logits.mT, torch.from_numpy(batch.targets_BS), ignore_index=-1)
+        logits = torch.cat([model(torch.from_numpy(sample.ids_S)[None]).logits[0] for sample in batch])
+        loss = torch.nn.functional.cross_entropy(logits, torch.from_numpy(batch.targets))
         optimizer.zero_grad()
         loss.backward()
         gradients = gradients_of(engine, batch)[1]

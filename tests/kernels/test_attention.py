@@ -4,6 +4,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from shoestring.kernels.attention import Heads, attention, attention_backward, rotation_table
+from shoestring.models.rope import Rope
 
 
 def plain_attention(qkv, positions, heads):
@@ -30,16 +31,18 @@ def test_attention_and_its_gradient_stay_inside_each_document(kernel, documents,
     positions = torch.stack([torch.cat([torch.arange(n) for n in order]) for order in (documents, documents[::-1])])
     qkv = torch.randn(positions.numel(), (heads.queries + 2 * heads.kv) * size, generator=chance)
     dy = torch.randn(len(qkv), heads.queries * size, generator=chance)
-    leaf, rotation = qkv.double().requires_grad_(), rotation_table(max(documents), size, 1e4)
+    leaf, rotation = qkv.double().requires_grad_(), rotation_table(max(documents), Rope().frequencies(size))
     expected = plain_attention(leaf, positions, heads)
     gradient = torch.autograd.grad(expected, leaf, dy.double())[0]
-    torch.testing.assert_close(attention(qkv, positions, rotation, heads), expected.float(), rtol=0, atol=5e-5)
     torch.testing.assert_close(
-        attention_backward(qkv, positions, rotation, heads, dy), gradient.float(), rtol=0, atol=1e-4
+        attention(qkv, positions.flatten(), rotation, heads), expected.float(), rtol=0, atol=5e-5
+    )
+    torch.testing.assert_close(
+        attention_backward(qkv, positions.flatten(), rotation, heads, dy), gradient.float(), rtol=0, atol=1e-4
     )
 
 
 @pytest.mark.parametrize("positions", [[1, 2, 3], [0, 2, 0], [0, 1, 2]])
 def test_positions_that_would_reach_outside_memory_are_refused(positions):
     with pytest.raises(ValueError, match="positions"):
-        attention(torch.zeros(3, 12), torch.tensor([positions]), rotation_table(2, 4, 1e4), Heads(1, 1, 4))
+        attention(torch.zeros(3, 12), torch.tensor(positions), rotation_table(2, torch.ones(2)), Heads(1, 1, 4))

@@ -14,7 +14,7 @@ from support import assert_same_bits, tensors_in
 from shoestring.runs.checkpoints import Checkpoints, Progress
 from shoestring.store.checkpoint import save
 from shoestring.store.store import Store
-from shoestring.store.tensor_files import Spec
+from shoestring.store.tensor_files import Spec, read_header
 
 NAMES = ["aligned", "ragged", "vector"]
 actions = st.tuples(st.sampled_from(["add", "expect", "delete", "move"]), st.sets(st.sampled_from(NAMES)))
@@ -76,7 +76,8 @@ def test_files_from_the_safetensors_library_are_read_and_left_in_place(tmp_path)
     tensors = {name: torch.randn(spec.shape) for name, spec in specs().items()}
     save_file(tensors, tmp_path / "theirs.safetensors")
     store = Store()
-    store.adopt(tmp_path / "theirs.safetensors")
+    for stored in read_header(tmp_path / "theirs.safetensors"):
+        store.adopt(stored.spec, stored.read)
     store.place({"ragged"}, 0)
     assert_same_bits({name: store.take(name) for name in NAMES}, tensors)
     assert_same_bits(tensors_in(tmp_path), tensors)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from shoestring.cli import evaluate, generate, plan, status, train
+from shoestring.cli import chat, data, evaluate, export, generate, plan, status, train
 from shoestring.cli.console import say, showing_log
 from shoestring.errors import Interrupted, ShoestringError
 
@@ -15,7 +15,7 @@ from shoestring.errors import Interrupted, ShoestringError
 def _app() -> App:
     app = App(
         name="shoestring",
-        help="Train language models on the machine you already have.",
+        help="Train and fine-tune language models on the machine you already have.",
         help_format="plaintext",
         default_parameter=Parameter(negative=(), show_default=False),
         result_action="return_value",
@@ -25,9 +25,12 @@ def _app() -> App:
         "train": train.train,
         "resume": train.resume,
         "plan": plan.plan,
+        "data": data.data,
         "status": status.status,
         "eval": evaluate.evaluate,
         "generate": generate.generate,
+        "chat": chat.chat,
+        "export": export.export,
     }
     for order, (name, command) in enumerate(commands.items()):
         app.command(command, name=name, sort_key=order)

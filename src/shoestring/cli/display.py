@@ -14,6 +14,7 @@ from rich.text import Text
 from shoestring.cli.console import say, terminal_may_be_gone
 from shoestring.cli.plan import short_form
 from shoestring.runs.metrics import Row
+from shoestring.runs.status import step_tokens
 from shoestring.settings.units import format_duration, format_size
 from shoestring.training.observer import Observer
 
@@ -29,7 +30,7 @@ class Display(Observer):
             Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) if on_terminal else None
         )
         self._task, self._shown_at = "", -math.inf
-        self._recent_s: deque[float] = deque(maxlen=20)
+        self._recent: deque[Row] = deque(maxlen=20)
 
     def __enter__(self) -> Self:
         if self._live:
@@ -72,11 +73,11 @@ class Display(Observer):
         if "val_loss" in row:
             say(f"step {step}  validation loss {row['val_loss']:.4f}  {row['val_bpb']:.3f} bits per byte")
             return
-        self._recent_s.append(row["step_s"])
+        self._recent.append(row)
         steps = forecast.schedule.steps
         if self._is_time(now=step in (forecast.first_step + 1, steps)):
-            step_s = sum(self._recent_s) / len(self._recent_s)
-            speed = forecast.recipe.batch * forecast.recipe.seq / step_s
+            step_s = sum(recent["step_s"] for recent in self._recent) / len(self._recent)
+            speed = step_tokens(self._recent, forecast.step_tokens) / step_s
             memory = f"{format_size(row['peak_bytes'])} of {format_size(forecast.budget_bytes)}"
             left = format_duration((steps - step) * step_s)
             self._show(

@@ -2,33 +2,35 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from shoestring.cli.console import print_table
 from shoestring.cli.display import Display
-from shoestring.cli.flags import CheckpointChoice, Json, ModelPath, takes_settings
+from shoestring.cli.flags import CheckpointChoice, Files, Json, ModelPath, Window, takes_settings
 from shoestring.settings.schema import Settings
 
 
-@takes_settings(["memory", "threads"])
+@takes_settings(["columns", "system", "skip_bad", "memory", "threads"])
 def evaluate(
     model: ModelPath,
     /,
-    *data: Annotated[str, Parameter(help="Text files, JSONL files and folders.")],
+    *data: Files,
     checkpoint: CheckpointChoice = None,
     eval_tokens: Annotated[str | None, Parameter(help="Score about this many tokens. Default: all.")] = None,
+    seq: Window = None,
     as_json: Json = False,
     **settings: object,
 ) -> None:
-    """Measure a model's loss, perplexity and bits per byte on some text."""
-    given = Settings.parse(settings)
+    """Measure a model's loss, perplexity and bits per byte on text, or on the answers in conversations."""
+    given = Settings.parse(settings | {"seq": seq})
     from shoestring.inference.model import LanguageModel
 
-    with Display() as display, LanguageModel(Path(model), checkpoint, given, display.progress) as loaded:
-        result = loaded.evaluate(*data, eval_tokens=eval_tokens)
+    with Display() as display, LanguageModel(model, checkpoint, given, display.progress) as loaded:
+        result = loaded.evaluate(
+            *data, eval_tokens=eval_tokens, columns=given.columns, system=given.system, skip_bad=given.skip_bad
+        )
     if as_json:
         print(json.dumps(asdict(result)))
         return

@@ -15,15 +15,20 @@ if TYPE_CHECKING:
 
 def _summary(forecast: "Forecast") -> dict[str, str]:
     recipe, schedule, plan = forecast.recipe, forecast.schedule, forecast.plan
-    tokens = format_count(schedule.steps * recipe.batch * recipe.seq)
+    tokens = format_count(schedule.steps * forecast.step_tokens)
+    adapters = (
+        f", {format_count(forecast.trained)} of them trained (LoRA rank {recipe.lora.rank})" if recipe.lora else ""
+    )
+    length = f"{'about ' * (forecast.step_tokens < recipe.batch * recipe.seq)}{forecast.step_tokens / recipe.batch:.0f}"
     place = f"{format_size(plan.scratch_bytes)} on disk" if plan.on_disk else "all in RAM"
     replay = f", {plan.replayed} of {len(plan.held)} stages recomputed" if plan.replayed else ""
     end = datetime.now() + timedelta(seconds=min(forecast.seconds, 1e11))
     until = f", until {end:%Y-%m-%d %H:%M}" if forecast.seconds > 600 else ""
     return {
-        "Model": f"{recipe.model}{', ternary' * recipe.ternary}, {format_count(recipe.shape.params)} parameters; "
+        "Model": f"{recipe.model}{', ternary' * recipe.ternary}, "
+        f"{format_count(forecast.parameters)} parameters{adapters}; "
         f"{forecast.kernel} kernels, precision {forecast.precision}",
-        "Recipe": f"{schedule.steps:,} steps of {recipe.batch} x {recipe.seq} ({tokens} tokens); "
+        "Recipe": f"{schedule.steps:,} steps of {recipe.batch} x {length} ({tokens} tokens); "
         f"{recipe.optimizer}, lr {schedule.lr:g}",
         "Memory": f"{format_size(forecast.peak_bytes)} of {format_size(forecast.budget_bytes)}; "
         f"micro-batch {plan.micro_batch}, {place}{replay}",
@@ -57,7 +62,7 @@ def plan(*data: Data, config: Config = None, as_json: Json = False, **settings: 
             "tokens_per_s",
             "seconds",
         )
-        shown = {"params": forecast.recipe.shape.params, **{name: getattr(forecast, name) for name in names}}
+        shown = {"params": forecast.parameters, **{name: getattr(forecast, name) for name in names}}
         shown |= {
             "steps": forecast.schedule.steps,
             "micro_batch": forecast.plan.micro_batch,

@@ -5,6 +5,7 @@ import sys
 from shoestring.cli.console import say
 from shoestring.cli.display import Display
 from shoestring.cli.flags import Config, Data, RunPath, takes_settings
+from shoestring.runs.folder import RunFolder
 from shoestring.settings.schema import EXECUTION, LENGTHS, Settings, gather
 
 
@@ -19,14 +20,19 @@ def _run(settings: Settings) -> int:
     score = (
         "" if result.val_bpb is None else f": validation loss {result.val_loss:.4f}, {result.val_bpb:.3f} bits per byte"
     )
-    say(f'Try it: shoestring generate {result.out} --prompt "..."')
+    if result.model_step != result.step:
+        say(f"Validation was best at step {result.model_step}, so that is the model. For the last: --checkpoint last")
+    chats = RunFolder(result.out).record().get("tokenizer_config", {}).get("chat_template")
+    say(
+        f"Try it: shoestring chat {result.out}" if chats else f'Try it: shoestring generate {result.out} --prompt "..."'
+    )
     say(f"Finished at step {result.step}{score}. The model is in {result.out / 'model'}.", sys.stdout)
     return 0
 
 
 @takes_settings(Settings.model_fields)
 def train(*data: Data, config: Config = None, **settings: object) -> int:
-    """Train a model, or continue the run in --out."""
+    """Train or fine-tune a model, or continue the run in --out."""
     return _run(gather({"data": data or None} | settings, config))
 
 

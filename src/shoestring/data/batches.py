@@ -1,37 +1,79 @@
-"""Which tokens make up each batch. Shapes: B = sequences, S = their length."""
+"""Which samples make up each batch. Shapes: S = a sample's tokens, T = those of a micro-batch."""
 
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from shoestring.data.token_files import TokenFile
 from shoestring.settings.randomness import derive_seed
 
 IGNORED = -1
 
 
-class Batch(NamedTuple):
-    ids_BS: np.ndarray
-    targets_BS: np.ndarray  # IGNORED where there is nothing to learn
-    positions_BS: np.ndarray  # from 0 in each stretch of tokens that see each other
+class Sample(NamedTuple):
+    """Tokens that see each other: a window of text, or a conversation."""
+
+    ids_S: np.ndarray
+    targets_S: np.ndarray  # IGNORED where there is nothing to learn
+
+    @classmethod
+    def of(cls, window: np.ndarray) -> "Sample":
+        """A window has one token more than its inputs."""
+        return cls(window[:-1].astype(np.int64), window[1:].astype(np.int64))
+
+
+class Packed(NamedTuple):
+    """Samples end to end, with no padding."""
+
+    ids_T: np.ndarray
+    targets_T: np.ndarray
+    positions_T: np.ndarray  # from 0 in each sample
+
+
+class Batch(tuple[Sample, ...]):
+    @property
+    def tokens(self) -> int:
+        return sum(len(sample.ids_S) for sample in self)
 
     @property
-    def supervised(self) -> int:
-        return int((self.targets_BS != IGNORED).sum())
+    def targets(self) -> np.ndarray:
+        """Those that are supervised."""
+        targets = np.concatenate([sample.targets_S for sample in self])
+        supervised: np.ndarray = targets[targets != IGNORED]
+        return supervised
+
+    def packed(self, room: int) -> Iterator[Packed]:
+        """Micro-batches of at most `room` tokens, in order."""
+        groups, used = list[list[Sample]](), room
+        for sample in self:
+            if used + len(sample.ids_S) > room:
+                groups, used = [*groups, []], 0
+            groups[-1].append(sample)
+            used += len(sample.ids_S)
+        for group in groups:
+            columns = zip(*((*sample, np.arange(len(sample.ids_S), dtype=np.int64)) for sample in group), strict=True)
+            yield Packed(*map(np.concatenate, columns))
 
 
-def batch_of(windows: Sequence[np.ndarray], seq: int) -> Batch:
-    """Each window has one token more than its inputs. A short one is padded."""
-    ids_BS, targets_BS = (
-        np.zeros((len(windows), seq), np.int64),
-        np.full((len(windows), seq), IGNORED, np.int64),
-    )
-    for row, window in enumerate(windows):
-        ids_BS[row, : len(window) - 1], targets_BS[row, : len(window) - 1] = window[:-1], window[1:]
-    return Batch(ids_BS, targets_BS, np.tile(np.arange(seq, dtype=np.int64), (len(windows), 1)))
+class Samples(Protocol):
+    """A file of tokens."""
+
+    samples: int
+    tokens: int  # inputs, in all the samples
+    longest: int
+
+    def sample(self, index: int, key: int) -> Sample:
+        """`key` differs from epoch to epoch."""
+
+    def spread(self, share: float) -> Iterator[Sample]:
+        """For evaluating: about that share of the tokens, from all over the file."""
+
+
+def spread_indices(total: int, count: int) -> list[int]:
+    count = min(total, max(1, count))
+    return [index * total // count for index in range(count)]
 
 
 def permuted(index: int, size: int, key: int) -> int:
@@ -47,28 +89,18 @@ def permuted(index: int, size: int, key: int) -> int:
             return index
 
 
-class Sampler:
-    """Sequences without replacement, shard after shard. Its whole state is the position given to it."""
-
-    def __init__(self, shards: Sequence[TokenFile], seq: int, seed: int) -> None:
-        self._shards, self._seq, self._seed = shards, seq, seed
-        self._starts = [0, *itertools.accumulate(shard.count // seq for shard in shards)]
-
-    def _window(self, position: int) -> np.ndarray:
-        epoch, index = divmod(position, self._starts[-1])
-        number = bisect.bisect_right(self._starts, index) - 1
-        shard, key = self._shards[number], derive_seed(self._seed, "order", epoch, number)
-        window = permuted(index - self._starts[number], shard.count // self._seq, key)
-        return shard.read(key % shard.count + window * self._seq, self._seq + 1)  # each epoch cuts elsewhere
-
-    def batch(self, position: int, size: int) -> Batch:
-        return batch_of([self._window(position + row) for row in range(size)], self._seq)
+def sample_at(shards: Sequence[Samples], position: int, seed: int) -> Sample:
+    """Samples without replacement, shard after shard. The position is the sampler's whole state."""
+    starts = [0, *itertools.accumulate(shard.samples for shard in shards)]
+    epoch, index = divmod(position, starts[-1])
+    number = bisect.bisect_right(starts, index) - 1
+    key = derive_seed(seed, "order", epoch, number)
+    return shards[number].sample(permuted(index - starts[number], shards[number].samples, key), key)
 
 
-def evaluation_batches(tokens: TokenFile, seq: int, size: int, limit: int | None) -> Iterator[Batch]:
-    """Predict every token once, or about `limit` of them in windows spread evenly over the file."""
-    total = -(-tokens.count // seq)
-    count = total if limit is None else min(total, max(1, limit // seq))
-    for first in range(0, count, size):
-        starts = [i * total // count * seq for i in range(first, min(count, first + size))]
-        yield batch_of([tokens.read(start - 1, min(seq, tokens.count - start) + 1) for start in starts], seq)
+def evaluation_batches(files: Sequence[Samples], size: int, limit: int | None) -> Iterator[Batch]:
+    """Predict every token once, or about `limit` of them."""
+    share = 1.0 if limit is None else limit / max(1, sum(file.tokens for file in files))
+    samples = itertools.chain.from_iterable(file.spread(share) for file in files)
+    while batch := Batch(itertools.islice(samples, size)):
+        yield batch

@@ -6,16 +6,17 @@ shard holds depends on the data and the tokenizer alone, never on how many have 
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
 from shoestring.data import OnProgress
+from shoestring.data.batches import Samples
 from shoestring.data.sources import CACHE_TAG
-from shoestring.data.survey import Piece, Survey
-from shoestring.data.token_files import TokenFile, write_token_files
+from shoestring.data.survey import Part, Piece, Survey
+from shoestring.data.token_files import Codec, write_token_files
 from shoestring.data.tokenizer import Tokenizer, read_tokenizer, train_bpe
 from shoestring.errors import InputError
 from shoestring.runs import formats
@@ -36,6 +37,13 @@ class Texts:
     @property
     def fingerprint(self) -> str:
         return self.train.fingerprint + ("" if self.val is None else "-" + self.val.fingerprint)
+
+    def parts(self, sources: Sequence[int | None]) -> list[Part]:
+        """The text and the conversations of each of these sources, as far as there are any."""
+        parts = (Part(is_chat, source) for source in sources for is_chat in (False, True))
+        return [
+            p for p in parts if self.train.size(p) or (self.val and not p.source and self.val.size(Part(p.is_chat)))
+        ]
 
 
 def _entry(cache: Path, kind: str, *labels: object) -> Path:
@@ -60,19 +68,15 @@ def cached_bpe(cache: Path, texts: Texts, vocab: int, progress: OnProgress) -> T
 
 
 class Corpus:
+    """One part of the data."""
+
     def __init__(
-        self,
-        cache: Path,
-        fingerprint: str,
-        tokenizer: Tokenizer,
-        texts: Callable[[], Texts],
-        progress: OnProgress,
+        self, cache: Path, fingerprint: str, part: Part, codec: Codec, texts: Callable[[], Texts], progress: OnProgress
     ) -> None:
         """`texts` is called only if something is missing from the cache."""
-        self.folder = _entry(cache, "tokens", fingerprint, tokenizer.fingerprint)
-        self.fingerprint, self.tokenizer = fingerprint, tokenizer
-        self._texts, self._progress = texts, progress
-        self.shards: list[TokenFile] = []
+        self.folder = _entry(cache, "tokens", fingerprint, *codec.labels, *([] if part == Part() else part))
+        self.part, self._codec, self._texts, self._progress = part, codec, texts, progress
+        self.shards: list[Samples] = []
         self.validation = self._files([_VALIDATION, self._name(0)])[0]
         self._extend(1)
 
@@ -82,34 +86,35 @@ class Corpus:
 
     @property
     def is_complete(self) -> bool:
-        return len(self.shards) == self._shard_count
+        return len(self.shards) == self.shard_count
 
-    def windows(self, seq: int) -> int:
-        """Sequences in an epoch: exact once the corpus is complete, and an estimate until then."""
-        return sum(shard.count // seq for shard in self.shards) * self._shard_count // len(self.shards)
+    @property
+    def samples(self) -> int:
+        """In an epoch: exact once the corpus is complete, and an estimate until then."""
+        return sum(shard.samples for shard in self.shards) * self.shard_count // len(self.shards)
 
-    def prepare(self, windows: float, seq: int) -> None:
-        """Tokenize enough for that many sequences, or all that there is."""
-        while not self.is_complete and (have := sum(shard.count // seq for shard in self.shards)) < windows:
-            estimate = min(self._shard_count, len(self.shards) * windows / max(have, 1))
+    def prepare(self, samples: float) -> None:
+        """Tokenize enough for that many samples, or all that there is."""
+        while not self.is_complete and (have := sum(shard.samples for shard in self.shards)) < samples:
+            estimate = min(self.shard_count, len(self.shards) * samples / max(have, 1))
             self._extend(max(len(self.shards) + 1, math.ceil(estimate)))
 
     def _extend(self, count: int) -> None:
         self.shards += self._files([self._name(shard) for shard in range(len(self.shards), count)])
 
-    def _files(self, names: list[str]) -> list[TokenFile]:
+    def _files(self, names: list[str]) -> list[Samples]:
         index_path = self.folder / "index.json"
         with FileLock(self.folder / ".lock"):
             index = read_json(index_path) or {"format": formats.TOKENS, "files": {}}
             missing = [name for name in names if not self._is_sound(name, index["files"].get(name))]
             if missing:
                 texts = self._texts()
-                index["shards"] = math.ceil(texts.train.characters / SHARD)
-                write_token_files(self.folder, missing, self._deal(texts, index["shards"], missing), self.tokenizer)
+                index["shards"] = max(1, math.ceil(texts.train.size(self.part) / SHARD))
+                write_token_files(self.folder, missing, self._deal(texts, index["shards"], missing), self._codec)
                 index["files"] |= {name: checksum(self.folder / name) for name in missing}
                 write_json(index_path, index)
-        self._shard_count: int = index["shards"]
-        return [TokenFile(self.folder / name, self.tokenizer) for name in names]
+        self.shard_count: int = index["shards"]
+        return [self._codec.open(self.folder / name) for name in names]
 
     def _is_sound(self, name: str, expected: str | None) -> bool:
         path = self.folder / name
@@ -119,10 +124,10 @@ class Corpus:
         return sound
 
     def _deal(self, texts: Texts, shards: int, wanted: list[str]) -> Iterator[tuple[str, Piece]]:
-        names, dealt, read = set(wanted), 0, 0
-        for piece in texts.train.pieces():
+        names, dealt, read, total = set(wanted), 0, 0, texts.train.size(self.part)
+        for piece in texts.train.pieces(self.part):
             read += len(piece.text)
-            self._progress("Tokenizing", read, texts.train.characters)
+            self._progress("Tokenizing", read, total)
             name = _VALIDATION
             if not piece.held_out:
                 block, dealt = dealt // BLOCK, dealt + len(piece.text)
@@ -131,5 +136,5 @@ class Corpus:
                     piece = piece._replace(ends=True)
             if name in names:
                 yield name, piece
-        if texts.val and _VALIDATION in names:
-            yield from ((_VALIDATION, piece) for piece in texts.val.pieces())
+        if texts.val and _VALIDATION in names and not self.part.source:  # once, with the first source
+            yield from ((_VALIDATION, piece) for piece in texts.val.pieces(Part(self.part.is_chat)))

@@ -3,6 +3,8 @@
 import codecs
 import re
 
+from shoestring.data.files import open_bytes
+from shoestring.data.records import NotData
 from shoestring.errors import InputError
 
 _MARKS = (
@@ -16,22 +18,12 @@ _SAMPLE = 64 * 1024
 UTF8 = "utf-8-sig"
 
 
-class NotData(InputError):
-    """A file of a kind that is refused when it is named, and skipped when it is found in a folder."""
-
-    def __init__(self, path: str, reason: str, fix: str) -> None:
-        super().__init__(f"{path} is {reason}.\n{fix}")
-        self.reason = reason
+def binary(path: str) -> NotData:
+    return NotData(path, "binary, not text", "Save it as text, JSONL, CSV, xlsx or Parquet.")
 
 
-def _binary(path: str) -> NotData:
-    return NotData(path, "binary, not text", "Save its text as a .txt or .jsonl file, uncompressed.")
-
-
-def declared_encoding(path: str) -> str:
+def declared_encoding(path: str, head: bytes) -> str:
     """What the start of the file shows; UTF-8 if it shows nothing else."""
-    with open(path, "rb") as file:
-        head = file.read(8192)
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding
@@ -39,7 +31,7 @@ def declared_encoding(path: str) -> str:
         if high.count(0) > 0.6 * len(high) and len(_CONTROL.findall(low)) < 0.05 * len(low):
             return encoding
     if b"\0" in head or head.startswith(b"%PDF-") or len(_CONTROL.findall(head)) > 2 + 0.02 * len(head):
-        raise _binary(path)
+        raise binary(path)
     return UTF8
 
 
@@ -48,7 +40,7 @@ def guess_encoding(path: str) -> str:
     from charset_normalizer import from_bytes
 
     sample, number, first_bad = bytearray(), 1, 0
-    with open(path, "rb") as file:
+    with open_bytes(path) as file:
         while (line := file.readline(_SAMPLE)) and (len(sample) < _SAMPLE or not first_bad):
             if not line.isascii():
                 if len(sample) < _SAMPLE:
@@ -70,5 +62,5 @@ def guess_encoding(path: str) -> str:
         return "cp1252"
     best = from_bytes(bytes(sample)).best()
     if best is None:
-        raise _binary(path)
+        raise binary(path)
     return best.encoding

@@ -1,35 +1,50 @@
-"""Reading one file as a stream: plain text in pieces, or JSON records."""
+"""Reading one file as a stream: plain text in pieces, or records."""
 
-import json
+import contextlib
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Literal
 
-from shoestring.data.encoding import NotData
+from shoestring.data.encoding import binary, declared_encoding
+from shoestring.data.files import PACKINGS, TextFile, is_compressed, need, open_bytes
+from shoestring.data.json_rows import json_rows
+from shoestring.data.layouts import Columns, Layout, advice, recognise
+from shoestring.data.records import BadRecord, Conversation, NotData, Record, Tally
+from shoestring.data.tables import Row, csv_rows, parquet_rows, xlsx_rows
 from shoestring.errors import InputError
+from shoestring.settings.schema import Settings
+from shoestring.settings.units import parse_columns
 
 PIECE = 16 * 1024  # characters
-LONGEST_RECORD = 8 * 2**20  # characters
-_JSON_LINES = (".jsonl", ".ndjson")
-_TABLES = (".csv", ".tsv")
+BAD = "cannot be used"
 _OPENING = re.compile(r"\s*(\[\s*)?\{")
-_BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")  # byte-order marks turn up where files were joined
+_LIBRARIES = {".parquet": "pyarrow.parquet", ".xlsx": "openpyxl"}
+Kind = Literal["text", "json", "csv", "xlsx", "parquet"]
+_BY_MAGIC: dict[bytes, Kind] = {b"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
 
 # Pieces end where a tokenizer would split anyway: best before a space between words, else at a line's start.
 _CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL))
 
 
-@dataclass(frozen=True, slots=True)
-class TextFile:
-    path: str
-    encoding: str
+@dataclass(frozen=True)
+class Reading:
+    columns: Columns = ()
+    skip_bad: bool = False
+    text_only: bool = False  # as runs of format 1 read: nothing but plain text and JSON with "text"
 
-    def chunks(self, size: int = PIECE) -> Iterator[str]:
-        """The text, with every kind of line ending read as a newline."""
-        with open(self.path, encoding=self.encoding) as file:
-            while chunk := file.read(size):
-                yield chunk
+    @classmethod
+    def of(cls, settings: Settings) -> "Reading":
+        return cls(parse_columns(settings.columns) if settings.columns else (), bool(settings.skip_bad))
+
+
+@dataclass(frozen=True, slots=True)
+class DataFile(TextFile):
+    kind: Kind = "text"
+
+    def text(self) -> Iterator[str]:
+        return self.chunks(PIECE)
 
 
 def pieces(chunks: Iterable[str]) -> Iterator[str]:
@@ -47,81 +62,121 @@ def pieces(chunks: Iterable[str]) -> Iterator[str]:
         yield rest
 
 
-def _values(file: TextFile) -> Iterator[tuple[int, object]]:
-    """Each JSON value with its line, whether they stand one a line, indented, or in an array."""
-    chunks, decoder = file.chunks(2**18), json.JSONDecoder(strict=False, parse_int=float)
-    text, at, line, counted_to, in_array = "", 0, 1, 0, False
-    while True:
-        at = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
-        line, counted_to = line + text.count("\n", counted_to, at), at
-        if text.startswith("]" if in_array else "[", at):
-            at, in_array = at + 1, not in_array
-            continue
-        try:
-            value, at = decoder.raw_decode(text, at)
-        except RecursionError:
-            raise InputError(f"{file.path}, line {line}: the record is nested too deeply.\nFlatten it.") from None
-        except json.JSONDecodeError as error:
-            too_long = len(text) - at > LONGEST_RECORD
-            if not too_long and (more := next(chunks, "")):
-                text, at, counted_to = text[at:] + more, 0, 0
-                continue
-            if at == len(text) and not in_array:
-                return
-            if too_long and (error.msg.startswith("Unterminated") or error.pos >= len(text) - 16):
-                raise InputError(
-                    f"{file.path}, line {line}: the record is longer than {LONGEST_RECORD:,} characters.\n"
-                    "Split it, or save its text as a .txt file, which may have any length."
-                ) from None
-            raise InputError(
-                f"{file.path}, line {line}: the record is not valid JSON ({error.msg.removesuffix(' at')}).\n"
-                'Repair or remove it. A record looks like {"text": "..."}.'
-            ) from None
-        yield line, value
+def _suffix(path: str) -> str:
+    name = PurePath(path.lower())
+    return (name.with_suffix("") if name.suffix in PACKINGS else name).suffix
 
 
-def _text_key(value: object) -> str | None:
-    if not isinstance(value, dict):
+def load_libraries(paths: Sequence[str]) -> None:
+    """So that they count when the process is weighed."""
+    for suffix, path in {_suffix(path): path for path in paths}.items():
+        if suffix in _LIBRARIES:
+            with contextlib.suppress(InputError):  # said when the file is read
+                need(_LIBRARIES[suffix], path)
+
+
+def _layout(row: object, reading: Reading) -> Layout | None:
+    if not isinstance(row, dict):
         return None
-    return "text" if "text" in value else next((key for key in value if key.strip().lower() == "text"), None)
+    if reading.text_only:
+        return recognise(tuple(key for key in row if key.strip().lower() == "text"), ())
+    # Where records of several layouts were merged, each has the keys of the others, set to null.
+    filled = tuple(key for key, value in row.items() if value is not None)
+    return recognise(filled, reading.columns) or recognise(tuple(row), reading.columns)
 
 
-def records(file: TextFile) -> Iterator[str]:
-    for line, value in _values(file):
-        key = _text_key(value)
-        if not isinstance(value, dict) or key is None:
-            found = f"has only the keys {', '.join(value)}" if isinstance(value, dict) and value else "has no keys"
-            raise InputError(f'{file.path}, line {line}: the record {found}.\nPut its text under the key "text".')
-        text = "" if value[key] is None else value[key]
-        if not isinstance(text, str):
-            raise InputError(f'{file.path}, line {line}: "text" is not a string.\nWrite it in double quotes.')
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InputError(
-                f"{file.path}, line {line}: the text holds half of a surrogate pair, such as a cut emoji.\n"
-                "Remove that \\ud... escape."
-            ) from None
-        yield text
-
-
-def holds_records(file: TextFile, *, named: bool) -> bool:
-    """Decided by the content, with the extension only to say what a file that fails was meant to be."""
-    suffix = Path(file.path).suffix.lower()
-    if suffix in _JSON_LINES or (suffix == ".json" and named):
+def _opens_with_a_record(file: DataFile, reading: Reading) -> bool:
+    try:
+        return bool(_OPENING.match(next(file.text(), "")) and _layout(next(json_rows(file))[1], reading))
+    except BadRecord:
         return True
-    if _OPENING.match(next(file.chunks(), "")):
-        try:
-            if _text_key(next(_values(file))[1]):
-                return True
-        except InputError:
-            pass  # prose or code that happens to open with a brace
+    except InputError:
+        return False  # prose or code that happens to open with a brace
+
+
+def identify(path: str, reading: Reading, *, named: bool, encoding: str | None = None) -> DataFile:
+    """Decided by the content, with the extension only to say what a file that fails was meant to be."""
+    with open_bytes(path) as opened:
+        head, suffix = opened.read(8192), _suffix(path)
+    kind = next((kind for magic, kind in _BY_MAGIC.items() if head.startswith(magic)), None)
+    if (reading.text_only and (kind or is_compressed(path))) or (kind == "xlsx" and not named and suffix != ".xlsx"):
+        raise binary(path)
+    if kind:
+        if is_compressed(path):
+            raise NotData(path, "a table that was compressed again", "Decompress it.")
+        return DataFile(path, "", kind)
+    file = DataFile(path, encoding or declared_encoding(path, head))
+    if suffix in (".jsonl", ".ndjson") or (suffix == ".json" and named) or _opens_with_a_record(file, reading):
+        return replace(file, kind="json")
     if suffix == ".json":
-        raise NotData(file.path, 'JSON without "text" records', 'Put the text under the key "text".')
-    if suffix in _TABLES:
-        raise NotData(
-            file.path,
-            "a table",
-            'Save its text as JSONL ({"text": ...}), or rename it .txt to train on it as it is.',
-        )
+        raise NotData(path, "JSON without records that can be understood", "Name the file to see why.")
+    if suffix in (".csv", ".tsv"):
+        if reading.text_only:
+            raise NotData(path, "a table", "This run reads none.")
+        return replace(file, kind="csv")
+    return replace(file, kind="csv") if named and reading.columns and _has_columns(file, reading) else file
+
+
+def _has_columns(file: DataFile, reading: Reading) -> bool:
+    """Excel saves "Unicode text" as a table named .txt."""
+    with contextlib.suppress(InputError):
+        layout = _layout(next(csv_rows(file, reading.columns, Tally()), ("", None))[1], reading)
+        return bool(layout and layout.is_given)
     return False
+
+
+def _rows(file: DataFile, columns: Columns, tally: Tally) -> Iterator[Row]:
+    if file.kind == "json":
+        return json_rows(file)
+    if file.kind == "csv":
+        return csv_rows(file, columns, tally)
+    return xlsx_rows(file.path, columns, tally) if file.kind == "xlsx" else parquet_rows(file.path, columns)
+
+
+def _understand(row: object, reading: Reading) -> tuple[Layout, Record]:
+    if isinstance(row, BadRecord):
+        raise row
+    if (layout := _layout(row, reading)) is None:
+        keys = list(row) if isinstance(row, dict) else []
+        found = f"has only the keys {', '.join(keys[:30])}" if keys else "has no keys"
+        raise BadRecord(f"the record {found}", advice(keys, reading.columns))
+    assert isinstance(row, dict)
+    record = layout.read(row)
+    try:
+        (record if isinstance(record, str) else record.as_json()).encode()
+    except UnicodeEncodeError:
+        cause = "the text holds half of a surrogate pair, such as a cut emoji"
+        raise BadRecord(cause, "Remove that \\ud... escape.") from None
+    return layout, record
+
+
+def records(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Record]:
+    for place, row in _rows(file, reading.columns, tally):
+        place = f"{file.path}, {place}"
+        try:
+            layout, record = _understand(row, reading)
+        except BadRecord as bad:
+            if not reading.skip_bad:
+                raise bad.at(place) from None
+            tally.skip(BAD, f"{place}: {bad.cause}")
+            continue
+        tally.used_columns |= layout.is_given
+        if isinstance(record, Conversation):
+            record = replace(record, place=place)
+        elif not record.strip():
+            tally.skip("without text", place)
+            continue
+        tally.layouts[
+            layout.description if len(tally.layouts) < 8 or layout.description in tally.layouts else "others"
+        ] += 1
+        yield record
+
+
+def opens_with_a_conversation(path: str, reading: Reading) -> bool:
+    try:
+        file = identify(path, reading, named=False)
+        return file.kind != "text" and isinstance(next(records(file, reading, Tally()), None), Conversation)
+    except NotData:
+        return False
+    except UnicodeError:  # only a whole reading finds the encoding
+        return _suffix(path) in (".csv", ".tsv", ".json", ".jsonl")

@@ -2,17 +2,20 @@
 
 import glob
 import os
+import re
 import sysconfig
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 
+from shoestring.data.files import PACKINGS, file_system, is_url, naming_failures, stamp
 from shoestring.errors import InputError
 from shoestring.runs.folder import is_run
 
 CACHE_TAG = "CACHEDIR.TAG"  # https://bford.info/cachedir/
 STANDARD_LIBRARY = "Python's standard library"
+_HUB_ADDRESS = re.compile(r"hf://(datasets/|spaces/)?(?!buckets/)")
 _NOT_LIBRARY_CODE = {
     "site-packages",
     "dist-packages",
@@ -34,14 +37,25 @@ class Source:
     skipped: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by reason
 
     def size(self) -> int:
-        return sum(os.path.getsize(path) for path in self.paths)
+        """About how many bytes of text it holds."""
+        return sum(text_size(path) for path in self.paths)
 
 
-def _why_not_data(path: Path) -> str | None:
+def text_size(path: str) -> int:
+    return stamp(path)[0] * (3 if path.lower().endswith((*PACKINGS, ".parquet", ".xlsx")) else 1)
+
+
+def _why_not_by_name(path: PurePath) -> str | None:
     if path.name.startswith("."):
         return "hidden"
     if path.name.startswith("~$") or path.name.endswith(("~", "#", ".lock", ".swp")):
         return "a lock or backup file"
+    return None
+
+
+def _why_not_data(path: Path) -> str | None:
+    if reason := _why_not_by_name(path):
+        return reason
     if path.is_dir():
         own = path.name == "__pycache__" or (path / CACHE_TAG).exists() or is_run(path)
         return "a run folder or cache" if own else None
@@ -82,7 +96,42 @@ def _standard_library() -> Source:
     return Source(STANDARD_LIBRARY, [path for path in paths if os.path.getsize(path)])
 
 
+def pinned(name: str) -> str:
+    """A Hub address with its commit in it, so that a resumed run reads the same files."""
+    if not (match := _HUB_ADDRESS.match(name)) or re.search("@[0-9a-f]{40}(/|$)", name):
+        return name
+    import huggingface_hub
+
+    with naming_failures(name):
+        found = file_system(name)[0].resolve_path(name)
+        info = huggingface_hub.repo_info(found.repo_id, repo_type=found.repo_type, revision=found.revision)
+    return f"hf://{match[1] or ''}{found.repo_id}@{info.sha}/{found.path_in_repo}"
+
+
+def unpinned(name: str) -> str:
+    return re.sub("@[^/]+", "", name, count=1).rstrip("/") if _HUB_ADDRESS.match(name) else name
+
+
+def _remote(name: str) -> Source:
+    with naming_failures(name):
+        system, inner = file_system(name)
+        source = Source(name, is_file=not glob.has_magic(inner.partition("?")[0]) and system.isfile(inner))
+        found = [] if source.is_file else system.glob(inner) if glob.has_magic(inner) else system.find(inner)
+        for path in sorted(found):
+            parts = PurePath(path).parts[len(PurePath(inner).parts) - 1 :]
+            if reason := next(filter(None, (_why_not_by_name(PurePath(part)) for part in parts)), None):
+                source.skipped[reason].append(path)
+            elif system.isfile(path):
+                source.paths.append(system.unstrip_protocol(path))
+    source.paths += [name] * source.is_file
+    if not source.paths and not source.skipped:
+        raise InputError(f"there is nothing at {name}.\nCheck the address, the network and your access.")
+    return source
+
+
 def _source(name: str) -> Source:
+    if is_url(name):
+        return _remote(name)
     path = Path(name).expanduser()
     source = Source(name, is_file=path.is_file())
     if path.is_dir() and is_run(path):
@@ -94,10 +143,8 @@ def _source(name: str) -> Source:
     elif matches := sorted(glob.glob(str(path), recursive=True)):
         outside_runs = [Path(match) for match in matches if not any(map(is_run, Path(match).parents))]
         source.paths = list(dict.fromkeys(_visit(outside_runs, source)))
-    elif "://" in name:
-        raise InputError(f"{name} is a URL, and only local files can be read.\nDownload it first.")
     else:
-        raise InputError(f"{name} does not exist.\nCheck the path; DATA is text files, JSONL files or folders.")
+        raise InputError(f"{name} does not exist.\nCheck the path; DATA is files, folders, globs or URLs.")
     return source
 
 

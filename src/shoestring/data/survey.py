@@ -2,7 +2,7 @@
 
 import heapq
 import logging
-import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,9 +10,11 @@ from typing import NamedTuple
 import xxhash
 
 from shoestring.data import OnProgress
-from shoestring.data.encoding import UTF8, NotData, declared_encoding, guess_encoding
-from shoestring.data.readers import TextFile, holds_records, pieces, records
-from shoestring.data.sources import Source
+from shoestring.data.encoding import UTF8, guess_encoding
+from shoestring.data.files import stamp
+from shoestring.data.readers import BAD, DataFile, Reading, identify, pieces, records
+from shoestring.data.records import Conversation, NotData, Record, Tally
+from shoestring.data.sources import Source, text_size
 from shoestring.errors import InputError
 from shoestring.settings.units import counted, format_size
 
@@ -26,103 +28,124 @@ class Piece(NamedTuple):
     held_out: bool
     starts: bool  # its document
     ends: bool
+    conversation: Conversation | None = None  # if so, `text` is only its words
+
+
+class Part(NamedTuple):
+    """A share of the data that is tokenized and sampled by itself."""
+
+    is_chat: bool = False
+    source: int | None = None  # None for all of them
 
 
 @dataclass(slots=True)
 class _File:
-    text: TextFile
-    has_records: bool
-    stamp: tuple[int, int]
-    characters: int = 0
-    blank: int = 0
+    data: DataFile
+    stamp: tuple[int, object]
+    source: int
+    characters: Counter[bool] = field(default_factory=Counter)  # by whether they are in conversations
     digest: bytes = b""
     lowest_keys: list[int] = field(default_factory=list)  # of the two first in line to be held out whole
     by_tail: bool = False
 
+    def size(self, part: Part | None) -> int:
+        if part is None:
+            return self.characters.total()
+        return self.characters[part.is_chat] if part.source in (None, self.source) else 0
 
-def _key(text: str) -> int:
+
+def _key(record: Record) -> int:
     """Equal texts have equal keys, so they fall on the same side of the split."""
-    return xxhash.xxh3_64_intdigest(text.strip().encode())
+    return xxhash.xxh3_64_intdigest((record.strip() if isinstance(record, str) else record.question).encode())
 
 
-def _stamp(path: str) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns
-
-
-def _read(text: TextFile, *, named: bool) -> _File:
-    file = _File(text, holds_records(text, named=named), _stamp(text.path))
+def _read(data: DataFile, reading: Reading, source: int) -> tuple[_File, Tally]:
+    file, tally, has_records = _File(data, stamp(data.path), source), Tally(), data.kind != "text"
     digest, is_blank = xxhash.xxh3_128(), True
-    for part in records(text) if file.has_records else text.chunks():
-        if not part.strip() and file.has_records:
-            file.blank += 1
-            continue
-        is_blank = is_blank and part.isspace()
-        file.characters += len(part)
-        digest.update(part.encode() + (b"\xff" if file.has_records else b""))
-        if file.has_records or file.characters < _SHORT:
+    for part in records(data, reading, tally) if has_records else data.text():
+        if isinstance(part, Conversation):
+            is_blank, file.characters[True] = False, file.characters[True] + len(part.text)
+            digest.update(part.as_json().encode() + b"\xfe")
+        else:
+            is_blank, file.characters[False] = is_blank and part.isspace(), file.characters[False] + len(part)
+            digest.update(part.encode() + b"\xff" * has_records)
+        if has_records or not file.lowest_keys:
             file.lowest_keys = heapq.nsmallest(2, {*file.lowest_keys, _key(part)})
+    if is_blank and BAD in tally.skipped:
+        raise NotData(data.path, "no record that can be used", f"The first: {tally.examples[BAD]}.", verb="has")
     if is_blank:
-        raise NotData(text.path, "empty", "Give a file with text in it.")
-    file.digest, file.by_tail = digest.digest(), not file.lowest_keys
-    return file
+        raise NotData(data.path, "empty", "Give a file with text in it.")
+    file.digest, file.by_tail = digest.digest(), not has_records and file.characters[False] >= _SHORT
+    return file, tally
 
 
-def _inspect(path: str, *, named: bool) -> _File:
+def _inspect(path: str, reading: Reading, source: int, *, named: bool) -> tuple[_File, Tally]:
     try:
-        encoding = declared_encoding(path)
         try:
-            return _read(TextFile(path, encoding), named=named)
-        except UnicodeDecodeError:
-            if encoding != UTF8:
+            return _read(identify(path, reading, named=named), reading, source)
+        except UnicodeDecodeError as error:
+            if not UTF8.startswith(error.encoding):
                 raise
         encoding = guess_encoding(path)
-        file = _read(TextFile(path, encoding), named=named)
+        found = _read(identify(path, reading, named=named, encoding=encoding), reading, source)
     except UnicodeError:
         raise NotData(path, "not in any text encoding", "Save it again as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.\nAllow reading it, or leave it out.") from None
     log.warning("%s is not UTF-8; reading it as %s. If that is wrong, save it as UTF-8.", path, encoding)
-    return file
+    return found
 
 
-def _report(source: Source, files: list[_File]) -> None:
+def _report(source: Source, files: list[_File], tally: Tally) -> None:
     for reason, paths in source.skipped.items():
         examples = ", ".join(paths[:3]) + (", ..." if len(paths) > 3 else "")
         log.info("Skipped %d in %s (%s): %s", len(paths), source.name, reason, examples)
-    if blank := sum(file.blank for file in files):
-        log.info("Skipped %s without text in %s.", counted(blank, "record"), source.name)
+    for reason, count in tally.skipped.items():
+        level, first = logging.WARNING if reason == BAD else logging.INFO, "the first is " * (count > 1)
+        log.log(level, "Skipped %d in %s (%s): %s%s", count, source.name, reason, first, tally.examples[reason])
     if not files:
-        raise InputError(f"{source.name} holds no text.\nGive text files, JSONL files or a folder of them.")
+        raise InputError(f"{source.name} holds no text.\nGive text, JSONL, CSV, xlsx or Parquet files.")
     size = format_size(sum(file.stamp[0] for file in files))
-    log.info("Read %s: %s%s.", source.name, "" if source.is_file else counted(len(files), "file") + ", ", size)
+    kinds = "".join(f"; {counted(count, 'record')} ({layout})" for layout, count in tally.layouts.items())
+    log.info("Read %s: %s%s%s.", source.name, "" if source.is_file else counted(len(files), "file") + ", ", size, kinds)
 
 
 class Survey:
     """Validation takes the tail of every long file, and a share of the records and short files."""
 
-    def __init__(self, sources: Sequence[Source], *, hold_out: bool, progress: OnProgress) -> None:
+    def __init__(self, sources: Sequence[Source], reading: Reading, *, hold_out: bool, progress: OnProgress) -> None:
         self._files: list[_File] = []
         self._chosen: set[int] = set()
+        self._reading, self.tally = reading, Tally()
         digest, done, total = xxhash.xxh3_128(), 0, sum(source.size() for source in sources)
-        for source in sources:
-            files: list[_File] = []
+        for number, source in enumerate(sources):
+            files, tally = list[_File](), Tally()
             for path in source.paths:
                 progress("Reading", done, total)
-                done += os.path.getsize(path)
+                done += text_size(path)
                 try:
-                    files.append(_inspect(path, named=source.is_file))
+                    file, noticed = _inspect(path, reading, number, named=source.is_file)
                 except NotData as error:
                     if source.is_file:
                         raise
                     source.skipped[error.reason].append(path)
-            _report(source, files)
+                    continue
+                files.append(file)
+                tally.add(noticed)
+            _report(source, files, tally)
+            self.tally.add(tally)
             self._ensure_share(files)
             self._files += files
             digest.update(b"".join(file.digest for file in files) + b"\xff")
-        self.fingerprint = digest.hexdigest()
-        self.characters = sum(file.characters for file in self._files)
+        self.fingerprint, self.characters = digest.hexdigest(), self.size(None)
         self._share = min(_SHARE, _MOST_HELD_OUT / self.characters) if hold_out else 0.0
+
+    def require_columns_used(self, *others: "Survey") -> None:
+        if self._reading.columns and not any(survey.tally.used_columns for survey in (self, *others)):
+            names = " and ".join(name for _, name in self._reading.columns)
+            raise InputError(f"--columns has no effect: no file has {names}.\nCorrect it, or leave it out.")
+
+    def size(self, part: Part | None) -> int:
+        """In characters."""
+        return sum(file.size(part) for file in self._files)
 
     def _ensure_share(self, files: list[_File]) -> None:
         """See to it that even a source of very few documents has a part in validation."""
@@ -134,19 +157,33 @@ class Survey:
                 for file in files:
                     file.by_tail = True
 
-    def pieces(self) -> Iterator[Piece]:
-        for file in self._files:
-            if _stamp(file.text.path) != file.stamp:
-                raise InputError(f"{file.text.path} changed while it was being read.\nRun the command again.")
-            if file.by_tail and not file.has_records:
-                yield from self._split(file.text.chunks(), file.characters, self._tail(file.characters))
+    def _unchanged(self, part: Part | None) -> Iterator[_File]:
+        for file in (file for file in self._files if file.size(part)):
+            if stamp(file.data.path) != file.stamp:
+                raise InputError(f"{file.data.path} changed while it was being read.\nRun the command again.")
+            yield file
+
+    def documents(self) -> Iterator[Record | Iterator[str]]:
+        """Each record; for a text file, which may have any length, its chunks."""
+        for file in self._unchanged(None):
+            yield from [file.data.text()] if file.data.kind == "text" else records(file.data, self._reading, Tally())
+
+    def pieces(self, part: Part | None = None) -> Iterator[Piece]:
+        for file in self._unchanged(part):
+            data = file.data
+            if file.by_tail and data.kind == "text":
+                yield from self._split(data.text(), file.size(None), self._tail(file.size(None)))
                 continue
-            for text in filter(str.strip, records(file.text) if file.has_records else file.text.chunks()):
-                key = _key(text)
+            for record in data.text() if data.kind == "text" else records(data, self._reading, Tally()):
+                key = _key(record)
                 held_out = self._share > 0 and (key < self._share * 2**64 or key in self._chosen)
-                yield from self._split(
-                    [text], len(text), self._tail(len(text)) if file.by_tail else held_out * len(text)
-                )
+                if part and part.is_chat == isinstance(record, str):
+                    continue
+                if isinstance(record, Conversation):
+                    yield Piece(record.text, held_out and not file.by_tail, True, True, record)
+                else:
+                    tail = self._tail(len(record)) if file.by_tail else held_out * len(record)
+                    yield from self._split([record], len(record), tail)
 
     def _tail(self, length: int) -> int:
         return max(1, int(self._share * length)) if self._share else 0

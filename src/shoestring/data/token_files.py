@@ -4,9 +4,11 @@ import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
+from shoestring.data.batches import Sample, Samples, spread_indices
 from shoestring.data.survey import Piece
 from shoestring.data.tokenizer import Tokenizer
 from shoestring.runs.files import read_json, sync, write_json
@@ -15,20 +17,53 @@ _GROUP = 64 * 1024  # characters tokenized at once; the tokenizer needs some hun
 _JOURNAL_EVERY = 3.0  # seconds
 
 
-def id_type(tokenizer: Tokenizer) -> np.dtype[np.unsignedinteger]:
-    return np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
+class Codec(Protocol):
+    """How pieces of data become a file of tokens, and that file samples."""
+
+    dtype: np.dtype[np.unsignedinteger]
+    labels: tuple[object, ...]  # all that the file's content depends on, beside the data
+
+    def encode(self, pieces: Sequence[Piece]) -> Iterable[list[int]]: ...
+
+    def open(self, path: Path) -> Samples: ...
 
 
-class TokenFile:
-    def __init__(self, path: Path, tokenizer: Tokenizer) -> None:
-        self.path, self._type = path, id_type(tokenizer)
-        self.count = path.stat().st_size // self._type.itemsize
+class TextCodec:
+    def __init__(self, tokenizer: Tokenizer, seq: int) -> None:
+        self._tokenizer, self._seq = tokenizer, seq
+        self.dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
+        self.labels: tuple[object, ...] = (tokenizer.fingerprint,)
+
+    def encode(self, pieces: Sequence[Piece]) -> Iterable[list[int]]:
+        start, end = self._tokenizer.start, [self._tokenizer.end_id]
+        for piece, ids in zip(pieces, self._tokenizer.encode_pieces(pieces), strict=True):
+            yield piece.starts * start + ids + piece.ends * end
+
+    def open(self, path: Path) -> "TextTokens":
+        return TextTokens(path, self.dtype, self._seq)
+
+
+class TextTokens:
+    """Documents end to end, cut into windows."""
+
+    def __init__(self, path: Path, dtype: np.dtype[np.unsignedinteger], seq: int) -> None:
+        self.path, self._type, self.longest = path, dtype, seq
+        self.tokens = path.stat().st_size // dtype.itemsize
+        self.samples = self.tokens // seq if self.tokens > seq else 0
 
     def read(self, start: int, count: int) -> np.ndarray:
         """The file is a ring: it ends with an end token, which thus also comes before its first text."""
-        start %= self.count
-        ids = np.fromfile(self.path, self._type, min(count, self.count - start), offset=start * self._type.itemsize)
+        start %= self.tokens
+        ids = np.fromfile(self.path, self._type, min(count, self.tokens - start), offset=start * self._type.itemsize)
         return ids if len(ids) == count else np.concatenate([ids, self.read(0, count - len(ids))])
+
+    def sample(self, index: int, key: int) -> Sample:
+        return Sample.of(self.read(key % self.tokens + index * self.longest, self.longest + 1))  # cut anew each epoch
+
+    def spread(self, share: float) -> Iterator[Sample]:
+        seq, total = self.longest, -(-self.tokens // self.longest)
+        for index in spread_indices(total, total if share == 1 else round(share * self.tokens) // seq):
+            yield Sample.of(self.read(index * seq - 1, min(seq, self.tokens - index * seq) + 1))
 
 
 def _groups(pieces: Iterable[tuple[str, Piece]]) -> Iterator[list[tuple[str, Piece]]]:
@@ -43,9 +78,7 @@ def _groups(pieces: Iterable[tuple[str, Piece]]) -> Iterator[list[tuple[str, Pie
         yield group
 
 
-def write_token_files(
-    folder: Path, names: Sequence[str], pieces: Iterable[tuple[str, Piece]], tokenizer: Tokenizer
-) -> None:
+def write_token_files(folder: Path, names: Sequence[str], pieces: Iterable[tuple[str, Piece]], codec: Codec) -> None:
     """Tokenize each piece into the file that it is paired with, from where an earlier call was cut off."""
     journal_path, paths = folder / "journal.json", [folder / name for name in names]
     journal = read_json(journal_path) or {}
@@ -59,11 +92,11 @@ def write_token_files(
             file.truncate(sizes[path.name] if intact else 0)
     for group in _groups(itertools.islice(pieces, done, None)):
         streams: dict[str, list[int]] = {}
-        for (name, piece), ids in zip(group, tokenizer.encode_pieces([p for _, p in group]), strict=True):
-            streams.setdefault(name, []).extend(ids + piece.ends * [tokenizer.end_id])
+        for (name, _), ids in zip(group, codec.encode([piece for _, piece in group]), strict=True):
+            streams.setdefault(name, []).extend(ids)
         for name, ids in streams.items():
             with (folder / name).open("ab") as file:
-                file.write(np.array(ids, id_type(tokenizer)).tobytes())
+                file.write(np.array(ids, codec.dtype).tobytes())
         done += len(group)
         if time.monotonic() - noted > _JOURNAL_EVERY:
             for path in paths:

@@ -2,8 +2,10 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -15,6 +17,7 @@ from shoestring.errors import InputError
 from shoestring.runs.files import read_json
 
 END = "<|endoftext|>"
+BREAK = -1  # among control tokens: nothing, but no token may reach across it
 _USUAL_ENDS = (END, "</s>", "<|end_of_text|>", "<eos>", "<|im_end|>", "[SEP]")
 
 # The rule that llama.cpp calls "qwen35". Unlike GPT-2's, it keeps combining marks with their letters.
@@ -29,17 +32,29 @@ _LONG_RUN = re.compile(r"\S{256}|\s{256}")
 class Tokenizer:
     """Text stays text: nothing that a user writes becomes a control token."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, end: str) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, end: str, config: Mapping[str, Any] | None = None) -> None:
+        """`config` is what a model's tokenizer_config.json adds: its special tokens by role, and its chat template."""
         backend.no_truncation()
         backend.no_padding()
         self.json: str = backend.to_str()
         backend.encode_special_tokens = True
         if hasattr(backend.model, "_resize_cache"):
             backend.model._resize_cache(0)  # on text without spaces it takes 40 MB a thread, and never returns them
-        self._backend, vocab = backend, backend.get_vocab()
+        self._backend, vocab, self.config = backend, backend.get_vocab(), dict(config or {})
         self.end, self.end_id = end, int(vocab[end])
         self.size = int(max(vocab.values())) + 1
-        self.fingerprint = xxhash.xxh3_128_hexdigest((self.json + end).encode())
+        self._added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
+        self.controls = {token.content: index for index, token in self._added.items() if token.special}
+        self.controls |= {name: vocab[name] for name in (end, self.config.get("bos_token")) if name in vocab}
+        first = backend.encode("a", add_special_tokens=True).ids[:1]
+        # What the model expects before every text: nothing, or its start token.
+        self.start: list[int] = first if first == [self.controls.get(self.config.get("bos_token", ""))] else []
+        self.fingerprint = xxhash.xxh3_128_hexdigest((self.json + end + "".join(map(str, self.start))).encode())
+
+    @property
+    def stop_ids(self) -> list[int]:
+        names = [self.end, *self.config.get("stop_tokens", ())]
+        return [self.controls[name] for name in dict.fromkeys(names) if name in self.controls]
 
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0]
@@ -50,6 +65,23 @@ class Tokenizer:
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[list[int]]:
         drop = self._adds_space
         return self.encode_all([p.text.removeprefix(" ") if drop and not p.starts else p.text for p in pieces])
+
+    @functools.cached_property
+    def _aliases(self) -> dict[int, tuple[str, int]]:
+        """For each control token, a name that no text can guess, and the id that the library gives that name."""
+        secret, aliases = uuid.uuid4().hex, {}
+        for index in (BREAK, *self.controls.values()):
+            own = self._added.get(index)
+            sides = {"lstrip": bool(own and own.lstrip), "rstrip": bool(own and own.rstrip)}
+            aliases[index] = tokenizers.AddedToken(f"{secret}<{index}>", normalized=False, **sides)
+        self._backend.add_tokens(list(aliases.values()))
+        return {index: (token.content, self.encode(token.content)[0]) for index, token in aliases.items()}
+
+    def encode_with_controls(self, parts: Sequence[str | int]) -> list[int]:
+        """Texts and control tokens, encoded in one go, so that spaces are treated as transformers treats them."""
+        meant = {self._aliases[part][1]: part for part in parts if isinstance(part, int)}
+        ids = self.encode("".join(part if isinstance(part, str) else self._aliases[part][0] for part in parts))
+        return [meant.get(index, index) for index in ids if meant.get(index) != BREAK]
 
     @functools.cached_property
     def _adds_space(self) -> bool:
@@ -70,7 +102,7 @@ class Tokenizer:
                 counts[index] = len(token)
             else:
                 counts[index] = 1 if re.fullmatch("<0x..>", token) else len(token.replace("▁", " ").encode())
-        for index, added in self._backend.get_added_tokens_decoder().items():
+        for index, added in self._added.items():
             counts[index] = 0 if added.special else len(added.content.encode())
         return counts
 
@@ -135,7 +167,7 @@ def train_bpe(pieces: Iterable[Piece], characters: int, vocab: int) -> Tokenizer
     return Tokenizer(backend, END)
 
 
-def read_tokenizer(path: Path, end: str | None = None) -> Tokenizer:
+def read_tokenizer(path: Path, end: str | None = None, config: Mapping[str, Any] | None = None) -> Tokenizer:
     """Read a tokenizer.json. Its end token is the one given, the one named beside it, or a usual one."""
     try:
         backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
@@ -147,36 +179,8 @@ def read_tokenizer(path: Path, end: str | None = None) -> Tokenizer:
     named = named.get("content") if isinstance(named, dict) else named
     for candidate in (named, *_USUAL_ENDS):
         if isinstance(candidate, str) and backend.token_to_id(candidate) is not None:
-            return Tokenizer(backend, candidate)
+            return Tokenizer(backend, candidate, config)
     raise InputError(
         f"{path} has no token that ends a text, such as {END}.\n"
         'Add one, or name it as "eos_token" in a tokenizer_config.json beside it.'
     )
-
-
-def _download(name: str) -> Path:
-    import huggingface_hub
-
-    try:
-        folder = huggingface_hub.snapshot_download(name, allow_patterns=["tokenizer.json", "tokenizer_config.json"])
-    except Exception as error:  # not found, gated, offline: each has a class of its own
-        raise InputError(
-            f"--tokenizer {name} is no file here, and could not be fetched from the Hub ({type(error).__name__}).\n"
-            "Give bpe, bytes, the path of a tokenizer.json, or the name of a public model."
-        ) from None
-    return Path(folder)
-
-
-def given_tokenizer(name: str) -> Tokenizer | None:
-    """The tokenizer that `--tokenizer` names; None for one that is still to be trained."""
-    if name in ("bpe", "bytes"):
-        return bytes_tokenizer() if name == "bytes" else None
-    path = Path(name).expanduser()
-    if not path.exists():
-        if path.suffix == ".json" or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-            raise InputError(
-                f"--tokenizer {name} does not exist.\n"
-                "Give bpe, bytes, the path of a tokenizer.json, or a Hub name such as openai-community/gpt2."
-            )
-        path = _download(name)
-    return read_tokenizer(path / "tokenizer.json" if path.is_dir() else path)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shoestring.engine.plan import Job, Plan, carry_name, input_name
-from shoestring.store.store import family
+from shoestring.store.disk import family
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,10 @@ _FIRST_USE = {
     "optimizer state": (1, 1, 0, 0),
     "gradients": (1, 0, 0, 1),
     "stage inputs": (0, 1, 1, 0),
+    "frozen": (1, 0, 1, 0),
 }
-_LATER_USE = {"carry": (1, 1, 1, 1), "weights": (1, 0, 0, 0), "gradients": (0, 0, 1, 1)}
+_LATER_USE = {"carry": (1, 1, 1, 1), "weights": (1, 0, 0, 0), "frozen": (1, 0, 0, 0), "gradients": (0, 0, 1, 1)}
+_POOLED_AS = {"frozen": "weights", "carry": "activations", "stage inputs": "activations"}
 
 
 class Ledger:
@@ -68,22 +70,23 @@ class Ledger:
         for index, item in enumerate(self._items):
             for stage in item.stages:
                 uses = (_FIRST_USE if stage == item.stages[0] else _LATER_USE)[item.purpose]
-                row = (item.purpose == "weights", item.purpose == "gradients", *uses)
+                row = (item.purpose in ("weights", "frozen"), item.purpose == "gradients", *uses)
                 table[:, stage, index] = np.array(row) * item.size
         self._from_SP = table[:, :, ::-1].cumsum(axis=2)[:, :, ::-1]
         self._update_S, self._rule_work_S = np.array([self._update_bytes(index) for index in range(len(stages))]).T
         self._vector_bytes = sum(
-            (2 + len(job.state(weight))) * weight.spec.nbytes for weight in job.model.weights if weight.role == "gain"
+            (2 + len(job.state(weight))) * weight.spec.nbytes for weight in job.model.weights if weight.is_vector
         )
 
     def _list_work(self) -> np.ndarray:
         rows, seen = [], set()
         for stage, c in zip(self.job.model.stages, self._costs, strict=True):
-            own = [weight for weight in stage.weights if weight not in seen]
+            own = [weight for weight in stage.weights if weight not in seen and not weight.frozen]
             seen.update(own)
             update = sum(self.job.rule(w).flops(w.spec) for w in own), sum(w.spec.nbytes for w in own)
             passes = c.linear_flops, c.closing_flops, c.float_flops, c.attention_flops, c.row_bytes, c.derived
-            rows.append((*passes, *update))
+            frozen = sum(w.spec.nbytes for w in stage.weights if w.frozen) / sum(w.spec.nbytes for w in stage.weights)
+            rows.append((*passes, *update, frozen))
         return np.array(rows, float).T
 
     def _list_items(self) -> list[_Item]:
@@ -92,23 +95,28 @@ class Ledger:
         users, rank = defaultdict(list), {}
         for index, stage in enumerate(stages):
             for place, weight in enumerate(stage.weights):
-                if weight.role != "gain":  # too small to be worth a file
+                if not weight.is_vector:  # too small to be worth a file
                     users[weight].append(index)
                     rank[weight] = (place, index % 2, index * 0.618034 % 1)
         weights = sorted(users, key=rank.__getitem__)  # spread over the stages, so that each can hide its share
         return [
             _Item("carry", carry_name(0), boundary, tuple(range(len(stages)))),
-            *(_Item("weights", w.spec.name, w.spec.nbytes, tuple(users[w])) for w in weights),
+            *(_Item("weights", w.spec.name, w.spec.nbytes, tuple(users[w])) for w in weights if not w.frozen),
             *(_Item("optimizer state", s.name, s.nbytes, (users[w][0],)) for w in weights for s in job.state(w)),
-            *(_Item("gradients", w.gradient.name, w.spec.nbytes, tuple(users[w])) for w in weights),
+            *(_Item("gradients", w.gradient.name, w.spec.nbytes, tuple(users[w])) for w in weights if not w.frozen),
+            *(_Item("frozen", w.spec.name, w.spec.nbytes, tuple(users[w])) for w in weights if w.frozen),
             *(_Item("stage inputs", input_name(stage, 0), boundary, (stage,)) for stage in range(1, len(stages) - 1)),
         ]
 
     def _update_bytes(self, stage: int) -> tuple[int, int]:
         """The most that one part of an update reads, and that its rule needs beside."""
-        rules = [(self.job.rule(weight), weight.spec) for weight in self.job.model.stages[stage].weights]
-        parts = max((2 + len(rule.slots)) * len(rule.parts(spec)[0]) * spec.row_bytes for rule, spec in rules)
-        return parts, max(rule.work_bytes(spec) for rule, spec in rules)
+        rules = [
+            (self.job.rule(weight), weight.spec) for weight in self.job.model.stages[stage].weights if not weight.frozen
+        ]
+        parts = max(
+            ((2 + len(rule.slots)) * len(rule.parts(spec)[0]) * spec.row_bytes for rule, spec in rules), default=0
+        )
+        return parts, max((rule.work_bytes(spec) for rule, spec in rules), default=0)
 
     def count(self, replayed: int) -> int:
         """How many items there are. A stage that is not replayed stores no input."""
@@ -149,7 +157,7 @@ class Ledger:
         )
         linear, closing, floats = self._work_S[:3]
         replay_S = (np.arange(len(linear)) < choice.replayed) * (linear - closing) / np.maximum(linear, 1)
-        uses_S = np.ceil(self._turns) * np.array([cost.uses for cost in self._costs])
+        uses_S = np.ceil(self._turns * self.job.fill) * np.array([cost.uses for cost in self._costs])
         backward_S = uses_S * (replay_S + (linear + floats > 0))  # a look-up has no use for its table there
         sums_S = (uses_S - 1) * gradients_S
         unheld = [uses_S * weights_S, 0 * weights_S, (backward_S - 1) * weights_S + sums_S, sums_S]
@@ -158,13 +166,13 @@ class Ledger:
 
     def _compute_s(self, choice: Choice, rates: Rates) -> tuple[np.ndarray, np.ndarray]:
         """Each stage's seconds on the cores: in the forward pass, with its update, and in the backward pass."""
-        linear, closing, floats, attention, rows, derived, rule_flops, updated = self._work_S
-        between = attention / rates.attention + rows / rates.stream + rates.turn_s
+        linear, closing, floats, attention, rows, derived, rule_flops, updated, frozen = self._work_S
+        between = self.job.fill * attention / rates.attention + rows / rates.stream + rates.turn_s
         forward = linear / rates.forward + floats / rates.floats + between
-        backward = linear / rates.backward + 2 * floats / rates.floats + 2 * between
+        backward = (linear / rates.backward + 2 * floats / rates.floats) * (1 - frozen / 2) + 2 * between
         backward += (np.arange(len(linear)) < choice.replayed) * (forward - closing / rates.forward)
         # A product reads its weights once for each micro-batch, which tells when that is small.
-        turns = self._turns * (1 + 32 / (self.micro_batch * self.job.seq))
+        turns = self._turns * self.job.fill * (1 + 32 / (self.micro_batch * self.job.seq))
         once = (self.weight_bytes_S + 3 * derived) / rates.stream
         update = rule_flops / rates.floats + 7 * updated / rates.stream
         return turns * forward + update + once * (derived > 0), turns * backward + once
@@ -183,12 +191,13 @@ class Ledger:
     def plan(self, choice: Choice, resident: int, floor: int) -> Plan:
         pooled = dict.fromkeys(("weights", "optimizer state", "gradients", "activations"), 0)
         for item in self._items[:resident]:
-            pooled[item.purpose if item.purpose in pooled else "activations"] += item.size
+            pooled[_POOLED_AS.get(item.purpose, item.purpose)] += item.size
         pooled["weights"] += self._vector_bytes
         pooled["activations"] += self._activations(choice.replayed)
         pooled["one stage at work"] = int(self._working_P(choice)[resident])
         pooled["disk buffers"] = 2 * choice.window
         away = self._items[resident : self.count(choice.replayed)]
+        written = [item.size for item in away if item.purpose != "frozen"]
         return Plan(
             self.micro_batch,
             choice.replayed,
@@ -197,6 +206,6 @@ class Ledger:
             window=choice.window,
             pooled=pooled,
             unpooled=floor + self.unpooled,
-            scratch_bytes=sum(item.size for item in away) + max((item.size for item in away), default=0),
+            scratch_bytes=sum(written) + max(written, default=0),
             written_bytes=int(self.traffic(choice, resident)[1::2].sum()),
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from shoestring.models.stage import Model
 from shoestring.nn.weights import Weight
 from shoestring.optim.rules import Rule, rule_for
+from shoestring.runs.checkpoints import STATE, WEIGHTS
 from shoestring.settings.schema import Optimizer
 from shoestring.store.tensor_files import Spec
 
@@ -15,17 +16,23 @@ class Job:
     model: Model
     optimizer: Optimizer
     batch: int
-    seq: int
+    seq: int  # no sample is longer
+    fill: float = 1.0  # the mean length of a sample, as a share of that
 
     def rule(self, weight: Weight) -> Rule:
         return rule_for(self.optimizer, weight)
 
     def state(self, weight: Weight) -> list[Spec]:
-        return [weight.companion(slot) for slot in self.rule(weight).slots]
+        return [] if weight.frozen else [weight.companion(slot) for slot in self.rule(weight).slots]
+
+    @property
+    def checkpoint_kinds(self) -> dict[str, list[Spec]]:
+        trained = self.model.trained
+        return {WEIGHTS: [w.spec for w in trained], STATE: [spec for w in trained for spec in self.state(w)]}
 
     @property
     def checkpoint_specs(self) -> list[Spec]:
-        return [spec for weight in self.model.weights for spec in (weight.spec, *self.state(weight))]
+        return [spec for specs in self.checkpoint_kinds.values() for spec in specs]
 
 
 @dataclass(frozen=True)

@@ -44,11 +44,11 @@ def _linear(kind: LinearKind, shape: Shape, tokens: int, patience: float) -> tup
 def _attention(shape: Shape, seq: int, patience: float) -> float:
     count, seq = min(torch.get_num_threads(), 4), min(seq, 1024)
     heads, sequences = Heads(count, count, shape.head_size), 1024 // seq
-    width, positions = count * heads.size, torch.arange(seq).repeat(sequences, 1)
+    width, positions = count * heads.size, torch.arange(seq).repeat(sequences)
     inputs = (
         empty(sequences * seq, 3 * width).fill_(0.1),
         positions,
-        rotation_table(seq, heads.size, 1e4),
+        rotation_table(seq, torch.ones(heads.size // 2)),
         heads,
     )
     return (

@@ -39,8 +39,10 @@ class _Micro(NamedTuple):
 class Passes:
     """Runs a model whose weights are in a store. `check` is called often, and may raise to abandon the work."""
 
-    def __init__(self, model: Model, store: Store, plan: Plan, check: Callable[[], None] = lambda: None) -> None:
-        self.model, self.store, self.bench, self.check = model, store, Bench(store), check
+    def __init__(
+        self, model: Model, seq: int, store: Store, plan: Plan, check: Callable[[], None] = lambda: None
+    ) -> None:
+        self.model, self.seq, self.store, self.bench, self.check = model, seq, store, Bench(store), check
         self._stages = model.stages
         self._head = len(self._stages) - 1
         self.follow(plan)
@@ -51,9 +53,9 @@ class Passes:
         self.store.place(plan.on_disk, plan.window)
 
     def _split(self, batch: Batch) -> list[_Micro]:
-        parts = zip(*(torch.from_numpy(array).split(self.plan.micro_batch) for array in batch), strict=True)
+        parts = (map(torch.from_numpy, packed) for packed in batch.packed(self.plan.micro_batch * self.seq))
         return [
-            _Micro(number, ids.flatten(), targets.flatten(), Context(self.bench, positions))
+            _Micro(number, ids, targets, Context(self.bench, positions, self.seq))
             for number, (ids, targets, positions) in enumerate(parts)
         ]
 
@@ -83,9 +85,9 @@ class Passes:
         return self.store.take(carry_name(micro.number)) if index else micro.ids_T
 
     @torch.no_grad()
-    def loss(self, batch: Batch) -> float:
-        """The summed loss of the batch's supervised tokens."""
-        micros = self._split(batch)
+    def loss(self, batch: Batch, *, step: int | None = None) -> float:
+        """The summed loss of the batch's supervised tokens, by the model as shipped or as it acts in that step."""
+        micros, self.bench.step = self._split(batch), step
         for index in range(self._head):
             with self._turn(index, range(index + 1, self._head + 1)) as stage:
                 for micro in self._each(micros):
@@ -97,17 +99,20 @@ class Passes:
 
 class Engine(Passes):
     def __init__(self, job: Job, store: Store, plan: Plan, check: Callable[[], None] = lambda: None) -> None:
-        super().__init__(job.model, store, plan, check)
+        super().__init__(job.model, job.seq, store, plan, check)
         self._updater = Updater(job, self.bench)
         self._micro_batches = -(-job.batch // plan.micro_batch)
 
     def initialise(self, seed: int) -> None:
+        """Those weights that the store does not have."""
         for weight in self.model.weights:
             self.check()
-            weight.initialise(self.store, seed)
+            if weight.spec not in self.store:
+                weight.initialise(self.store, seed)
 
-    def step(self, batch: Batch, *, count: int, lr: float, decay: float, clip: float) -> Outcome:
+    def step(self, batch: Batch, *, count: int, lr: float, decay: float, clip: float, step: int = 0) -> Outcome:
         """Take update number `count`. If this raises, or the outcome is not finite, it is as if never begun."""
+        self.bench.step = step or count  # they differ once an optimizer has been replaced
         outcome = self.gradients(batch)
         if outcome.is_finite:
             factor = min(1.0, clip / (outcome.grad_norm + 1e-6)) if clip else 1.0
@@ -118,7 +123,7 @@ class Engine(Passes):
 
     def gradients(self, batch: Batch) -> Outcome:
         """Put the gradient of the mean loss in the store."""
-        micros, scale = self._split(batch), 1 / batch.supervised
+        micros, scale = self._split(batch), 1 / len(batch.targets)
         tapes: dict[tuple[int, int], Tape] = {}
         try:
             with torch.enable_grad():

@@ -14,7 +14,7 @@ class Updater:
         self.pending: dict[Weight, Update] = {}
 
     def begin(self, update: Update) -> None:
-        self.pending = dict.fromkeys(self._job.model.weights, update)
+        self.pending = dict.fromkeys(self._job.model.trained, update)
 
     def reads(self, weight: Weight) -> Iterator[Part]:
         specs = [weight.spec, weight.gradient, *self._job.state(weight)]

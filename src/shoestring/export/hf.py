@@ -1,40 +1,159 @@
-"""A checkpoint's weights as a Hugging Face folder. The weight files are links, and cost no space."""
+"""Hugging Face folders: a run's `model/`, an export, or a PEFT adapter."""
 
+import contextlib
+import functools
+import itertools
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from shoestring.data.hub import CONFIG, INDEX, SINGLE
 from shoestring.data.tokenizer import Tokenizer
+from shoestring.errors import InputError
+from shoestring.export.tensors import Tensors
+from shoestring.kernels.buffers import empty
 from shoestring.models.hf_config import to_hf_config
-from shoestring.models.llama import LlamaConfig
-from shoestring.runs.files import link_or_copy, write_json, write_text
-from shoestring.store.tensor_files import read_header
+from shoestring.models.saved import Saved
+from shoestring.nn.weights import Weight
+from shoestring.runs.files import link_or_copy, sync, write_json, write_text
+from shoestring.store.tensor_files import Spec, TensorWriter, read_header
 
-CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
+TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+log = logging.getLogger(__name__)
 
 
-def write_hf_folder(folder: Path, weight_files: list[Path], config: LlamaConfig, tokenizer: Tokenizer) -> None:
-    """The config goes first and comes back last, so no tool opens a folder that is half written."""
+def special_tokens(tokenizer: Tokenizer) -> dict[str, str]:
+    """By role. A model from scratch has only its end token, for every role."""
+    own = {role: name for role, name in tokenizer.config.items() if role.endswith("_token")}
+    return (
+        ({} if own else {"bos_token": tokenizer.end})
+        | {"pad_token": tokenizer.end}
+        | own
+        | {"eos_token": tokenizer.end}
+    )
+
+
+def _write_tokenizer(folder: Path, saved: Saved) -> dict[str, Any]:
+    """Return the ids that belong in a model's config."""
+    tokenizer, names = saved.tokenizer, special_tokens(saved.tokenizer)
+    write_text(folder / "tokenizer.json", tokenizer.json)
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **names,
+        "model_max_length": saved.config.context,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    template = tokenizer.config.get("chat_template")
+    write_json(folder / "tokenizer_config.json", config | ({"chat_template": template} if template else {}))
+    stops = tokenizer.stop_ids
+    ids = {
+        "bos_token_id": tokenizer.controls.get(names.get("bos_token", "")),
+        "eos_token_id": stops if stops[1:] else stops[0],
+    }
+    pad = tokenizer.controls.get(names["pad_token"], tokenizer.end_id)
+    write_json(folder / "generation_config.json", ids | {"pad_token_id": pad})
+    return ids
+
+
+def rounded(block: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    if not (result := block.to(dtype)).isfinite().all():
+        raise InputError(f"{name} has values that {str(dtype).removeprefix('torch.')} cannot hold.\nUse --quant f32.")
+    return result
+
+
+def _packed(tensors: Tensors, matrix: Weight) -> Iterator[Tensor]:
+    """Bit pair k of packed row i is row i + k * height. The scale follows."""
+    scale, (rows, columns) = tensors.scale(matrix), matrix.spec.shape
+    codes, start = empty(rows, columns, dtype=torch.int8).view(torch.uint8), 0
+    for block in tensors.codes(matrix, scale):
+        codes[start : (start := start + len(block))] = block
+    first, *others = codes.chunk(4)
+    for pair, quarter in enumerate(others, 1):
+        first.bitwise_or_(quarter.bitwise_left_shift_(2 * pair))
+    yield first
+    yield torch.tensor([scale])
+
+
+def write_weights(path: Path, saved: Saved, dtype: torch.dtype = torch.float32, *, packed: bool = False) -> None:
+    with contextlib.closing(Tensors(saved)) as tensors:
+        specs, contents = list[Spec](), list[Iterator[Tensor]]()
+        # Wider types first, so that every tensor starts at a multiple of its size.
+        for weight in sorted(tensors.weights, key=tensors.is_ternary):
+            name, shape = weight.spec.name, weight.spec.shape
+            if packed and tensors.is_ternary(weight):
+                specs += [Spec(name, (shape[0] // 4, shape[1]), torch.uint8), Spec(f"{name}_scale", (1,))]
+                contents.append(_packed(tensors, weight))
+            else:
+                specs.append(replace(weight.spec, dtype=dtype))
+                contents.append(map(functools.partial(rounded, dtype=dtype, name=name), tensors.blocks(weight)))
+        writer = TensorWriter(specs, lambda _: path)
+        for block in itertools.chain.from_iterable(contents):
+            writer.append(block)
+    sync(path)
+
+
+def _link_weights(folder: Path, files: list[Path]) -> None:
+    count, weight_map, size = len(files), {}, 0
+    for number, file in enumerate(files, 1):
+        name = SINGLE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
+        link_or_copy(file, folder / name)
+        for stored in read_header(file):
+            weight_map[stored.spec.name], size = name, size + stored.spec.nbytes
+    if count > 1:
+        write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
+
+
+def write_run_model(folder: Path, saved: Saved) -> None:
+    """Links to the checkpoint, unless adapters must be merged.
+
+    The config goes first and comes back last, so no tool opens a folder that is half written.
+    """
     folder.mkdir(exist_ok=True)
     for old in (folder / CONFIG, folder / INDEX, folder / SINGLE, *folder.glob("model-*-of-*.safetensors")):
         old.unlink(missing_ok=True)
-    count, weight_map, size = len(weight_files), {}, 0
-    for number, file in enumerate(weight_files, 1):
-        name = SINGLE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
-        link_or_copy(file, folder / name)
-        for spec in read_header(file):
-            weight_map[spec.name], size = name, size + spec.nbytes
-    if count > 1:
-        write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
-    write_text(folder / "tokenizer.json", tokenizer.json)
-    write_json(
-        folder / "tokenizer_config.json",
-        {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            **dict.fromkeys(("bos_token", "eos_token", "pad_token"), tokenizer.end),
-            "model_max_length": config.seq,
-            "model_input_names": ["input_ids", "attention_mask"],
-            "clean_up_tokenization_spaces": False,
-        },
-    )
-    ids = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.end_id)
-    write_json(folder / "generation_config.json", ids | {"pad_token_id": tokenizer.end_id})
-    write_json(folder / CONFIG, to_hf_config(config) | ids)
+    if saved.config.lora:
+        write_weights(folder / SINGLE, saved)
+    else:
+        _link_weights(folder, saved.files)
+    write_json(folder / CONFIG, to_hf_config(saved.config) | _write_tokenizer(folder, saved))
+
+
+def write_model(folder: Path, saved: Saved, quant: str) -> None:
+    packed = saved.config.ternary
+    if packed and any(rows % 4 for rows in (saved.config.shape.ff, *(r for r, _ in saved.config.shape.block_matrices))):
+        log.warning("Four rows are packed together, and this model's do not divide by four: its weights stay floats.")
+        packed, quant = False, "f32"
+    write_weights(folder / SINGLE, saved, TYPES[quant], packed=packed)
+    config = to_hf_config(saved.config, dtype=str(TYPES[quant]).removeprefix("torch."), packed=packed)
+    write_json(folder / CONFIG, config | _write_tokenizer(folder, saved))
+
+
+def write_adapter(folder: Path, saved: Saved, quant: str) -> None:
+    assert saved.config.lora
+    with contextlib.closing(Tensors(saved)) as tensors:
+        specs = [Spec(f"base_model.model.{w.spec.name}", w.spec.shape, TYPES[quant]) for w in tensors.adapters]
+        writer = TensorWriter(specs, lambda _: folder / "adapter_model.safetensors")
+        for weight in tensors.adapters:
+            for block in tensors.blocks(weight):
+                writer.append(rounded(block, TYPES[quant], weight.spec.name))
+    sync(writer.path)
+    _write_tokenizer(folder, saved)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": saved.facts["base"],
+        "revision": saved.facts["commit"],
+        "r": saved.config.lora.rank,
+        "lora_alpha": saved.config.lora.alpha,
+        "target_modules": sorted({spec.name.split(".")[-3] for spec in specs}),
+        "fan_in_fan_out": saved.config.family == "gpt2",
+        "lora_dropout": 0.0,
+        "bias": "none",
+    }
+    write_json(folder / "adapter_config.json", config)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from shoestring.data.batches import IGNORED, Batch
+from shoestring.data.batches import Batch
 from shoestring.data.tokenizer import Tokenizer
 from shoestring.engine.step import Passes
 
@@ -17,11 +17,11 @@ class Evaluation:
     tokens: int
 
 
-def evaluate(passes: Passes, batches: Iterable[Batch], tokenizer: Tokenizer) -> Evaluation:
+def evaluate(passes: Passes, batches: Iterable[Batch], tokenizer: Tokenizer, step: int | None = None) -> Evaluation:
     nats, tokens, size = 0.0, 0, 0
     for batch in batches:
-        nats += passes.loss(batch)
-        tokens += batch.supervised
-        size += int(tokenizer.byte_counts[batch.targets_BS[batch.targets_BS != IGNORED]].sum())
+        nats += passes.loss(batch, step=step)
+        tokens += len(batch.targets)
+        size += int(tokenizer.byte_counts[batch.targets].sum())
     loss = nats / tokens
     return Evaluation(loss, math.exp(min(loss, 700)), nats / math.log(2) / max(size, 1), tokens)

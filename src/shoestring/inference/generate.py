@@ -1,7 +1,9 @@
 """Continuing a text, a token at a time. Shapes: V = vocabulary."""
 
+import itertools
 import logging
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Annotated
 
 import torch
@@ -36,35 +38,42 @@ def sample(logits_V: Tensor, sampling: Sampling, generator: torch.Generator) -> 
     return int(ids[torch.multinomial(chances, 1, generator=generator)])
 
 
-@torch.no_grad()
-def _next_logits(passes: Passes, bench: Bench, cache: KVCache, ids: list[int], start: int) -> Tensor:
-    """Take in ids[start:]."""
-    for first in range(start, len(ids), _PREFILL):
-        x = torch.tensor(ids[first : first + _PREFILL])
-        context = Context(bench, torch.arange(first, first + len(x))[None], cache)
-        for stage, held in zip(passes.model.stages, passes.plan.held, strict=True):
-            bench.hold = held
-            x = stage(x[-1:] if stage is passes.model.head else x, context)
-            if passes.plan.on_disk:  # with everything in RAM, packed weights serve every token
-                bench.release()
-    return x[0]
+class Continuation:
+    """A sequence and its KV cache. Given ids that begin as the last ones did, it takes in only the rest."""
 
+    def __init__(self, passes: Passes, vocab: int) -> None:
+        self._passes, self._vocab = passes, vocab
+        self._bench, self._cache, self._known = Bench(passes.store), KVCache(passes.seq), list[int]()
 
-def continue_ids(passes: Passes, tokenizer: Tokenizer, seq: int, ids: list[int], sampling: Sampling) -> Iterator[int]:
-    generator = torch.Generator()
-    generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
-    if len(ids) > seq:
-        log.warning("The prompt has %d tokens, and the model was trained on %d: it sees only the last.", len(ids), seq)
-    bench, cache, ids, known = Bench(passes.store), KVCache(seq), ids[-seq:], 0
-    for _ in range(sampling.max_tokens):
-        if len(ids) > seq:  # the model never learned later positions, so begin again from the recent half
-            ids, known = ids[-(seq + 1) // 2 :], 0
-        # The embedding may have rows that no token uses.
-        token = sample(_next_logits(passes, bench, cache, ids, known)[: tokenizer.size], sampling, generator)
-        if token == tokenizer.end_id:
-            return
-        ids, known = [*ids, token], len(ids)
-        yield token
+    @torch.no_grad()
+    def _next_logits(self, ids: list[int]) -> Tensor:
+        passes, bench = self._passes, self._bench
+        start = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, self._known, ids[:-1])))
+        self._known = ids[:start]  # in case this is interrupted
+        for first in range(start, len(ids), _PREFILL):
+            x = torch.tensor(ids[first : first + _PREFILL])
+            context = Context(bench, torch.arange(first, first + len(x)), passes.seq, self._cache)
+            for stage, held in zip(passes.model.stages, passes.plan.held, strict=True):
+                bench.hold = held
+                x = stage(x[-1:] if stage is passes.model.head else x, context)
+                if passes.plan.on_disk:  # with everything in RAM, packed weights serve every token
+                    bench.release()
+        self._known = ids
+        return x[0, : self._vocab]  # the embedding may have rows that no token uses
+
+    def tokens(self, ids: list[int], sampling: Sampling, stops: Collection[int]) -> Iterator[int]:
+        generator, seq = torch.Generator(), self._passes.seq
+        generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
+        if len(ids) > seq:
+            log.warning("The prompt has %d tokens, and the model takes %d: it sees only the last.", len(ids), seq)
+        ids = ids[-seq:]
+        for _ in range(sampling.max_tokens):
+            if len(ids) > seq:  # the model never learned later positions, so begin again from the recent half
+                ids = ids[-(seq + 1) // 2 :]
+            if (token := sample(self._next_logits(ids), sampling, generator)) in stops:
+                return
+            ids = [*ids, token]
+            yield token
 
 
 def as_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:

@@ -1,11 +1,13 @@
 """Causal attention with rotary positions, on joined Q, K, V rows.
 
-Shapes: B = sequences, S = their length, T = B S, H = heads, E = a head's size, D = H E, J = the joined
-width, P = positions. Positions count up from 0 within each document, and a token sees only its own.
+Shapes: T = tokens, B = samples, S = their length, H = heads, E = a head's size, D = H E, J = the joined width,
+P = positions. Samples lie end to end; positions count up from 0 in each, and a token sees only its own sample.
 """
 
+import itertools
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -20,11 +22,10 @@ class Heads(NamedTuple):
     size: int
 
 
-def rotation_table(positions: int, head_size: int, theta: float) -> Tensor:
+def rotation_table(positions: int, frequencies: Tensor, amplitude: float = 1.0) -> Tensor:
     """Return [P, E]: each position's cosines, then its sines."""
-    frequencies = 1.0 / theta ** (torch.arange(0, head_size, 2).float() / head_size)
     angles = torch.outer(torch.arange(positions).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1)
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(amplitude)
 
 
 def split_and_rotate(
@@ -39,25 +40,28 @@ def split_and_rotate(
     return q, k, v
 
 
-def _twin(qkv_TJ: Tensor, positions_BS: Tensor, rotation_PE: Tensor, heads: Heads) -> Tensor:
-    index_S = torch.arange(positions_BS.shape[1])
-    starts_BS, mask = index_S - positions_BS, None
-    if starts_BS.any():
-        mask = ((index_S <= index_S[:, None]) & (index_S >= starts_BS[:, :, None]))[:, None]
-    q, k, v = split_and_rotate(qkv_TJ, positions_BS, rotation_PE, heads)
-    y = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
-    return y.transpose(1, 2).reshape(len(qkv_TJ), -1)
+def _twin(qkv_TJ: Tensor, lengths: list[int], rotation_PE: Tensor, heads: Heads) -> Tensor:
+    runs = [(len(list(same)), length) for length, same in itertools.groupby(lengths)]
+    outputs = []
+    for (count, length), rows in zip(runs, qkv_TJ.split([count * length for count, length in runs]), strict=True):
+        q, k, v = split_and_rotate(rows, torch.arange(length).expand(count, length), rotation_PE, heads)
+        y = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        outputs.append(y.transpose(1, 2).reshape(len(rows), -1))
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
-def _check(qkv_TJ: Tensor, positions_BS: Tensor, rotation_PE: Tensor, heads: Heads) -> None:
-    require_shape((positions_BS.numel(), (heads.queries + 2 * heads.kv) * heads.size), qkv_TJ)
+def _samples(qkv_TJ: Tensor, positions_T: Tensor, rotation_PE: Tensor, heads: Heads) -> tuple[Tensor, list[int]]:
+    """Check the shapes. Return where each sample starts and the last one stops, and their lengths."""
+    require_shape((len(positions_T), (heads.queries + 2 * heads.kv) * heads.size), qkv_TJ)
     require_shape((len(rotation_PE), heads.size), rotation_PE)
-    positions = positions_BS.numpy()
-    counts_on = (positions[:, 1:] == positions[:, :-1] + 1) | (positions[:, 1:] == 0)
-    if positions[:, 0].any() or not counts_on.all() or positions.max() >= len(rotation_PE):
-        raise ValueError("positions must count up from 0 in each document, within the rotation table")
+    positions = positions_T.numpy()
+    counts_on = (positions[1:] == positions[:-1] + 1) | (positions[1:] == 0)
+    if positions[0] or not counts_on.all() or positions.max() >= len(rotation_PE):
+        raise ValueError("positions must count up from 0 in each sample, within the rotation table")
     if heads.queries % heads.kv or heads.size % 2:
         raise ValueError(f"impossible heads: {heads}")
+    starts = np.append(np.flatnonzero(positions == 0), len(positions)).astype(np.int64)
+    return torch.from_numpy(starts), np.diff(starts).tolist()
 
 
 def scratch_floats(length: int, heads: Heads) -> int:
@@ -65,30 +69,28 @@ def scratch_floats(length: int, heads: Heads) -> int:
     return torch.get_num_threads() * size("attention_scratch", length, heads.size)
 
 
-def attention(qkv_TJ: Tensor, positions_BS: Tensor, rotation_PE: Tensor, heads: Heads) -> Tensor:
-    _check(qkv_TJ, positions_BS, rotation_PE, heads)
+def attention(qkv_TJ: Tensor, positions_T: Tensor, rotation_PE: Tensor, heads: Heads) -> Tensor:
+    starts, lengths = _samples(qkv_TJ, positions_T, rotation_PE, heads)
     y_TD = empty(len(qkv_TJ), heads.queries * heads.size)
     if not is_native():
-        return y_TD.copy_(_twin(qkv_TJ, positions_BS, rotation_PE, heads))
-    scratch = empty(scratch_floats(positions_BS.shape[1], heads))
-    call("attention", qkv_TJ, positions_BS, rotation_PE, *positions_BS.shape, *heads, y_TD, scratch)
+        return y_TD.copy_(_twin(qkv_TJ, lengths, rotation_PE, heads))
+    scratch = empty(scratch_floats(max(lengths), heads))
+    call("attention", qkv_TJ, starts, rotation_PE, len(lengths), max(lengths), *heads, y_TD, scratch)
     return y_TD
 
 
-def attention_backward(
-    qkv_TJ: Tensor, positions_BS: Tensor, rotation_PE: Tensor, heads: Heads, dy_TD: Tensor
-) -> Tensor:
-    _check(qkv_TJ, positions_BS, rotation_PE, heads)
+def attention_backward(qkv_TJ: Tensor, positions_T: Tensor, rotation_PE: Tensor, heads: Heads, dy_TD: Tensor) -> Tensor:
+    starts, lengths = _samples(qkv_TJ, positions_T, rotation_PE, heads)
     tokens, width = len(qkv_TJ), heads.queries * heads.size
     require_shape((tokens, width), dy_TD)
     if not is_native():
         with torch.enable_grad():
             leaf_TJ = qkv_TJ.detach().requires_grad_()
-            along = (_twin(leaf_TJ, positions_BS, rotation_PE, heads) * dy_TD).sum()
+            along = (_twin(leaf_TJ, lengths, rotation_PE, heads) * dy_TD).sum()
         return torch.autograd.grad(along, leaf_TJ)[0]
-    parts, scratch = empty(tokens, 3 * width), empty(scratch_floats(positions_BS.shape[1], heads))
-    inputs = (qkv_TJ, positions_BS, rotation_PE, dy_TD)
-    call("attention_backward", *inputs, *positions_BS.shape, *heads, parts, scratch)
+    parts, scratch = empty(tokens, 3 * width), empty(scratch_floats(max(lengths), heads))
+    inputs = (qkv_TJ, starts, rotation_PE, dy_TD)
+    call("attention_backward", *inputs, len(lengths), max(lengths), *heads, parts, scratch)
     if heads.kv == heads.queries:
         return parts
     dqkv_TJ = empty(*qkv_TJ.shape)

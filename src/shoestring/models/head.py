@@ -11,18 +11,18 @@ from torch import Tensor
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.rows import cross_entropy
 from shoestring.models.stage import Context, Cost, Head
-from shoestring.nn.layers import Tape, rms_norm
+from shoestring.nn.layers import Tape
 from shoestring.nn.linear import Linear, Saved
-from shoestring.nn.weights import Weight
+from shoestring.nn.norms import Norm
 
 _CHUNK_BYTES = 64 * 2**20
 
 
 class LanguageHead(Head):
-    def __init__(self, gain: Weight, eps: float, linear: Linear) -> None:
+    def __init__(self, norm: Norm, linear: Linear) -> None:
         super().__init__()
-        self.gain, self.eps, self.linear = gain, eps, linear
-        self.weights = (gain, *linear.weights)
+        self.norm, self.linear = norm, linear
+        self.weights = (*norm.weights, *linear.weights)
         self.chunk = min(512, max(64, _CHUNK_BYTES // (4 * linear.outputs) // 128 * 128))
 
     def cost(self, sequences: int, seq: int) -> Cost:
@@ -30,7 +30,7 @@ class LanguageHead(Head):
         chunk = min(tokens, self.chunk)
         linear = self.linear.memory(chunk)
         return Cost(
-            work=4 * (4 * tokens * width + chunk * (vocab + width)) + linear.work,
+            work=4 * ((3 + len(self.norm.weights)) * tokens * width + chunk * (vocab + 2 * width)) + linear.work,
             derived=linear.derived,
             packed=linear.packed,
             uses=-(-tokens // chunk),
@@ -39,30 +39,31 @@ class LanguageHead(Head):
         )
 
     def forward(self, x_TD: Tensor, context: Context) -> Tensor:
-        h_TD, _ = rms_norm(x_TD, self.gain, self.eps, context.bench)
-        return self.linear.forward(h_TD, context.bench)
+        return self.linear.forward(self.norm(x_TD, context.bench)[0], context.bench)
 
-    def _chunks(self, h_TD: Tensor) -> Iterator[tuple[slice, Saved]]:
-        for start in range(0, len(h_TD), self.chunk):
-            chunk = slice(start, start + self.chunk)
-            yield chunk, self.linear.prepare(h_TD[chunk])
+    def _chunks(self, h_TD: Tensor, targets_T: Tensor) -> Iterator[tuple[Tensor, Saved]]:
+        """Only the supervised tokens: a prompt needs no logits."""
+        supervised = (targets_T >= 0).nonzero()[:, 0]
+        for start in range(0, len(supervised), self.chunk):
+            chunk_C = supervised[start : start + self.chunk]
+            h_CD = torch.index_select(h_TD, 0, chunk_C, out=empty(len(chunk_C), h_TD.shape[1]))
+            yield chunk_C, self.linear.prepare(h_CD)
 
     @torch.no_grad()
     def loss(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> float:
-        h_TD, _ = rms_norm(x_TD, self.gain, self.eps, context.bench)
         return sum(
-            float(cross_entropy(self.linear.product(saved, context.bench), targets_T[chunk], 0.0).double().sum())
-            for chunk, saved in self._chunks(h_TD)
+            float(cross_entropy(self.linear.product(saved, context.bench), targets_T[chunk_C], 0.0).double().sum())
+            for chunk_C, saved in self._chunks(self.norm(x_TD, context.bench)[0], targets_T)
         )
 
     def learn(self, x_TD: Tensor, targets_T: Tensor, context: Context, scale: float) -> tuple[float, Tensor]:
-        h_TD, _ = rms_norm(x_TD.requires_grad_(), self.gain, self.eps, context.bench)
-        total, dh_TD = 0.0, empty(*h_TD.shape)
-        for chunk, saved in self._chunks(h_TD.detach()):
+        h_TD, _ = self.norm(x_TD.requires_grad_(), context.bench)
+        total, dh_TD = 0.0, empty(*h_TD.shape).zero_()
+        for chunk_C, saved in self._chunks(h_TD.detach(), targets_T):
             logits_CV = self.linear.product(saved, context.bench)
-            total += float(cross_entropy(logits_CV, targets_T[chunk], scale).double().sum())
-            dh_TD[chunk] = self.linear.differentiate(saved, logits_CV, context.bench)
-            del logits_CV  # before the next chunk's are made
+            total += float(cross_entropy(logits_CV, targets_T[chunk_C], scale).double().sum())
+            dh_TD.index_copy_(0, chunk_C, self.linear.differentiate(saved, logits_CV, context.bench))
+            del logits_CV, saved  # before the next chunk's are made
         dx_TD = Tape(x_TD, h_TD).backward(dh_TD)
         assert dx_TD is not None
         return total, dx_TD

@@ -1,16 +1,15 @@
 """A model's config.json, as transformers reads and writes it."""
 
+import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from shoestring.errors import InputError
-from shoestring.models.llama import LlamaConfig
+from shoestring.models.config import ModelConfig
+from shoestring.models.rope import Rope
 from shoestring.settings.presets import Shape
 
-# transformers rounds the float weights as it runs, exactly as training did.
-_TERNARY = {"quant_method": "bitnet", "linear_class": "autobitlinear", "quantization_mode": "online"}
-_FIXED = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+_BITNET = {"quant_method": "bitnet", "linear_class": "autobitlinear"}
 _SHAPE_KEYS = {
     "width": "hidden_size",
     "layers": "num_hidden_layers",
@@ -19,47 +18,157 @@ _SHAPE_KEYS = {
     "ff": "intermediate_size",
     "vocab": "vocab_size",
     "tied": "tie_word_embeddings",
+    "head_dim": "head_dim",
 }
+# What transformers assumes where a family's config is silent.
+_KIN = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, "hidden_act": "silu"}
+_QWEN = _KIN | {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": _KIN | {"max_position_embeddings": 2048},
+    "mistral": _KIN | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+    "gpt2": {
+        "n_positions": 1024,
+        "layer_norm_epsilon": 1e-5,
+        "tie_word_embeddings": True,
+        "activation_function": "gelu_new",
+    },
+}
+_CLASSES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "gpt2": "GPT2LMHeadModel",
+}
+_GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
+_DROPOUTS = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop")
+_QKV = ("q_proj", "k_proj", "v_proj")
 
 
-def to_hf_config(config: LlamaConfig) -> dict[str, Any]:
-    return {
-        "architectures": ["LlamaForCausalLM"],
-        **_FIXED,
-        **{key: getattr(config.shape, name) for name, key in _SHAPE_KEYS.items()},
-        "head_dim": config.shape.head_size,
-        "max_position_embeddings": config.seq,
-        "rms_norm_eps": config.eps,
-        "rope_theta": config.theta,
-        "dtype": "float32",
-        **({"quantization_config": _TERNARY} if config.ternary else {}),
-    }
+def to_hf_config(config: ModelConfig, *, dtype: str = "float32", packed: bool = False) -> dict[str, Any]:
+    """Unless `packed`, a ternary model holds float weights, which transformers rounds exactly as training did."""
+    if config.source is None:
+        sizes = {key: getattr(config.shape, name) for name, key in _SHAPE_KEYS.items()}
+        values = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False, **sizes}
+        values |= {"head_dim": config.shape.head_size, "rms_norm_eps": config.eps}
+    else:
+        outdated = ("quantization_config", "torch_dtype", "auto_map", "_name_or_path")
+        values = {key: value for key, value in config.source.items() if key not in outdated}
+        values["tie_word_embeddings"] = config.shape.tied
+    if config.family != "gpt2":  # rope_theta stands here too for transformers 4 and mlx-lm
+        values |= {"max_position_embeddings": config.context, "rope_theta": config.rope.theta}
+    if config.ternary:
+        values["quantization_config"] = _BITNET | {"quantization_mode": "offline" if packed else "online"}
+    return values | {"architectures": [_CLASSES[config.family]], "dtype": dtype}
 
 
-def from_hf_config(values: Mapping[str, Any], path: Path) -> LlamaConfig:
-    """Refuses by name whatever would change the result and is not implemented."""
+def dropouts(config: ModelConfig) -> list[str]:
+    return [key for key in _DROPOUTS if (config.source or {}).get(key)]
 
-    def require(key: str, found: object, expected: object) -> None:
-        if found != expected:
-            raise InputError(
-                f"{path} has {key} = {found!r}, which Shoestring cannot run.\n"
-                "Give a run folder, or the model folder that a run wrote."
-            )
 
-    for key, expected in _FIXED.items():
-        require(key, values.get(key, expected), expected)
-    rope = {"rope_theta": values.get("rope_theta", 10000.0), **(values.get("rope_parameters") or {})}
-    require("rope_type", rope.get("rope_type", "default"), "default")
-    require("rope_scaling", values.get("rope_scaling"), None)
+def _require(key: str, found: object, *known: object) -> None:
+    if found not in known:
+        raise _Unsupported(key, found, known)
+
+
+class _Unsupported(Exception):
+    pass
+
+
+def _rope(values: Mapping[str, Any]) -> Rope:
+    given = {**(values.get("rope_parameters") or {}), **(values.get("rope_scaling") or {})}
+    theta, kind = given.get("rope_theta", values.get("rope_theta", 1e4)), given.get("rope_type", given.get("type"))
+    _require("partial_rotary_factor", given.get("partial_rotary_factor", values.get("partial_rotary_factor")), 1, None)
+    _require("rope_interleaved", bool(values.get("rope_interleaved")), False)
+    if kind is None:
+        _require("rope_scaling", values.get("rope_scaling") or None, None)
+    _require("rope_type", kind or "default", "default", "linear", "dynamic", "llama3", "yarn")
+    if kind in (None, "default", "dynamic"):  # the last differs only past the model's context
+        return Rope(theta)
+    original = given.get("original_max_position_embeddings", values["max_position_embeddings"])
+    if kind != "yarn":
+        turns = (given["low_freq_factor"], given["high_freq_factor"]) if kind == "llama3" else Rope.turns
+        return Rope(theta, kind, given["factor"], original, turns)
+    _require("mscale", given.get("mscale"), None)
+    _require("truncate", given.get("truncate", True), True)
+    factor = given["factor"] or values["max_position_embeddings"] / original
+    amplitude = given.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
+    return Rope(theta, kind, factor, original, (given.get("beta_slow") or 1, given.get("beta_fast") or 32), amplitude)
+
+
+def _is_ternary(values: Mapping[str, Any]) -> bool:
     if quantization := values.get("quantization_config"):
-        for key, wanted in _TERNARY.items():
-            require(key, quantization.get(key), wanted)
-        require("use_rms_norm", bool(quantization.get("use_rms_norm")), False)
-        require("modules_to_not_convert", quantization.get("modules_to_not_convert"), None)
+        _require("quant_method", quantization.get("quant_method"), "bitnet")
+        _require("use_rms_norm", bool(quantization.get("use_rms_norm")), False)
+        _require("modules_to_not_convert", quantization.get("modules_to_not_convert"), None, ["lm_head"])
+    return bool(quantization)
+
+
+def _llama(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfig:
+    family, context, rope = values["model_type"], values["max_position_embeddings"], _rope(values)
+    _require("hidden_act", values["hidden_act"], "silu", "swish")
+    sizes: dict[str, Any] = {
+        name: values.get(key) if name in ("kv_heads", "head_dim") else values[key] for name, key in _SHAPE_KEYS.items()
+    }
+    shape = Shape(**sizes | {"kv_heads": sizes["kv_heads"] or sizes["heads"]})
+    _require("head_dim modulo 2", shape.head_size % 2, 0)
+    biased = set(_QKV if family == "qwen2" else ())
+    if family in ("llama", "qwen3") and values.get("attention_bias"):
+        biased |= {*_QKV, "o_proj"}
+    if family == "llama" and values.get("mlp_bias"):
+        biased |= {"gate_proj", "up_proj", "down_proj"}
+    # Within a sliding window, attention is the ordinary one.
+    slides = family == "mistral" or (family != "llama" and values.get("use_sliding_window"))
+    is_dynamic = "dynamic" in (values.get("rope_scaling") or values.get("rope_parameters") or {}).values()
+    limits = [values["sliding_window"] if slides else None, context if is_dynamic else None]
+    limit = min(filter(None, limits), default=None)
+    eps, ternary = values["rms_norm_eps"], _is_ternary(values)
+    return ModelConfig(shape, context, ternary, eps, rope, family, frozenset(biased), limit=limit, source=source)
+
+
+def _gpt2(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfig:
+    _require("activation_function", values["activation_function"], *_GELUS)
+    _require("scale_attn_weights", values.get("scale_attn_weights", True), True)
+    for key in ("scale_attn_by_inverse_layer_idx", "add_cross_attention", "pruned_heads", "quantization_config"):
+        _require(key, values.get(key) or False, False)
+    width, heads, context = values["n_embd"], values["n_head"], values["n_positions"]
+    ff, tied = values.get("n_inner") or 4 * width, values["tie_word_embeddings"]
+    return ModelConfig(
+        Shape(width, values["n_layer"], heads, heads, ff, values["vocab_size"], tied),
+        context,
+        eps=values["layer_norm_epsilon"],
+        rope=Rope(kind="none"),
+        family="gpt2",
+        biased=frozenset({"c_attn", "c_proj", "c_fc"}),
+        gelu=_GELUS[values["activation_function"]],
+        limit=context,
+        source=source,
+    )
+
+
+def from_hf_config(source: Mapping[str, Any], where: object) -> ModelConfig:
+    """Refuses by name whatever would change the result and is not implemented."""
     try:
-        shape = Shape(**{name: values[key] for name, key in _SHAPE_KEYS.items()})
-        require("head_dim", values.get("head_dim") or shape.head_size, shape.head_size)
-        seq, eps = values["max_position_embeddings"], values["rms_norm_eps"]
+        _require("model_type", family := source.get("model_type"), *_DEFAULTS)
+        for name in source.get("architectures") or ():
+            _require("architectures", name, _CLASSES[str(family)], "LLaMAForCausalLM")
+        _require("is_causal", source.get("is_causal", True), True)
+        config = (_gpt2 if family == "gpt2" else _llama)(_DEFAULTS[str(family)] | dict(source), source)
+        for name in ("width", "layers", "heads", "kv_heads", "ff", "vocab"):
+            if not isinstance(size := getattr(config.shape, name), int) or not 0 < size <= (
+                1024 if name == "layers" else 2**20
+            ):
+                raise ValueError(f"{_SHAPE_KEYS[name]} is {size!r}")
+    except _Unsupported as error:
+        key, found, known = error.args
+        raise InputError(
+            f"{where} has {key} = {found!r}, which Shoestring cannot run.\n"
+            f"Choose a model where it is {' or '.join(map(repr, known))}."
+        ) from None
     except KeyError as error:
-        raise InputError(f"{path} lacks {error}.\nGive the model folder that a run wrote.") from None
-    return LlamaConfig(shape, seq, bool(quantization), eps, rope["rope_theta"])
+        raise InputError(f"{where} lacks {error}.\nGive a model that was saved by transformers.") from None
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise InputError(f"{where} has a value that makes no sense ({error}).\nCopy the model again.") from None
+    return config

@@ -1,5 +1,6 @@
-"""What the engine needs of a model. Shapes: B = sequences, S = their length, T = B S, D = width."""
+"""What the engine needs of a model. Shapes: T = tokens of a micro-batch, D = width."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ class Context:
     """What a stage is given beside its input."""
 
     bench: Bench
-    positions_BS: Tensor  # a 0 starts a new document, which sees nothing before it
+    positions_T: Tensor  # a 0 starts a new sample, which sees nothing before it
+    seq: int  # no position reaches this
     cache: KVCache | None = None
 
 
@@ -72,3 +74,11 @@ class Model:
     def weights(self) -> list[Weight]:
         """Each once, tied or not."""
         return list(dict.fromkeys(weight for stage in self.stages for weight in stage.weights))
+
+    @property
+    def trained(self) -> list[Weight]:
+        return [weight for weight in self.weights if not weight.frozen]
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(weight.spec.shape) for weight in self.weights)

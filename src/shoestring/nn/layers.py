@@ -12,30 +12,6 @@ from shoestring.kernels.buffers import empty
 from shoestring.nn.weights import Bench, Weight
 
 
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x_TD: Tensor, gain: Weight, eps: float, bench: Bench) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(x_TD)
-        ctx.set_materialize_grads(False)
-        ctx.arguments = gain, eps, bench
-        return row_kernels.rms_norm(x_TD, bench.value(gain, gain.spec.rows), eps), x_TD
-
-    @staticmethod
-    def backward(ctx: Any, dy_TD: Tensor, dskip_TD: Tensor | None) -> tuple[Tensor | None, ...]:
-        gain, eps, bench = ctx.arguments
-        gain_D = bench.value(gain, gain.spec.rows)
-        dx_TD, dgain_D = row_kernels.rms_norm_backward(ctx.saved_tensors[0], gain_D, eps, dy_TD, dskip_TD)
-        with bench.gradient(gain, gain.spec.rows) as (sum_D, begun):
-            (sum_D.add_ if begun else sum_D.copy_)(dgain_D)
-        return dx_TD, None, None, None
-
-
-def rms_norm(x_TD: Tensor, gain: Weight, eps: float, bench: Bench) -> tuple[Tensor, Tensor]:
-    """Return the normed x, and x for the residual path, so that one pass can add both gradients."""
-    result: tuple[Tensor, Tensor] = _Norm.apply(x_TD, gain, eps, bench)
-    return result
-
-
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -50,6 +26,26 @@ class _SwiGLU(torch.autograd.Function):
 def swiglu(x: Tensor) -> Tensor:
     """Each row is a gate, then a value. The backward pass overwrites x, so nothing else may use it."""
     y: Tensor = _SwiGLU.apply(x)
+    return y
+
+
+class _GELU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, approximate: str) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.approximate = approximate
+        y: Tensor = torch.ops.aten.gelu.out(x, approximate=approximate, out=empty(*x.shape))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        x = ctx.saved_tensors[0].detach()
+        return torch.ops.aten.gelu_backward.grad_input(dy, x, approximate=ctx.approximate, grad_input=x), None
+
+
+def gelu(x: Tensor, approximate: str) -> Tensor:
+    """Like `swiglu`, it overwrites x in the backward pass."""
+    y: Tensor = _GELU.apply(x, approximate)
     return y
 
 
@@ -93,7 +89,7 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, dy_TD: Tensor) -> tuple[None, ...]:
         ids_T, table, bench = ctx.arguments
         work_TD = empty(*dy_TD.shape)
-        for rows in table.spec.tiles:
+        for rows in () if table.frozen else table.spec.tiles:
             tokens, index = _within(ids_T, rows)
             with bench.gradient(table, rows) as (tile, begun):
                 found = torch.index_select(dy_TD, 0, tokens, out=work_TD[: len(tokens)])

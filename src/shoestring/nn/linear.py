@@ -28,17 +28,26 @@ class Linear(nn.Module, ABC):
 
     def __init__(self, weights: Sequence[Weight]) -> None:
         super().__init__()
-        self.weights = tuple(weights)
-        self.inputs = weights[0].spec.shape[1]
-        self.outputs = sum(weight.spec.shape[0] for weight in weights)
+        self.matrices = self.weights = tuple(weights)
+        self.inputs = self.sides(weights[0])[1]
+        self.outputs = sum(self.sides(weight)[0] for weight in weights)
+
+    @staticmethod
+    def sides(matrix: Weight) -> tuple[int, ...]:
+        """Its outputs and its inputs."""
+        return matrix.spec.shape
+
+    def columns(self) -> Iterator[tuple[Weight, slice]]:
+        """Each matrix, and the outputs that it makes."""
+        start = 0
+        for matrix in self.matrices:
+            yield matrix, slice(start, start := start + self.sides(matrix)[0])
 
     def tiles(self) -> Iterator[tuple[Weight, range, slice]]:
         """Each tile of each matrix, and the outputs that it makes."""
-        start = 0
-        for weight in self.weights:
-            for rows in weight.spec.tiles:
-                yield weight, rows, slice(start + rows.start, start + rows.stop)
-            start += weight.spec.shape[0]
+        for matrix, columns in self.columns():
+            for rows in matrix.spec.tiles:
+                yield matrix, rows, slice(columns.start + rows.start, columns.start + rows.stop)
 
     def flops(self, tokens: int) -> int:
         return 2 * tokens * self.inputs * self.outputs
@@ -91,8 +100,9 @@ def float_gradients(
     dx_TK = empty(*x_TK.shape)
     for weight, rows, columns in linear.tiles():
         dx_TK.addmm_(dy_TN[:, columns], value(weight, rows, columns), beta=columns.start > 0)
-        with bench.gradient(weight, rows) as (dw_RK, begun):
-            dw_RK.addmm_(dy_TN[:, columns].T, x_TK, beta=begun)
+        if not weight.frozen:
+            with bench.gradient(weight, rows) as (dw_RK, begun):
+                dw_RK.addmm_(dy_TN[:, columns].T, x_TK, beta=begun)
     return dx_TK
 
 
@@ -111,3 +121,64 @@ class DenseLinear(Linear):
 
     def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
         return float_gradients(self, saved[0], dy_TN, bench, lambda weight, rows, _: bench.value(weight, rows))
+
+
+class TransposedLinear(DenseLinear):
+    """One matrix held as [inputs, outputs], as GPT-2 holds it. A tile is a block of inputs."""
+
+    @staticmethod
+    def sides(matrix: Weight) -> tuple[int, ...]:
+        return matrix.spec.shape[::-1]
+
+    def product(self, saved: Saved, bench: Bench) -> Tensor:
+        (weight,), y_TN = self.matrices, empty(len(saved[0]), self.outputs)
+        for rows in weight.spec.tiles:
+            y_TN.addmm_(saved[0][:, rows.start : rows.stop], bench.value(weight, rows), beta=rows.start > 0)
+        return y_TN
+
+    def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
+        (weight,), dx_TK = self.matrices, empty(*saved[0].shape)
+        for rows in weight.spec.tiles:
+            dx_TK[:, rows.start : rows.stop].addmm_(dy_TN, bench.value(weight, rows).T, beta=0)
+            if not weight.frozen:
+                with bench.gradient(weight, rows) as (dw_RN, begun):
+                    dw_RN.addmm_(saved[0][:, rows.start : rows.stop].T, dy_TN, beta=begun)
+        return dx_TK
+
+
+class Extended(Linear):
+    """Another linear, with more weights of its own."""
+
+    def __init__(self, inner: Linear, more: Sequence[Weight]) -> None:
+        super().__init__(inner.matrices)
+        self.inner, self.inputs, self.outputs = inner, inner.inputs, inner.outputs
+        self.weights = (*inner.weights, *more)
+
+    def columns(self) -> Iterator[tuple[Weight, slice]]:
+        return self.inner.columns()
+
+    def flops(self, tokens: int) -> int:
+        return self.inner.flops(tokens)
+
+    def memory(self, tokens: int) -> LinearBytes:
+        return self.inner.memory(tokens)
+
+    def prepare(self, x_TK: Tensor) -> Saved:
+        return self.inner.prepare(x_TK)
+
+
+class Biased(Extended):
+    def __init__(self, inner: Linear, biases: Sequence[Weight]) -> None:
+        super().__init__(inner, biases)
+        self._biases = [(bias, columns) for bias, (_, columns) in zip(biases, inner.columns(), strict=True)]
+
+    def product(self, saved: Saved, bench: Bench) -> Tensor:
+        y_TN = self.inner.product(saved, bench)
+        for bias, columns in self._biases:
+            y_TN[:, columns].add_(bench.value(bias, bias.spec.rows))
+        return y_TN
+
+    def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
+        for bias, columns in self._biases:
+            bench.add_gradient(bias, dy_TN[:, columns].sum(0))
+        return self.inner.differentiate(saved, dy_TN, bench)

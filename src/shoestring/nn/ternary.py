@@ -12,10 +12,15 @@ from torch import Tensor
 from shoestring.kernels import ternary
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.library import is_native
-from shoestring.nn.linear import Linear, LinearBytes, Saved, float_gradients
+from shoestring.nn.linear import DenseLinear, Extended, Linear, LinearBytes, Saved, float_gradients
 from shoestring.nn.weights import Bench, Weight
 
 _FLOOR = 1e-5  # of both scales
+
+
+def ternary_scale(matrix: Weight, bench: Bench) -> float:
+    total = sum(ternary.absolute_sum(bench.value(matrix, rows)) for rows in matrix.spec.tiles)
+    return max(total / math.prod(matrix.spec.shape), _FLOOR)
 
 
 class TernaryLinear(Linear):
@@ -43,8 +48,7 @@ class TernaryLinear(Linear):
             codes_NK, scales_N = empty(self.outputs, self.inputs, dtype=torch.int8), empty(self.outputs)
             for weight, rows, columns in self.tiles():
                 if rows.start == 0:
-                    total = sum(ternary.absolute_sum(bench.value(weight, tile)) for tile in weight.spec.tiles)
-                    scale = max(total / math.prod(weight.spec.shape), _FLOOR)
+                    scale = ternary_scale(weight, bench)
                 ternary.ternarize(bench.value(weight, rows), scale, codes_NK[columns])
                 scales_N[columns] = scale
             return codes_NK, scales_N
@@ -70,3 +74,32 @@ class TernaryLinear(Linear):
                 ternary.weight_gradient(dy_TN[:, columns], x, dw_RK, accumulate=begun)
         packed = bench.derived((self, "transposed"), lambda: ternary.pack(codes_NK, transposed=True))
         return ternary.product(ternary.quantize(dy_TN, floor=ternary.TINY, scales_K=scales_N), packed)
+
+
+class BlendedLinear(Extended):
+    """For a float model, which rounding at once would destroy: its product gives way to the ternary one."""
+
+    def __init__(self, inner: TernaryLinear, ramp: int) -> None:
+        super().__init__(inner, ())
+        self._dense, self._ramp = DenseLinear(inner.matrices), ramp
+
+    def _share(self, bench: Bench) -> float:
+        return 1.0 if bench.step is None else min(1.0, bench.step / self._ramp)
+
+    def memory(self, tokens: int) -> LinearBytes:
+        own, x_bytes = self.inner.memory(tokens), 4 * tokens * self.inputs
+        return own._replace(saved=own.saved + x_bytes, work=own.work + x_bytes + 4 * tokens * self.outputs)
+
+    def prepare(self, x_TK: Tensor) -> Saved:
+        return (x_TK, *self.inner.prepare(x_TK))
+
+    def product(self, saved: Saved, bench: Bench) -> Tensor:
+        y_TN, share = self.inner.product(saved[1:], bench), self._share(bench)
+        return y_TN if share == 1 else y_TN.lerp_(self._dense.product(saved[:1], bench), 1 - share)
+
+    def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
+        if (share := self._share(bench)) == 1:
+            return self.inner.differentiate(saved[1:], dy_TN, bench)
+        part_TN = empty(*dy_TN.shape)
+        dx_TK = self.inner.differentiate(saved[1:], torch.mul(dy_TN, share, out=part_TN), bench)
+        return dx_TK.add_(self._dense.differentiate(saved[:1], torch.mul(dy_TN, 1 - share, out=part_TN), bench))

@@ -21,8 +21,13 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Weight:
     spec: Spec
-    role: Literal["matrix", "embedding", "gain"]  # "matrix" is one inside a block
+    role: Literal["matrix", "embedding", "gain", "bias"]  # "matrix" is one inside a block
     std: float = 0.0  # of the initial values; a gain starts at 1
+    frozen: bool = False
+
+    @property
+    def is_vector(self) -> bool:
+        return len(self.spec.shape) == 1
 
     @functools.cached_property
     def gradient(self) -> Spec:
@@ -54,6 +59,7 @@ class Bench:
         self.store = store
         self.hold = True
         self.replaying = False
+        self.step: int | None = None  # of the run; None for the model as it is shipped
         self._values: dict[tuple[str, range], Tensor] = {}
         self._gradients: dict[tuple[Spec, range], Tensor] = {}
         self._derived: dict[Hashable, Any] = {}
@@ -87,6 +93,11 @@ class Bench:
         yield self._gradients[key], begun
         if not self.hold:
             self._hand_over()
+
+    def add_gradient(self, vector: Weight, part: Tensor) -> None:
+        if not vector.frozen:
+            with self.gradient(vector, vector.spec.rows) as (total, begun):
+                (total.add_ if begun else total.copy_)(part)
 
     @contextlib.contextmanager
     def replay(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from shoestring.runs import formats
 from shoestring.runs.checkpoints import Checkpoints
 from shoestring.runs.files import PARTIAL, read_json, write_json, write_text
 from shoestring.runs.metrics import Metrics
+from shoestring.runs.uncached import checksum
 from shoestring.settings.randomness import derive_seed
 from shoestring.settings.schema import Settings, read_config
 
@@ -32,6 +33,7 @@ class RunFolder:
         self.tokenizer = path / "tokenizer.json"
         self.model = path / "model"
         self.cache = path / "cache"
+        self.base = path / "base"
         self.metrics = Metrics(path / "metrics.jsonl")
         self.checkpoints = Checkpoints(path / "checkpoints")
 
@@ -57,6 +59,24 @@ class RunFolder:
     def has_started(self) -> bool:
         """Until it has, a run holds nothing of value, and its recipe may change."""
         return is_run(self.path) and self.record()["state"] != "preparing"
+
+    @property
+    def is_tuning(self) -> bool:
+        return bool(self.record().get("base"))
+
+    def base_files(self) -> list[Path]:
+        """The weights of the model that the run fine-tunes, checked."""
+        base = self.record()["base"]
+        for name, expected in base["files"].items():
+            if not (self.base / name).is_file() or checksum(self.base / name) != expected:
+                raise InputError(
+                    f"{self.base / name} is missing or has changed.\nPut back that file of {base['name']} as it was."
+                )
+        return [self.base / name for name in base["files"]]
+
+    def default_checkpoint(self) -> str:
+        """A fine-tune overfits easily, and a run from scratch hardly ever."""
+        return "best" if self.is_tuning and self.checkpoints.best(self.metrics.val_losses()) else "last"
 
     def settings(self) -> Settings:
         """With the recipe that run.json recorded, whatever has been done to config.toml since."""
@@ -118,7 +138,7 @@ class RunFolder:
             raise
 
     def _take_back(self, created: list[Path]) -> None:
-        for folder in (self.cache, self.checkpoints.folder):
+        for folder in (self.cache, self.base, self.checkpoints.folder):
             shutil.rmtree(folder, ignore_errors=True)
         for file in (self.config, self.tokenizer, self.path / _RECORD, self.path / _LOCK):
             file.unlink(missing_ok=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from shoestring.errors import InputError
 
-RUN = 1
+RUN = 2  # 1 had no fine-tunes, and read nothing but text
 CHECKPOINT = 1
 TOKENS = 1  # also covers how text is split, held out and ordered, on which a resumed run's bits depend
 

@@ -1,11 +1,17 @@
 """Where a run stands, read from its folder."""
 
 from collections import deque
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.metrics import Row
+
+
+def step_tokens(recent: Sequence[Row], otherwise: float) -> float:
+    """The real tokens in one of these steps, on average."""
+    return float(recent[-1]["tokens"] - recent[0]["tokens"]) / (len(recent) - 1) if len(recent) > 1 else otherwise
 
 
 def read_status(folder: RunFolder) -> dict[str, Any]:
@@ -19,11 +25,11 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         (evaluations if "val_loss" in row else recent).append(row)
     last = recent[-1] if recent else record.get("origin", {})
     latest = evaluations[-1] if evaluations else {}
-    best = min(evaluations, key=itemgetter("val_loss")) if evaluations else {}
+    best = min((row for row in evaluations if row["step"]), key=itemgetter("val_loss"), default={})
     step, steps, speed, left = last.get("step", 0), settings.get("steps"), None, None
     if recent and steps:
         step_s = sum(row["step_s"] for row in recent) / len(recent)
-        speed, left = settings["batch"] * settings["seq"] / step_s, (steps - step) * step_s
+        speed, left = step_tokens(recent, settings["batch"] * settings["seq"]) / step_s, (steps - step) * step_s
     return {
         "state": state,
         "reason": record.get("reason"),

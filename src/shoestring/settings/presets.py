@@ -7,7 +7,7 @@ from shoestring.errors import InputError
 
 @dataclass(frozen=True)
 class Shape:
-    """A Llama model: RMSNorm, rotary positions, SwiGLU."""
+    """The sizes of a model. Its counts are those of a Llama: RMSNorm, rotary positions, SwiGLU."""
 
     width: int
     layers: int
@@ -16,9 +16,10 @@ class Shape:
     ff: int
     vocab: int
     tied: bool
+    head_dim: int | None = None  # if the heads do not simply split the width
 
     def __post_init__(self) -> None:
-        if self.width % (2 * self.heads):
+        if self.head_dim is None and self.width % (2 * self.heads):
             raise InputError(
                 f"--width {self.width} cannot be split into {self.heads} heads of an even size.\n"
                 f"Make --width a multiple of {2 * self.heads}, or change --heads."
@@ -31,11 +32,11 @@ class Shape:
 
     @property
     def head_size(self) -> int:
-        return self.width // self.heads
+        return self.head_dim or self.width // self.heads
 
     @property
     def block_matrices(self) -> list[tuple[int, int]]:
-        square, shared = (self.width, self.width), (self.kv_heads * self.head_size, self.width)
+        square, shared = ((heads * self.head_size, self.width) for heads in (self.heads, self.kv_heads))
         return [square, shared, shared, square] + 3 * [(self.width, self.ff)]
 
     @property

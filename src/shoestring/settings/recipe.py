@@ -1,12 +1,13 @@
 """What a run learns, with every default filled in."""
 
 import math
-from dataclasses import asdict, dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 from shoestring.errors import InputError
 from shoestring.settings.presets import PRESETS, Shape
 from shoestring.settings.schema import LENGTHS, Optimizer, ScheduleKind, Settings, flag
+from shoestring.settings.units import counted, parse_weights
 
 T = TypeVar("T")
 SHAPE_SETTINGS = ("width", "layers", "heads", "kv_heads", "ff", "vocab")
@@ -14,6 +15,21 @@ _SMALL_DATA = 4_000_000  # bytes
 
 # Peak rates at width 128, for dense and for ternary weights; docs/benchmarks.md has the sweep.
 _BASE_LR = {"adamw": (2e-3, 3e-3), "muon": (1e-2, 1.2e-2)}
+_TUNING_BATCH, _TUNING_SEQ = 8, 1024
+
+
+class Lora(NamedTuple):
+    rank: int
+    alpha: float
+    targets: tuple[str, ...]  # the last parts of the matrices' names; none for all
+
+
+class Trained(NamedTuple):
+    """What the recipe must know of a model that is to be fine-tuned."""
+
+    shape: Shape
+    ternary: bool
+    context: int
 
 
 @dataclass(frozen=True)
@@ -26,13 +42,19 @@ class Recipe:
     batch: int
     seq: int
     optimizer: Optimizer
-    clip: float
-    seed: int
+    clip: float = 1.0
+    seed: int = 0
+    is_tuning: bool = False
+    blends: bool = False  # a float model is turned ternary
+    lora: Lora | None = None
 
     def as_settings(self) -> dict[str, Any]:
-        values = asdict(self)
-        shape = values.pop("shape")
-        return values | {name: shape[name] for name in SHAPE_SETTINGS}
+        values = {
+            name: getattr(self, name) for name in ("model", "ternary", "batch", "seq", "optimizer", "clip", "seed")
+        }
+        if self.lora:
+            values["lora_alpha"] = self.lora.alpha
+        return values if self.is_tuning else values | {name: getattr(self.shape, name) for name in SHAPE_SETTINGS}
 
 
 @dataclass(frozen=True)
@@ -44,6 +66,7 @@ class Schedule:
     kind: ScheduleKind
     weight_decay: float
     decay_steps: int  # weight decay ends here
+    ramp: int | None = None  # steps over which ternary rounding is blended in
 
     def lr_at(self, step: int) -> float:
         """The rate of update `step`, from 1. The last one gets `min_lr`."""
@@ -69,6 +92,7 @@ class Schedule:
             "warmup": self.warmup,
             "schedule": self.kind,
             "weight_decay": self.weight_decay,
+            "ternary_ramp": self.ramp,
         }
 
 
@@ -96,12 +120,28 @@ def check_consistent(settings: Settings) -> None:
         raise InputError("--min-lr has no effect with --schedule constant.\nLeave one of them out.")
     if settings.eval_tokens and settings.eval_every == 0:
         raise InputError("--eval-tokens has no effect with --eval-every 0.\nLeave one of them out.")
-    if settings.precision == "int" and not settings.ternary:
-        raise InputError("--precision int has no effect on dense weights.\nAdd --ternary, or leave it out.")
+    for name in ("lora_alpha", "lora_targets"):
+        if getattr(settings, name) and not settings.lora:
+            raise InputError(f"{flag(name)} has no effect without --lora.\nAdd --lora RANK, or leave it out.")
+    if settings.mix and not 1 < (count := len(parse_weights(settings.mix))) == len(settings.data or ()):
+        raise InputError(
+            f"--mix has {counted(count, 'weight')} for {counted(len(settings.data or ()), 'source')}.\n"
+            "Give two or more DATA, and a weight for each. Quote a glob to make it one source."
+        )
 
 
-def resolve_recipe(settings: Settings, *, data_bytes: int, tokenizer_size: int | None) -> Recipe:
-    """`tokenizer_size` is None while the tokenizer is still to be trained."""
+def is_tuning(settings: Settings) -> bool:
+    return settings.model is not None and settings.model not in PRESETS
+
+
+def lora_of(settings: Settings) -> Lora | None:
+    targets = tuple(name.strip() for name in settings.lora_targets.split(",")) if settings.lora_targets else ()
+    return Lora(settings.lora, default(settings.lora_alpha, 2.0 * settings.lora), targets) if settings.lora else None
+
+
+def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | None) -> Recipe:
+    if settings.lora:
+        raise InputError("--lora adapts a trained model, and this run is from scratch.\nName one with --model.")
     model = default(settings.model, "1m" if data_bytes < _SMALL_DATA else "6m")
     preset = PRESETS[model]
     changes = {name: value for name, value in settings.given().items() if name in SHAPE_SETTINGS}
@@ -116,18 +156,52 @@ def resolve_recipe(settings: Settings, *, data_bytes: int, tokenizer_size: int |
             f"--vocab {shape.vocab} is too small: the tokenizer needs {needed:,} tokens.\nRaise it, or leave it out."
         )
     batch, seq = default(settings.batch, preset.batch), default(settings.seq, preset.seq)
-    if default(settings.micro_batch, 0) > batch:
-        raise InputError(
-            f"--micro-batch {settings.micro_batch} is larger than the batch of {batch}.\nLower it, or raise --batch."
-        )
     optimizer: Optimizer = settings.optimizer or ("muon" if muon_is_cheap(shape, batch, seq) else "adamw")
-    clip, seed = default(settings.clip, 1.0), default(settings.seed, 0)
-    return Recipe(model, shape, bool(settings.ternary), batch, seq, optimizer, clip, seed)
+    return Recipe(model, shape, bool(settings.ternary), batch, seq, optimizer)
+
+
+def _tuning(settings: Settings, base: Trained) -> Recipe:
+    model, ternary = str(settings.model), default(settings.ternary, base.ternary)
+    if fixed := [flag(name) for name in (*SHAPE_SETTINGS, "tokenizer") if getattr(settings, name)]:
+        raise InputError(f"{' and '.join(fixed)} cannot change {model}, which has its own.\nLeave that out.")
+    if settings.lora and (ternary or base.ternary):
+        raise InputError("--lora cannot be merged into ternary weights.\nFine-tune the whole model instead.")
+    if base.ternary and not ternary:
+        raise InputError(
+            f"{model} is ternary, and its float weights mean nothing by themselves.\nLeave out --no-ternary."
+        )
+    batch, seq = default(settings.batch, _TUNING_BATCH), default(settings.seq, min(base.context, _TUNING_SEQ))
+    optimizer, blends = settings.optimizer or "adamw", ternary and not base.ternary
+    return Recipe(
+        model, base.shape, ternary, batch, seq, optimizer, is_tuning=True, blends=blends, lora=lora_of(settings)
+    )
+
+
+def resolve_recipe(
+    settings: Settings, *, data_bytes: int, tokenizer_size: int | None, base: Trained | None = None
+) -> Recipe:
+    """`tokenizer_size` is None while the tokenizer is still to be trained."""
+    recipe = _tuning(settings, base) if base else _from_scratch(settings, data_bytes, tokenizer_size)
+    if default(settings.micro_batch, 0) > recipe.batch:
+        raise InputError(
+            f"--micro-batch {settings.micro_batch} is larger than the batch of {recipe.batch}.\n"
+            "Lower it, or raise --batch."
+        )
+    if settings.precision == "int" and not recipe.ternary:
+        raise InputError("--precision int has no effect on dense weights.\nAdd --ternary, or leave it out.")
+    if settings.ternary_ramp is not None and not recipe.blends:
+        raise InputError("--ternary-ramp has an effect only with --ternary on a float --model.\nLeave it out.")
+    return replace(recipe, clip=default(settings.clip, recipe.clip), seed=default(settings.seed, recipe.seed))
 
 
 def default_lr(recipe: Recipe) -> float:
-    """The base rate, falling with the root of the width."""
-    return float(f"{_BASE_LR[recipe.optimizer][recipe.ternary] * (128 / recipe.shape.width) ** 0.5:.2g}")
+    """From scratch it falls with the root of the width. A trained model takes far less, unless it must be rebuilt."""
+    width = recipe.shape.width
+    scratch = _BASE_LR[recipe.optimizer][recipe.ternary] * (128 / width) ** 0.5
+    if not recipe.is_tuning:
+        return float(f"{scratch:.2g}")
+    tuning = scratch / 4 if recipe.ternary else 0.015 / width**0.5 if recipe.lora else 0.1 / width
+    return float(f"{tuning:.2g}")
 
 
 def resolve_schedule(settings: Settings, recipe: Recipe, steps: int) -> Schedule:
@@ -141,4 +215,8 @@ def resolve_schedule(settings: Settings, recipe: Recipe, steps: int) -> Schedule
     # BitNet b1.58: late in a run, decay only makes the ternary weights flip.
     decay_steps = -(-2 * steps // 3) if recipe.ternary else steps
     kind: ScheduleKind = settings.schedule or "cosine"
-    return Schedule(steps, lr, min_lr, warmup, kind, default(settings.weight_decay, 0.1), decay_steps)
+    ramp = default(settings.ternary_ramp, steps // 2) if recipe.blends else None
+    if default(ramp, 0) > steps:
+        raise InputError(f"--ternary-ramp {ramp} is longer than the run of {steps} steps.\nLower it.")
+    decay = default(settings.weight_decay, 0.0 if recipe.is_tuning else 0.1)
+    return Schedule(steps, lr, min_lr, warmup, kind, decay, decay_steps, ramp)

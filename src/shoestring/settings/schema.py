@@ -3,7 +3,7 @@
 import difflib
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from shoestring.errors import InputError
 from shoestring.settings.presets import PRESETS
-from shoestring.settings.units import parse_count, parse_duration, parse_size
+from shoestring.settings.units import parse_columns, parse_count, parse_duration, parse_size, parse_weights
 
 
 def _path_as_text(value: object) -> object:
@@ -31,9 +31,22 @@ def _no_flag(value: object) -> object:
 
 
 def _preset(name: str) -> str:
-    if name.lower() not in PRESETS:
-        raise ValueError(f"choose a preset: {', '.join(PRESETS)}")
-    return name.lower()
+    return name.lower() if name.lower() in PRESETS else name
+
+
+def _joined(value: object) -> object:
+    """From Python or TOML, a list or a table stands for what the flag writes with commas."""
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}={item}" for key, item in value.items())
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
+def _readable_by(parse: Callable[[str], object]) -> AfterValidator:
+    def check(text: str) -> str:
+        parse(text)
+        return text
+
+    return AfterValidator(check)
 
 
 def _budget(size: int) -> int:
@@ -53,8 +66,10 @@ def _interval(value: object) -> int | str:
     return text
 
 
+StrPath = str | os.PathLike[str]
 Text = Annotated[str, BeforeValidator(_path_as_text)]
 Paths = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+Listed = Annotated[Text, BeforeValidator(_joined)]
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_no_flag)]
 Positive = Annotated[Natural, Field(gt=0)]
 Count = Annotated[Positive, BeforeValidator(parse_count)]
@@ -92,18 +107,32 @@ class Checked(BaseModel):
             first = error.errors()[0]
             reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
             name = str(first["loc"][0])
+            if name not in named:
+                raise InputError(f"{flag(name)} is missing.\nAdd it; --help says what it takes.") from None
             raise InputError(f"{where}{flag(name)} cannot be {named[name]!r}: {reason}.") from None
 
 
 class Settings(Checked):
     """What was asked for. None means that it was left to the run, or to the defaults."""
 
-    data: Paths | None = _setting("Data", "Text files, JSONL files and folders. Default: Python's own source.")
+    data: Paths | None = _setting("Data", "Files, folders, globs and URLs. Default: Python's own source.")
     val: Paths | None = _setting("Data", "Validation data. Default: a share of every source is held out.")
     tokenizer: Text | None = _setting("Data", "bpe (default: train one), bytes, a path or a Hub name.")
+    columns: Annotated[Listed, _readable_by(parse_columns)] | None = _setting(
+        "Data", "prompt=A,response=B or text=A. Default: recognised by their names."
+    )
+    system: Text | None = _setting(
+        "Data", "The system prompt of conversations without one. It is saved with the model."
+    )
+    mix: Annotated[Listed, _readable_by(parse_weights)] | None = _setting(
+        "Data", "A weight for each DATA, such as 3,1. Default: their sizes."
+    )
+    skip_bad: bool | None = _setting("Data", "Leave out and count the records that cannot be used.")
 
-    model: Annotated[str, AfterValidator(_preset)] | None = _setting(
-        "Model", f"A preset: {', '.join(PRESETS)}. Default: 1m under 4 MB of data, else 6m."
+    model: Annotated[Text, AfterValidator(_preset)] | None = _setting(
+        "Model",
+        f"To fine-tune: a Hub name, a model folder or a run. From scratch: {', '.join(PRESETS)}. "
+        "Default: 1m under 4 MB of data, else 6m.",
     )
     width: Extent | None = _setting("Model", "Size of a token's vector. Default, as below: the preset's.")
     layers: Annotated[Positive, Field(le=256)] | None = _setting("Model", "Number of blocks.")
@@ -112,20 +141,29 @@ class Settings(Checked):
     ff: Extent | None = _setting("Model", "Width of the MLP.")
     vocab: Extent | None = _setting("Model", "Rows of the embedding.")
     ternary: bool | None = _setting("Model", "Ternary weights and 8-bit activations (BitNet b1.58).")
+    ternary_ramp: Natural | None = _setting("Model", "Steps over which a float model is rounded. Default: half.")
+    lora: Annotated[Positive, Field(le=4096)] | None = _setting(
+        "Model", "Freeze the model, and train adapters of this rank."
+    )
+    lora_alpha: Rate | None = _setting("Model", "An adapter is scaled by this over its rank. Default: twice the rank.")
+    lora_targets: Listed | None = _setting("Model", "Such as q_proj,v_proj. Default: every matrix of the blocks.")
     from_: Text | None = _setting("Model", "RUN or RUN@STEP: branch from that run's checkpoint.")
 
-    steps: Count | None = _setting("Length", "Updates. Default: 20 tokens a parameter, at most 4 epochs.")
+    steps: Count | None = _setting("Length", "Updates. Default: 20 tokens a parameter; to fine-tune, 3 epochs.")
     tokens: Count | None = _setting("Length", "Tokens to train on, such as 20M.")
     epochs: Rate | None = _setting("Length", "Passes over the data.")
+    time: Annotated[Text, _readable_by(parse_duration)] | None = _setting(
+        "Length", "Such as 8h: as many steps as fit. It only shortens a fine-tune."
+    )
 
-    batch: Extent | None = _setting("Update", "Sequences per update. Default: the preset's.")
-    seq: Extent | None = _setting("Update", "Tokens per sequence. Default: the preset's.")
+    batch: Extent | None = _setting("Update", "Sequences or conversations per update. Default: the preset's, or 8.")
+    seq: Extent | None = _setting("Update", "Most tokens in one of them. Default: the preset's, or 1,024.")
     optimizer: Optimizer | None = _setting("Update", "adamw or muon. Default: muon where it is cheap.")
     lr: Rate | None = _setting("Update", "Peak learning rate. Default: from optimizer, width and --ternary.")
     min_lr: Amount | None = _setting("Update", "Final learning rate. Default: a tenth of the peak.")
     warmup: Natural | None = _setting("Update", "Steps to reach the peak. Default: a tenth, at most 500.")
     schedule: ScheduleKind | None = _setting("Update", "cosine (default), linear, constant or wsd.")
-    weight_decay: Amount | None = _setting("Update", "Decay of the matrices. Default: 0.1.")
+    weight_decay: Amount | None = _setting("Update", "Decay of the matrices. Default: 0.1; to fine-tune, 0.")
     clip: Amount | None = _setting("Update", "Limit on the gradient's norm; 0 for none. Default: 1.")
     seed: Natural | None = _setting("Update", "Decides initial weights and data order. Default: 0.")
 
@@ -157,7 +195,7 @@ class Settings(Checked):
     def over(self, base: "Settings") -> "Settings":
         """These settings, with the gaps filled from `base` wherever they leave it a meaning."""
         moot: list[str] = []
-        if self.steps or self.tokens or self.epochs:
+        if any(getattr(self, name) for name in LENGTHS):
             moot += LENGTHS
         if self.schedule == "constant":
             moot.append("min_lr")
@@ -166,10 +204,11 @@ class Settings(Checked):
         return base.changed(**dict.fromkeys(moot) | self.given())
 
 
-LENGTHS = ("steps", "tokens", "epochs")
+LENGTHS = ("steps", "tokens", "epochs", "time")
 EXECUTION = tuple(name for name, field in Settings.model_fields.items() if field.title in ("Place", "Speed", "Care"))
 # The recipe's plain values. The rest of it names things that may move, and is known by fingerprints.
-RECIPE = tuple(name for name in Settings.model_fields if name not in (*EXECUTION, "data", "val", "tokenizer", "from_"))
+_FINGERPRINTED = ("data", "val", "tokenizer", "columns", "skip_bad", "from_")
+RECIPE = tuple(name for name in Settings.model_fields if name not in (*EXECUTION, *_FINGERPRINTED))
 
 
 def flag(name: str) -> str:
@@ -187,7 +226,7 @@ def read_config(path: Path) -> Settings:
     return Settings.parse(values, where=f"{path}: ")
 
 
-def gather(values: Mapping[str, object], config: str | os.PathLike[str] | None) -> Settings:
+def gather(values: Mapping[str, object], config: StrPath | None) -> Settings:
     """Flags or arguments, over the config file if there is one."""
     given = Settings.parse(values)
     return given if config is None else given.over(read_config(Path(config)))

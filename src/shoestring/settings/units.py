@@ -1,9 +1,16 @@
-"""Sizes, counts and durations, as people write and read them."""
+"""Sizes, counts, durations and lists, as people write and read them."""
 
 import re
+from fractions import Fraction
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+# The three layouts of a record, and what each may have beside its main column.
+COLUMN_PARTS = {
+    "text": (),
+    "messages": ("system", "tools"),
+    "prompt": ("response", "reasoning", "context", "system", "history", "tools"),
+}
 
 
 def parse_size(value: object) -> object:
@@ -34,6 +41,30 @@ def parse_duration(text: str) -> float:
     if not re.fullmatch(f"(?:{_NUMBER}[dhms])+", text):
         raise ValueError("write a duration such as 90s, 10m or 1h30m")
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_NUMBER + "([dhms])", text))
+
+
+def parse_columns(text: str) -> tuple[tuple[str, str], ...]:
+    """Read "prompt=A,response=B". A column's name may hold commas."""
+    pairs = [item.partition("=") for item in re.split(r",\s*(?=\w+\s*=)", text)]
+    columns = {part.strip().lower(): name.strip() for part, _, name in pairs}
+    main = [part for part in ("text", "messages", "prompt") if part in columns]
+    if len(main) != 1 or len(columns) < len(pairs) or not all(columns.values()):
+        raise ValueError("write prompt=A,response=B or text=A or messages=A")
+    if strangers := set(columns) - {*main, *COLUMN_PARTS[main[0]]}:
+        raise ValueError(
+            f"{min(strangers)} does not go with {main[0]}; these do: {', '.join(COLUMN_PARTS[main[0]]) or 'none'}"
+        )
+    if main == ["prompt"] and "response" not in columns:
+        raise ValueError("name the answer's column too, as in prompt=A,response=B")
+    return tuple(columns.items())
+
+
+def parse_weights(text: str) -> list[Fraction]:
+    """Read "3,1" or "0.75,0.25"."""
+    words = re.split(r"\s*[,:]\s*", text.strip())
+    if not all(re.fullmatch(_NUMBER, word) and Fraction(word) for word in words):
+        raise ValueError("write a positive weight for each DATA, such as 3,1")
+    return [Fraction(word) for word in words]
 
 
 def format_size(size: float) -> str:

@@ -17,21 +17,25 @@ from typing import Any
 from torch import Tensor
 
 from shoestring.kernels.buffers import empty
-from shoestring.runs.uncached import read_into
-from shoestring.store.tensor_files import Spec, TensorWriter, bytes_of
+from shoestring.store.tensor_files import Reader, Spec, Stored, TensorWriter
 
 Part = tuple[Spec, range]
 
 
 @dataclass
 class _File:
-    path: Path
-    offset: int
+    read: Reader
     rows: int  # handed to the writer so far
     writer: TensorWriter | None = None  # None for a file that is not ours
+    kind: int | str = 0  # which tensors may reuse the file
     written: Future[None] | None = None  # the latest write
     shared: bool = False
     reads: list[Future[None]] = field(default_factory=list)
+
+
+def family(name: str) -> str:
+    """Tensors whose names differ only after a "#" are placed together."""
+    return name.partition("#")[0]
 
 
 def _size(part: Part) -> int:
@@ -47,7 +51,7 @@ class Disk:
         self._folder, self._numbers = folder, itertools.count()
         self._files: dict[str, _File] = {}
         self._rewrites: dict[str, _File] = {}  # begun, and not yet handed their last row
-        self._spare: defaultdict[int, list[Path]] = defaultdict(list)  # by size
+        self._spare: defaultdict[int | str, list[Path]] = defaultdict(list)
         self._expected: dict[Part, None] = {}
         self._ahead: dict[Part, tuple[Future[None], Tensor]] = {}
         self._behind: deque[tuple[Future[None], list[Tensor]]] = deque()
@@ -59,8 +63,11 @@ class Disk:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def adopt(self, name: str, path: Path, offset: int, rows: int) -> None:
-        self._files[name] = _File(path, offset, rows)
+    def adopt(self, spec: Spec, read: Reader) -> None:
+        self._files[spec.name] = _File(read, spec.shape[0])
+
+    def is_adopted(self, name: str) -> bool:
+        return name in self._files and self._files[name].writer is None
 
     def share(self, name: str) -> tuple[Path, str] | None:
         """The finished file that holds just this tensor, and its checksum. It will never be written again."""
@@ -69,7 +76,7 @@ class Disk:
         if file is None or file.writer is None:
             return None
         file.shared = True
-        return file.path, file.writer.checksum
+        return file.writer.path, file.writer.checksum
 
     def expect(self, parts: Iterable[Part]) -> None:
         """Say what will be read next, in order. This replaces what was said before."""
@@ -110,7 +117,7 @@ class Disk:
         def job() -> None:
             if written:
                 written.result()
-            read_into(file.path, file.offset + rows.start * spec.row_bytes, bytes_of(box.pop()))
+            file.read(rows, box.pop())
 
         self.bytes_read += _size(part)
         file.reads = [*(read for read in file.reads if not read.done()), self._reader.submit(job)]
@@ -120,8 +127,11 @@ class Disk:
         """The tensor may be read, but not changed, after this."""
         if rows.start == 0:
             self._remove(self._rewrites.pop(spec.name, None))
-            writer = TensorWriter([spec], self._path_for)
-            self._rewrites[spec.name] = _File(writer.path, writer.data_offset, 0, writer)
+            # A checkpoint's file must have its exact size. Activations vary in size, and are never in one.
+            varies = family(spec.name) if "#" in spec.name else None
+            writer = TensorWriter([spec], lambda size: self._path_for(varies or size))
+            stored = Stored(spec, writer.path, writer.data_offset)
+            self._rewrites[spec.name] = _File(stored.read, 0, writer, varies or writer.size)
         file = self._rewrites[spec.name]
         if rows.start != file.rows or (appender := file.writer) is None:
             raise RuntimeError(f"the rows of {spec.name} must be written in order")
@@ -142,11 +152,11 @@ class Disk:
             self._wait(self._behind.popleft()[0])
         self.advance()
 
-    def _path_for(self, size: int) -> Path:
+    def _path_for(self, kind: int | str) -> Path:
         if self._folder is None:
             raise RuntimeError("this store has no folder to write to")
-        if self._spare[size]:
-            return self._spare[size].pop()
+        if self._spare[kind]:
+            return self._spare[kind].pop()
         self._folder.mkdir(parents=True, exist_ok=True)
         return self._folder / f"{next(self._numbers)}.safetensors"
 
@@ -164,9 +174,9 @@ class Disk:
             for read in file.reads:
                 self._wait(read)
             if file.shared:
-                self._behind.append((self._writer.submit(file.path.unlink), []))
+                self._behind.append((self._writer.submit(file.writer.path.unlink), []))
             else:  # the writer works in order, so whatever it still owes this file comes before any reuse
-                self._spare[file.writer.size].append(file.path)
+                self._spare[file.kind].append(file.writer.path)
 
     def _wait(self, future: Future[Any]) -> None:
         start = time.perf_counter()

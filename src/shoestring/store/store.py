@@ -6,13 +6,8 @@ from pathlib import Path
 from torch import Tensor
 
 from shoestring.kernels.buffers import empty
-from shoestring.store.disk import Disk, Part
-from shoestring.store.tensor_files import Spec, read_header
-
-
-def family(name: str) -> str:
-    """Tensors whose names differ only after a "#" are placed together."""
-    return name.partition("#")[0]
+from shoestring.store.disk import Disk, Part, family
+from shoestring.store.tensor_files import Reader, Spec
 
 
 class Store:
@@ -30,23 +25,26 @@ class Store:
     def _is_away(self, name: str) -> bool:
         return family(name) in self._on_disk
 
-    def adopt(self, path: Path) -> None:
-        """Take in a safetensors file, which stays as it is. `place` loads what belongs in RAM."""
-        for spec, offset in read_header(path).items():
-            self.specs[spec.name] = spec
-            self.disk.adopt(spec.name, path, offset, spec.shape[0])
+    def adopt(self, spec: Spec, read: Reader) -> None:
+        """Take in a tensor from a file that stays as it is. `place` loads it, if it belongs in RAM."""
+        self.specs[spec.name] = spec
+        self.disk.adopt(spec, read)
 
     def place(self, on_disk: Collection[str], window: int) -> None:
         """Keep these families on disk and all others in RAM, and move what is in the wrong place."""
         self.disk.expect([])
         self._on_disk, self.disk.window = on_disk, window
         for name in [name for name in self._ram if self._is_away(name)]:
-            self.disk.write(self.specs[name], self.specs[name].rows, self._ram.pop(name))
+            tensor = self._ram.pop(name)
+            if not self.disk.is_adopted(name):  # else it has not changed, and can be read from there again
+                self.disk.write(self.specs[name], self.specs[name].rows, tensor)
+            del tensor
         self.disk.drain()
         for name, spec in self.specs.items():
             if not self._is_away(name) and name not in self._ram:
                 self._ram[name] = self.disk.read(spec, spec.rows)
-                self.disk.delete(name)
+                if not self.disk.is_adopted(name):
+                    self.disk.delete(name)
 
     def expect(self, parts: Iterable[Part]) -> None:
         """Say what will be read next, so that it can be read ahead."""
@@ -68,10 +66,13 @@ class Store:
     def write(self, spec: Spec, rows: range, tensor: Tensor) -> None:
         if self._is_away(spec.name):
             self.disk.write(spec, rows, tensor)
-        elif rows == spec.rows:
-            self._ram[spec.name] = tensor
-        elif (target := self.blank(spec, rows)).data_ptr() != tensor.data_ptr():
-            target.copy_(tensor)
+        else:
+            if spec.name in self.disk:
+                self.disk.delete(spec.name)
+            if rows == spec.rows:
+                self._ram[spec.name] = tensor
+            elif (target := self.blank(spec, rows)).data_ptr() != tensor.data_ptr():
+                target.copy_(tensor)
         if rows.stop == spec.shape[0]:
             self.specs[spec.name] = spec
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
 from shoestring.errors import InputError
-from shoestring.runs.uncached import ALIGNMENT, write_at
+from shoestring.runs.uncached import ALIGNMENT, read_into, write_at
 
 TILE_BYTES = 16 * 2**20
 _TYPES = {
@@ -21,8 +22,14 @@ _TYPES = {
     "BF16": torch.bfloat16,
     "I8": torch.int8,
     "U8": torch.uint8,
+    "BOOL": torch.bool,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F64": torch.float64,
 }
 _TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_PIECE = 2**19  # values converted at once
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 
 
@@ -62,6 +69,34 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.detach().view(-1).view(torch.uint8).numpy().data
 
 
+Reader = Callable[[range, Tensor], None]  # fills a tensor with those rows
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file."""
+
+    spec: Spec
+    path: Path
+    offset: int
+
+    def read(self, rows: range, into: Tensor) -> None:
+        """16-bit floats may be read into float32. It uses no torch operation, as it runs beside torch's threads."""
+        start = self.offset + rows.start * self.spec.row_bytes
+        if into.dtype == self.spec.dtype:
+            read_into(self.path, start, bytes_of(into))
+            return
+        values = np.frombuffer(bytes_of(into), np.float32)
+        halves = np.empty(min(len(values), _PIECE), np.uint16)
+        for at in range(0, len(values), _PIECE):
+            target = values[at : at + _PIECE]
+            read_into(self.path, start + 2 * at, (source := halves[: len(target)]).view(np.uint8).data)
+            if self.spec.dtype == torch.bfloat16:
+                np.left_shift(source, 16, out=target.view(np.uint32), dtype=np.uint32)
+            else:
+                target[:] = source.view(np.float16)
+
+
 class TensorWriter:
     """Writes a file from its first byte to its last, and checksums it. It may overwrite one of the same size."""
 
@@ -96,18 +131,23 @@ class TensorWriter:
         return self._digest.hexdigest()
 
 
-def read_header(path: Path) -> dict[Spec, int]:
-    """Each tensor in a file, and where its bytes start."""
+def read_header(path: Path) -> list[Stored]:
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
             entries = json.loads(file.read(min(length, _LONGEST_HEADER)))
         entries.pop("__metadata__", None)
-        found = {
-            Spec(name, tuple(entry["shape"]), _TYPES[entry["dtype"]]): 8 + length + entry["data_offsets"][0]
+        if unknown := {entry["dtype"] for entry in entries.values()} - _TYPES.keys():
+            raise InputError(f"{path} holds tensors of type {min(unknown)}.\nGive the model in 16 or 32 bits.")
+        found = [
+            Stored(
+                Spec(name, tuple(entry["shape"]) or (1,), _TYPES[entry["dtype"]]),
+                path,
+                8 + length + entry["data_offsets"][0],
+            )
             for name, entry in entries.items()
-        }
-        if max(offset + spec.nbytes for spec, offset in found.items()) > path.stat().st_size:
+        ]
+        if max(stored.offset + stored.spec.nbytes for stored in found) > path.stat().st_size:
             raise ValueError("it is cut short")
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{path} cannot be read as safetensors ({error}).\nCopy the model again.") from None

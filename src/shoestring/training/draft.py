@@ -1,21 +1,24 @@
 """All that can be settled without reading the data, so that an impossible job is refused in seconds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shoestring.data.sources import Source, find_sources
-from shoestring.data.tokenizer import Tokenizer, given_tokenizer, training_bytes
+from shoestring.data.readers import load_libraries
+from shoestring.data.saved_tokenizers import given_tokenizer, run_tokenizer
+from shoestring.data.sources import Source, find_sources, pinned
+from shoestring.data.tokenizer import Tokenizer, training_bytes
 from shoestring.engine import machine
 from shoestring.engine.budget import Budget
 from shoestring.engine.plan import Job
 from shoestring.engine.planner import Candidate, fastest_within, least_room
 from shoestring.errors import InputError
-from shoestring.inference.saved import run_tokenizer
 from shoestring.kernels.library import announce_twin, is_native, kernel
-from shoestring.models.llama import LlamaConfig, build_llama
+from shoestring.models.build import build_model
+from shoestring.models.config import ModelConfig
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.recipe import Recipe, check_consistent, resolve_recipe
+from shoestring.settings.recipe import Recipe, Trained, check_consistent, default, is_tuning, resolve_recipe
 from shoestring.settings.schema import Settings
+from shoestring.training.base import Base, find_base
 from shoestring.training.inherit import branching, continuing, split_origin
 
 _TOKENIZING_BYTES, _LEFT_BY_TOKENIZING = 56_000_000, 18_000_000
@@ -29,13 +32,22 @@ class Draft:
     sources: list[Source] | None  # None if the data of a continued run is no longer where it was
     data_bytes: int
     tokenizer: Tokenizer | None  # None if it is still to be trained
+    base: Base | None  # the model that is fine-tuned
+    config: ModelConfig
     precision: str
     job: Job
     budget: Budget
 
-    @property
-    def config(self) -> LlamaConfig:
-        return LlamaConfig(self.recipe.shape, self.recipe.seq, self.recipe.ternary)
+    def for_samples(self, longest: int, mean: float) -> "Draft":
+        """Conversations are mostly far shorter than `--seq`, so the plan need not allow for it."""
+        return replace(self, job=replace(self.job, seq=longest, fill=mean / longest))
+
+    def with_ramp(self, ramp: int | None) -> "Draft":
+        return (
+            replace(self, job=replace(self.job, model=build_model(self.config, self.precision, ramp)))
+            if ramp is not None
+            else self
+        )
 
     def fit(self, floor: int, *, preparing: int = 0) -> Candidate:
         """The fastest way within the budget. `preparing` is the peak before training begins."""
@@ -71,15 +83,15 @@ def _tokenizer(settings: Settings, earlier: RunFolder | None) -> Tokenizer | Non
     return own
 
 
-def _precision(settings: Settings, earlier: RunFolder | None) -> str:
+def _precision(settings: Settings, recipe: Recipe, earlier: RunFolder | None) -> str:
     """`auto` depends on the hardware's features alone, and a run keeps what it meant at the start."""
     if settings.precision in ("fp32", "int"):
         return str(settings.precision)
     if earlier and earlier.record()["kernel"] == kernel():
         before = earlier.settings()
-        if (before.precision, before.ternary) == ("auto", settings.ternary):
+        if (before.precision, before.ternary) == ("auto", recipe.ternary):
             return str(earlier.record()["precision"])
-    return "int" if settings.ternary and is_native() else "fp32"
+    return "int" if recipe.ternary and is_native() else "fp32"
 
 
 def make_draft(given: Settings, folder: RunFolder | None) -> Draft:
@@ -92,17 +104,25 @@ def make_draft(given: Settings, folder: RunFolder | None) -> Draft:
             raise InputError(f"{earlier.path} has not begun to train.\nBranch from a run that has a checkpoint.")
         settings = branching(given, earlier)
     check_consistent(settings)
+    settings = settings.changed(**{n: tuple(map(pinned, v)) for n in ("data", "val") if (v := getattr(settings, n))})
     try:
         sources = find_sources(settings.data or ())
     except InputError:
         if earlier is not folder or earlier is None or given.data:
             raise
         sources = None
-    tokenizer = _tokenizer(settings, earlier)
+    load_libraries([*(path for source in sources or () for path in source.paths), *(settings.val or ())])
+    base = find_base(str(settings.model), earlier) if is_tuning(settings) else None
+    tokenizer = base.tokenizer if base else _tokenizer(settings, earlier)
     data_bytes = sum(source.size() for source in sources or ())
-    recipe = resolve_recipe(settings, data_bytes=data_bytes, tokenizer_size=tokenizer.size if tokenizer else None)
+    trained = Trained(base.config.shape, base.config.ternary, base.config.reach) if base else None
+    size = tokenizer.size if tokenizer else None
+    recipe = resolve_recipe(settings, data_bytes=data_bytes, tokenizer_size=size, base=trained)
+    config = ModelConfig(recipe.shape, recipe.seq, recipe.ternary)
+    if base:
+        config = replace(base.config, ternary=recipe.ternary, lora=recipe.lora).for_seq(recipe.seq)
     announce_twin()
-    precision = _precision(settings, earlier)
-    model = build_llama(LlamaConfig(recipe.shape, recipe.seq, recipe.ternary), precision)
-    job = Job(model, recipe.optimizer, recipe.batch, recipe.seq)
-    return Draft(settings, recipe, earlier, sources, data_bytes, tokenizer, precision, job, Budget.of(settings.memory))
+    precision = _precision(settings, recipe, earlier)
+    model = build_model(config, precision, ramp=default(settings.ternary_ramp, 1) * recipe.blends)
+    job, budget = Job(model, recipe.optimizer, recipe.batch, recipe.seq), Budget.of(settings.memory)
+    return Draft(settings, recipe, earlier, sources, data_bytes, tokenizer, base, config, precision, job, budget)

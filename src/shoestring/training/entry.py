@@ -2,29 +2,29 @@
 
 import contextlib
 import math
-import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from shoestring.data.readers import Reading, opens_with_a_conversation
 from shoestring.engine import machine
 from shoestring.errors import DiskError, InputError, Interrupted, ShoestringError
 from shoestring.runs.files import existing_parent
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.status import read_status
 from shoestring.settings.recipe import resolve_schedule
-from shoestring.settings.schema import Settings, gather
-from shoestring.training.draft import make_draft
-from shoestring.training.forecast import Forecast, make_forecast
+from shoestring.settings.schema import Settings, StrPath, gather
+from shoestring.training.draft import Draft, make_draft
+from shoestring.training.forecast import Forecast, make_forecast, measure_step
 from shoestring.training.length import resolve_steps
 from shoestring.training.loop import Loop
 from shoestring.training.observer import Observer
+from shoestring.training.prepare import prepare_data
 from shoestring.training.run import open_run
 from shoestring.training.signals import StopRequest
-
-StrPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,13 @@ class TrainResult:
     loss: float | None
     val_loss: float | None  # of the latest evaluation
     val_bpb: float | None
+    model_step: int | None = None  # of the checkpoint in `model/`
 
 
 def _result(folder: RunFolder) -> TrainResult:
     status = read_status(folder)
-    fields = (status[name] for name in ("state", "step", "tokens", "loss", "val_loss", "val_bpb"))
-    return TrainResult(folder.path, *fields)
+    fields = {name: status[name] for name in ("state", "step", "tokens", "loss", "val_loss", "val_bpb")}
+    return TrainResult(folder.path, **fields, model_step=folder.record().get("model_step"))
 
 
 def _where_it_stands(folder: RunFolder) -> str:
@@ -89,20 +90,31 @@ def settings_to_resume(run: StrPath, given: Settings) -> Settings:
     return given if folder.has_started else given.over(folder.settings())
 
 
+def _with_data(draft: Draft, started: RunFolder | None) -> tuple[Draft, int]:
+    """Return the samples in an epoch too. Plain text is not read, but estimated from its size."""
+    settings, seq, reading = draft.settings, draft.recipe.seq, Reading.of(draft.settings)
+    if not any(
+        opens_with_a_conversation(path, reading) for source in draft.sources or () for path in source.paths[:20]
+    ):
+        return draft, math.ceil(draft.data_bytes / (seq * (1 if settings.tokenizer == "bytes" else 3.5)))
+    with tempfile.TemporaryDirectory(prefix="shoestring-") as cache:
+        dataset = prepare_data(draft, started, Path(cache), Observer()).dataset
+        return draft.for_samples(dataset.longest(seq), dataset.mean_length(seq)), dataset.prepare(0)
+
+
 def plan_training(given: Settings) -> Forecast:
-    """Reads no data, so a length that depends on it is estimated from the files' sizes."""
     folder = RunFolder(Path(given.out or "run").expanduser())
     started = folder if given.out and folder.has_started else None
     with machine.computing(given.threads):
         draft = make_draft(given, started)
-        settings, recipe, (floor, preparing) = draft.settings, draft.recipe, draft.floors()
+        floor, preparing = draft.floors()
         draft.fit(floor, preparing=preparing)
-        bytes_per_window = recipe.seq * (1 if settings.tokenizer == "bytes" else 3.5)
-        steps = resolve_steps(settings, recipe, lambda _: math.ceil(draft.data_bytes / bytes_per_window))
+        draft, epoch = _with_data(draft, started)
+        probe = existing_parent(folder.scratch(draft.settings).parent) / f".shoestring-{uuid.uuid4().hex}"
+        steps = resolve_steps(draft, lambda _: epoch, lambda: measure_step(draft, floor, probe, 0.3))
         taken = min(steps, max(started.checkpoints.steps() if started else [], default=0))
-        schedule = resolve_schedule(settings, recipe, steps)
-        probe = existing_parent(folder.scratch(settings).parent) / f".shoestring-{uuid.uuid4().hex}"
-        return make_forecast(draft, schedule, floor, folder, taken, probe=probe, patience=0.7)
+        schedule = resolve_schedule(draft.settings, draft.recipe, steps)
+        return make_forecast(draft.with_ramp(schedule.ramp), schedule, floor, folder, taken, probe=probe, patience=0.7)
 
 
 def train(*data: StrPath | list[StrPath], config: StrPath | None = None, **settings: object) -> TrainResult:

@@ -1,6 +1,7 @@
 """What a run will take: memory, disk and time."""
 
 import logging
+import math
 import os
 import shutil
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from shoestring.engine.plan import Plan
 from shoestring.engine.rates import measure_rates
 from shoestring.errors import InputError
 from shoestring.kernels.library import kernel
-from shoestring.models.llama import linear_kind
+from shoestring.models.parts import Parts
 from shoestring.runs.files import existing_parent
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.recipe import Recipe, Schedule, default
@@ -37,6 +38,9 @@ class Forecast:
     budget_bytes: int
     disk_bytes: int
     keep: int
+    parameters: int
+    trained: int  # of those
+    step_tokens: float
     step_s: float
     disk_writes_per_day_bytes: int
 
@@ -46,7 +50,7 @@ class Forecast:
 
     @property
     def tokens_per_s(self) -> float:
-        return self.recipe.batch * self.recipe.seq / self.step_s
+        return self.step_tokens / self.step_s
 
     @property
     def seconds(self) -> float:
@@ -69,7 +73,8 @@ def _fit_disk(draft: Draft, plan: Plan, folder: RunFolder) -> tuple[int, int]:
     checkpoint = sum(spec.nbytes for spec in draft.job.checkpoint_specs)
     saving = unlinked_bytes(draft, plan, folder)
     together = _same_disk(out, scratch)
-    beside = saving + together * plan.scratch_bytes
+    merged = 4 * draft.job.model.parameters if draft.recipe.lora else 0  # `model/` cannot be links
+    beside = saving + merged + together * plan.scratch_bytes
     for path, needed in ((scratch, plan.scratch_bytes), (out, beside))[together:]:
         if needed > (free := shutil.disk_usage(existing_parent(path)).free):
             raise InputError(
@@ -85,7 +90,7 @@ def _fit_disk(draft: Draft, plan: Plan, folder: RunFolder) -> tuple[int, int]:
             keep + best,
             format_size(checkpoint),
         )
-    return plan.scratch_bytes + saving + (keep + best) * checkpoint, keep
+    return plan.scratch_bytes + saving + merged + (keep + best) * checkpoint, keep
 
 
 def _warn_of_wear(forecast: Forecast) -> None:
@@ -99,10 +104,19 @@ def _warn_of_wear(forecast: Forecast) -> None:
         )
 
 
+def measure_step(draft: Draft, floor: int, probe: Path, patience: float) -> float:
+    """Seconds. It measures the disk in a folder `probe` of its own, and each kind of work for about `patience`."""
+    candidate, job = draft.fit(floor), draft.job
+    plan, kind = candidate.plan(floor), Parts(draft.config, draft.precision).product
+    disk = probe if plan.on_disk else None
+    return candidate.step_s(
+        measure_rates(kind, draft.recipe.shape, plan.micro_batch * job.seq, job.seq, disk, patience)
+    )
+
+
 def make_forecast(
     draft: Draft, schedule: Schedule, floor: int, folder: RunFolder, first_step: int, *, probe: Path, patience: float
 ) -> Forecast:
-    """Measures the disk in a folder `probe` of its own, and spends about `patience` seconds on each measurement."""
     recipe, candidate = draft.recipe, draft.fit(floor)
     plan, scratch = candidate.plan(floor), existing_parent(folder.scratch(draft.settings))
     if (plan.on_disk or draft.settings.scratch) and not (scratch.is_dir() and os.access(scratch, os.W_OK)):
@@ -111,15 +125,8 @@ def make_forecast(
         log.warning("%s is held in RAM, so moving tensors there frees none. Give --scratch on a disk.", scratch)
     steps = schedule.steps - first_step
     disk_bytes, keep = _fit_disk(draft, plan, folder) if steps else (0, draft.settings.keep or _KEEP)
-    rates = measure_rates(
-        linear_kind(ternary=recipe.ternary, precision=draft.precision),
-        recipe.shape,
-        tokens=plan.micro_batch * recipe.seq,
-        seq=recipe.seq,
-        disk=probe if plan.on_disk else None,
-        patience=min(patience, steps * candidate.step_s(Rates()) / 100),
-    )
-    step_s, every = candidate.step_s(rates), default(draft.settings.save_every, DEFAULT_SAVE_EVERY)
+    step_s = measure_step(draft, floor, probe, min(patience, steps * candidate.step_s(Rates()) / 100))
+    every = default(draft.settings.save_every, DEFAULT_SAVE_EVERY)
     save_s = max(parse_duration(every), step_s) if isinstance(every, str) else (every or schedule.steps) * step_s
     per_day = _DAY * (plan.written_bytes / step_s + unlinked_bytes(draft, plan, folder) / save_s)
     forecast = Forecast(
@@ -132,6 +139,9 @@ def make_forecast(
         budget_bytes=draft.budget.limit,
         disk_bytes=disk_bytes,
         keep=keep,
+        parameters=draft.job.model.parameters,
+        trained=sum(math.prod(weight.spec.shape) for weight in draft.job.model.trained),
+        step_tokens=draft.job.batch * draft.job.seq * draft.job.fill,
         step_s=step_s,
         disk_writes_per_day_bytes=int(per_day),
     )

@@ -3,14 +3,17 @@
 import os
 from pathlib import Path
 
+from shoestring.data.files import is_url
+from shoestring.data.sources import unpinned
 from shoestring.errors import InputError
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.recipe import SHAPE_SETTINGS
+from shoestring.settings.recipe import SHAPE_SETTINGS, is_tuning
 from shoestring.settings.schema import EXECUTION, LENGTHS, RECIPE, Settings, flag
+from shoestring.settings.units import parse_duration
 
 
 def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
+    return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
 def split_origin(origin: str) -> tuple[Path, int | None]:
@@ -26,7 +29,8 @@ def with_absolute_paths(settings: Settings) -> Settings:
         if name in ("data", "val"):
             changes[name] = tuple(map(_absolute, value))
         elif name in ("out", "scratch", "cache") or (
-            name == "tokenizer" and value not in ("bpe", "bytes") and os.path.exists(_absolute(value))
+            ((name == "tokenizer" and value not in ("bpe", "bytes")) or (name == "model" and is_tuning(settings)))
+            and os.path.exists(_absolute(value))
         ):
             changes[name] = _absolute(value)
     return settings.changed(**changes)
@@ -48,16 +52,30 @@ def refuse_change(folder: RunFolder, differences: list[str]) -> InputError:
     )
 
 
+def _as_stored(given: Settings, stored: Settings) -> Settings:
+    """Leave out what the run has recorded more exactly: a model's full path, and the commit of data on the Hub."""
+    if given.model and _absolute(given.model) == stored.model:
+        given = given.changed(model=None)
+    for name in ("data", "val"):
+        asked, known = getattr(given, name) or (), getattr(stored, name) or ()
+        if any(map(is_url, asked)) and [_absolute(a).rstrip("/") for a in asked] == [unpinned(k) for k in known]:
+            given = given.changed(**{name: None})
+    return given
+
+
 def continuing(given: Settings, folder: RunFolder) -> Settings:
     stored, written = folder.settings(), folder.written_settings().given()
     edits = {name: written[name] for name in RECIPE if name in written and written[name] != getattr(stored, name)}
     given = given.over(Settings().changed(**edits))  # an edit of config.toml asks for a change, as a flag does
+    given, time = _as_stored(given, stored), folder.record().get("time")
     differences = _differences(given, stored, [name for name in RECIPE if name not in LENGTHS])
+    if given.time and (not time or parse_duration(given.time) != parse_duration(time)):
+        differences.append(f"--time: the run has {time or f'{stored.steps} steps'}, and you asked for {given.time}")
     if given.from_ and not (stored.from_ and _same_origin(given.from_, stored.from_)):
         differences += _differences(given, stored, ["from_"])
     if differences:
         raise refuse_change(folder, differences)
-    return given.changed(from_=None).over(stored)
+    return given.changed(from_=None, time=None).over(stored)
 
 
 def _same_origin(given: str, stored: str) -> bool:
@@ -68,7 +86,8 @@ def _same_origin(given: str, stored: str) -> bool:
 def branching(given: Settings, parent: RunFolder) -> Settings:
     """The parent's recipe with the given changes, less whatever was derived from a value that changed."""
     stored = parent.settings()
-    fixed = _differences(given, stored, ["model", *SHAPE_SETTINGS])
+    given = _as_stored(given, stored)
+    fixed = _differences(given, stored, ["model", *SHAPE_SETTINGS, "lora", "lora_alpha", "lora_targets"])
     if fixed:
         raise InputError(
             f"a branch keeps the shape of the model in {parent.path}.\n"
@@ -78,10 +97,11 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
     dropped = set(EXECUTION) - {"micro_batch", "precision", "eval_every", "eval_tokens"}
     for changed, derived in (
         (["optimizer", "ternary"], ["lr", "min_lr"]),
-        (["ternary"], ["precision"]),
+        (["ternary"], ["precision", "ternary_ramp"]),
+        (["data"], ["mix", "columns", "system"]),
         (["lr"], ["min_lr"]),
         (["batch", "seq"], ["micro_batch"]),
     ):
-        if _differences(given, stored, changed):
+        if _differences(with_absolute_paths(given), stored, changed):
             dropped.update(derived)
     return given.over(stored.changed(**dict.fromkeys(dropped)))

@@ -4,12 +4,12 @@ import logging
 import math
 from collections.abc import Callable
 
-from shoestring.data.corpus import Corpus
+from shoestring.data.dataset import Dataset
 from shoestring.errors import InputError
 from shoestring.runs.checkpoints import Progress
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.recipe import Recipe, Schedule, default, resolve_schedule
-from shoestring.settings.schema import Settings
+from shoestring.settings.recipe import Schedule, default, resolve_schedule
+from shoestring.settings.units import parse_duration
 from shoestring.training.draft import Draft
 from shoestring.training.inherit import refuse_change
 
@@ -17,29 +17,36 @@ log = logging.getLogger(__name__)
 _TOKENS_PER_PARAMETER = 20  # Hoffmann et al. 2022
 _EPOCHS = 4  # up to here, repeated data is nearly as good as new (Muennighoff et al. 2023)
 _FEWEST_STEPS = 100
+_TUNING_EPOCHS, _MOST_TUNING_EPOCHS, _FEWEST_TUNING_STEPS = 3, 10, 50
+_STEPPING_SHARE = 0.9  # of `--time`; the rest is for evaluating and saving
 
 
-def resolve_steps(settings: Settings, recipe: Recipe, windows: Callable[[float], int]) -> int:
-    """`windows(wanted)` counts the sequences in an epoch; exactly, if there are at most `wanted`."""
+def resolve_steps(draft: Draft, windows: Callable[[float], int], step_s: Callable[[], float]) -> int:
+    """`windows(wanted)` counts the samples in an epoch; exactly, if there are at most `wanted`."""
+    settings, recipe, length = draft.settings, draft.recipe, draft.job.seq * draft.job.fill
     if settings.steps:
         return settings.steps
     if settings.tokens:
-        return math.ceil(settings.tokens / (recipe.batch * recipe.seq))
+        return math.ceil(settings.tokens / (recipe.batch * length))
     if settings.epochs:
         return math.ceil(settings.epochs * windows(math.inf if settings.epochs >= 1 else 0) / recipe.batch)
-    wanted = _TOKENS_PER_PARAMETER * recipe.shape.params / recipe.seq
+    most = max(1, _STEPPING_SHARE * parse_duration(settings.time) // step_s()) if settings.time else math.inf
+    if recipe.is_tuning:
+        epoch = windows(most * recipe.batch) / recipe.batch
+        enough = max(_TUNING_EPOCHS * epoch, min(_FEWEST_TUNING_STEPS, _MOST_TUNING_EPOCHS * epoch))
+        return math.ceil(min(most, enough))
+    if settings.time:
+        return int(most)
+    wanted = _TOKENS_PER_PARAMETER * recipe.shape.params / length
     return max(_FEWEST_STEPS, math.ceil(min(wanted, _EPOCHS * windows(wanted)) / recipe.batch))
 
 
-def settle_schedule(draft: Draft, folder: RunFolder, corpus: Corpus, start: Progress) -> Schedule:
+def settle_schedule(
+    draft: Draft, folder: RunFolder, dataset: Dataset, start: Progress, step_s: Callable[[], float]
+) -> Schedule:
     """Also tokenizes as much as the run will need."""
-    recipe = draft.recipe
-
-    def windows(wanted: float) -> int:
-        corpus.prepare(wanted, recipe.seq)
-        return corpus.windows(recipe.seq)
-
-    steps = resolve_steps(draft.settings, recipe, windows)
+    recipe, windows = draft.recipe, dataset.prepare
+    steps = resolve_steps(draft, windows, step_s) + (start.step if draft.settings.time else 0)
     schedule = resolve_schedule(draft.settings, recipe, steps)
     if folder.has_started and steps != (planned := default(folder.settings().steps, 0)):
         if steps < planned or folder.record()["state"] != "finished":
@@ -60,6 +67,10 @@ def settle_schedule(draft: Draft, folder: RunFolder, corpus: Corpus, start: Prog
     if default(draft.settings.stop_at, 0) > steps:
         raise InputError(f"--stop-at {draft.settings.stop_at} is past the last step, {steps}.\nLeave it out.")
     samples = start.samples + (steps - start.step) * recipe.batch
-    if (epochs := samples / windows(samples)) > 10 and not folder.has_started and not draft.settings.epochs:
+    if (
+        (epochs := (samples - recipe.batch) / windows(samples)) > 10
+        and not folder.has_started
+        and not draft.settings.epochs
+    ):
         log.warning("The run passes over its data %.0f times, and may learn it by heart.", epochs)
     return schedule

@@ -6,13 +6,14 @@ import shutil
 import time
 from dataclasses import replace
 
-from shoestring.data.batches import evaluation_batches
+from shoestring.data.hub import CONFIG
 from shoestring.engine import machine
 from shoestring.engine.governor import Governor
 from shoestring.errors import Interrupted, ShoestringError
-from shoestring.export.hf import CONFIG, write_hf_folder
+from shoestring.export.hf import write_run_model
 from shoestring.inference.evaluate import evaluate
-from shoestring.runs.checkpoints import STATE, WEIGHTS
+from shoestring.models.saved import of_run, warn_if_worse
+from shoestring.runs.checkpoints import WEIGHTS
 from shoestring.runs.metrics import Row
 from shoestring.settings.units import format_size, parse_duration
 from shoestring.store.checkpoint import save
@@ -53,16 +54,16 @@ class Loop:
     def _step(self) -> None:
         run, before, began = self._run, self._progress, time.perf_counter()
         recipe, step, waited = run.draft.recipe, before.step + 1, run.engine.store.disk.wait_s
-        batch, lr = run.sampler.batch(before.samples, recipe.batch), self._schedule.lr_at(step)
+        batch, lr = run.data.dataset.batch(before.samples, recipe.batch, recipe.seed), self._schedule.lr_at(step)
         outcome = run.engine.step(
-            batch, count=before.updates + 1, lr=lr, decay=self._schedule.decay_at(step), clip=recipe.clip
+            batch, count=before.updates + 1, lr=lr, decay=self._schedule.decay_at(step), clip=recipe.clip, step=step
         )
         if not outcome.is_finite:
             raise ShoestringError(
                 f"step {step} gave a loss of {outcome.loss:.3g} and a gradient norm of {outcome.grad_norm:.3g}, "
                 f"and was not applied.\nTrain with a --lr below {self._schedule.lr:g}, anew or --from a checkpoint."
             )
-        tokens = before.tokens + batch.supervised
+        tokens = before.tokens + batch.tokens
         self._progress = replace(
             before,
             step=step,
@@ -97,12 +98,13 @@ class Loop:
     def _evaluation_is_due(self) -> bool:
         step, every = self._progress.step, self._run.settings.eval_every
         due = bool(every and step > self._origin and (step % every == 0 or step == self._schedule.steps))
-        return due and step not in self._val_losses
+        is_baseline = bool(every) and step == 0 and self._run.draft.recipe.is_tuning
+        return (due or is_baseline) and step not in self._val_losses
 
     def _evaluate(self) -> None:
         run, recipe = self._run, self._run.draft.recipe
-        batches = evaluation_batches(run.corpus.validation, recipe.seq, recipe.batch, run.settings.eval_tokens)
-        result = evaluate(run.engine, batches, run.corpus.tokenizer)
+        batches = run.data.dataset.evaluation(recipe.batch, run.settings.eval_tokens)
+        result = evaluate(run.engine, batches, run.data.tokenizer, step=None if self._progress.step else 0)
         if not math.isfinite(result.loss):
             raise ShoestringError(
                 f"the validation loss after step {self._progress.step} is {result.loss}, so that step was not saved.\n"
@@ -113,7 +115,7 @@ class Loop:
 
     def _save_is_due(self) -> bool:
         step, every = self._progress.step, self._run.settings.save_every
-        if step in self._val_losses and self._val_losses[step] == min(self._val_losses.values()):
+        if step in self._val_losses and all(self._val_losses[step] <= v for s, v in self._val_losses.items() if s):
             return True
         if isinstance(every, str):
             return time.monotonic() - self._saved_at >= parse_duration(every)
@@ -129,23 +131,18 @@ class Loop:
                     errno.ENOSPC, f"a checkpoint needs {format_size(needed)}, and {format_size(free)} is free"
                 )
             run.folder.metrics.sync()
-            weights = job.model.weights
-            kinds = {
-                WEIGHTS: [w.spec for w in weights],
-                STATE: [spec for w in weights for spec in job.state(w)],
-            }
-            save(run.engine.store, kinds, checkpoints, self._progress)
+            save(run.engine.store, job.checkpoint_kinds, checkpoints, self._progress)
             self._saved_step, self._saved_at = self._progress.step, time.monotonic()
         checkpoints.prune(run.forecast.keep, checkpoints.best(self._val_losses))
 
     def _finish(self) -> None:
-        run, step = self._run, self._progress.step
-        if (
-            step != run.start.step
-            or run.folder.record().get("model_step") != step
-            or not (run.folder.model / CONFIG).exists()
-        ):
-            run.folder.note(model_step=None)
-            files = sorted(run.folder.checkpoints.path(step).glob(f"{WEIGHTS}*.safetensors"))
-            write_hf_folder(run.folder.model, files, run.draft.config, run.corpus.tokenizer)
-        run.folder.note(state="finished", model_step=step)
+        folder, step = self._run.folder, self._progress.step
+        is_current = step == self._run.start.step and (folder.model / CONFIG).exists()
+        if folder.default_checkpoint() == "best":
+            step = folder.checkpoints.best(self._val_losses) or step
+            warn_if_worse(self._val_losses, step)
+        if not is_current or folder.record().get("model_step") != step:
+            folder.note(model_step=None)
+            files = sorted(folder.checkpoints.path(step).glob(f"{WEIGHTS}*.safetensors"))
+            write_run_model(folder.model, of_run(folder, step, files, self._run.data.tokenizer))
+        folder.note(state="finished", model_step=step)

@@ -2,44 +2,112 @@
 
 import functools
 import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from shoestring.data.chat import Chat
 from shoestring.data.corpus import Corpus, Texts, cached_bpe
+from shoestring.data.dataset import Dataset
+from shoestring.data.examples import ChatCodec, report_cuts
+from shoestring.data.readers import Reading
 from shoestring.data.sources import find_sources
-from shoestring.data.survey import Survey
+from shoestring.data.survey import Part, Survey
+from shoestring.data.token_files import Codec, TextCodec
+from shoestring.data.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.units import counted
+from shoestring.settings.units import counted, parse_weights
 from shoestring.training.draft import Draft
 from shoestring.training.inherit import refuse_change
 from shoestring.training.observer import Observer
 
+_FEW = 500  # examples; among so few, each one that is held out is missed
 log = logging.getLogger(__name__)
 
 
-def open_corpus(draft: Draft, folder: RunFolder, observer: Observer) -> Corpus:
-    settings, known = draft.settings, folder.record().get("data_fingerprint") if folder.has_started else None
-    cache = Path(settings.cache).expanduser() if settings.cache else folder.cache
+@dataclass(frozen=True)
+class Prepared:
+    dataset: Dataset
+    tokenizer: Tokenizer
+    fingerprint: str
+
+    def as_record(self) -> dict[str, Any]:
+        return {
+            "data_fingerprint": self.fingerprint,
+            "data_parts": [corpus.part for corpus in self.dataset.corpora],
+            "tokenizer_fingerprint": self.tokenizer.fingerprint,
+            "tokenizer_config": self.tokenizer.config,
+            "end_token": self.tokenizer.end,
+        }
+
+
+def _check(dataset: Dataset, draft: Draft) -> None:
+    seq, settings = draft.recipe.seq, draft.settings
+    report_cuts([corpus.shards[0] for corpus in dataset.corpora], seq, "training")
+    for corpus in dataset.corpora:
+        first, source = corpus.shards[0], corpus.part.source
+        if not first.samples and (first.tokens or not dataset.is_used(source)):
+            what = "the data" if source is None else (settings.data or ())[source]
+            cause = (
+                f"{what} gives {counted(first.tokens, 'token')} of text to train on, and one sequence takes {seq + 1}"
+            )
+            if not dataset.is_used(source):
+                raise InputError(f"{cause}.\nGive more text, or a smaller --seq.")
+            log.warning("Only the conversations are used: %s.", cause)
+    if settings.eval_every == 0:
+        return
+    report_cuts(dataset.validation, seq, "validation")
+    if not any(file.tokens for file in dataset.validation):
+        raise InputError(
+            "the data has too few different questions to hold any out.\n"
+            "Give --val, which may be the same file, or --eval-every 0."
+        )
+    held, kept = sum(file.samples for file in dataset.validation), dataset.prepare(0)
+    if dataset.has_conversations and not settings.val and kept < _FEW:
+        log.info(
+            "%d of the %d examples are held out, and not learned. To learn all, give the data as --val too.",
+            held,
+            held + kept,
+        )
+
+
+def prepare_data(draft: Draft, started: RunFolder | None, cache: Path, observer: Observer) -> Prepared:
+    """`started` is the run, if it is being continued."""
+    settings, seq, record = draft.settings, draft.recipe.seq, started.record() if started else {}
+    reading = replace(Reading.of(settings), text_only=record.get("format") == 1)
 
     @functools.cache
     def texts() -> Texts:
         if draft.sources is None:
             raise InputError(
                 f"the run's data is no longer at {', '.join(settings.data or ())}.\n"
-                f"Say where it is now: shoestring train DATA --out {folder.path}"
+                f"Say where it is now: shoestring train DATA --out {settings.out}"
             )
-        val = Survey(find_sources(settings.val), hold_out=False, progress=observer.progress) if settings.val else None
-        return Texts(Survey(draft.sources, hold_out=val is None, progress=observer.progress), val)
+        survey = functools.partial(Survey, reading=reading, progress=observer.progress)
+        val = survey(find_sources(settings.val), hold_out=False) if settings.val else None
+        train = survey(draft.sources, hold_out=val is None)
+        train.require_columns_used(*filter(None, [val]))
+        return Texts(train, val)
 
     if draft.sources is None:
         log.info("The run's data is no longer where it was; going on with its cached tokens.")
-    elif known and texts().fingerprint != known:
-        raise refuse_change(folder, ["DATA or --val: the text is not what the run began with"])
+    elif started and texts().fingerprint != record["data_fingerprint"]:
+        raise refuse_change(started, ["DATA or --val: the text is not what the run began with"])
+    mix = parse_weights(settings.mix) if settings.mix else None
+    if started:
+        fingerprint, parts = record["data_fingerprint"], [Part(*part) for part in record.get("data_parts", [()])]
+    else:
+        fingerprint, parts = texts().fingerprint, texts().parts(range(len(mix)) if mix else [None])
     tokenizer = draft.tokenizer or cached_bpe(cache, texts(), draft.recipe.shape.vocab, observer.progress)
-    corpus = Corpus(cache, known or texts().fingerprint, tokenizer, texts, observer.progress)
-    if (count := corpus.shards[0].count) <= draft.recipe.seq:
-        raise InputError(
-            f"the data gives {counted(count, 'token')} to train on, and one sequence takes {draft.recipe.seq + 1}.\n"
-            "Give more text, or a smaller --seq."
-        )
-    return corpus
+    codecs: dict[bool, Codec] = {False: TextCodec(tokenizer, seq)}
+    if any(part.is_chat for part in parts):
+        chat = Chat(tokenizer, settings.system)
+        tokenizer.config, codecs[True] = chat.saved_config(), ChatCodec(chat, seq, skip_bad=reading.skip_bad)
+    elif settings.system:
+        raise InputError("--system has no effect, as the data has no conversations.\nLeave it out.")
+    dataset = Dataset(
+        [Corpus(cache, fingerprint, part, codecs[part.is_chat], texts, observer.progress) for part in parts], mix
+    )
+    _check(dataset, draft)
+    return Prepared(dataset, tokenizer, fingerprint)

@@ -7,7 +7,6 @@ from importlib.metadata import version
 import psutil
 import torch
 
-from shoestring.data.corpus import Corpus
 from shoestring.runs.files import write_text
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.recipe import default
@@ -15,6 +14,7 @@ from shoestring.settings.schema import RECIPE, Settings
 from shoestring.training.draft import Draft
 from shoestring.training.forecast import DEFAULT_SAVE_EVERY, Forecast
 from shoestring.training.inherit import with_absolute_paths
+from shoestring.training.prepare import Prepared
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +23,12 @@ def resolved_settings(draft: Draft, folder: RunFolder, forecast: Forecast) -> Se
     settings, recipe, steps = draft.settings, draft.recipe, forecast.schedule.steps
     eval_every = default(settings.eval_every, min(max(steps // 10, 10), 1000))
     # A forward pass costs a third of a step, so this is a fifteenth of the time.
-    eval_tokens = min(max(1, min(eval_every, steps) // 5) * recipe.batch * recipe.seq, 2**18)
+    eval_tokens = min(max(1, min(eval_every, steps) // 5) * round(forecast.step_tokens), 2**18)
     origin, settings = folder.record()["origin"], with_absolute_paths(settings)
     return settings.changed(
-        **recipe.as_settings(),
+        **recipe.as_settings() | {"model": draft.base.name if draft.base else recipe.model},
         **forecast.schedule.as_settings(),
-        tokenizer=settings.tokenizer or "bpe",
+        tokenizer=None if draft.base else settings.tokenizer or "bpe",
         from_=f"{origin['run']}@{origin['step']}" if origin else None,
         micro_batch=forecast.plan.micro_batch,
         precision=settings.precision or "auto",
@@ -38,14 +38,14 @@ def resolved_settings(draft: Draft, folder: RunFolder, forecast: Forecast) -> Se
     )
 
 
-def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, corpus: Corpus) -> None:
+def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, data: Prepared, time: str | None) -> None:
     before, plan = folder.record(), forecast.plan
     now = {"kernel": forecast.kernel, "threads": torch.get_num_threads(), "precision": forecast.precision}
     now["micro_batch"] = plan.micro_batch
     if changed := [name for name in now if folder.has_started and before[name] != now[name]]:
         log.info("With another %s, the result equals an unbroken run's only up to rounding.", " and ".join(changed))
     if not folder.has_started:
-        write_text(folder.tokenizer, corpus.tokenizer.json)
+        write_text(folder.tokenizer, data.tokenizer.json)
     folder.write_settings(settings)
     folder.note(
         state="running",
@@ -66,7 +66,6 @@ def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, corp
             "recomputed_stages": plan.replayed,
             "keep": forecast.keep,
         },
-        data_fingerprint=corpus.fingerprint,
-        tokenizer_fingerprint=corpus.tokenizer.fingerprint,
-        end_token=corpus.tokenizer.end,
+        time=time or before.get("time"),
+        **data.as_record(),
     )

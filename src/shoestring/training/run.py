@@ -5,21 +5,24 @@ import logging
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from shoestring.data.batches import Sampler
-from shoestring.data.corpus import Corpus
 from shoestring.engine import machine
 from shoestring.engine.step import Engine
+from shoestring.models.build import build_model
+from shoestring.models.loading import adopt_weights, tensors_in
+from shoestring.runs import formats
 from shoestring.runs.checkpoints import STATE, WEIGHTS, Checkpoint, Progress
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
+from shoestring.training.base import inherit_base, install_base
 from shoestring.training.draft import Draft, make_draft
-from shoestring.training.forecast import Forecast, make_forecast
+from shoestring.training.forecast import Forecast, make_forecast, measure_step
 from shoestring.training.inherit import split_origin, with_absolute_paths
 from shoestring.training.length import settle_schedule
 from shoestring.training.observer import Observer
-from shoestring.training.prepare import open_corpus
+from shoestring.training.prepare import Prepared, prepare_data
 from shoestring.training.record import record_start, resolved_settings
 from shoestring.training.signals import StopRequest
 
@@ -32,16 +35,19 @@ class Run:
     draft: Draft
     settings: Settings  # with every default filled in
     forecast: Forecast
-    corpus: Corpus
-    sampler: Sampler
+    data: Prepared
     engine: Engine
     start: Progress
 
 
-def _branch(draft: Draft, parent: RunFolder, corpus: Corpus, start: Progress) -> Progress:
+def _branch(draft: Draft, parent: RunFolder, data: Prepared, start: Progress) -> Progress:
     """Where a branch starts. It keeps the parent's optimizer state and place in the data, if they still apply."""
     before = parent.settings()
-    if (parent.record()["data_fingerprint"], before.seq) != (corpus.fingerprint, draft.recipe.seq):
+    if (parent.record()["data_fingerprint"], before.seq, before.mix) != (
+        data.fingerprint,
+        draft.recipe.seq,
+        draft.settings.mix,
+    ):
         start = replace(start, samples=0)
     if before.optimizer != draft.recipe.optimizer:
         log.info("The optimizer is another, so its state starts from zero.")
@@ -52,12 +58,14 @@ def _branch(draft: Draft, parent: RunFolder, corpus: Corpus, start: Progress) ->
     return start
 
 
-def _starting_point(draft: Draft, folder: RunFolder, corpus: Corpus) -> Checkpoint | None:
+def _starting_point(draft: Draft, folder: RunFolder, data: Prepared) -> Checkpoint | None:
     """The checkpoint in this run's own folder from which it goes on. A branch first links its parent's there."""
     checkpoints = folder.checkpoints
     if draft.earlier and draft.settings.from_ and not folder.has_started:
         with draft.earlier.checkpoints.reading(split_origin(draft.settings.from_)[1]) as found:
-            start = _branch(draft, draft.earlier, corpus, found.progress)
+            start = _branch(draft, draft.earlier, data, found.progress)
+            if draft.base:
+                inherit_base(draft.earlier, folder)
             folder.note(origin={"run": str(draft.earlier.path), "step": start.step, "tokens": start.tokens})
             return checkpoints.adopt(found, start, (WEIGHTS, STATE) if start.updates else (WEIGHTS,))
     if not checkpoints.steps():
@@ -71,7 +79,7 @@ def _clear_leftovers(given: Settings, folder: RunFolder) -> None:
         shutil.rmtree(folder.scratch(folder.settings()), ignore_errors=True)
     else:
         shutil.rmtree(folder.checkpoints.folder, ignore_errors=True)  # of a branch that was cut off as it began
-        folder.note(origin={})
+        folder.note(origin={}, base=None, format=formats.RUN)
         folder.write_settings(with_absolute_paths(given))
 
 
@@ -86,27 +94,37 @@ def open_run(given: Settings, folder: RunFolder, observer: Observer, stop: StopR
         scratch = folder.scratch(draft.settings)
         floor, preparing = draft.floors()
         draft.fit(floor, preparing=preparing)  # only to refuse early
-        corpus = open_corpus(draft, folder, observer)
+        cache = Path(draft.settings.cache).expanduser() if draft.settings.cache else folder.cache
+        data = prepare_data(draft, folder if folder.has_started else None, cache, observer)
+        draft = draft.for_samples(data.dataset.longest(draft.recipe.seq), data.dataset.mean_length(draft.recipe.seq))
         observer.progress("Checking", 0, 0)
-        checkpoint = _starting_point(draft, folder, corpus)
-        start = checkpoint.progress if checkpoint else Progress()
-        schedule = settle_schedule(draft, folder, corpus, start)
-        floor = machine.floor_bytes(draft.recipe.shape.width)
-        forecast = make_forecast(draft, schedule, floor, folder, start.step, probe=scratch, patience=0.2)
+        checkpoint = _starting_point(draft, folder, data)
+        start, width = checkpoint.progress if checkpoint else Progress(), draft.recipe.shape.width
+        schedule = settle_schedule(
+            draft, folder, data.dataset, start, lambda: measure_step(draft, machine.floor_bytes(width), scratch, 0.3)
+        )
+        draft = draft.with_ramp(schedule.ramp)
+        if draft.base and not draft.earlier:
+            install_base(draft.base, folder)
+        base_files = folder.base_files() if draft.base and (draft.recipe.lora or not checkpoint) else []
+        forecast = make_forecast(
+            draft, schedule, machine.floor_bytes(width), folder, start.step, probe=scratch, patience=0.2
+        )
         settings = resolved_settings(draft, folder, forecast)
 
         folder.checkpoints.clear_after(start.step)
         folder.metrics.drop_after(start.step)
-        record_start(folder, settings, forecast, corpus)
+        record_start(folder, settings, forecast, data, draft.settings.time)
         observer.started(forecast)
 
         shutil.rmtree(scratch, ignore_errors=True)
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         store = stack.enter_context(contextlib.closing(Store(scratch)))
-        for file in checkpoint.files(WEIGHTS, STATE) if checkpoint else ():
-            store.adopt(file)
+        if draft.base and base_files:
+            adopt_weights(build_model(draft.base.config).weights, base_files, draft.base.config, store, folder.base)
+        for stored in tensors_in(checkpoint.files(WEIGHTS, STATE) if checkpoint else ()).values():
+            store.adopt(stored.spec, stored.read)
         engine = Engine(draft.job, store, forecast.plan, stop.check)
         if not checkpoint:
             engine.initialise(draft.recipe.seed)
-        sampler = Sampler(corpus.shards, draft.recipe.seq, draft.recipe.seed)
-        yield Run(folder, draft, settings, forecast, corpus, sampler, engine, start)
+        yield Run(folder, draft, settings, forecast, data, engine, start)

@@ -1,0 +1,66 @@
+"""`chat`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from shoestring.cli.console import say
+from shoestring.cli.flags import CheckpointChoice, ModelPath, Seed, Temperature, TopK, TopP, Window, takes_settings
+
+
+def _typed_lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        return
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  # gives `input` editing and history
+    say("/new forgets the conversation. /exit or Ctrl-D ends it.")
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> ")
+
+
+@takes_settings(["memory", "threads"])
+def chat(
+    model: ModelPath,
+    /,
+    *,
+    prompt: Annotated[str | None, Parameter(help="Answer this and exit.", allow_leading_hyphen=True)] = None,
+    system: Annotated[str | None, Parameter(help="The system prompt. Default: the model's own.")] = None,
+    max_tokens: Annotated[int | None, Parameter(help="In one reply. Default: 1,024.")] = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    seq: Window = None,
+    checkpoint: CheckpointChoice = None,
+    **settings: Any,
+) -> None:
+    """Talk with a model. Each line of input is a turn, and the model remembers the earlier ones."""
+    from shoestring.inference.generate import Sampling
+    from shoestring.inference.model import load
+
+    options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    Sampling.parse(options)
+    opening = [{"role": "system", "content": system}] if system else []
+    with load(model, checkpoint=checkpoint, seq=seq, **settings) as loaded:
+        messages = opening
+        for line in filter(str.strip, _typed_lines() if prompt is None else [prompt]):
+            if line.strip() == "/exit":
+                break
+            if line.strip() == "/new":
+                messages = opening
+                continue
+            messages, reply = [*messages, {"role": "user", "content": line}], ""
+            try:
+                for text in loaded.stream_chat(messages, **options):
+                    print(text if reply else text.removeprefix(" "), end="", flush=True)
+                    reply += text
+            except KeyboardInterrupt:  # on a terminal it only cuts the reply short
+                if prompt is not None or not sys.stdin.isatty():
+                    raise
+            print(flush=True)
+            messages.append({"role": "assistant", "content": reply.removeprefix(" ")})

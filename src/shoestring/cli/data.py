@@ -1,0 +1,128 @@
+"""`data`."""
+
+import contextlib
+import functools
+import itertools
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from shoestring.cli.console import print_table
+from shoestring.cli.display import Display
+from shoestring.cli.flags import Files, Json, takes_settings
+from shoestring.errors import InputError
+from shoestring.settings.recipe import is_tuning
+from shoestring.settings.schema import Settings
+
+if TYPE_CHECKING:
+    from shoestring.data.survey import Survey
+    from shoestring.data.tokenizer import Tokenizer
+
+_SHOWN = 600  # characters of a text
+
+
+def _print_records(survey: "Survey", system: str | None) -> None:
+    from shoestring.data.records import Conversation
+
+    with contextlib.suppress(AttributeError):
+        sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    for document in survey.documents():
+        if isinstance(document, Conversation):
+            opening = [{"role": "system", "content": system}] * bool(
+                system and document.messages[0]["role"] != "system"
+            )
+            print(replace(document, messages=opening + document.messages).as_json())
+            continue
+        print('{"text": "', end="")
+        for chunk in [document] if isinstance(document, str) else document:
+            print(json.dumps(chunk, ensure_ascii=False)[1:-1], end="")
+        print('"}')
+
+
+def _tokenizer(settings: Settings) -> "Tokenizer":
+    from shoestring.data import hub, saved_tokenizers, tokenizer
+
+    if is_tuning(settings):
+        return saved_tokenizers.model_tokenizer(hub.locate(str(settings.model), weights=False))
+    return saved_tokenizers.given_tokenizer(settings.tokenizer or "bytes") or tokenizer.bytes_tokenizer()
+
+
+def _marked(survey: "Survey", settings: Settings) -> Iterator[str]:
+    from shoestring.data.chat import Chat
+    from shoestring.data.records import BadRecord, Conversation
+
+    tokenizer, seq = _tokenizer(settings), settings.seq or 2**30
+    chat = functools.cache(lambda: Chat(tokenizer, settings.system))
+    for document in survey.documents():
+        if not isinstance(document, Conversation):
+            text = document if isinstance(document, str) else next(document)
+            yield f"--- text: every token is supervised\n⟦{text[:_SHOWN]}{'...' * (len(text) > _SHOWN)}⟧"
+            continue
+        try:
+            examples = list(chat().examples(document, seq))
+        except BadRecord as bad:
+            raise bad.at(document.place) from None
+        for ids, taught in examples:
+            kept = list(zip(ids, taught, strict=True))[: seq + 1]
+            runs = [
+                (flag, [index for index, _ in run]) for flag, run in itertools.groupby(kept, key=lambda pair: pair[1])
+            ]
+            text = "".join(f"⟦{tokenizer.decode(run)}⟧" if flag else tokenizer.decode(run) for flag, run in runs)
+            cut = f", {len(ids) - len(kept)} cut off" * (len(ids) > len(kept))
+            yield f"--- {document.place}: {len(kept)} tokens, {sum(flag for _, flag in kept)} supervised{cut}\n{text}"
+
+
+@takes_settings(["columns", "system", "skip_bad", "model", "tokenizer", "seq"])
+def data(
+    *files: Files,
+    jsonl: Annotated[bool, Parameter(help="Print the records as they were understood.")] = False,
+    show: Annotated[
+        int | None, Parameter(help="Print this many as --model sees them, with what it learns in ⟦ ⟧.")
+    ] = None,
+    as_json: Json = False,
+    **settings: object,
+) -> None:
+    """Show what is read from data, what is skipped and why, and which tokens are supervised."""
+    from shoestring.data.readers import Reading
+    from shoestring.data.sources import find_sources
+    from shoestring.data.survey import Part, Survey
+
+    given = Settings.parse(settings)
+    if jsonl + as_json + (show is not None) > 1 or (show is not None and show < 1):
+        raise InputError("--jsonl, --json and --show N each choose what is printed.\nGive one, with N from 1.")
+    if show is None and (given.model or given.tokenizer or given.seq):
+        show = 3 * (not jsonl and not as_json)
+    sources = find_sources(files)
+    with Display() as display:
+        survey = Survey(sources, Reading.of(given), hold_out=True, progress=display.progress)
+    survey.require_columns_used()
+    if jsonl:
+        _print_records(survey, given.system)
+        return
+    if show:
+        print("\n\n".join(itertools.islice(_marked(survey, given), show)))
+        return
+    counts = Counter[str]()
+    for piece in survey.pieces(Part(is_chat=True)):
+        counts.update(conversations=1, held_out=piece.held_out)
+    skipped = survey.tally.skipped + Counter[str]()
+    for source in sources:
+        skipped.update({reason: len(paths) for reason, paths in source.skipped.items()})
+    records, text = survey.tally.layouts.total(), survey.size(Part())
+    if as_json:
+        found = {"records": records, "conversations": counts["conversations"], "text_characters": text}
+        print(json.dumps(found | {"layouts": survey.tally.layouts, "skipped": skipped}))
+        return
+    rows = {"Text": f"{text:,} characters"} if text else {}
+    if counts:
+        rows["Conversations"] = (
+            f"{counts['conversations']:,}, of which {counts['held_out']:,} are held out without --val"
+        )
+    print_table(
+        rows | {"Skipped": "; ".join(f"{count:,} ({reason})" for reason, count in skipped.items()) or "nothing"}
+    )

@@ -1,0 +1,65 @@
+"""Models by name, through the Hugging Face Hub's own client and cache."""
+
+import logging
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from shoestring.errors import InputError
+from shoestring.runs.files import read_json
+
+CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+_SMALL_FILES = (CONFIG, INDEX, "generation_config.json", "chat_template.jinja", "special_tokens_map.json")
+log = logging.getLogger(__name__)
+
+
+def looks_like_a_name(name: str) -> bool:
+    """OWNER/MODEL, unless OWNER is a folder here: then it is a mistyped path."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.is_dir() and ".json" not in name
+
+
+def fetch(name: str, files: Sequence[str], revision: str | None = None) -> Path:
+    """The folder in the cache that holds those of the files that the model has. Its name is the commit."""
+    import huggingface_hub
+    from huggingface_hub import constants, errors, utils
+
+    quiet = not utils.are_progress_bars_disabled() and not (files[0].endswith(".safetensors") and sys.stderr.isatty())
+    was_disabled, constants.HF_HUB_DISABLE_XET = constants.HF_HUB_DISABLE_XET, True  # Xet's buffers know no budget
+    try:
+        if quiet:
+            utils.disable_progress_bars()
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[*files], max_workers=2))
+    except errors.GatedRepoError:
+        cause, fix = "is gated", f"Accept its terms at https://huggingface.co/{name}, then run: hf auth login"
+    except errors.LocalEntryNotFoundError:
+        cause, fix = "is not in the cache, and the Hub cannot be reached", "Go online once, or give its folder."
+    except errors.HfHubHTTPError as error:
+        cause = f"does not exist here, and the Hub does not give it (HTTP {error.response.status_code})"
+        fix = "Check the spelling. For a private or gated model, run: hf auth login"
+    except Exception as error:  # the client passes on those of its network library
+        cause, fix = f"could not be downloaded ({type(error).__name__}: {error})", "Check the network and the disk."
+    finally:
+        constants.HF_HUB_DISABLE_XET = was_disabled
+        if quiet:
+            utils.enable_progress_bars()
+    raise InputError(f"{name} {cause}.\n{fix}")
+
+
+def weight_files(folder: Path) -> list[str]:
+    shards = (read_json(folder / INDEX) or {}).get("weight_map") or {"": SINGLE}
+    if not isinstance(shards, dict) or any(Path(str(name)).name != name for name in shards.values()):
+        raise InputError(f"{folder / INDEX} names files outside its folder.\nCopy the model again.")
+    return sorted(set(shards.values()))
+
+
+def locate(name: str, *, weights: bool, commit: str | None = None) -> Path:
+    """The folder that MODEL stands for. Without `weights`, a model on the Hub is fetched only in its small files."""
+    if (path := Path(name).expanduser()).exists() or not looks_like_a_name(name):
+        return path
+    folder = fetch(name, (*_SMALL_FILES, *TOKENIZER_FILES), commit)
+    if weights and (missing := [file for file in weight_files(folder) if not (folder / file).exists()]):
+        log.info("Downloading %s.", name)
+        fetch(name, missing, folder.name)
+    return folder

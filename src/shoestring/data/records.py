@@ -1,0 +1,74 @@
+"""What a record of a data file is understood to be: a text, or a conversation."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from shoestring.errors import InputError
+
+# `role` and `content`; where they apply `reasoning`, `tool_calls`, `tool_call_id`, `name` and a `weight` of 0.
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Any] | None = None
+    place: str = field(default="", compare=False)  # its file and line
+
+    def as_json(self) -> str:
+        tools = {"tools": self.tools} if self.tools else {}
+        return json.dumps({"messages": self.messages} | tools, ensure_ascii=False)
+
+    @property
+    def text(self) -> str:
+        return "\n".join(m[key] for m in self.messages for key in ("reasoning", "content") if key in m)
+
+    @property
+    def question(self) -> str:
+        """Conversations that open with the same question are held out together."""
+        first = next((m["content"] for m in self.messages if m["role"] == "user"), self.text)
+        return " ".join(first.casefold().split())
+
+
+Record = str | Conversation
+
+
+class BadRecord(Exception):
+    """One record cannot be used. A reader may yield this in place of a record or of one of its cells."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause)
+        self.cause, self.fix = cause, fix
+
+    def at(self, place: str) -> InputError:
+        return InputError(f"{place}: {self.cause}.\n{self.fix} Or leave such records out with --skip-bad.")
+
+
+class NotData(InputError):
+    """A file of a kind that is refused when it is named, and skipped when it is found in a folder."""
+
+    def __init__(self, path: str, reason: str, fix: str, *, verb: str = "is") -> None:
+        super().__init__(f"{path} {verb} {reason}.\n{fix}")
+        self.reason = reason if verb == "is" else f"{verb} {reason}"
+
+
+@dataclass
+class Tally:
+    """What was noticed while reading, to be reported."""
+
+    layouts: Counter[str] = field(default_factory=Counter)  # records read, by how they were understood
+    skipped: Counter[str] = field(default_factory=Counter)  # by reason
+    examples: dict[str, str] = field(default_factory=dict)  # of each reason
+    used_columns: bool = False
+
+    def skip(self, reason: str, example: str) -> None:
+        self.skipped[reason] += 1
+        self.examples.setdefault(reason, example)
+
+    def add(self, other: "Tally") -> None:
+        self.layouts += other.layouts
+        self.skipped += other.skipped
+        self.examples = other.examples | self.examples
+        self.used_columns |= other.used_columns

@@ -1,0 +1,44 @@
+"""A model card. It names no file of the machine that made it."""
+
+import json
+
+from shoestring.models.saved import Saved
+
+_USE = """\
+## Use
+
+```python
+from {library} import {loader}
+from transformers import AutoTokenizer
+
+model = {loader}.from_pretrained("path/to/this/folder")
+tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")
+```
+"""
+
+
+def model_card(saved: Saved, parameters: str, *, adapter: bool) -> str:
+    config, facts = saved.config, saved.facts
+    base = facts.get("base") if facts.get("commit") else None  # only one from the Hub has a name that others know
+    library, loader = ("peft", "AutoPeftModelForCausalLM") if adapter else ("transformers", "AutoModelForCausalLM")
+    front = {"library_name": library, "pipeline_tag": "text-generation", "base_model": base, "tags": ["shoestring"]}
+    kind = f"{'ternary ' * config.ternary}{config.family} model of {parameters} parameters"
+    origin = f"fine-tuned from {base or 'another model'}" if facts.get("base") else "trained from scratch"
+    lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items() if value), "---", ""]
+    lines.append(
+        f"{'A LoRA adapter for a' if adapter else 'A'} {kind}, {origin if facts else 'exported'} with Shoestring."
+    )
+    if base:
+        lines.append(f"The licence of {base} applies to it.")
+    if settings := facts.get("settings"):
+        rows = {"Step": f"{saved.step} of {settings.steps}", "Batch": f"{settings.batch} x up to {settings.seq} tokens"}
+        rows["Optimizer"] = f"{settings.optimizer}, peak rate {settings.lr:g}"
+        if config.lora:
+            rows["LoRA"] = f"rank {config.lora.rank}, alpha {config.lora.alpha:g}"
+        if facts["val_loss"] is not None:
+            rows["Validation loss"] = f"{facts['val_loss']:.4f}"
+        lines += ["", "| Training | |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]
+    lines += ["", _USE.format(library=library, loader=loader)]
+    if config.ternary:
+        lines.append("For ternary weights, transformers needs the `accelerate` package.\n")
+    return "\n".join(lines)

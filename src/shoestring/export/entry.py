@@ -1,0 +1,140 @@
+"""`export`: choosing what to write, and publishing it whole or not at all."""
+
+import contextlib
+import itertools
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
+
+from shoestring.engine import machine
+from shoestring.engine.budget import Budget
+from shoestring.errors import DiskError, InputError
+from shoestring.export import gguf, hf
+from shoestring.export.card import model_card
+from shoestring.export.ollama import modelfile
+from shoestring.models.build import build_model
+from shoestring.models.saved import Saved, open_saved
+from shoestring.runs.files import PARTIAL, publish, write_text
+from shoestring.settings.schema import Checked, Settings, StrPath, Text
+from shoestring.settings.units import format_count
+
+_WORK_BYTES = 48_000_000  # a tile, and the copies of a block that quantizing makes
+
+
+class Request(Checked):
+    format: Literal["hf", "gguf"]
+    out: Text
+    quant: Annotated[str, AfterValidator(str.lower)] | None = None
+    adapter: bool = False
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    quant: str
+    modelfile: Path | None  # beside a GGUF file
+    chats: bool  # whether it has a chat template
+
+
+def _check(request: Request, out: Path) -> None:
+    known = hf.TYPES if request.format == "hf" else gguf.BLOCKS
+    if request.quant and request.quant not in known:
+        raise InputError(
+            f"--quant cannot be {request.quant!r} with --format {request.format}.\nGive {', '.join(known)}."
+        )
+    if request.adapter and request.format == "gguf":
+        raise InputError("--adapter writes a PEFT folder.\nUse --format hf, or leave it out to merge the adapter.")
+    if request.format == "gguf" and out.is_dir():
+        raise InputError(f"{out} is a folder, and a GGUF model is one file.\nGive --out {out / 'model.gguf'}.")
+    if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):
+        raise InputError(f"{out} already exists. It was left as it is.\nRemove it, or choose another --out.")
+
+
+def _require_room(saved: Saved, request: Request, memory: int | None) -> None:
+    largest = max(4 * math.prod(sides) for sides in saved.config.shape.block_matrices)
+    whole = (
+        largest // 4 * saved.config.ternary if request.format == "hf" else 2 * largest * (saved.config.family == "gpt2")
+    )
+    vocabulary = 900 * saved.config.shape.vocab * (request.format == "gguf")
+    needed = machine.floor_bytes(saved.config.shape.width) + _WORK_BYTES + whole + vocabulary
+    if needed > (budget := Budget.of(memory)).limit:
+        raise budget.refusal(needed, "export on another machine")
+
+
+@contextlib.contextmanager
+def _publishing(out: Path) -> Iterator[Path]:
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        (folder := out.with_name(f".{uuid.uuid4().hex[:8]}{PARTIAL}")).mkdir()
+    except OSError as error:
+        raise InputError(f"cannot write to {out.parent}: {error.strerror}.\nChoose another --out.") from None
+    try:
+        yield folder / out.name
+        with contextlib.suppress(FileNotFoundError):
+            out.rmdir()
+        publish(folder / out.name, out)
+    except OSError as error:
+        raise DiskError(
+            f"writing {out} failed: {error.strerror or error}.\nFree some space, and export again."
+        ) from error
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _write_modelfile(out: Path, text: str) -> Path:
+    """Never over another one."""
+    names = itertools.chain(
+        ["Modelfile", f"{out.stem}.Modelfile"], (f"{out.stem}.{n}.Modelfile" for n in itertools.count(2))
+    )
+    path = next(p for p in map(out.with_name, names) if not p.exists() or p.read_bytes() == text.encode())
+    write_text(path, text)
+    return path
+
+
+def _export(saved: Saved, request: Request, out: Path) -> Exported:
+    chats = bool(saved.tokenizer.config.get("chat_template"))
+    if request.format == "gguf":
+        quant, config = gguf.choose_quant(saved.config, request.quant), saved.config
+        text = modelfile(out.name, saved.tokenizer, config.reach)
+        with _publishing(out) as partial:
+            gguf.write_gguf(partial, saved, quant, out.stem)
+        return Exported(out, quant, _write_modelfile(out, text), chats)
+    if request.adapter and not saved.config.lora:
+        raise InputError(f"{saved.name} was not trained with --lora, so it has no adapter.\nLeave out --adapter.")
+    quant, parameters = request.quant or "f32", build_model(replace(saved.config, lora=None)).parameters
+    with _publishing(out) as partial:
+        partial.mkdir()
+        (hf.write_adapter if request.adapter else hf.write_model)(partial, saved, quant)
+        write_text(partial / "README.md", model_card(saved, format_count(parameters), adapter=request.adapter))
+    return Exported(out, quant, None, chats)
+
+
+def export_model(
+    model: StrPath,
+    *,
+    format: str,
+    out: StrPath,
+    quant: str | None = None,
+    adapter: bool = False,
+    checkpoint: str | int | None = None,
+    memory: str | int | None = None,
+    threads: int | None = None,
+) -> Exported:
+    """Write a model for transformers (`format="hf"`) or for llama.cpp and Ollama (`"gguf"`)."""
+    request = Request.parse({"format": format, "out": out, "quant": quant, "adapter": adapter})
+    settings, path = Settings.parse({"memory": memory, "threads": threads}), Path(request.out).expanduser()
+    path = path if path.name not in ("", "..") else path.resolve()
+    _check(request, path)
+    if request.format == "gguf":
+        gguf.library()
+    chosen = None if checkpoint is None else str(checkpoint)
+    with machine.computing(settings.threads), open_saved(os.fspath(model), chosen) as saved:
+        _require_room(saved, request, settings.memory)
+        return _export(saved, request, path)

@@ -1,0 +1,89 @@
+"""A tokenizer in the terms of llama.cpp, which has its split rules built in and knows them by name."""
+
+import json
+import logging
+from typing import Any
+
+from shoestring.data.tokenizer import SPLIT_RULE, Tokenizer
+from shoestring.errors import InputError
+from shoestring.export.hf import special_tokens
+
+_QWEN2 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# The steps of tokenizer.json's `pre_tokenizer`, and whether whole words skip the merges.
+_RULES = {
+    ((SPLIT_RULE,), False): "qwen35",
+    ((_QWEN2,), False): "qwen2",
+    ((_QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|"),), True): "llama-bpe",
+    (("digits", "words"), False): "smollm",
+    (("words",), False): "gpt-2",
+}
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+log = logging.getLogger(__name__)
+
+
+def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    return [] if stage is None else stage.get(key, [stage])
+
+
+def _split_rule(described: dict[str, Any]) -> str | None:
+    steps = []
+    for step in _steps(described["pre_tokenizer"], "pretokenizers"):
+        if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
+            steps += ["words"] * step.get("use_regex", True)
+        elif step["type"] == "Split" and step["behavior"] == "Isolated":
+            steps.append(step["pattern"].get("Regex"))
+        else:
+            steps.append("digits" if step.get("individual_digits") else step["type"])
+    normalizers = {step["type"] for step in _steps(described["normalizer"], "normalizers")}
+    if normalizers - {"NFC"} or (described["decoder"] or {}).get("type") != "ByteLevel":
+        return None
+    if normalizers:
+        log.info("llama.cpp does not compose accents as this tokenizer does; give it text in Unicode form NFC.")
+    return _RULES.get((tuple(steps), bool(described["model"].get("ignore_merges"))))
+
+
+def _adds_a_space(described: dict[str, Any]) -> bool:
+    steps = _steps(described["normalizer"], "normalizers") + _steps(described["pre_tokenizer"], "pretokenizers")
+    return any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
+
+
+def add_vocabulary(writer: Any, tokenizer: Tokenizer, rows: int) -> None:
+    """`rows` is the embedding's height. Rows that no token uses get a name of their own."""
+    described = json.loads(tokenizer.json)
+    model, rule = described["model"], _split_rule(described)
+    if model["type"] != "BPE" or not (rule or model.get("byte_fallback")):
+        raise InputError(
+            "llama.cpp would split text differently from this model's tokenizer.\nExport it with --format hf."
+        )
+    tokens, kinds = [f"[PAD{index}]" for index in range(rows)], [_UNUSED] * rows
+    for token, index in model["vocab"].items():
+        is_byte = not rule and len(token) == 6 and token.startswith("<0x")
+        tokens[index], kinds[index] = token, _BYTE if is_byte else _NORMAL
+    for added in described["added_tokens"]:
+        tokens[added["id"]], kinds[added["id"]] = added["content"], _CONTROL if added["special"] else _USER_DEFINED
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    writer.add_tokenizer_model("gpt2" if rule else "llama")
+    writer.add_tokenizer_pre(rule or "default")
+    if rule:  # the list may not be empty, and no text has these two
+        writer.add_token_merges([" ".join(pair) for pair in merges] or ["[PAD] [PAD]"])
+    else:  # as SentencePiece: of two possible merges, the one with the higher score goes first
+        scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(merges)))}
+        writer.add_token_scores([scores.get(token, -1e9) for token in tokens])
+        writer.add_add_space_prefix(_adds_a_space(described))
+        if (unknown := model["vocab"].get(model.get("unk_token"))) is not None:
+            kinds[unknown] = _UNKNOWN
+            writer.add_unk_token_id(unknown)
+    writer.add_token_list(tokens)
+    writer.add_token_types(kinds)
+    names = special_tokens(tokenizer)
+    writer.add_bos_token_id(tokenizer.controls.get(names.get("bos_token", ""), tokenizer.end_id))
+    writer.add_eos_token_id(tokenizer.end_id)
+    for add, stop in zip((writer.add_eot_token_id, writer.add_eom_token_id), tokenizer.stop_ids[:0:-1], strict=False):
+        add(stop)
+    writer.add_add_bos_token(bool(tokenizer.start))
+    writer.add_add_eos_token(False)
+    if template := tokenizer.config.get("chat_template"):
+        writer.add_chat_template(template)

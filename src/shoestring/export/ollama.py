@@ -1,0 +1,73 @@
+"""A Modelfile for Ollama, whose templates are in Go's language. Ours is derived by rendering the model's own."""
+
+import logging
+import re
+import uuid
+
+from shoestring.data.chat import Chat
+from shoestring.data.records import BadRecord
+from shoestring.data.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def _is_safe(text: str) -> bool:
+    """A Modelfile has no escapes, and its reader drops characters that do not print."""
+    return '"""' not in text and text.replace("\n", "").isprintable()
+
+
+def _literal(text: str) -> str:
+    if _is_safe(text) and not re.search(r'[{}"]', text):
+        return text
+    escaped = "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in text)
+    return f'{{{{ "{escaped}" }}}}'
+
+
+def _between(chat: Chat, *roles: str) -> list[str]:
+    """What the template writes before, between and after turns of these roles."""
+    mark = uuid.uuid4().hex
+    parts = chat.render([{"role": role, "content": mark} for role in roles], asking=True).split(mark)
+    if len(parts) != len(roles) + 1:
+        raise BadRecord("the template leaves out a turn", "")
+    start = chat.tokenizer.decode(chat.tokenizer.start)  # Ollama adds that itself
+    return [parts[0].removeprefix(start), *parts[1:]]
+
+
+def _template(chat: Chat) -> tuple[str, str | None]:
+    """Return the template, and the system prompt that it uses when given none."""
+    opening, asking = _between(chat, "user")
+    _, answering, following, _ = _between(chat, "user", "assistant", "user")
+    try:
+        before, after, _ = _between(chat, "system", "user")
+    except BadRecord:
+        before, after = opening, "\n\n"
+    has_default = opening.startswith(before) and opening.endswith(after) and len(opening) > len(before + after)
+    default = opening[len(before) : len(opening) - len(after)] if has_default else None
+    opening, before, after, asking, answering, following = map(
+        _literal, (opening, before, after, asking, answering, following)
+    )
+    if asking != answering:
+        asking = "{{ if eq (len (slice $.Messages $i)) 1 }}" + asking + "{{ else }}" + answering + "{{ end }}"
+    parts = [
+        *("{{ if .System }}", before, "{{ .System }}", after, "{{ else }}", opening, "{{ end }}"),
+        "{{ range $i, $_ := .Messages }}",
+        *('{{ if eq .Role "user" }}{{ .Content }}', asking),
+        *('{{ else if eq .Role "assistant" }}{{ .Content }}', following),
+        "{{ end }}{{ end }}",
+    ]
+    return "".join(parts), default
+
+
+def modelfile(file_name: str, tokenizer: Tokenizer, context: int) -> str:
+    template, system, stops = "{{ .Prompt }}", None, tokenizer.stop_ids
+    if tokenizer.config.get("chat_template"):
+        stops = (chat := Chat(tokenizer)).stop_ids
+        try:
+            template, system = _template(chat)
+        except BadRecord as bad:
+            log.warning("The Modelfile has no chat template, as %s.", bad.cause)
+    lines = [f"FROM ./{file_name}", f'TEMPLATE """{template}"""']
+    if system and _is_safe(system):  # otherwise the template has it
+        lines.append(f'SYSTEM """{system}"""')
+    lines += [f'PARAMETER stop "{tokenizer.decode([stop])}"' for stop in stops]
+    return "\n".join([*lines, f"PARAMETER num_ctx {min(context, 4096)}", ""])

@@ -1,0 +1,67 @@
+"""A saved model's weights as they are shipped, a block of rows at a time, with adapters merged in."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shoestring.kernels.buffers import empty
+from shoestring.kernels.ternary import ternarize
+from shoestring.models.build import build_model
+from shoestring.models.loading import adopt_weights
+from shoestring.models.saved import Saved
+from shoestring.nn.lora import adapter_names
+from shoestring.nn.ternary import ternary_scale
+from shoestring.nn.weights import Bench, Weight
+from shoestring.store.store import Store
+
+_BLOCK_BYTES = 2**21
+
+
+class Tensors:
+    def __init__(self, saved: Saved) -> None:
+        self._config, self._store = saved.config, Store()
+        everything = build_model(saved.config).weights
+        self.weights = build_model(replace(saved.config, lora=None)).weights
+        self.adapters = [weight for weight in everything if saved.config.lora and not weight.frozen]
+        adopt_weights(everything, saved.files, saved.config, self._store, saved.name)
+        self._store.place(set(self._store.specs), window=0)
+
+    def is_ternary(self, weight: Weight) -> bool:
+        return self._config.ternary and weight.role == "matrix"
+
+    def is_transposed(self, weight: Weight) -> bool:
+        """Whether it is held as [inputs, outputs]."""
+        return self._config.family == "gpt2" and weight.role == "matrix"
+
+    def _factors(self, weight: Weight) -> tuple[Tensor, Tensor] | None:
+        """Two matrices whose product is what the adapter adds."""
+        lora, specs = self._config.lora, [self._store.specs.get(name) for name in adapter_names(weight.spec.name)]
+        if lora is None or None in specs:
+            return None
+        a, b = (self._store.read(spec, spec.rows) for spec in specs if spec)
+        b.mul_(lora.alpha / lora.rank)
+        return (a.T, b.T) if self.is_transposed(weight) else (b, a)
+
+    def blocks(self, weight: Weight, multiple: int = 1) -> Iterator[Tensor]:
+        """Each has a multiple of that many rows, and may be overwritten."""
+        spec, factors = weight.spec, self._factors(weight)
+        height = max(1, _BLOCK_BYTES // spec.row_bytes // multiple) * multiple
+        for start in range(0, spec.shape[0], height):
+            block = self._store.read(spec, spec.rows[start : start + height])
+            yield block.addmm_(factors[0][start : start + height], factors[1]) if factors else block
+
+    def scale(self, matrix: Weight) -> float:
+        bench = Bench(self._store)
+        bench.hold = False
+        return ternary_scale(matrix, bench)
+
+    def codes(self, matrix: Weight, scale: float, multiple: int = 1) -> Iterator[Tensor]:
+        """Blocks of ternary weights plus one, rounded as in training."""
+        for block in self.blocks(matrix, multiple):
+            ternarize(block, scale, codes := empty(*block.shape, dtype=torch.int8))
+            yield codes
+
+    def close(self) -> None:
+        self._store.close()

@@ -1,0 +1,114 @@
+"""The stages that every family of decoder is made of. Shapes: T = tokens, D = width."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from shoestring.kernels.attention import Heads, scratch_floats, split_and_rotate
+from shoestring.kernels.library import is_native
+from shoestring.models.rope import Rope, rotation
+from shoestring.models.stage import Context, Cost, Stage
+from shoestring.nn.layers import attention, lookup
+from shoestring.nn.linear import Linear
+from shoestring.nn.norms import Norm, norm_heads
+from shoestring.nn.weights import Weight
+
+
+class Embedding(Stage):
+    """With a second table, each position has a vector too."""
+
+    def __init__(self, *tables: Weight) -> None:
+        super().__init__()
+        self.weights = tables
+
+    def cost(self, sequences: int, seq: int) -> Cost:
+        size = 4 * sequences * seq * self.weights[0].spec.shape[1]
+        return Cost(work=(1 + len(self.weights)) * size, row_bytes=3 * size)
+
+    def forward(self, ids_T: Tensor, context: Context) -> Tensor:
+        x_TD = lookup(ids_T, self.weights[0], context.bench)
+        for table in self.weights[1:]:
+            x_TD = x_TD.add_(lookup(context.positions_T, table, context.bench))
+        return x_TD
+
+
+class _HalfBlock(Stage):
+    """x + closing(mix(opening(norm(x))))"""
+
+    def __init__(self, norm: Norm, opening: Linear, closing: Linear, between: Sequence[Weight] = ()) -> None:
+        super().__init__()
+        self.norm, self.opening, self.closing = norm, opening, closing
+        self.weights = (*norm.weights, *opening.weights, *between, *closing.weights)
+
+    def mix(self, x: Tensor, context: Context) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x_TD: Tensor, context: Context) -> Tensor:
+        h, skip_TD = self.norm(x_TD, context.bench)
+        h = self.opening.forward(h, context.bench)
+        h = self.mix(h, context)
+        return self.closing.forward(h, context.bench, onto=skip_TD)
+
+    def _cost(self, tokens: int, *, mixing: int, kept: int = 0, unpooled: int = 0, attention_flops: int = 0) -> Cost:
+        """`mixing` is what the backward pass of `mix` needs beside its input and that of `closing`."""
+        opening, closing = self.opening.memory(tokens), self.closing.memory(tokens)
+        x, wide, mixed = (4 * tokens * n for n in (self.opening.inputs, self.opening.outputs, self.closing.inputs))
+        closing_work = max(mixed, closing.work) if closing.saved < mixed else mixed + closing.work
+        return Cost(
+            kept=x + opening.saved + wide + closing.saved + kept,
+            work=x + max(mixed + mixing, closing_work + x, opening.work + (1 + len(self.norm.weights)) * x),
+            derived=opening.derived + closing.derived,
+            packed=opening.packed + closing.packed,
+            unpooled=unpooled,
+            linear_flops=self.opening.flops(tokens) + self.closing.flops(tokens),
+            closing_flops=self.closing.flops(tokens),
+            attention_flops=attention_flops,
+            row_bytes=5 * x + wide + mixed,
+        )
+
+
+class Attention(_HalfBlock):
+    def __init__(
+        self,
+        norm: Norm,
+        opening: Linear,
+        closing: Linear,
+        heads: Heads,
+        rope: Rope,
+        head_norms: tuple[Norm, Norm] | None = None,
+    ) -> None:
+        super().__init__(norm, opening, closing, [each.gain for each in head_norms or ()])
+        self.heads, self.rope, self.head_norms = heads, rope, head_norms
+
+    def mix(self, qkv: Tensor, context: Context) -> Tensor:
+        table = rotation(self.rope, context.seq, self.heads.size)
+        if self.head_norms:
+            qkv = norm_heads(qkv, self.heads, self.head_norms, context.bench)
+        if context.cache is None:
+            return attention(qkv, context.positions_T, table, self.heads)
+        q, k, v = split_and_rotate(qkv, context.positions_T[None], table, self.heads)
+        return context.cache.attend(self, q, k, v, int(context.positions_T[0]))
+
+    def cost(self, sequences: int, seq: int) -> Cost:
+        tokens, width = sequences * seq, self.closing.inputs
+        flops, joined = 4 * tokens * seq * width, 4 * tokens * self.opening.outputs
+        kept, norming = (joined, 12 * tokens * width) if self.head_norms else (0, 0)
+        if not is_native():
+            unpooled = 4 * joined + 16 * tokens * width
+            return self._cost(tokens, mixing=norming, kept=kept, unpooled=unpooled, attention_flops=flops)
+        folded = joined if self.heads.kv < self.heads.queries else 0
+        mixing = 12 * tokens * width + folded + 4 * scratch_floats(seq, self.heads)
+        return self._cost(tokens, mixing=mixing, kept=kept, attention_flops=flops)
+
+
+class MLP(_HalfBlock):
+    def __init__(self, norm: Norm, opening: Linear, closing: Linear, activation: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(norm, opening, closing)
+        self.activation = activation
+
+    def mix(self, x: Tensor, context: Context) -> Tensor:
+        return self.activation(x)
+
+    def cost(self, sequences: int, seq: int) -> Cost:
+        tokens = sequences * seq
+        return self._cost(tokens, mixing=0 if is_native() else 8 * tokens * self.closing.inputs)

@@ -1,0 +1,19 @@
+"""From a config to a model."""
+
+from shoestring.errors import InputError
+from shoestring.models.config import ModelConfig
+from shoestring.models.gpt2 import gpt2_stages
+from shoestring.models.llama import llama_stages
+from shoestring.models.parts import Parts
+from shoestring.models.stage import Model
+
+
+def build_model(config: ModelConfig, precision: str = "fp32", ramp: int = 0) -> Model:
+    parts, shape = Parts(config, precision, ramp), config.shape
+    body, head = (gpt2_stages if config.family == "gpt2" else llama_stages)(parts)
+    if config.lora and (unknown := [name for name in config.lora.targets if name not in parts.matrix_names]):
+        raise InputError(
+            f"--lora-targets names {unknown[0]!r}, and the model has no such matrix.\n"
+            f"Choose among {','.join(parts.matrix_names)}."
+        )
+    return Model(body, head, shape.width, cache_bytes_per_token=8 * shape.layers * shape.kv_heads * shape.head_size)

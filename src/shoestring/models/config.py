@@ -1,0 +1,35 @@
+"""All that decides what a model computes, beside its weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from shoestring.errors import InputError
+from shoestring.models.rope import Rope
+from shoestring.settings.presets import Shape
+from shoestring.settings.recipe import Lora
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    shape: Shape
+    context: int  # tokens that it was made for
+    ternary: bool = False
+    eps: float = 1e-5
+    rope: Rope = field(default_factory=Rope)
+    family: str = "llama"  # transformers' `model_type`
+    biased: frozenset[str] = frozenset()  # the matrices that have a bias, by the last part of their names
+    gelu: str = "tanh"  # GPT-2's approximation, or "none"
+    limit: int | None = None  # tokens past which it would not compute what transformers does
+    lora: Lora | None = None
+    source: Mapping[str, Any] | None = field(default=None, compare=False)  # a published model's config.json
+
+    @property
+    def reach(self) -> int:
+        """Tokens that it was made for, and that it can be run on."""
+        return min(self.context, self.limit or self.context)
+
+    def for_seq(self, seq: int) -> Self:
+        if self.limit and seq > self.limit:
+            raise InputError(f"--seq {seq} is more than the {self.limit:,} tokens that this model can see.\nLower it.")
+        return replace(self, context=max(self.context, seq))

@@ -1,0 +1,88 @@
+"""Matching a model's weights to the tensors in safetensors files, whoever wrote them."""
+
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoestring.errors import InputError
+from shoestring.models.config import ModelConfig
+from shoestring.nn.weights import Weight
+from shoestring.store.store import Store
+from shoestring.store.tensor_files import FLOATS, Reader, Stored, read_header
+
+_BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq", ".weight_scale")  # derived, or read with their matrix
+_BLOCK = 256  # packed rows handled at once
+
+
+def tensors_in(files: Iterable[Path]) -> dict[str, Stored]:
+    return {stored.spec.name: stored for file in files for stored in read_header(file)}
+
+
+def _codes(packed: Stored, rows: range) -> np.ndarray:
+    part = torch.empty(len(rows), packed.spec.shape[1], dtype=torch.uint8)
+    packed.read(rows, part)
+    return part.numpy()
+
+
+def _unpacking(packed: Stored, scale: Stored, *, divides: bool) -> Reader:
+    """Bit pair k of packed row i is row i + k * height, as a weight plus one.
+
+    The floats are larger than the scale by the share of zeros, so that rounding them finds that scale again.
+    """
+    height, value, used = packed.spec.shape[0], torch.empty(1), 0
+    scale.read(range(1), value)
+    for start in range(0, height, _BLOCK):
+        part = _codes(packed, packed.spec.rows[start : start + _BLOCK])
+        used += sum(int(np.count_nonzero(part >> 2 * pair & 3 != 1)) for pair in range(4))
+    size = np.float32(float(value) ** (-1 if divides else 1) * 4 * math.prod(packed.spec.shape) / max(used, 1))
+
+    def read(rows: range, into: Tensor) -> None:
+        row = rows.start
+        while row < rows.stop:
+            pair, first = divmod(row, height)
+            count = min(_BLOCK, height - first, rows.stop - row)
+            target = into.numpy()[row - rows.start :][:count]
+            np.multiply(
+                (_codes(packed, range(first, first + count)) >> 2 * pair & 3).view(np.int8) - 1, size, out=target
+            )
+            row += count
+
+    return read
+
+
+def _reader(weight: Weight, found: dict[str, Stored], config: ModelConfig, where: object) -> Reader:
+    name, shape = weight.spec.name, weight.spec.shape
+    # GPT-2 was published without the prefix.
+    stored = found.pop(name, None) or found.pop(name.removeprefix("transformer."), None)
+    if stored and stored.spec.shape == shape and stored.spec.dtype in FLOATS:
+        return stored.read
+    scale = found.get(f"{name}_scale")
+    if stored and scale and config.ternary and (4 * stored.spec.shape[0], *stored.spec.shape[1:]) == shape:
+        quantization: Mapping[str, str] = (config.source or {}).get("quantization_config", {})
+        return _unpacking(stored, scale, divides=quantization.get("linear_class") != "autobitlinear")
+    has = (
+        f"{str(stored.spec.dtype).removeprefix('torch.')} of shape {stored.spec.shape}" if stored else "no such tensor"
+    )
+    raise InputError(
+        f"{where} should hold {name} as floats of shape {shape}, and has {has}.\n"
+        "Give a whole model in 16 or 32 bits, with its own config.json."
+    )
+
+
+def adopt_weights(
+    weights: Iterable[Weight], files: Iterable[Path], config: ModelConfig, store: Store, where: object
+) -> None:
+    """The store will read each as float32, from files that it never changes."""
+    found = tensors_in(files)
+    for weight in weights:
+        store.adopt(weight.spec, _reader(weight, found, config, where))
+    # A tied head may have been saved as a copy of the embedding.
+    if strangers := [name for name in found if not name.endswith(_BUFFERS) and name != "lm_head.weight"]:
+        raise InputError(
+            f"{where} holds {strangers[0]}, for which its config.json has no place.\n"
+            "Give a whole model with its own config.json."
+        )

@@ -1,0 +1,60 @@
+"""Makes a family's weights and linears, so that no family need know of ternary weights or of adapters."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shoestring.models.config import ModelConfig
+from shoestring.nn.linear import Biased, DenseLinear, Linear, TransposedLinear
+from shoestring.nn.lora import LoraLinear
+from shoestring.nn.norms import Norm
+from shoestring.nn.ternary import BlendedLinear, TernaryLinear
+from shoestring.nn.weights import Weight
+from shoestring.store.tensor_files import Spec
+
+_STD = 0.02
+
+
+@dataclass(frozen=True)
+class Parts:
+    config: ModelConfig
+    precision: str = "fp32"
+    ramp: int = 0  # steps over which ternary rounding is blended in
+    matrix_names: dict[str, None] = field(default_factory=dict)  # the last parts of those made so far
+
+    def _weight(
+        self, name: str, shape: tuple[int, ...], role: Literal["matrix", "embedding", "gain", "bias"], std: float = 0.0
+    ) -> Weight:
+        spec = Spec(f"{name}.{'bias' if role == 'bias' else 'weight'}", shape)
+        return Weight(spec, role, std, frozen=self.config.lora is not None)
+
+    def table(self, name: str, rows: int) -> Weight:
+        return self._weight(name, (rows, self.config.shape.width), "embedding", _STD)
+
+    def norm(self, name: str, size: int, *, centred: bool = False) -> Norm:
+        bias = self._weight(name, (size,), "bias") if centred else None
+        return Norm(self._weight(name, (size,), "gain"), self.config.eps, bias)
+
+    def product(self, matrices: Sequence[Weight]) -> Linear:
+        if not self.config.ternary:
+            return DenseLinear(matrices)
+        ternary = TernaryLinear(matrices, integer_gradients=self.precision == "int")
+        return BlendedLinear(ternary, self.ramp) if self.ramp else ternary
+
+    def linear(
+        self, module: str, inputs: int, outputs: Mapping[str, int], *, closing: bool = False, transposed: bool = False
+    ) -> Linear:
+        # A closing one is smaller, so that the residual stream starts at the same size whatever the depth.
+        std, lora = _STD / math.sqrt(2 * self.config.shape.layers) if closing else _STD, self.config.lora
+        matrices = {
+            name: self._weight(f"{module}.{name}", (inputs, size) if transposed else (size, inputs), "matrix", std)
+            for name, size in outputs.items()
+        }
+        self.matrix_names.update(dict.fromkeys(matrices))
+        linear = (TransposedLinear if transposed else self.product)([*matrices.values()])
+        if lora and (targets := [matrix for name, matrix in matrices.items() if name in (lora.targets or matrices)]):
+            linear = LoraLinear(linear, targets, lora)
+        if self.config.biased & outputs.keys():
+            linear = Biased(linear, [self._weight(f"{module}.{name}", (n,), "bias") for name, n in outputs.items()])
+        return linear

@@ -1,0 +1,120 @@
+"""Finding a model's config, tokenizer and weights in a run folder, a Hugging Face folder or on the Hub."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from shoestring.data import hub
+from shoestring.data.saved_tokenizers import model_tokenizer, run_tokenizer
+from shoestring.data.tokenizer import Tokenizer
+from shoestring.errors import InputError
+from shoestring.models.config import ModelConfig
+from shoestring.models.hf_config import from_hf_config
+from shoestring.runs.checkpoints import WEIGHTS
+from shoestring.runs.files import read_json
+from shoestring.runs.folder import RunFolder, is_run
+from shoestring.settings.recipe import lora_of, resolve_recipe
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Saved:
+    name: str
+    config: ModelConfig
+    tokenizer: Tokenizer
+    files: list[Path]
+    step: int | None = None
+    facts: Mapping[str, Any] = field(default_factory=dict)  # of a run, for its model card
+
+
+def base_config(folder: RunFolder) -> ModelConfig:
+    """Of the model that a run fine-tunes."""
+    return from_hf_config(folder.record()["base"]["config"], folder.path)
+
+
+def run_config(folder: RunFolder) -> ModelConfig:
+    settings = folder.settings()
+    if folder.is_tuning:
+        return replace(base_config(folder), ternary=bool(settings.ternary), lora=lora_of(settings)).for_seq(
+            settings.seq or 0
+        )
+    recipe = resolve_recipe(settings, data_bytes=0, tokenizer_size=None)
+    return ModelConfig(recipe.shape, recipe.seq, recipe.ternary)
+
+
+def describe(path: Path, name: str) -> tuple[ModelConfig, Tokenizer]:
+    if is_run(path):
+        tokenizer = model_tokenizer(path)
+        return run_config(RunFolder.existing(path)), tokenizer
+    if (values := read_json(path / hub.CONFIG)) is None:
+        if (path / "adapter_config.json").exists():
+            raise InputError(f"{name} is an adapter without its model.\nGive the run, or a merged export.")
+        cause = "is neither a run nor a model folder" if path.exists() else "does not exist"
+        raise InputError(f"{name} {cause}.\nGive a run folder, a folder with a config.json, or a Hub name.")
+    config, tokenizer = from_hf_config(values, f"{name}'s {hub.CONFIG}"), model_tokenizer(path)
+    if tokenizer.size > config.shape.vocab:
+        raise InputError(
+            f"the tokenizer of {name} has {tokenizer.size:,} tokens, and its model only {config.shape.vocab:,}.\n"
+            "Give the model with its own tokenizer."
+        )
+    return config, tokenizer
+
+
+def _chosen_step(folder: RunFolder, checkpoint: str) -> int | None:
+    if checkpoint == "best":
+        losses = folder.metrics.val_losses()
+        if (best := folder.checkpoints.best(losses)) is None:
+            raise InputError(f"no checkpoint of {folder.path} has been evaluated.\nUse --checkpoint last.")
+        warn_if_worse(losses, best)
+        return best
+    if checkpoint != "last" and not checkpoint.isdecimal():
+        raise InputError(f"--checkpoint cannot be {checkpoint!r}.\nGive best, last or the number of a step.")
+    return None if checkpoint == "last" else int(checkpoint)
+
+
+def warn_if_worse(losses: Mapping[int, float], step: int) -> None:
+    if losses[step] > losses.get(0, float("inf")):
+        log.warning(
+            "Even at its best (%.4f at step %d), the validation loss is worse than before training (%.4f). "
+            "More data, or a lower --lr, may help.",
+            *(losses[step], step, losses[0]),
+        )
+
+
+def of_run(folder: RunFolder, step: int, files: list[Path], tokenizer: Tokenizer) -> Saved:
+    """`files` are the weights of that step's checkpoint."""
+    config, base = run_config(folder), folder.record().get("base") or {}
+    facts = {"base": base.get("name"), "commit": base.get("commit"), "settings": folder.settings()}
+    facts["val_loss"] = folder.metrics.val_losses().get(step)
+    return Saved(
+        str(folder.path), config, tokenizer, folder.base_files() + files if config.lora else files, step, facts
+    )
+
+
+@contextlib.contextmanager
+def open_saved(name: str, checkpoint: str | None = None, commit: str | None = None) -> Iterator[Saved]:
+    """The files stay in place meanwhile, even if the run is still training."""
+    path = hub.locate(name, weights=False, commit=commit)
+    if not is_run(path):
+        config, tokenizer = describe(path, name)
+        if checkpoint is not None:
+            raise InputError(f"--checkpoint has no effect on {name}, which is not a run.\nLeave it out.")
+        path = hub.locate(name, weights=True, commit=commit)
+        files = [path / file for file in hub.weight_files(path)]
+        if missing := [file.name for file in files if not file.exists()]:
+            raise InputError(
+                f"{name} has no {missing[0]}.\n"
+                "Give a model in safetensors. Pickled weights (.bin) are never read, as they can run code."
+            )
+        yield Saved(name, config, tokenizer, files)
+        return
+    folder = RunFolder.existing(path)
+    checkpoint = checkpoint or folder.default_checkpoint()
+    with folder.checkpoints.reading(_chosen_step(folder, checkpoint), (WEIGHTS,)) as found:
+        which = "" if checkpoint.isdecimal() else checkpoint + " "
+        log.info("Using the %scheckpoint of %s: step %d.", which, name, found.progress.step)
+        yield of_run(folder, found.progress.step, found.files(WEIGHTS), run_tokenizer(folder))

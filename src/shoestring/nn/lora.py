@@ -1,0 +1,59 @@
+"""Low-rank adapters beside frozen matrices (LoRA, Hu et al. 2021): W x + (alpha / rank) B A x.
+
+Shapes: T = tokens, K = inputs, N = outputs, R = rank.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from shoestring.nn.linear import DenseLinear, Extended, Linear, LinearBytes, Saved
+from shoestring.nn.weights import Bench, Weight
+from shoestring.settings.recipe import Lora
+from shoestring.store.tensor_files import Spec
+
+
+def adapter_names(matrix: str) -> tuple[str, str]:
+    """Those of A and of B, as PEFT has them."""
+    module = matrix.removesuffix(".weight")
+    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
+
+
+class _Adapter(nn.Module):
+    def __init__(self, name: str, inputs: int, columns: slice, rank: int) -> None:
+        super().__init__()
+        a, b = adapter_names(name)
+        self.down = DenseLinear([Weight(Spec(a, (rank, inputs)), "matrix", (3 * inputs) ** -0.5)])  # PEFT's spread
+        self.up = DenseLinear([Weight(Spec(b, (columns.stop - columns.start, rank)), "matrix", 0.0)])
+        self.columns = columns
+
+
+class LoraLinear(Extended):
+    def __init__(self, inner: Linear, targets: Sequence[Weight], lora: Lora) -> None:
+        chosen = ((matrix, columns) for matrix, columns in inner.columns() if matrix in targets)
+        adapters = [_Adapter(matrix.spec.name, inner.inputs, columns, lora.rank) for matrix, columns in chosen]
+        super().__init__(inner, [weight for a in adapters for weight in (*a.down.weights, *a.up.weights)])
+        self._adapters, self._scale, self._rank = adapters, lora.alpha / lora.rank, lora.rank
+
+    def flops(self, tokens: int) -> int:
+        return self.inner.flops(tokens) + sum(a.down.flops(tokens) + a.up.flops(tokens) for a in self._adapters)
+
+    def memory(self, tokens: int) -> LinearBytes:
+        widest = max(self.inputs, *(adapter.up.outputs for adapter in self._adapters))
+        return self.inner.memory(tokens)._replace(work=4 * tokens * (widest + 2 * self._rank))
+
+    def _narrow(self, adapter: _Adapter, saved: Saved, bench: Bench) -> Saved:
+        return (adapter.down.product(saved, bench).mul_(self._scale),)
+
+    def product(self, saved: Saved, bench: Bench) -> Tensor:
+        y_TN = self.inner.product(saved, bench)
+        for adapter in self._adapters:
+            y_TN[:, adapter.columns].add_(adapter.up.product(self._narrow(adapter, saved, bench), bench))
+        return y_TN
+
+    def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
+        dx_TK = self.inner.differentiate(saved, dy_TN, bench)
+        for adapter in self._adapters:
+            dh_TR = adapter.up.differentiate(self._narrow(adapter, saved, bench), dy_TN[:, adapter.columns], bench)
+            dx_TK.add_(adapter.down.differentiate(saved, dh_TR.mul_(self._scale), bench))
+        return dx_TK

@@ -1,0 +1,102 @@
+"""Normalising a token's vector, or each of its heads. Shapes: T = tokens, D = width, E = a head's size."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoestring.kernels.attention import Heads
+from shoestring.kernels.buffers import empty
+from shoestring.kernels.rows import rms_norm, rms_norm_backward
+from shoestring.nn.weights import Bench, Weight
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm; with a bias, LayerNorm, which is RMSNorm of the centred vector."""
+
+    gain: Weight
+    eps: float
+    bias: Weight | None = None
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return (self.gain, self.bias) if self.bias else (self.gain,)
+
+    def __call__(self, x_TD: Tensor, bench: Bench) -> tuple[Tensor, Tensor]:
+        """Return the normed x, and x for the residual path, so that one pass can add both gradients."""
+        result: tuple[Tensor, Tensor] = _Norm.apply(x_TD, self, bench)
+        return result
+
+
+def _whole(vector: Weight, bench: Bench) -> Tensor:
+    return bench.value(vector, vector.spec.rows)
+
+
+def _centred(x_TD: Tensor, out_TD: Tensor) -> Tensor:
+    return torch.sub(x_TD, x_TD.mean(1, keepdim=True), out=out_TD)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x_TD: Tensor, norm: Norm, bench: Bench) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x_TD)
+        ctx.set_materialize_grads(False)
+        ctx.arguments = norm, bench
+        if norm.bias is None:
+            return rms_norm(x_TD, _whole(norm.gain, bench), norm.eps), x_TD
+        y_TD = rms_norm(_centred(x_TD, empty(*x_TD.shape)), _whole(norm.gain, bench), norm.eps)
+        return y_TD.add_(_whole(norm.bias, bench)), x_TD
+
+    @staticmethod
+    def backward(ctx: Any, dy_TD: Tensor, dskip_TD: Tensor | None) -> tuple[Tensor | None, ...]:
+        (norm, bench), (x_TD,) = ctx.arguments, ctx.saved_tensors
+        gain_D = _whole(norm.gain, bench)
+        if norm.bias is None:
+            dx_TD, dgain_D = rms_norm_backward(x_TD, gain_D, norm.eps, dy_TD, dskip_TD)
+        else:
+            dx_TD, dgain_D = rms_norm_backward(_centred(x_TD, empty(*x_TD.shape)), gain_D, norm.eps, dy_TD, None)
+            _centred(dx_TD, dx_TD).add_(0 if dskip_TD is None else dskip_TD)
+            bench.add_gradient(norm.bias, dy_TD.sum(0))
+        bench.add_gradient(norm.gain, dgain_D)
+        return dx_TD, None, None
+
+
+def _by_head(heads: Heads, norms: tuple[Norm, Norm]) -> Iterator[tuple[Norm, slice]]:
+    queries, keys = heads.queries * heads.size, heads.kv * heads.size
+    return zip(norms, (slice(0, queries), slice(queries, queries + keys)), strict=True)
+
+
+def _head_rows(x: Tensor, size: int) -> Tensor:
+    return empty(*x.shape).copy_(x).view(-1, size)
+
+
+class _HeadNorms(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm], bench: Bench) -> Tensor:
+        ctx.save_for_backward(qkv)
+        ctx.arguments = heads, norms, bench
+        y = empty(*qkv.shape).copy_(qkv)
+        for norm, columns in _by_head(heads, norms):
+            normed = rms_norm(_head_rows(qkv[:, columns], heads.size), _whole(norm.gain, bench), norm.eps)
+            y[:, columns] = normed.view(len(y), -1)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (heads, norms, bench), (qkv,) = ctx.arguments, ctx.saved_tensors
+        for norm, columns in _by_head(heads, norms):
+            x, part = (_head_rows(tensor[:, columns], heads.size) for tensor in (qkv, dy))
+            dx, dgain_E = rms_norm_backward(x, _whole(norm.gain, bench), norm.eps, part, None)
+            dy[:, columns] = dx.view(len(dy), -1)  # attention made dy, and nothing else reads it
+            bench.add_gradient(norm.gain, dgain_E)
+            del x, part, dx
+        return dy, None, None, None
+
+
+def norm_heads(qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm], bench: Bench) -> Tensor:
+    """Norm each head of the queries and of the keys, in joined Q, K, V rows."""
+    y: Tensor = _HeadNorms.apply(qkv, heads, norms, bench)
+    return y

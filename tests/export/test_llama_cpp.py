@@ -1,0 +1,68 @@
+"""Exports, run by llama.cpp itself."""
+
+import llama_cpp
+import pytest
+from published import FAQ, VARIANTS, byte_level_tokenizer, publish, sentencepiece_tokenizer, write_faq
+from support import TINY, prose
+
+import shoestring
+
+pytestmark = pytest.mark.slow
+AWKWARD = "It's 12345 o'clock.\n\n\n  สวัสดีครับ ที่นี่ नमस्ते दुनिया 🙂👩‍👩‍👧 naïve\tnaïve <|endoftext|> ¿Qué?  \r\nend"
+
+
+def exported(model, tmp_path, quant):
+    return shoestring.export_model(model, format="gguf", out=tmp_path / f"{quant}.gguf", quant=quant).path
+
+
+def assert_same_ids(model, path, tmp_path):
+    text, tokenizer = prose(500, seed=4) + AWKWARD, shoestring.load(model)._tokenizer
+    (tmp_path / "ids.txt").write_bytes(text.encode())
+    assert llama_cpp.token_ids(path, tmp_path / "ids.txt") == tokenizer.start + tokenizer.encode(text)
+
+
+def perplexities(model, path, text):
+    return llama_cpp.perplexity(path, text, 128, 4), llama_cpp.our_perplexity(model, text, 128, 4)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_family_has_the_same_perplexity(text_file, tmp_path, variant):
+    publish(
+        tmp_path / "base", variant, tokenizer=sentencepiece_tokenizer(None) if variant == "mistral" else None, noise=0.3
+    )
+    path = exported(tmp_path / "base", tmp_path, "f32")
+    assert_same_ids(tmp_path / "base", path, tmp_path)
+    theirs, ours = perplexities(tmp_path / "base", path, text_file)
+    assert theirs == pytest.approx(ours, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerances"),
+    [
+        ({}, {"f16": 0.01, "q8_0": 0.01}),
+        ({"tokenizer": "bytes"}, {"f16": 0.01}),
+        ({"ternary": True}, {"tq2_0": 0.03, "tq1_0": 0.03, "f16": 0.03}),
+    ],
+    ids=str,
+)
+def test_a_model_from_scratch_has_the_same_ids_and_perplexity(tmp_path, settings, tolerances):
+    (text := tmp_path / "a.txt").write_text("".join(prose(300, seed) + AWKWARD for seed in range(60)), encoding="utf-8")
+    sizes = TINY | {"width": 256, "heads": 8, "ff": 256, "vocab": 512, "seq": 128, "steps": 30, "optimizer": "adamw"}
+    run = shoestring.train(text, out=tmp_path / "run", **sizes | settings).out
+    (text := tmp_path / "b.txt").write_text(prose(9000, seed=99), encoding="utf-8")
+    for quant, tolerance in tolerances.items():
+        assert_same_ids(run, path := exported(run, tmp_path, quant), tmp_path)
+        theirs, ours = perplexities(run, path, text)
+        assert theirs == pytest.approx(ours, rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    "tokenizer", [byte_level_tokenizer, lambda: sentencepiece_tokenizer(None)], ids=["own", "simple"]
+)
+def test_a_fine_tune_answers_through_its_template_and_stops(tmp_path, tokenizer):
+    publish(tmp_path / "base", tokenizer=tokenizer(), noise=0.02)
+    faq, settings = write_faq(tmp_path / "faq.csv"), {"batch": 4, "steps": 200, "lr": 0.01, "system": 'Be "brief".\n\\'}
+    run = shoestring.train(faq, val=faq, model=tmp_path / "base", out=tmp_path / "run", **settings).out
+    path = exported(run, tmp_path, "f16")
+    for question, answer in FAQ.items():
+        assert llama_cpp.reply(path, question).strip() == f"{answer} [end of text]"
