@@ -64,13 +64,13 @@ def default_budget() -> int:
 def floor_bytes(width: int) -> int:
     """What the process needs beside its tensors: its size now, and room to grow as it starts computing.
 
-    Measured: up to 20 MB of torch's code and Python's objects, and for each thread the buffers in which the
-    BLAS packs matrices of this width. It keeps several, of up to 12 MB each.
+    Measured: 20 to 30 MB of torch's code and Python's objects, more for larger and more varied shapes; and for
+    each thread the buffers in which the BLAS packs matrices of this width. It keeps several, of up to 12 MB each.
     """
     POOL.set_limit(0)
     tighten_allocator()
     blas = torch.get_num_threads() * min(24_000_000, 16_000 * width)
-    return resident_bytes() + 24_000_000 + blas
+    return resident_bytes() + min(36_000_000, 22_000_000 + 24_000 * width) + blas
 
 
 def is_in_ram(path: Path) -> bool:
