@@ -21,6 +21,7 @@ from shoestring.kernels.library import kernel
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
 from shoestring.settings.presets import PRESETS
+from shoestring.settings.recipe import Updating
 from shoestring.store.store import Store
 
 CONTENDERS = ("transformers, float32", "transformers, BitNet layers", "Shoestring, dense", "Shoestring, ternary")
@@ -28,7 +29,7 @@ CONTENDERS = ("transformers, float32", "transformers, BitNet layers", "Shoestrin
 
 def shoestring_step(config: ModelConfig, batch: int) -> Callable[[torch.Tensor], float]:
     job, floor = (
-        Job(build_model(config, "int"), "adamw", batch, config.context),
+        Job(build_model(config, "int"), Updating("adamw"), batch, config.context),
         machine.floor_bytes(config.shape.width),
     )
     candidate = fastest_within(job, machine.default_budget() - floor, None)

@@ -38,6 +38,9 @@ inline Ints add32(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
 inline Ints max32(Ints a, Ints b) { return _mm256_max_epi32(a, b); }
 inline Ints and_bits(Ints a, Ints b) { return _mm256_and_si256(a, b); }
 inline Ints or_bits(Ints a, Ints b) { return _mm256_or_si256(a, b); }
+inline Ints xor_bits(Ints a, Ints b) { return _mm256_xor_si256(a, b); }
+inline Ints mul32(Ints a, Ints b) { return _mm256_mullo_epi32(a, b); }
+template <int BITS> inline Ints shift_right(Ints a) { return _mm256_srli_epi32(a, BITS); }
 template <int BITS> inline Ints shift_left(Ints a) { return _mm256_slli_epi32(a, BITS); }
 inline Ints dot_bytes(Ints unsigned8, Ints signed8) { return _mm256_maddubs_epi16(unsigned8, signed8); }
 inline Ints dot_shorts(Ints a, Ints b) { return _mm256_madd_epi16(a, b); }

@@ -42,6 +42,9 @@ inline Ints add32(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
 inline Ints max32(Ints a, Ints b) { return _mm512_max_epi32(a, b); }
 inline Ints and_bits(Ints a, Ints b) { return _mm512_and_si512(a, b); }
 inline Ints or_bits(Ints a, Ints b) { return _mm512_or_si512(a, b); }
+inline Ints xor_bits(Ints a, Ints b) { return _mm512_xor_si512(a, b); }
+inline Ints mul32(Ints a, Ints b) { return _mm512_mullo_epi32(a, b); }
+template <int BITS> inline Ints shift_right(Ints a) { return _mm512_srli_epi32(a, BITS); }
 template <int BITS> inline Ints shift_left(Ints a) { return _mm512_slli_epi32(a, BITS); }
 inline Ints dot_bytes(Ints unsigned8, Ints signed8) { return _mm512_maddubs_epi16(unsigned8, signed8); }
 inline Ints dot_shorts(Ints a, Ints b) { return _mm512_madd_epi16(a, b); }

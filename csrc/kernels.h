@@ -12,3 +12,5 @@
 #include "ternary.h"
 #include "update.h"
 #include "weight_gradient.h"
+
+#include "coded.h"  // builds on update.h

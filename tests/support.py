@@ -24,7 +24,9 @@ from shoestring.engine.plan import Job
 from shoestring.engine.step import Engine
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
+from shoestring.nn.activations import InputCodec, Int8Codec
 from shoestring.settings.presets import Shape
+from shoestring.settings.recipe import Updating
 from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
 from shoestring.training import draft
@@ -81,7 +83,7 @@ def assert_same_bits(found, expected):
     assert expected
     assert found.keys() == expected.keys()
     for name in expected:
-        assert torch.equal(found[name].view(torch.int32), expected[name].view(torch.int32)), name
+        assert torch.equal(found[name].view(torch.uint8), expected[name].view(torch.uint8)), name
 
 
 def assert_same_run(found, expected):
@@ -119,9 +121,15 @@ def run_and_die(arguments, on_disk, die_at):
         sys.exit(cli.run(arguments))
 
 
-def small_job(*, ternary=False, precision="fp32", optimizer="adamw", tied=True, batch=3, seq=20):
+def job_of(config, batch, seq, optimizer="adamw", precision="fp32", *, weight_bits=32, activation_bits=32, **updating):
+    model = build_model(config, precision, weight_bits=weight_bits)
+    inputs = Int8Codec(model.width) if activation_bits == 8 else InputCodec()
+    return Job(model, Updating(optimizer, **updating), batch, seq, inputs=inputs)
+
+
+def small_job(*, ternary=False, precision="fp32", optimizer="adamw", tied=True, batch=3, seq=20, **lean):
     config = ModelConfig(Shape(width=48, layers=2, heads=4, kv_heads=2, ff=136, vocab=300, tied=tied), seq, ternary)
-    return config, Job(build_model(config, precision), optimizer, batch, seq)
+    return config, job_of(config, batch, seq, optimizer, precision, **lean)
 
 
 def started_engine(job, folder=None, *, micro_batch=2, choice=None, resident=None):

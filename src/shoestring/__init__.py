@@ -1,6 +1,6 @@
 """Train language models on the machine you already have.
 
-`__all__` is the public interface. The subpackages are not, and may change in any release.
+The public interface is `__all__`: here, in `shoestring.optim` and in `shoestring.nn`. All else may change.
 """
 
 import importlib

@@ -2,15 +2,13 @@ import gc
 
 import numpy as np
 import pytest
-from support import random_batch, small_job, started_engine
+from support import job_of, random_batch, small_job, started_engine
 
 from shoestring.engine import governor, machine
 from shoestring.engine.ledger import Choice, Ledger, Rates
-from shoestring.engine.plan import Job
 from shoestring.engine.planner import fastest_within, least_room
 from shoestring.engine.step import Engine
 from shoestring.kernels.buffers import POOL
-from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
 from shoestring.settings.presets import PRESETS, Shape
 from shoestring.store.store import Store
@@ -18,8 +16,8 @@ from shoestring.store.store import Store
 MB = 10**6
 
 
-def job_for(shape, batch, seq, optimizer="adamw", ternary=False, precision="int"):
-    return Job(build_model(ModelConfig(shape, seq, ternary), precision), optimizer, batch, seq)
+def job_for(shape, batch, seq, optimizer="adamw", ternary=False, precision="int", **lean):
+    return job_of(ModelConfig(shape, seq, ternary), batch, seq, optimizer, precision, **lean)
 
 
 @pytest.mark.parametrize("name", ["30m", "1b"])
@@ -42,6 +40,9 @@ def test_every_plan_fits_and_more_memory_is_never_much_slower(name):
         (True, 4, {}),
         (False, 1, {"optimizer": "muon", "ternary": True}),
         (True, 2, {"ternary": True, "precision": "fp32"}),
+        (True, 4, {"state_bits": 8, "weight_bits": 16, "activation_bits": 8}),
+        (False, 4, {"optimizer": "galore-mini", "rank": 64, "error_feedback": True, "state_bits": 8}),
+        (False, 2, {"optimizer": "apollo", "rank": 128, "weight_bits": 16, "ternary": True}),
     ],
 )
 def test_tensors_stay_within_what_was_planned(kernel, tmp_path, share, tied, kv_heads, recipe):

@@ -89,6 +89,10 @@ def test_integer_gradients_stay_within_three_percent_of_float_ones(kernel):
         {"optimizer": "muon", "tied": False},
         {"optimizer": "muon", "ternary": True, "precision": "int"},
         {"optimizer": "adamw", "ternary": True, "precision": "fp32"},
+        {"optimizer": "adamw", "state_bits": 8, "weight_bits": 16, "activation_bits": 8},
+        {"optimizer": "galore", "rank": 32, "state_bits": 8, "tied": False},
+        {"optimizer": "apollo-mini", "weight_bits": 16, "ternary": True, "precision": "int"},
+        {"optimizer": "adam-mini", "state_bits": 8},
     ],
     ids=str,
 )

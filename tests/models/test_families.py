@@ -18,7 +18,7 @@ from shoestring.engine.plan import Job
 from shoestring.kernels.buffers import POOL
 from shoestring.models.build import build_model
 from shoestring.models.saved import describe
-from shoestring.settings.recipe import Lora
+from shoestring.settings.recipe import Lora, Updating
 
 IDS = np.random.default_rng(0).integers(340, size=100).tolist()
 FAMILIES = ["llama with biases", "qwen2", "qwen3", "gpt2"]
@@ -53,7 +53,7 @@ def batch_with_prompts():
 
 
 def engine_with(folder, weights, lora, scratch=None, **plan):
-    job = Job(build_model(replace(describe(folder, "")[0], lora=lora)), "adamw", batch=3, seq=40)
+    job = Job(build_model(replace(describe(folder, "")[0], lora=lora)), Updating("adamw"), batch=3, seq=40)
     engine = started_engine(job, scratch, micro_batch=1, **plan)
     for weight in job.model.weights:
         engine.store.put(weight.spec.name, weights[weight.spec.name].detach().clone())
@@ -93,7 +93,7 @@ def test_the_plan_covers_the_memory_that_a_step_takes(kernel, tmp_path, variant,
         with pytest.raises(InputError, match="ternary GPT-2"):
             build_model(replace(config, **change))
         return
-    job = Job(build_model(replace(config, shape=wider, **change), "int", ramp=5), "adamw", batch=2, seq=256)
+    job = Job(build_model(replace(config, shape=wider, **change), "int", ramp=5), Updating("adamw"), batch=2, seq=256)
     gc.collect()
     POOL.set_limit(0)
     before = POOL.most_in_use = POOL.mapped

@@ -28,7 +28,12 @@ TopK = Annotated[int | None, Parameter(help="Choose among this many tokens. Defa
 TopP = Annotated[float | None, Parameter(help="Choose within this much probability. Default: 0.95.")]
 Seed = Annotated[int | None, Parameter(help="Makes the text repeatable.")]
 
-_TYPES = {"ternary": bool, "skip_bad": bool, "val": list[str]}  # all others are parsed by `Settings`
+_TYPES = {
+    "ternary": bool,
+    "skip_bad": bool,
+    "error_feedback": bool,
+    "val": list[str],
+}  # all others are parsed by `Settings`
 _METAVARS = {
     "PATH": ("val", "out", "scratch", "cache"),
     "NAME": ("tokenizer", "model", "optimizer", "schedule", "precision"),

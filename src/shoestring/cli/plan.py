@@ -20,6 +20,9 @@ def _summary(forecast: "Forecast") -> dict[str, str]:
         f", {format_count(forecast.trained)} of them trained (LoRA rank {recipe.lora.rank})" if recipe.lora else ""
     )
     length = f"{'about ' * (forecast.step_tokens < recipe.batch * recipe.seq)}{forecast.step_tokens / recipe.batch:.0f}"
+    rank = f" at rank {recipe.updating.rank}" if recipe.updating.rank else ""
+    bits = {"state": recipe.updating.state_bits, "weights": recipe.weight_bits, "activations": recipe.activation_bits}
+    narrow = "".join(f", {count}-bit {name}" for name, count in bits.items() if count != 32)
     place = f"{format_size(plan.scratch_bytes)} on disk" if plan.on_disk else "all in RAM"
     replay = f", {plan.replayed} of {len(plan.held)} stages recomputed" if plan.replayed else ""
     end = datetime.now() + timedelta(seconds=min(forecast.seconds, 1e11))
@@ -29,7 +32,7 @@ def _summary(forecast: "Forecast") -> dict[str, str]:
         f"{format_count(forecast.parameters)} parameters{adapters}; "
         f"{forecast.kernel} kernels, precision {forecast.precision}",
         "Recipe": f"{schedule.steps:,} steps of {recipe.batch} x {length} ({tokens} tokens); "
-        f"{recipe.optimizer}, lr {schedule.lr:g}",
+        f"{recipe.optimizer}{rank}, lr {schedule.lr:g}{narrow}",
         "Memory": f"{format_size(forecast.peak_bytes)} of {format_size(forecast.budget_bytes)}; "
         f"micro-batch {plan.micro_batch}, {place}{replay}",
         "Disk": f"up to {format_size(forecast.disk_bytes)}; "

@@ -4,6 +4,7 @@ Everything that could live on disk stands in one list, the most worth keeping fi
 many of them stay in RAM. Shapes: S = stages, P = placements.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -74,16 +75,20 @@ class Ledger:
                 table[:, stage, index] = np.array(row) * item.size
         self._from_SP = table[:, :, ::-1].cumsum(axis=2)[:, :, ::-1]
         self._update_S, self._rule_work_S = np.array([self._update_bytes(index) for index in range(len(stages))]).T
-        self._vector_bytes = sum(
-            (2 + len(job.state(weight))) * weight.spec.nbytes for weight in job.model.weights if weight.is_vector
-        )
+        # Vectors are too small to be worth a file.
+        specs = [spec for w in job.model.weights for spec in (w.spec, w.gradient, *job.state(w))]
+        self._vector_bytes = sum(spec.nbytes for spec in specs if len(spec.shape) == 1)
+        self._coding_S = np.array([self._coding_bytes(index) for index in range(len(stages))])
 
     def _list_work(self) -> np.ndarray:
         rows, seen = [], set()
         for stage, c in zip(self.job.model.stages, self._costs, strict=True):
             own = [weight for weight in stage.weights if weight not in seen and not weight.frozen]
             seen.update(own)
-            update = sum(self.job.rule(w).flops(w.spec) for w in own), sum(w.spec.nbytes for w in own)
+            update = (
+                sum(self.job.procedures[w].rule.flops(w.spec.shape) for w in own),
+                4 * sum(math.prod(w.spec.shape) for w in own),
+            )
             passes = c.linear_flops, c.closing_flops, c.float_flops, c.attention_flops, c.row_bytes, c.derived
             frozen = sum(w.spec.nbytes for w in stage.weights if w.frozen) / sum(w.spec.nbytes for w in stage.weights)
             rows.append((*passes, *update, frozen))
@@ -102,21 +107,30 @@ class Ledger:
         return [
             _Item("carry", carry_name(0), boundary, tuple(range(len(stages)))),
             *(_Item("weights", w.spec.name, w.spec.nbytes, tuple(users[w])) for w in weights if not w.frozen),
-            *(_Item("optimizer state", s.name, s.nbytes, (users[w][0],)) for w in weights for s in job.state(w)),
+            *(
+                _Item("optimizer state", s.name, s.nbytes, (users[w][0],))
+                for w in weights
+                for s in job.state(w)
+                if len(s.shape) > 1
+            ),
             *(_Item("gradients", w.gradient.name, w.spec.nbytes, tuple(users[w])) for w in weights if not w.frozen),
             *(_Item("frozen", w.spec.name, w.spec.nbytes, tuple(users[w])) for w in weights if w.frozen),
-            *(_Item("stage inputs", input_name(stage, 0), boundary, (stage,)) for stage in range(1, len(stages) - 1)),
+            *(
+                _Item("stage inputs", input_name(stage, 0), int(boundary * job.inputs.size), (stage,))
+                for stage in range(1, len(stages) - 1)
+            ),
         ]
 
     def _update_bytes(self, stage: int) -> tuple[int, int]:
         """The most that one part of an update reads, and that its rule needs beside."""
-        rules = [
-            (self.job.rule(weight), weight.spec) for weight in self.job.model.stages[stage].weights if not weight.frozen
-        ]
-        parts = max(
-            ((2 + len(rule.slots)) * len(rule.parts(spec)[0]) * spec.row_bytes for rule, spec in rules), default=0
-        )
-        return parts, max((rule.work_bytes(spec) for rule, spec in rules), default=0)
+        procedures = [self.job.procedures[w] for w in self.job.model.stages[stage].weights if not w.frozen]
+        return max((p.read_bytes for p in procedures), default=0), max((p.work_bytes for p in procedures), default=0)
+
+    def _coding_bytes(self, stage: int) -> int:
+        """The float32 copies of a 16-bit tile and of its gradient, and what coding the stage's input takes."""
+        specs = [weight.spec for weight in self.job.model.stages[stage].weights]
+        tiles = max((4 * spec.tile_bytes for spec in specs if spec.dtype.itemsize == 2), default=0)
+        return tiles + int(self.job.inputs.work * 4 * self.micro_batch * self.job.seq * self.job.model.width)
 
     def count(self, replayed: int) -> int:
         """How many items there are. A stage that is not replayed stores no input."""
@@ -134,7 +148,7 @@ class Ledger:
         held_S1, tile_S1 = (self.weight_bytes_S <= choice.hold_limit)[:, None], self._tile_S[:, None]
         both_SP = weights_SP + gradients_SP
         passes_S = np.array([c.work + c.derived + c.kept * (s < choice.replayed) for s, c in enumerate(self._costs)])
-        passes_SP = np.where(held_S1, both_SP, np.minimum(both_SP, 3 * tile_S1)) + passes_S[:, None]
+        passes_SP = np.where(held_S1, both_SP, np.minimum(both_SP, 3 * tile_S1)) + (passes_S + self._coding_S)[:, None]
         update_SP = held_S1 * weights_SP + np.minimum(reads_SP, self._update_S[:, None]) + self._rule_work_S[:, None]
         self._working[key] = np.maximum(passes_SP, update_SP).max(axis=0)
         return self._working[key]
@@ -148,7 +162,8 @@ class Ledger:
 
     @property
     def unpooled(self) -> int:
-        return max(cost.unpooled for cost in self._costs) + 64 * self.job.batch * self.job.seq
+        rules = (p.rule.unpooled_bytes(p.spec.shape) for p in self.job.procedures.values())
+        return max(*(cost.unpooled for cost in self._costs), *rules) + 64 * self.job.batch * self.job.seq
 
     def traffic(self, choice: Choice, resident: int) -> np.ndarray:
         """[4, S]: bytes read and written forward, then backward."""

@@ -1,29 +1,36 @@
 """A job, and a plan for running it. Of a plan, only the micro-batch can change a bit of the result."""
 
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shoestring.models.stage import Model
+from shoestring.nn.activations import InputCodec
 from shoestring.nn.weights import Weight
-from shoestring.optim.rules import Rule, rule_for
+from shoestring.optim.procedure import Procedure, rule_for
 from shoestring.runs.checkpoints import STATE, WEIGHTS
-from shoestring.settings.schema import Optimizer
+from shoestring.settings.recipe import Updating
 from shoestring.store.tensor_files import Spec
 
 
 @dataclass(frozen=True)
 class Job:
     model: Model
-    optimizer: Optimizer
+    updating: Updating
     batch: int
     seq: int  # no sample is longer
     fill: float = 1.0  # the mean length of a sample, as a share of that
+    inputs: InputCodec = field(default_factory=InputCodec)
+    seed: int = 0
 
-    def rule(self, weight: Weight) -> Rule:
-        return rule_for(self.optimizer, weight)
+    @functools.cached_property
+    def procedures(self) -> dict[Weight, Procedure]:
+        """Of the weights that are trained."""
+        bits = self.updating.state_bits
+        return {w: Procedure(rule_for(self.updating, w.role), w.spec, bits) for w in self.model.trained}
 
     def state(self, weight: Weight) -> list[Spec]:
-        return [] if weight.frozen else [weight.companion(slot) for slot in self.rule(weight).slots]
+        return [] if weight.frozen else self.procedures[weight].state
 
     @property
     def checkpoint_kinds(self) -> dict[str, list[Spec]]:

@@ -15,7 +15,7 @@ from shoestring.kernels.buffers import POOL
 from shoestring.models.stage import Context, Model, Stage
 from shoestring.nn.layers import Tape
 from shoestring.nn.weights import Bench
-from shoestring.optim.rules import Update
+from shoestring.optim.rule import Update
 from shoestring.store.disk import Part
 from shoestring.store.store import Store
 
@@ -100,7 +100,7 @@ class Passes:
 class Engine(Passes):
     def __init__(self, job: Job, store: Store, plan: Plan, check: Callable[[], None] = lambda: None) -> None:
         super().__init__(job.model, job.seq, store, plan, check)
-        self._updater = Updater(job, self.bench)
+        self._updater, self._inputs = Updater(job, self.bench), job.inputs
         self._micro_batches = -(-job.batch // plan.micro_batch)
 
     def initialise(self, seed: int) -> None:
@@ -162,13 +162,15 @@ class Engine(Passes):
             ):
                 for micro in self._each(micros):
                     x = self._input(index, micro)
+                    kept, x, lost = self._inputs.split(x) if index else (x, x, None)
                     if replayed and index:
-                        self.store.put(input_name(index, micro.number), x)
+                        self.store.put(input_name(index, micro.number), kept)
                     y = stage(x := _leaf(x), micro.context)
                     if not replayed:
                         tapes[index, micro.number] = Tape(x, y)
-                    self.store.put(carry_name(micro.number), y.detach())
-                    del x, y
+                    # What the codec lost goes round the stage, so that the residual stream stays exact.
+                    self.store.put(carry_name(micro.number), y.detach() if lost is None else y.detach().add_(lost))
+                    del x, y, kept, lost
 
     def _learn(self, micros: list[_Micro], scale: float) -> float:
         total = 0.0
@@ -191,7 +193,8 @@ class Engine(Passes):
                     del tape, dx
 
     def _replay(self, index: int, micro: _Micro) -> Tape:
-        x = _leaf(self.store.take(input_name(index, micro.number)) if index else micro.ids_T)
+        name, width = input_name(index, micro.number), self.model.width
+        x = _leaf(self._inputs.restore(self.store.take(name), width) if index else micro.ids_T)
         with self.bench.replay():
             return Tape(x, self._stages[index](x, micro.context))
 

@@ -1,10 +1,11 @@
 """Applies an update to the weights in the store, now or just before each is next used."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from shoestring.engine.plan import Job
 from shoestring.nn.weights import Bench, Weight
-from shoestring.optim.rules import Update
+from shoestring.optim.rule import Update
 from shoestring.store.disk import Part
 
 
@@ -14,24 +15,28 @@ class Updater:
         self.pending: dict[Weight, Update] = {}
 
     def begin(self, update: Update) -> None:
-        self.pending = dict.fromkeys(self._job.model.trained, update)
+        update = replace(update, seed=self._job.seed)
+        undecayed = replace(update, decay=0.0)
+        self.pending = {weight: undecayed if weight.is_vector else update for weight in self._job.procedures}
 
     def reads(self, weight: Weight) -> Iterator[Part]:
-        specs = [weight.spec, weight.gradient, *self._job.state(weight)]
-        return ((spec, rows) for rows in self._job.rule(weight).parts(weight.spec) for spec in specs)
+        procedure = self._job.procedures[weight]
+        for part, rows in enumerate(procedure.parts):
+            yield from ((weight.spec, rows), (weight.gradient, rows), *procedure.state_rows(part))
 
     def apply(self, weights: Iterable[Weight]) -> None:
         for weight in weights:
             if update := self.pending.pop(weight, None):
-                for rows in self._job.rule(weight).parts(weight.spec):
-                    self._apply(weight, rows, update)
+                for part in range(len(self._job.procedures[weight].parts)):
+                    self._apply(weight, part, update)
                 self._store.delete(weight.gradient.name)
 
-    def _apply(self, weight: Weight, rows: range, update: Update) -> None:
-        store, specs = self._store, self._job.state(weight)
+    def _apply(self, weight: Weight, part: int, update: Update) -> None:
+        store, procedure = self._store, self._job.procedures[weight]
+        rows, places = procedure.parts[part], procedure.state_rows(part)
         value, gradient = store.read(weight.spec, rows), store.read(weight.gradient, rows)
-        state = [store.read(spec, rows) if spec in store else store.blank(spec, rows).zero_() for spec in specs]
-        self._job.rule(weight).apply(value, gradient, state, update)
-        for spec, tensor in zip([weight.spec, *specs], [value, *state], strict=True):
-            store.write(spec, rows, tensor)
+        state = [store.read(*place) if place[0] in store else store.blank(*place).zero_() for place in places]
+        procedure.apply(part, value, gradient, state, update)
+        for place, tensor in zip([(weight.spec, rows), *places], [value, *state], strict=True):
+            store.write(*place, tensor)
         self._bench.offer(weight, rows, value)

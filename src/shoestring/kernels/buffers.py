@@ -19,7 +19,7 @@ from torch import Tensor
 
 SMALL = 32 * 1024  # bytes; smaller tensors are left to torch
 _M_MMAP_THRESHOLD = -3
-_NUMPY_TYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.int8: np.int8}
+_NUMPY_TYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.int8: np.int8, torch.bfloat16: np.int16}
 
 
 class Pool:
@@ -93,7 +93,13 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < SMALL:
         return torch.empty(shape, dtype=dtype)
-    return torch.from_numpy(POOL.take(size).view(_NUMPY_TYPES[dtype]).reshape(shape))
+    tensor = torch.from_numpy(POOL.take(size).view(_NUMPY_TYPES[dtype]).reshape(shape))
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def widened(x: Tensor) -> Tensor:
+    """x itself if it is float32, and otherwise a copy that is."""
+    return x if x.dtype == torch.float32 else empty(*x.shape).copy_(x)
 
 
 def tighten_allocator() -> None:

@@ -1,9 +1,10 @@
-"""The gradient's norm and the AdamW update."""
+"""The gradient's norm and the element-wise updates. State is float32, or the bytes of `coded`."""
 
 import torch
 from torch import Tensor
 
 from shoestring.kernels.buffers import empty
+from shoestring.kernels.coded import decode, encode, require_coded
 from shoestring.kernels.library import call, is_native, require_shape
 
 
@@ -27,14 +28,50 @@ def adamw(
     clip: float,
 ) -> None:
     """Apply update number `count` (from 1) in place, for the gradient times `clip`."""
-    require_shape(weight.shape, gradient, mean, square)
+    is_coded = mean.dtype == torch.int8
+    require_shape(weight.shape, gradient, *(() if is_coded else (mean, square)))
+    for data in (mean, square) if is_coded else ():
+        require_coded(data, weight.numel())
     shrink, step = 1 - lr * decay, lr / (1 - betas[0] ** count)
     root_correction = (1 - betas[1] ** count) ** -0.5
     if is_native():
         tensors = (weight, gradient, mean, square)
-        call("adamw", *tensors, weight.numel(), clip, *betas, eps, shrink, step, root_correction)
+        call(
+            "adamw_coded" if is_coded else "adamw",
+            *tensors,
+            weight.numel(),
+            clip,
+            *betas,
+            eps,
+            shrink,
+            step,
+            root_correction,
+        )
         return
+    m, v = (
+        (decode(mean, weight.shape, signed=True), decode(square, weight.shape, signed=False))
+        if is_coded
+        else (mean, square)
+    )
     work = torch.mul(gradient, clip, out=empty(*gradient.shape))
-    mean.lerp_(work, 1 - betas[0])
-    square.mul_(betas[1]).addcmul_(work, work, value=1 - betas[1])
-    weight.mul_(shrink).addcdiv_(mean, torch.sqrt(square, out=work).mul_(root_correction).add_(eps), value=-step)
+    m.lerp_(work, 1 - betas[0])
+    v.mul_(betas[1]).addcmul_(work, work, value=1 - betas[1])
+    weight.mul_(shrink).addcdiv_(m, torch.sqrt(v, out=work).mul_(root_correction).add_(eps), value=-step)
+    del work
+    if is_coded:
+        encode(m, mean, signed=True)
+        encode(v, square, signed=False)
+
+
+def nesterov(gradient: Tensor, momentum: Tensor, *, beta: float, clip: float) -> Tensor:
+    """The momentum takes in the gradient times `clip`. Return the look-ahead, in the gradient's place."""
+    if momentum.dtype != torch.int8:
+        momentum.lerp_(gradient.mul_(clip), round(1 - beta, 12))
+        return gradient.lerp_(momentum, beta)
+    require_coded(momentum, gradient.numel())
+    if is_native():
+        call("nesterov_coded", gradient, momentum, gradient.numel(), clip, beta)
+        return gradient
+    nesterov(gradient, values := decode(momentum, gradient.shape, signed=True), beta=beta, clip=clip)
+    encode(values, momentum, signed=True)
+    return gradient

@@ -54,16 +54,30 @@ def _unpacking(packed: Stored, scale: Stored, *, divides: bool) -> Reader:
     return read
 
 
+def _narrowing(read: Reader) -> Reader:
+    """From float32 to the nearest bfloat16."""
+
+    def read_narrow(rows: range, into: Tensor) -> None:
+        height = max(1, 2**18 // into.shape[1])
+        for start in range(0, len(rows), height):
+            read(part := rows[start : start + height], wide := torch.empty(len(part), into.shape[1]))
+            bits = wide.numpy().view(np.uint32)
+            into.view(torch.uint16).numpy()[start : start + height] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+
+    return read_narrow
+
+
 def _reader(weight: Weight, found: dict[str, Stored], config: ModelConfig, where: object) -> Reader:
     name, shape = weight.spec.name, weight.spec.shape
     # GPT-2 was published without the prefix.
     stored = found.pop(name, None) or found.pop(name.removeprefix("transformer."), None)
     if stored and stored.spec.shape == shape and stored.spec.dtype in FLOATS:
-        return stored.read
+        return stored.read if weight.spec.dtype in (torch.float32, stored.spec.dtype) else _narrowing(stored.read)
     scale = found.get(f"{name}_scale")
     if stored and scale and config.ternary and (4 * stored.spec.shape[0], *stored.spec.shape[1:]) == shape:
         quantization: Mapping[str, str] = (config.source or {}).get("quantization_config", {})
-        return _unpacking(stored, scale, divides=quantization.get("linear_class") != "autobitlinear")
+        read = _unpacking(stored, scale, divides=quantization.get("linear_class") != "autobitlinear")
+        return read if weight.spec.dtype == torch.float32 else _narrowing(read)
     has = (
         f"{str(stored.spec.dtype).removeprefix('torch.')} of shape {stored.spec.shape}" if stored else "no such tensor"
     )
@@ -76,7 +90,7 @@ def _reader(weight: Weight, found: dict[str, Stored], config: ModelConfig, where
 def adopt_weights(
     weights: Iterable[Weight], files: Iterable[Path], config: ModelConfig, store: Store, where: object
 ) -> None:
-    """The store will read each as float32, from files that it never changes."""
+    """The store will read each in the weight's own type, from files that it never changes."""
     found = tensors_in(files)
     for weight in weights:
         store.adopt(weight.spec, _reader(weight, found, config, where))

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
+
+import torch
 
 from shoestring.models.config import ModelConfig
 from shoestring.nn.linear import Biased, DenseLinear, Linear, TransposedLinear
@@ -21,12 +23,15 @@ class Parts:
     config: ModelConfig
     precision: str = "fp32"
     ramp: int = 0  # steps over which ternary rounding is blended in
+    weight_bits: int = 32  # of matrices and embeddings
     matrix_names: dict[str, None] = field(default_factory=dict)  # the last parts of those made so far
 
     def _weight(
         self, name: str, shape: tuple[int, ...], role: Literal["matrix", "embedding", "gain", "bias"], std: float = 0.0
     ) -> Weight:
         spec = Spec(f"{name}.{'bias' if role == 'bias' else 'weight'}", shape)
+        if self.weight_bits == 16 and len(shape) > 1:
+            spec = replace(spec, dtype=torch.bfloat16)
         return Weight(spec, role, std, frozen=self.config.lora is not None)
 
     def table(self, name: str, rows: int) -> Weight:

@@ -46,7 +46,10 @@ class Stage(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        """Take [T] token ids or [T, D] vectors. The head returns logits, and all others [T, D]."""
+        """Take [T] token ids or [T, D] vectors. The head returns logits, and all others [T, D].
+
+        Between the first stage and the head, each returns its input plus something.
+        """
 
 
 class Head(Stage):

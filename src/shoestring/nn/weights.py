@@ -4,12 +4,13 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
+from shoestring.kernels.buffers import empty, widened
 from shoestring.kernels.update import square_sum
 from shoestring.settings.randomness import derive_seed
 from shoestring.store.store import Store
@@ -31,11 +32,7 @@ class Weight:
 
     @functools.cached_property
     def gradient(self) -> Spec:
-        return self.companion("gradient")
-
-    def companion(self, slot: str) -> Spec:
-        """A tensor of the same shape that belongs to this weight."""
-        return Spec(f"{self.spec.name}@{slot}", self.spec.shape)
+        return replace(self.spec, name=f"{self.spec.name}@gradient")
 
     def initialise(self, store: Store, seed: int) -> None:
         for rows in self.spec.tiles:
@@ -44,8 +41,19 @@ class Weight:
                 tile.fill_(1.0)
             else:
                 generator = torch.Generator().manual_seed(derive_seed(seed, "initial", self.spec.name, rows.start))
-                tile.normal_(0.0, self.std, generator=generator)
+                with _as_floats(tile, keep=False) as values:
+                    values.normal_(0.0, self.std, generator=generator)
             store.write(self.spec, rows, tile)
+
+
+@contextlib.contextmanager
+def _as_floats(tile: Tensor, *, keep: bool) -> Iterator[Tensor]:
+    """A 16-bit tile is changed through a copy, which has its values if they are to be kept."""
+    if tile.dtype == torch.float32:
+        yield tile
+        return
+    yield (values := widened(tile) if keep else empty(*tile.shape))
+    tile.copy_(values)
 
 
 class Bench:
@@ -53,6 +61,7 @@ class Bench:
 
     With `hold`, tiles of weights and gradients stay until `release`, so all micro-batches share one read
     and one write. Without it, each use goes to the store. The arithmetic is the same either way.
+    Tiles are handed out as float32, and held as they are stored.
     """
 
     def __init__(self, store: Store) -> None:
@@ -69,7 +78,7 @@ class Bench:
         tile = self._values.get((weight.spec.name, rows))
         if tile is None:
             self.offer(weight, rows, tile := self.store.read(weight.spec, rows))
-        return tile
+        return widened(tile)
 
     def offer(self, weight: Weight, rows: range, tile: Tensor) -> None:
         """Spare a read of rows that the caller has anyway."""
@@ -90,7 +99,8 @@ class Bench:
         begun = key in self._gradients or key in self._squares
         if key not in self._gradients:
             self._gradients[key] = self.store.read(*key) if begun else self.store.blank(*key)
-        yield self._gradients[key], begun
+        with _as_floats(self._gradients[key], keep=begun) as tile:
+            yield tile, begun
         if not self.hold:
             self._hand_over()
 
@@ -110,7 +120,7 @@ class Bench:
 
     def _hand_over(self) -> None:
         for key in list(self._gradients):
-            self._squares[key] = square_sum(self._gradients[key])  # a tied weight's later use replaces this
+            self._squares[key] = square_sum(widened(self._gradients[key]))  # a tied weight's later use replaces this
             self.store.write(*key, self._gradients.pop(key))
 
     def release(self) -> None:

@@ -1,78 +1,68 @@
-"""AdamW (Loshchilov & Hutter 2019) and Muon (Jordan et al. 2024).
+"""Rules at full rank: AdamW (Loshchilov & Hutter 2019), Adam-mini (Zhang et al. 2024), Muon (Jordan et al. 2024).
 
-Shapes: R = the shorter side of a matrix, C = the longer.
+Shapes: R = the shorter side of a matrix, C = the longer, N = rows.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from shoestring.kernels.buffers import empty
-from shoestring.kernels.update import adamw, square_sum
-from shoestring.nn.weights import Weight
+from shoestring.kernels.update import adamw, nesterov, square_sum
+from shoestring.optim.rule import Rule, Sides, Slot, Update
 from shoestring.settings.recipe import newton_schulz_flops
-from shoestring.settings.schema import Optimizer
-from shoestring.store.tensor_files import Spec
 
 
 @dataclass(frozen=True)
-class Update:
-    """What all tensors share in one update."""
+class WithMoments(Rule):
+    betas: tuple[float, float] = (0.9, 0.95)
+    eps: float = 1e-8
 
-    count: int  # from 1
-    lr: float
-    decay: float
-    clip: float  # the factor on every gradient
+    def corrections(self, count: int) -> tuple[float, float]:
+        """What the first moment, and the root of the second, are divided by for starting at zero."""
+        return 1 - self.betas[0] ** count, math.sqrt(1 - self.betas[1] ** count)
 
 
-class Rule(Protocol):
-    slots: tuple[str, ...]  # its state: tensors shaped like the weight, which start at zero
+class AdamW(WithMoments):
+    is_fused = True
 
-    def parts(self, spec: Spec) -> Sequence[range]:
-        """The rows that it must see together."""
+    def slots(self, sides: Sides) -> list[Slot]:
+        return [Slot("mean", sides, "signed"), Slot("square", sides, "unsigned")]
 
-    def work_bytes(self, spec: Spec) -> int:
-        """Memory beside one part of the weight, the gradient and the state."""
-
-    def flops(self, spec: Spec) -> int:
-        """In matrix products."""
+    def work_bytes(self, sides: Sides) -> int:
+        return 4 * math.prod(sides)
 
     def apply(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], update: Update) -> None:
-        """Change weight and state in place. The gradient may be overwritten."""
-
-
-class AdamW:
-    slots: tuple[str, ...] = ("mean", "square")
-
-    def parts(self, spec: Spec) -> Sequence[range]:
-        return spec.tiles
-
-    def work_bytes(self, spec: Spec) -> int:
-        return spec.tile_bytes
-
-    def flops(self, spec: Spec) -> int:
-        return 0
-
-    def apply(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], update: Update) -> None:
-        mean, square = state
-        decay = update.decay if weight.ndim > 1 else 0.0
-        count, lr, clip = update.count, update.lr, update.clip
+        (mean, square), u = state, update
         adamw(
             weight,
             gradient,
             mean,
             square,
-            count=count,
-            lr=lr,
-            betas=(0.9, 0.95),
-            eps=1e-8,
-            decay=decay,
-            clip=clip,
+            count=u.count,
+            lr=u.lr,
+            betas=self.betas,
+            eps=self.eps,
+            decay=u.decay,
+            clip=u.clip,
         )
+
+
+class AdamMini(WithMoments):
+    """One second moment for each row: an output neuron, or a token's embedding."""
+
+    def slots(self, sides: Sides) -> list[Slot]:
+        return [Slot("mean", sides, "signed"), Slot("row_square", sides[:1])]
+
+    def apply(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], update: Update) -> None:
+        (mean, square_N), (first, second) = state, self.corrections(update.count)
+        mean.lerp_(gradient.mul_(update.clip), 1 - self.betas[0])
+        square_N.lerp_(gradient.square_().mean(1), 1 - self.betas[1])
+        size_N1 = (square_N.sqrt() / second + self.eps)[:, None]
+        weight.mul_(1 - update.lr * update.decay).addcdiv_(mean, size_N1, value=-update.lr / first)
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
@@ -90,27 +80,23 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     return matrix
 
 
-class Muon:
+@dataclass(frozen=True)
+class Muon(Rule):
     """Scaled to the size of an AdamW update (Liu et al. 2025), so that one learning rate serves both."""
 
-    slots: tuple[str, ...] = ("momentum",)
+    momentum: float = 0.95
+    is_whole = is_fused = True
 
-    def parts(self, spec: Spec) -> Sequence[range]:
-        return [spec.rows]
+    def slots(self, sides: Sides) -> list[Slot]:
+        return [Slot("momentum", sides, "signed")]
 
-    def work_bytes(self, spec: Spec) -> int:
-        return spec.nbytes + 8 * min(spec.shape) ** 2
+    def work_bytes(self, sides: Sides) -> int:
+        return 4 * math.prod(sides) + 8 * min(sides) ** 2
 
-    def flops(self, spec: Spec) -> int:
-        return newton_schulz_flops(*spec.shape)
+    def flops(self, sides: Sides) -> int:
+        return newton_schulz_flops(*sides)
 
     def apply(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], update: Update) -> None:
-        (momentum,) = state
-        momentum.lerp_(gradient.mul_(update.clip), 0.05)
-        direction = orthogonalise(gradient.lerp_(momentum, 0.95))  # Nesterov
+        direction = orthogonalise(nesterov(gradient, state[0], beta=self.momentum, clip=update.clip))
         weight.mul_(1 - update.lr * update.decay)
         weight.add_(direction, alpha=-update.lr * 0.2 * math.sqrt(max(weight.shape)))
-
-
-def rule_for(optimizer: Optimizer, weight: Weight) -> Rule:
-    return Muon() if optimizer == "muon" and weight.role == "matrix" else AdamW()

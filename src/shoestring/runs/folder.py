@@ -80,7 +80,9 @@ class RunFolder:
 
     def settings(self) -> Settings:
         """With the recipe that run.json recorded, whatever has been done to config.toml since."""
-        return Settings.parse(self.record().get("recipe", {})).over(self.written_settings())
+        record = self.record()
+        implied = dict.fromkeys(("state_bits", "weight_bits", "activation_bits"), 32) if record["format"] == 1 else {}
+        return Settings.parse(implied | record.get("recipe", {})).over(self.written_settings())
 
     def written_settings(self) -> Settings:
         if not self.config.exists():

@@ -14,7 +14,16 @@ SHAPE_SETTINGS = ("width", "layers", "heads", "kv_heads", "ff", "vocab")
 _SMALL_DATA = 4_000_000  # bytes
 
 # Peak rates at width 128, for dense and for ternary weights; docs/benchmarks.md has the sweep.
-_BASE_LR = {"adamw": (2e-3, 3e-3), "muon": (1e-2, 1.2e-2)}
+_BASE_LR = {
+    "adamw": (2e-3, 3e-3),
+    "muon": (1e-2, 1.2e-2),
+    "adam-mini": (2e-3, 3e-3),
+    "galore": (8e-3, 1.2e-2),
+    "galore-mini": (8e-3, 1.2e-2),
+    "apollo": (8e-3, 1.2e-2),
+    "apollo-mini": (8e-3, 1.2e-2),
+}
+_RANKED = ("galore", "galore-mini", "apollo")
 _TUNING_BATCH, _TUNING_SEQ = 8, 1024
 
 
@@ -22,6 +31,15 @@ class Lora(NamedTuple):
     rank: int
     alpha: float
     targets: tuple[str, ...]  # the last parts of the matrices' names; none for all
+
+
+class Updating(NamedTuple):
+    """All that decides what the optimizer's state is."""
+
+    optimizer: Optimizer
+    rank: int | None = None
+    error_feedback: bool = False
+    state_bits: int = 32
 
 
 class Trained(NamedTuple):
@@ -41,17 +59,25 @@ class Recipe:
     ternary: bool
     batch: int
     seq: int
-    optimizer: Optimizer
+    updating: Updating
     clip: float = 1.0
     seed: int = 0
     is_tuning: bool = False
     blends: bool = False  # a float model is turned ternary
     lora: Lora | None = None
+    weight_bits: int = 32
+    activation_bits: int = 32
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self.updating.optimizer
 
     def as_settings(self) -> dict[str, Any]:
         values = {
             name: getattr(self, name) for name in ("model", "ternary", "batch", "seq", "optimizer", "clip", "seed")
         }
+        values |= {name: getattr(self, name) for name in ("weight_bits", "activation_bits")}
+        values |= {"state_bits": self.updating.state_bits, "optimizer_rank": self.updating.rank}
         if self.lora:
             values["lora_alpha"] = self.lora.alpha
         return values if self.is_tuning else values | {name: getattr(self.shape, name) for name in SHAPE_SETTINGS}
@@ -139,6 +165,15 @@ def lora_of(settings: Settings) -> Lora | None:
     return Lora(settings.lora, default(settings.lora_alpha, 2.0 * settings.lora), targets) if settings.lora else None
 
 
+def updating_of(settings: Settings, optimizer: Optimizer, shape: Shape) -> Updating:
+    if settings.optimizer_rank and optimizer not in _RANKED:
+        raise InputError(f"--optimizer-rank has no effect on {optimizer}.\nUse {', '.join(_RANKED)}, or leave it out.")
+    if settings.error_feedback and optimizer != "galore-mini":
+        raise InputError(f"--error-feedback has no effect on {optimizer}.\nUse galore-mini, or leave it out.")
+    rank = default(settings.optimizer_rank, max(1, shape.width // 4)) if optimizer in _RANKED else None
+    return Updating(optimizer, rank, bool(settings.error_feedback), settings.state_bits or 32)
+
+
 def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | None) -> Recipe:
     if settings.lora:
         raise InputError("--lora adapts a trained model, and this run is from scratch.\nName one with --model.")
@@ -157,7 +192,7 @@ def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | Non
         )
     batch, seq = default(settings.batch, preset.batch), default(settings.seq, preset.seq)
     optimizer: Optimizer = settings.optimizer or ("muon" if muon_is_cheap(shape, batch, seq) else "adamw")
-    return Recipe(model, shape, bool(settings.ternary), batch, seq, optimizer)
+    return Recipe(model, shape, bool(settings.ternary), batch, seq, updating_of(settings, optimizer, shape))
 
 
 def _tuning(settings: Settings, base: Trained) -> Recipe:
@@ -173,7 +208,15 @@ def _tuning(settings: Settings, base: Trained) -> Recipe:
     batch, seq = default(settings.batch, _TUNING_BATCH), default(settings.seq, min(base.context, _TUNING_SEQ))
     optimizer, blends = settings.optimizer or "adamw", ternary and not base.ternary
     return Recipe(
-        model, base.shape, ternary, batch, seq, optimizer, is_tuning=True, blends=blends, lora=lora_of(settings)
+        model,
+        base.shape,
+        ternary,
+        batch,
+        seq,
+        updating_of(settings, optimizer, base.shape),
+        is_tuning=True,
+        blends=blends,
+        lora=lora_of(settings),
     )
 
 
@@ -191,7 +234,8 @@ def resolve_recipe(
         raise InputError("--precision int has no effect on dense weights.\nAdd --ternary, or leave it out.")
     if settings.ternary_ramp is not None and not recipe.blends:
         raise InputError("--ternary-ramp has an effect only with --ternary on a float --model.\nLeave it out.")
-    return replace(recipe, clip=default(settings.clip, recipe.clip), seed=default(settings.seed, recipe.seed))
+    plain = ("clip", "seed", "weight_bits", "activation_bits")
+    return replace(recipe, **{name: value for name, value in settings.given().items() if name in plain})
 
 
 def default_lr(recipe: Recipe) -> float:
@@ -200,8 +244,8 @@ def default_lr(recipe: Recipe) -> float:
     scratch = _BASE_LR[recipe.optimizer][recipe.ternary] * (128 / width) ** 0.5
     if not recipe.is_tuning:
         return float(f"{scratch:.2g}")
-    tuning = scratch / 4 if recipe.ternary else 0.015 / width**0.5 if recipe.lora else 0.1 / width
-    return float(f"{tuning:.2g}")
+    tuning = (0.015 / width**0.5 if recipe.lora else 0.1 / width) * (4 if recipe.optimizer.startswith("galore") else 1)
+    return float(f"{scratch / 4 if recipe.ternary else tuning:.2g}")
 
 
 def resolve_schedule(settings: Settings, recipe: Recipe, steps: int) -> Schedule:

@@ -5,7 +5,7 @@ import os
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -77,7 +77,7 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_no_
 Rate = Annotated[Amount, Field(gt=0)]
 Budget = Annotated[int, BeforeValidator(parse_size), AfterValidator(_budget)]
 Extent = Annotated[Positive, Field(le=2**20)]  # far beyond any model, and keeps planning quick
-Optimizer = Literal["adamw", "muon"]
+Optimizer = Literal["adamw", "muon", "adam-mini", "galore", "galore-mini", "apollo", "apollo-mini"]
 ScheduleKind = Literal["cosine", "linear", "constant", "wsd"]
 
 
@@ -158,7 +158,22 @@ class Settings(Checked):
 
     batch: Extent | None = _setting("Update", "Sequences or conversations per update. Default: the preset's, or 8.")
     seq: Extent | None = _setting("Update", "Most tokens in one of them. Default: the preset's, or 1,024.")
-    optimizer: Optimizer | None = _setting("Update", "adamw or muon. Default: muon where it is cheap.")
+    optimizer: Optimizer | None = _setting(
+        "Update", f"{', '.join(get_args(Optimizer))}. Default: muon where it is cheap, else adamw."
+    )
+    optimizer_rank: Extent | None = _setting(
+        "Update", "For galore, galore-mini and apollo. Default: a quarter of the width."
+    )
+    error_feedback: bool | None = _setting("Update", "For galore-mini: carry over what the projection drops.")
+    state_bits: Annotated[Literal[32, 8], BeforeValidator(parse_count)] | None = _setting(
+        "Update", "Optimizer state: 32 (default) or 8."
+    )
+    weight_bits: Annotated[Literal[32, 16], BeforeValidator(parse_count)] | None = _setting(
+        "Update", "Weights and gradients: 32 (default) or 16."
+    )
+    activation_bits: Annotated[Literal[32, 8], BeforeValidator(parse_count)] | None = _setting(
+        "Update", "Stage inputs: 32 (default) or 8."
+    )
     lr: Rate | None = _setting("Update", "Peak learning rate. Default: from optimizer, width and --ternary.")
     min_lr: Amount | None = _setting("Update", "Final learning rate. Default: a tenth of the peak.")
     warmup: Natural | None = _setting("Update", "Steps to reach the peak. Default: a tenth, at most 500.")

@@ -56,7 +56,7 @@ class Spec:
     @functools.cached_property
     def tiles(self) -> tuple[range, ...]:
         """Even blocks of rows. They follow from the shape alone, so no plan can change a sum's order."""
-        count = -(-self.nbytes // TILE_BYTES)
+        count = -(-4 * math.prod(self.shape) // TILE_BYTES)  # whatever the type, a tile is worked on as float32
         height = -(-self.shape[0] // (64 * count)) * 64  # whole pages of a file, for most widths
         return tuple(self.rows[start : start + height] for start in range(0, self.shape[0], height))
 
@@ -81,7 +81,7 @@ class Stored:
     offset: int
 
     def read(self, rows: range, into: Tensor) -> None:
-        """16-bit floats may be read into float32. It uses no torch operation, as it runs beside torch's threads."""
+        """Any float may be read into float32. It uses no torch operation, as it runs beside torch's threads."""
         start = self.offset + rows.start * self.spec.row_bytes
         if into.dtype == self.spec.dtype:
             read_into(self.path, start, bytes_of(into))

@@ -1,5 +1,6 @@
 """All that can be settled without reading the data, so that an impossible job is refused in seconds."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,8 +16,9 @@ from shoestring.errors import InputError
 from shoestring.kernels.library import announce_twin, is_native, kernel
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
+from shoestring.nn.activations import InputCodec, Int8Codec
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.recipe import Recipe, Trained, check_consistent, default, is_tuning, resolve_recipe
+from shoestring.settings.recipe import Recipe, Trained, Updating, check_consistent, default, is_tuning, resolve_recipe
 from shoestring.settings.schema import Settings
 from shoestring.training.base import Base, find_base
 from shoestring.training.inherit import branching, continuing, split_origin
@@ -43,11 +45,43 @@ class Draft:
         return replace(self, job=replace(self.job, seq=longest, fill=mean / longest))
 
     def with_ramp(self, ramp: int | None) -> "Draft":
-        return (
-            replace(self, job=replace(self.job, model=build_model(self.config, self.precision, ramp)))
-            if ramp is not None
-            else self
-        )
+        if ramp is None:
+            return self
+        model = build_model(self.config, self.precision, ramp, self.recipe.weight_bits)
+        return replace(self, job=replace(self.job, model=model))
+
+    def leaner_jobs(self) -> Iterator[tuple[str, Job]]:
+        """Recipes that take less room, each with its flags: singly, then all together. None is ever taken unasked."""
+        recipe, together, flags = self.recipe, self.recipe, list[str]()
+        changes: dict[str, Callable[[Recipe], Recipe]] = {
+            "--state-bits 8": lambda r: replace(r, updating=r.updating._replace(state_bits=8)),
+            "--weight-bits 16": lambda r: replace(r, weight_bits=16),
+            "--activation-bits 8": lambda r: replace(r, activation_bits=8),
+        }
+        for name, change in changes.items():
+            if change(recipe) != recipe:
+                together, flags = change(together), [*flags, name]
+                yield name, self._job_for(change(recipe))
+        if len(flags) > 1:
+            yield " ".join(flags), self._job_for(together)
+        for optimizer in ("adamw", "apollo-mini"):  # the least memory, and the least state
+            if optimizer != recipe.optimizer:
+                yield f"--optimizer {optimizer}", self._job_for(replace(recipe, updating=Updating(optimizer)))
+        if flags and recipe.optimizer != "apollo-mini":
+            leanest = replace(together, updating=Updating("apollo-mini", state_bits=8))
+            yield " ".join([*flags, "--optimizer apollo-mini"]), self._job_for(leanest)
+
+    def _job_for(self, recipe: Recipe) -> Job:
+        job = _make_job(recipe, self.config, self.precision, ramp=recipe.blends)
+        return replace(job, seq=self.job.seq, fill=self.job.fill)
+
+    def choices_where(self, holds: Callable[[Job], bool]) -> str:
+        """The flags of the leaner recipes that would do, to be named in a message; empty if there are none."""
+        found: list[str] = []
+        for flags, job in self.leaner_jobs():
+            if not any(known in flags for known in found) and holds(job):
+                found.append(flags)
+        return " or ".join(found)
 
     def fit(self, floor: int, *, preparing: int = 0) -> Candidate:
         """The fastest way within the budget. `preparing` is the peak before training begins."""
@@ -55,6 +89,11 @@ class Draft:
         candidate = fastest_within(self.job, self.budget.limit - floor, micro_batch)
         if candidate is None or preparing > self.budget.limit:
             smaller = "lower --micro-batch" if (micro_batch or 1) > 1 else "train a smaller --model or --seq"
+            room = self.budget.limit - floor
+            choices = preparing <= self.budget.limit and self.choices_where(
+                lambda job: least_room(job, micro_batch) <= room
+            )
+            smaller += f". It would also fit with {choices}" if choices else ""
             raise self.budget.refusal(max(preparing, floor + least_room(self.job, micro_batch)), smaller)
         return candidate
 
@@ -66,6 +105,12 @@ class Draft:
             return floor + _LEFT_BY_TOKENIZING, before + _TOKENIZING_BYTES
         tokenizer = 450 * min(shape.vocab, self.data_bytes // 20)
         return floor + _LEFT_BY_TOKENIZING + tokenizer, before + training_bytes(shape.vocab, self.data_bytes)
+
+
+def _make_job(recipe: Recipe, config: ModelConfig, precision: str, ramp: int) -> Job:
+    model = build_model(config, precision, ramp, recipe.weight_bits)
+    inputs = Int8Codec(model.width) if recipe.activation_bits == 8 else InputCodec()
+    return Job(model, recipe.updating, recipe.batch, recipe.seq, inputs=inputs, seed=recipe.seed)
 
 
 def _tokenizer(settings: Settings, earlier: RunFolder | None) -> Tokenizer | None:
@@ -123,6 +168,6 @@ def make_draft(given: Settings, folder: RunFolder | None) -> Draft:
         config = replace(base.config, ternary=recipe.ternary, lora=recipe.lora).for_seq(recipe.seq)
     announce_twin()
     precision = _precision(settings, recipe, earlier)
-    model = build_model(config, precision, ramp=default(settings.ternary_ramp, 1) * recipe.blends)
-    job, budget = Job(model, recipe.optimizer, recipe.batch, recipe.seq), Budget.of(settings.memory)
+    job = _make_job(recipe, config, precision, ramp=default(settings.ternary_ramp, 1) * recipe.blends)
+    budget = Budget.of(settings.memory)
     return Draft(settings, recipe, earlier, sources, data_bytes, tokenizer, base, config, precision, job, budget)

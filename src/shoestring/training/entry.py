@@ -1,6 +1,7 @@
 """The ways in: train, resume and plan, for the command line and for Python alike."""
 
 import contextlib
+import logging
 import math
 import tempfile
 import uuid
@@ -11,6 +12,8 @@ from typing import Literal
 
 from shoestring.data.readers import Reading, opens_with_a_conversation
 from shoestring.engine import machine
+from shoestring.engine.plan import Job
+from shoestring.engine.planner import fastest_within
 from shoestring.errors import DiskError, InputError, Interrupted, ShoestringError
 from shoestring.runs.files import existing_parent
 from shoestring.runs.folder import RunFolder
@@ -25,6 +28,8 @@ from shoestring.training.observer import Observer
 from shoestring.training.prepare import prepare_data
 from shoestring.training.run import open_run
 from shoestring.training.signals import StopRequest
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,11 @@ def _with_data(draft: Draft, started: RunFolder | None) -> tuple[Draft, int]:
         return draft.for_samples(dataset.longest(seq), dataset.mean_length(seq)), dataset.prepare(0)
 
 
+def _fits_in_ram(draft: Draft, job: Job, floor: int) -> bool:
+    found = fastest_within(job, draft.budget.limit - floor, draft.settings.micro_batch)
+    return bool(found and not found.plan(floor).on_disk)
+
+
 def plan_training(given: Settings) -> Forecast:
     folder = RunFolder(Path(given.out or "run").expanduser())
     started = folder if given.out and folder.has_started else None
@@ -114,7 +124,11 @@ def plan_training(given: Settings) -> Forecast:
         steps = resolve_steps(draft, lambda _: epoch, lambda: measure_step(draft, floor, probe, 0.3))
         taken = min(steps, max(started.checkpoints.steps() if started else [], default=0))
         schedule = resolve_schedule(draft.settings, draft.recipe, steps)
-        return make_forecast(draft.with_ramp(schedule.ramp), schedule, floor, folder, taken, probe=probe, patience=0.7)
+        draft = draft.with_ramp(schedule.ramp)
+        forecast = make_forecast(draft, schedule, floor, folder, taken, probe=probe, patience=0.7)
+        if forecast.plan.on_disk and (choices := draft.choices_where(lambda job: _fits_in_ram(draft, job, floor))):
+            log.info("It would need no disk with %s, which changes what is learned.", choices)
+        return forecast
 
 
 def train(*data: StrPath | list[StrPath], config: StrPath | None = None, **settings: object) -> TrainResult:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from shoestring.engine import machine
 from shoestring.engine.ledger import Rates
-from shoestring.engine.plan import Plan
+from shoestring.engine.plan import Job, Plan
+from shoestring.engine.planner import fastest_within
 from shoestring.engine.rates import measure_rates
 from shoestring.errors import InputError
 from shoestring.kernels.library import kernel
@@ -17,6 +18,7 @@ from shoestring.models.parts import Parts
 from shoestring.runs.files import existing_parent
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.recipe import Recipe, Schedule, default
+from shoestring.settings.schema import Settings
 from shoestring.settings.units import format_size, parse_duration
 from shoestring.training.draft import Draft
 
@@ -61,28 +63,48 @@ def _same_disk(a: Path, b: Path) -> bool:
     return os.stat(existing_parent(a)).st_dev == os.stat(existing_parent(b)).st_dev
 
 
-def unlinked_bytes(draft: Draft, plan: Plan, folder: RunFolder) -> int:
+def unlinked_bytes(job: Job, plan: Plan, folder: RunFolder, settings: Settings) -> int:
     """What a save must write. The rest are links to the store's files."""
-    linked = plan.on_disk if _same_disk(folder.path, folder.scratch(draft.settings)) else frozenset()
-    return sum(spec.nbytes for spec in draft.job.checkpoint_specs if spec.name not in linked)
+    linked = plan.on_disk if _same_disk(folder.path, folder.scratch(settings)) else frozenset()
+    return sum(spec.nbytes for spec in job.checkpoint_specs if spec.name not in linked)
 
 
-def _fit_disk(draft: Draft, plan: Plan, folder: RunFolder) -> tuple[int, int]:
+def _disk_needs(draft: Draft, job: Job, plan: Plan, folder: RunFolder) -> dict[Path, int]:
+    """The least that the run needs on each disk, to train and to save once."""
+    scratch = folder.scratch(draft.settings)
+    merged = 4 * job.model.parameters if draft.recipe.lora else 0  # `model/` cannot be links
+    own = unlinked_bytes(job, plan, folder, draft.settings) + merged
+    if _same_disk(folder.path, scratch):
+        return {folder.path: own + plan.scratch_bytes}
+    return {scratch: plan.scratch_bytes, folder.path: own}
+
+
+def _free_disk(path: Path) -> int:
+    return shutil.disk_usage(existing_parent(path)).free
+
+
+def _fit_disk(draft: Draft, plan: Plan, floor: int, folder: RunFolder) -> tuple[int, int]:
     """Return the bytes needed at most, and how many checkpoints to keep."""
-    out, scratch, saved = folder.path, folder.scratch(draft.settings), len(folder.checkpoints.steps())
-    checkpoint = sum(spec.nbytes for spec in draft.job.checkpoint_specs)
-    saving = unlinked_bytes(draft, plan, folder)
-    together = _same_disk(out, scratch)
-    merged = 4 * draft.job.model.parameters if draft.recipe.lora else 0  # `model/` cannot be links
-    beside = saving + merged + together * plan.scratch_bytes
-    for path, needed in ((scratch, plan.scratch_bytes), (out, beside))[together:]:
-        if needed > (free := shutil.disk_usage(existing_parent(path)).free):
+
+    def fits(job: Job) -> bool:
+        found = fastest_within(job, draft.budget.limit - floor, draft.settings.micro_batch)
+        return bool(
+            found and all(n <= _free_disk(p) for p, n in _disk_needs(draft, job, found.plan(floor), folder).items())
+        )
+
+    needs, saved = _disk_needs(draft, draft.job, plan, folder), len(folder.checkpoints.steps())
+    for path, needed in needs.items():
+        if needed > (free := _free_disk(path)):
+            choices = draft.choices_where(fits)
             raise InputError(
                 f"this run needs {format_size(needed)} of disk at {path}, and {format_size(free)} is free.\n"
                 "Free some space, choose another --out or --scratch, or train a smaller model."
+                + f" It would also fit with {choices}."
+                * bool(choices)
             )
+    checkpoint = sum(spec.nbytes for spec in draft.job.checkpoint_specs)
     best = draft.settings.eval_every != 0
-    room = (shutil.disk_usage(existing_parent(out)).free - beside) // checkpoint + saved - best
+    room = (_free_disk(folder.path) - needs[folder.path]) // checkpoint + saved - best
     keep = draft.settings.keep or max(1, min(_KEEP, room))
     if keep > room:
         log.warning(
@@ -90,7 +112,7 @@ def _fit_disk(draft: Draft, plan: Plan, folder: RunFolder) -> tuple[int, int]:
             keep + best,
             format_size(checkpoint),
         )
-    return plan.scratch_bytes + saving + merged + (keep + best) * checkpoint, keep
+    return sum(needs.values()) + (keep + best) * checkpoint, keep
 
 
 def _warn_of_wear(forecast: Forecast) -> None:
@@ -99,7 +121,7 @@ def _warn_of_wear(forecast: Forecast) -> None:
     if per_day * 365 > _SSD_LIFE and total > 0.01 * _SSD_LIFE:
         log.warning(
             "This run writes %s a day, %s in all; a consumer SSD is rated for about %s in its life. "
-            "A larger --batch cuts that in proportion; more --memory, or Muon's smaller state, also helps.",
+            "A larger --batch cuts that in proportion; more --memory, --state-bits 8 and --weight-bits 16 also help.",
             *map(format_size, (per_day, total, _SSD_LIFE)),
         )
 
@@ -124,11 +146,11 @@ def make_forecast(
     if plan.on_disk and machine.is_in_ram(scratch):
         log.warning("%s is held in RAM, so moving tensors there frees none. Give --scratch on a disk.", scratch)
     steps = schedule.steps - first_step
-    disk_bytes, keep = _fit_disk(draft, plan, folder) if steps else (0, draft.settings.keep or _KEEP)
+    disk_bytes, keep = _fit_disk(draft, plan, floor, folder) if steps else (0, draft.settings.keep or _KEEP)
     step_s = measure_step(draft, floor, probe, min(patience, steps * candidate.step_s(Rates()) / 100))
     every = default(draft.settings.save_every, DEFAULT_SAVE_EVERY)
     save_s = max(parse_duration(every), step_s) if isinstance(every, str) else (every or schedule.steps) * step_s
-    per_day = _DAY * (plan.written_bytes / step_s + unlinked_bytes(draft, plan, folder) / save_s)
+    per_day = _DAY * (plan.written_bytes / step_s + unlinked_bytes(draft.job, plan, folder, draft.settings) / save_s)
     forecast = Forecast(
         recipe=recipe,
         schedule=schedule,

@@ -99,6 +99,7 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
         (["optimizer", "ternary"], ["lr", "min_lr"]),
         (["ternary"], ["precision", "ternary_ramp"]),
         (["data"], ["mix", "columns", "system"]),
+        (["optimizer"], ["optimizer_rank", "error_feedback"]),
         (["lr"], ["min_lr"]),
         (["batch", "seq"], ["micro_batch"]),
     ):

@@ -125,7 +125,7 @@ class Loop:
         run, job, checkpoints = self._run, self._run.draft.job, self._run.folder.checkpoints
         if self._progress.step != self._saved_step:
             run.engine.flush()
-            needed = unlinked_bytes(run.draft, run.engine.plan, run.folder)
+            needed = unlinked_bytes(job, run.engine.plan, run.folder, run.settings)
             if needed > (free := shutil.disk_usage(run.folder.path).free):
                 raise OSError(
                     errno.ENOSPC, f"a checkpoint needs {format_size(needed)}, and {format_size(free)} is free"

@@ -14,6 +14,7 @@ from shoestring.models.loading import adopt_weights, tensors_in
 from shoestring.runs import formats
 from shoestring.runs.checkpoints import STATE, WEIGHTS, Checkpoint, Progress
 from shoestring.runs.folder import RunFolder
+from shoestring.settings.recipe import updating_of
 from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
 from shoestring.training.base import inherit_base, install_base
@@ -49,7 +50,7 @@ def _branch(draft: Draft, parent: RunFolder, data: Prepared, start: Progress) ->
         draft.settings.mix,
     ):
         start = replace(start, samples=0)
-    if before.optimizer != draft.recipe.optimizer:
+    if updating_of(before, before.optimizer or "adamw", draft.recipe.shape) != draft.recipe.updating:
         log.info("The optimizer is another, so its state starts from zero.")
         start = replace(start, updates=0)
     if before.ternary != draft.recipe.ternary:
@@ -72,6 +73,17 @@ def _starting_point(draft: Draft, folder: RunFolder, data: Prepared) -> Checkpoi
         return None
     with checkpoints.reading() as found:
         return found
+
+
+def _adopt(draft: Draft, store: Store, base_files: list[Path], checkpoint: Checkpoint | None) -> None:
+    model = draft.job.model
+    if draft.base and base_files:
+        own = build_model(draft.base.config, weight_bits=draft.recipe.weight_bits).weights
+        adopt_weights(own, base_files, draft.base.config, store, draft.base.name)
+    if checkpoint:
+        adopt_weights(model.trained, checkpoint.files(WEIGHTS), draft.config, store, checkpoint.path)
+        for stored in tensors_in(checkpoint.files(STATE)).values():
+            store.adopt(stored.spec, stored.read)
 
 
 def _clear_leftovers(given: Settings, folder: RunFolder) -> None:
@@ -120,10 +132,7 @@ def open_run(given: Settings, folder: RunFolder, observer: Observer, stop: StopR
         shutil.rmtree(scratch, ignore_errors=True)
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         store = stack.enter_context(contextlib.closing(Store(scratch)))
-        if draft.base and base_files:
-            adopt_weights(build_model(draft.base.config).weights, base_files, draft.base.config, store, folder.base)
-        for stored in tensors_in(checkpoint.files(WEIGHTS, STATE) if checkpoint else ()).values():
-            store.adopt(stored.spec, stored.read)
+        _adopt(draft, store, base_files, checkpoint)
         engine = Engine(draft.job, store, forecast.plan, stop.check)
         if not checkpoint:
             engine.initialise(draft.recipe.seed)

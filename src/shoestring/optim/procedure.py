@@ -1,0 +1,90 @@
+"""A rule applied to one weight as it is stored: in parts, with state in 32 or 8 bits and values in 32 or 16."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shoestring.kernels import coded
+from shoestring.kernels.buffers import widened
+from shoestring.kernels.library import is_native
+from shoestring.optim.low_rank import APOLLO_MINI, Apollo, GaLore, GaLoreMini
+from shoestring.optim.rule import Rule, Sides, Slot, Update
+from shoestring.optim.rules import AdamMini, AdamW, Muon
+from shoestring.runs.uncached import ALIGNMENT
+from shoestring.settings.randomness import derive_seed
+from shoestring.settings.recipe import Updating
+from shoestring.store.tensor_files import Spec
+
+
+def rule_for(updating: Updating, role: str) -> Rule:
+    """Gains and biases always take AdamW. So do embedding and head, except under Adam-mini."""
+    name, rank = updating.optimizer, updating.rank or 1
+    if name == "adam-mini" and role in ("matrix", "embedding"):
+        return AdamMini()
+    rules = {
+        "muon": Muon(),
+        "galore": GaLore(rank=rank),
+        "galore-mini": GaLoreMini(rank=rank, error_feedback=updating.error_feedback),
+        "apollo": Apollo(rank=rank),
+        "apollo-mini": APOLLO_MINI,
+    }
+    return rules.get(name, AdamW()) if role == "matrix" else AdamW()
+
+
+class Procedure:
+    def __init__(self, rule: Rule, spec: Spec, state_bits: int) -> None:
+        self.rule, self.spec = rule, spec
+        self.parts: Sequence[range] = [spec.rows] if rule.is_whole else spec.tiles
+        slots = rule.slots(spec.shape)
+        self._coded = [state_bits == 8 and bool(slot.code) and math.prod(slot.shape) >= coded.GROUP for slot in slots]
+        self.state = [self._stored(*each) for each in zip(slots, self._slots(0), self._coded, strict=True)]
+
+    def _sides(self, part: int) -> Sides:
+        return len(self.parts[part]), *self.spec.shape[1:]
+
+    def _slots(self, part: int) -> list[Slot]:
+        return self.rule.slots(self._sides(part))
+
+    def _stored(self, whole: Slot, first: Slot, is_coded: bool) -> Spec:
+        """Coded state has a row of bytes for each part."""
+        if not is_coded:
+            return Spec(f"{self.spec.name}@{whole.name}", whole.shape)
+        size = coded.coded_bytes(math.prod(first.shape))
+        size += -size % ALIGNMENT * (len(self.parts) > 1)  # so that each row can be moved by direct I/O
+        return Spec(f"{self.spec.name}@{whole.name}", (len(self.parts), size), torch.int8)
+
+    def state_rows(self, part: int) -> list[tuple[Spec, range]]:
+        return [
+            (spec, range(part, part + 1) if is_coded else spec.rows if self.rule.is_whole else self.parts[part])
+            for spec, is_coded in zip(self.state, self._coded, strict=True)
+        ]
+
+    @property
+    def read_bytes(self) -> int:
+        """Of weight, gradient and state, for one part."""
+        return 2 * len(self.parts[0]) * self.spec.row_bytes + sum(len(r) * s.row_bytes for s, r in self.state_rows(0))
+
+    @property
+    def work_bytes(self) -> int:
+        sizes = [
+            4 * math.prod(slot.shape) for slot, is_coded in zip(self._slots(0), self._coded, strict=True) if is_coded
+        ]
+        decoded = sum(sizes) * (not self.rule.is_fused) if is_native() else sum(sizes) + 2 * max(sizes, default=0)
+        wide = 8 * math.prod(self._sides(0)) * (self.spec.dtype != torch.float32)
+        return self.rule.work_bytes(self._sides(0)) + decoded + wide
+
+    def apply(self, part: int, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], update: Update) -> None:
+        """Each tensor is that part's, as it is stored. The gradient may be overwritten."""
+        values, floats = widened(weight), list(state)
+        slots = [] if self.rule.is_fused else [(i, slot) for i, slot in enumerate(self._slots(part)) if self._coded[i]]
+        for index, slot in slots:
+            floats[index] = coded.decode(state[index], slot.shape, signed=slot.code == "signed")
+        update = replace(update, seed=derive_seed(update.seed, self.spec.name))
+        self.rule.apply(values, widened(gradient), floats, update)
+        for index, slot in slots:
+            coded.encode(floats[index], state[index], signed=slot.code == "signed")
+        if values is not weight:
+            weight.copy_(coded.round_stochastically(values, derive_seed(update.seed, "rounding", update.count, part)))
