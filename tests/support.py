@@ -3,10 +3,12 @@
 import contextlib
 import itertools
 import json
+import multiprocessing
 import os
 import random
 import signal
 import sys
+import time
 from unittest import mock
 
 import numpy as np
@@ -70,6 +72,11 @@ def metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
+def events(run):
+    path = run / "events.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
 def learned(run):
     """The rows of metrics.jsonl without what depends on the machine's mood."""
     return [{k: v for k, v in row.items() if not k.endswith(("_s", "_bytes"))} for row in metrics(run)]
@@ -119,6 +126,25 @@ def run_and_die(arguments, on_disk, die_at):
     sys.addaudithook(audit)
     with all_on_disk() if on_disk else contextlib.nullcontext():
         sys.exit(cli.run(arguments))
+
+
+def forked(arguments, on_disk=False, die_at=None):
+    """A command in a real process, forked from a server that has torch loaded, to start quickly."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["shoestring.cli", "shoestring.training.entry", "pytest"])
+    process = context.Process(target=run_and_die, args=([*map(str, arguments)], on_disk, die_at), daemon=True)
+    process.start()
+    return process
+
+
+def wait_for_a_step(process, out):
+    def size():
+        return (out / "metrics.jsonl").stat().st_size if (out / "metrics.jsonl").exists() else 0
+
+    before = size()
+    while process.is_alive() and size() <= before:
+        before = min(before, size())
+        time.sleep(0.002)
 
 
 def job_of(config, batch, seq, optimizer="adamw", precision="fp32", *, weight_bits=32, activation_bits=32, **updating):

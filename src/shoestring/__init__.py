@@ -1,18 +1,19 @@
 """Train language models on the machine you already have.
 
-The public interface is `__all__`: here, in `shoestring.optim` and in `shoestring.nn`. All else may change.
+The public interface is `__all__`: here, and in `shoestring.loop`, `.optim` and `.nn`. All else may change.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
-from shoestring.errors import DiskError, InputError, Interrupted, ShoestringError
+from shoestring.errors import DiskError, InputError, Interrupted, MirrorError, ShoestringError
 
 if TYPE_CHECKING:
+    from shoestring.api import resume, train
     from shoestring.export.entry import Exported, export_model
     from shoestring.inference.evaluate import Evaluation
     from shoestring.inference.model import LanguageModel, load
-    from shoestring.training.entry import TrainResult, resume, train
+    from shoestring.training.entry import TrainResult
 
 __all__ = [
     "DiskError",
@@ -21,6 +22,7 @@ __all__ = [
     "InputError",
     "Interrupted",
     "LanguageModel",
+    "MirrorError",
     "ShoestringError",
     "TrainResult",
     "export_model",
@@ -37,8 +39,8 @@ _HOMES = {
     "LanguageModel": "inference.model",
     "load": "inference.model",
     "TrainResult": "training.entry",
-    "resume": "training.entry",
-    "train": "training.entry",
+    "resume": "api",
+    "train": "api",
 }
 
 

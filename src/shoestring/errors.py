@@ -21,6 +21,12 @@ class DiskError(ShoestringError):
     exit_code = 75
 
 
+class MirrorError(ShoestringError):
+    """The last checkpoint is saved here, but did not reach the mirror. The same command uploads it."""
+
+    exit_code = 75
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the work. Like Ctrl-C, it passes through `except Exception`."""
 

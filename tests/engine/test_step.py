@@ -6,6 +6,7 @@ import transformers
 from support import assert_same_bits, random_batch, small_job, started_engine, stored
 
 from shoestring.engine.ledger import Choice
+from shoestring.engine.step import Engine
 
 UPDATE = {"lr": 0.01, "decay": 0.1, "clip": 0.5}
 
@@ -126,7 +127,9 @@ def test_a_step_abandoned_at_any_point_leaves_no_trace(tmp_path, resident):
         started_engine(job),
         started_engine(job, tmp_path, choice=Choice(3, 2**40, 2**20), resident=resident),
     )
-    for count in range(1, 23):  # a step has 22 such points
+    points = []
+    Engine(job, unbroken.store, unbroken.plan, lambda: points.append(0)).gradients(random_batch(job, 0))
+    for count in range(1, len(points) + 1):
         calls = itertools.count(1)
 
         def check(calls=calls, count=count):

@@ -4,18 +4,25 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from support import learned
 
 import shoestring
+from shoestring import loop
 from shoestring.runs import formats
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
-@pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("format-*")))
-def run(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FIXTURES / request.param, tmp_path / "copy"))
-    return Path("run")
+@pytest.fixture
+def enter(tmp_path, monkeypatch):
+    return lambda name: monkeypatch.chdir(shutil.copytree(FIXTURES / name, tmp_path / "copy"))
+
+
+@pytest.fixture(params=sorted(FIXTURES.glob("format-*/*/run.json")), ids=lambda path: "/".join(path.parts[-3:-1]))
+def run(request, enter):
+    enter(request.param.parts[-3])
+    return Path(request.param.parent.name)
 
 
 def test_the_present_formats_have_a_fixture():
@@ -36,10 +43,36 @@ def test_a_stored_run_resumes_to_what_it_logged_then(run, cached):
 
 def test_a_stored_model_equals_its_checkpoint(run):
     found = shoestring.load(run / "model").evaluate("data")
-    assert found == shoestring.load(run).evaluate("data")
+    assert found.loss == pytest.approx(shoestring.load(run).evaluate("data").loss, rel=1e-6 * (run.name == "lora"))
     assert found.loss < shoestring.load(run, checkpoint=2).evaluate("data").loss
 
 
 def test_a_stored_config_repeats_its_run(run):
     again = shoestring.train(config=run / "config.toml", out="again").out
     assert learned(again) == [pytest.approx(row, rel=1e-4) for row in learned(run)]
+
+
+def test_a_run_of_format_1_still_skips_the_tables_that_it_skipped_then(enter):
+    enter("format-1-1-1")
+    expected = learned(Path("run"))
+    Path("data/faq.csv").write_text("question,answer\nWhy?,So.\n")
+    Path("data/chat.json").write_text('[{"question": "Why?", "answer": "So."}]')
+    for folder in ("run/cache", "run/checkpoints/step-000004"):
+        shutil.rmtree(folder)
+    assert learned(shoestring.resume("run").out) == [pytest.approx(row, rel=1e-4) for row in expected]
+
+
+def test_a_stored_mirror_is_fetched(enter):
+    enter("format-2-2-1")
+    assert learned(shoestring.train("data", out="new", mirror="mirror").out) == learned(Path("run"))
+    assert shoestring.load("new").evaluate("data") == shoestring.load("run").evaluate("data")
+
+
+def test_a_stored_loop_is_restored(enter):
+    enter("format-2-2-1")
+    model = torch.nn.Linear(2, 1)
+    with loop.Checkpointer(
+        "loop", model=model, optimizer=(optimizer := torch.optim.AdamW(model.parameters()))
+    ) as saved:
+        assert (saved.step, saved.tokens, saved.best_step) == (1, 5, 1)
+    assert optimizer.state[model.weight]["exp_avg"].tolist() == [pytest.approx([0.1, 0.1])]

@@ -23,7 +23,7 @@ from support import TINY, all_on_disk, assert_same_run, flags, metrics, prose, s
 
 import shoestring
 from shoestring import InputError
-from shoestring.training import run as opening
+from shoestring.training.observer import Observer
 
 IDS = list(range(5, 60))
 
@@ -105,9 +105,7 @@ def test_a_fine_tune_resumes_from_disk_to_the_same_bits_without_its_model(faq, b
 
 def test_scratch_files_do_not_pile_up_as_examples_vary(base, tmp_path, monkeypatch):
     counts, data = [], write_faq(tmp_path / "a.csv", {f"Q{n}": "1" * n for n in range(1, 60)})
-    monkeypatch.setattr(
-        opening.Observer, "recorded", lambda *_: counts.append(len(list(tmp_path.glob("run/scratch/*"))))
-    )
+    monkeypatch.setattr(Observer, "recorded", lambda *_: counts.append(len(list(tmp_path.glob("run/scratch/*")))))
     with all_on_disk():
         tune(data, base, tmp_path / "run", steps=25, eval_every=0)
     assert counts[-1] == counts[5]

@@ -1,6 +1,5 @@
-"""Real processes, killed and signalled. They are forked from a server that has torch loaded, to start quickly."""
+"""Real processes, killed and signalled."""
 
-import multiprocessing
 import os
 import random
 import signal
@@ -8,10 +7,14 @@ import sys
 import time
 
 import pytest
-from support import TINY, assert_same_run, flags, metrics, run_and_die
+from support import TINY, assert_same_run, flags, forked, metrics, wait_for_a_step
 
+import shoestring
+from shoestring.care import signals
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.status import read_status
+from shoestring.store.tensor_files import TensorWriter
+from shoestring.training.observer import Observer
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and POSIX signals")
 STEPS = 24
@@ -19,15 +22,10 @@ STEPS = 24
 
 @pytest.fixture(scope="module")
 def start(text_file):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["shoestring.cli", "shoestring.training.entry", "pytest"])
-
     def start(out, *, on_disk=False, die_at=None, save_every=2):
         settings = TINY | {"out": out, "steps": STEPS, "eval_every": 3, "save_every": save_every, "keep": 2}
         arguments = ["train", str(text_file), "--ternary", "--optimizer", "muon", *flags(settings)]
-        process = context.Process(target=run_and_die, args=(arguments, on_disk, die_at), daemon=True)
-        process.start()
-        return process
+        return forked(arguments, on_disk, die_at)
 
     return start
 
@@ -42,16 +40,6 @@ def unbroken(start, tmp_path_factory):
 def exit_code(process):
     process.join(120)
     return process.exitcode
-
-
-def wait_for_a_step(process, out):
-    def size():
-        return (out / "metrics.jsonl").stat().st_size if (out / "metrics.jsonl").exists() else 0
-
-    before = size()
-    while process.is_alive() and size() <= before:
-        before = min(before, size())
-        time.sleep(0.002)
 
 
 @pytest.mark.parametrize("on_disk", [False, True], ids=["in RAM", "on disk"])
@@ -104,3 +92,24 @@ def test_a_second_process_is_kept_out_and_a_dead_one_is_noticed(start, tmp_path)
         first.kill()
         first.join()
     assert read_status(RunFolder(out))["state"] == "interrupted"
+
+
+def test_after_sigterm_a_save_that_takes_too_long_is_given_up(text_file, tmp_path, monkeypatch):
+    def slow_append(self, tensor):
+        for _ in range(6000):
+            time.sleep(0.01)
+        pytest.fail("the save was waited for")
+
+    def terminate_at_step_5(_, row):
+        if row["step"] == 5:
+            patch.setattr(TensorWriter, "append", slow_append)
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(signals, "_SAVING_S", 0.2)
+        patch.setattr(Observer, "recorded", terminate_at_step_5)
+        with pytest.raises(shoestring.Interrupted) as stop:
+            shoestring.train(text_file, out=tmp_path / "run", **TINY, steps=9, save_every=3)
+    assert stop.value.exit_code == 143
+    assert "Step 3 is saved; steps 4 to 5 will be taken again" in stop.value.__notes__[0]
+    assert os.listdir(tmp_path / "run/checkpoints") == ["step-000003"]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from shoestring.cli import chat, data, evaluate, export, generate, plan, status, train
+from shoestring.cli import chat, data, evaluate, export, generate, plan, plot, status, train
 from shoestring.cli.console import say, showing_log
 from shoestring.errors import Interrupted, ShoestringError
 
@@ -27,6 +27,7 @@ def _app() -> App:
         "plan": plan.plan,
         "data": data.data,
         "status": status.status,
+        "plot": plot.plot,
         "eval": evaluate.evaluate,
         "generate": generate.generate,
         "chat": chat.chat,

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import TextIO
 
+from shoestring.runs.events import redacted
+
 
 @contextlib.contextmanager
 def terminal_may_be_gone(stream: TextIO | None = None) -> Iterator[None]:
@@ -20,7 +22,7 @@ def terminal_may_be_gone(stream: TextIO | None = None) -> Iterator[None]:
 
 def say(text: str, stream: TextIO | None = None) -> None:
     with terminal_may_be_gone(stream):
-        print(text, file=stream or sys.stderr, flush=True)
+        print(redacted(text), file=stream or sys.stderr, flush=True)
 
 
 class _Handler(logging.Handler):

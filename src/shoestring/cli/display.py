@@ -1,9 +1,11 @@
-"""Progress: a live line on a terminal, and plain lines anywhere else."""
+"""Progress: a live line on a terminal or in a notebook, and plain lines anywhere else."""
 
+import importlib
 import math
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
 from rich.console import Console, Group
@@ -22,6 +24,15 @@ if TYPE_CHECKING:
     from shoestring.training.forecast import Forecast
 
 
+def _notebook_line() -> Callable[[str], None] | None:
+    """A line of a cell's output that can be rewritten, if this is a notebook."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if not hasattr(shell, "kernel"):
+        return None
+    handle = importlib.import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
+    return lambda line: handle.update({"text/plain": line}, raw=True)
+
+
 class Display(Observer):
     def __init__(self) -> None:
         console = Console(stderr=True)
@@ -29,6 +40,7 @@ class Display(Observer):
         self._live = (
             Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) if on_terminal else None
         )
+        self._cell = _notebook_line() if self._live is None else None
         self._task, self._shown_at = "", -math.inf
         self._recent: deque[Row] = deque(maxlen=20)
 
@@ -43,12 +55,15 @@ class Display(Observer):
                 self._live.stop()
 
     def _is_time(self, *, now: bool = False) -> bool:
-        if not now and time.monotonic() - self._shown_at < (0.2 if self._live else 10):
+        if not now and time.monotonic() - self._shown_at < (0.2 if self._live else 1 if self._cell else 10):
             return False
         self._shown_at = time.monotonic()
         return True
 
     def _show(self, line: str, done: int, total: int) -> None:
+        if self._cell:
+            self._cell(f"[{'#' * (20 * done // max(total, 1)):<20}] {line}")
+            return
         if self._live is None:
             say(line)
             return

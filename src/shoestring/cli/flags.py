@@ -32,15 +32,19 @@ _TYPES = {
     "ternary": bool,
     "skip_bad": bool,
     "error_feedback": bool,
+    "rollback": bool,
     "val": list[str],
+    "notify": list[str],
+    "probe": list[str],
 }  # all others are parsed by `Settings`
 _METAVARS = {
     "PATH": ("val", "out", "scratch", "cache"),
-    "NAME": ("tokenizer", "model", "optimizer", "schedule", "precision"),
+    "NAME": ("tokenizer", "model", "optimizer", "schedule", "precision", "track"),
     "X": ("epochs", "lr", "min_lr", "weight_decay", "clip", "lora_alpha"),
     "LIST": ("columns", "mix", "lora_targets"),
-    "TEXT": ("system",),
-    "TIME": ("time",),
+    "TEXT": ("system", "probe"),
+    "TIME": ("time", "deadline"),
+    "URL": ("mirror", "notify"),
     "SIZE": ("memory",),
     "RUN": ("from_",),
 }

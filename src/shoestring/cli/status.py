@@ -1,6 +1,7 @@
 """`status`."""
 
 import json
+import sys
 from pathlib import Path
 
 from shoestring.cli.console import print_table
@@ -10,19 +11,27 @@ from shoestring.runs.status import read_status
 from shoestring.settings.units import format_count, format_duration, format_size
 
 
+def _sparkline(values: list[float]) -> str:
+    bars = "▁▂▃▄▅▆▇█" if (sys.stdout.encoding or "").lower().startswith("utf") else "_.-=+*%#"
+    low, span = min(values), max(values) - min(values) or 1
+    return f"{values[0]:.2f} {''.join(bars[round(7 * (value - low) / span)] for value in values)} {values[-1]:.2f}"
+
+
 def status(run: RunPath, /, *, as_json: Json = False) -> None:
-    """Show a run's progress and checkpoints."""
+    """Show a run's progress, checkpoints and alarms."""
     found = read_status(RunFolder.existing(Path(run).expanduser()))
     if as_json:
         print(json.dumps(found))
         return
+    reason = "it crashed or was killed" if found["state"] == "interrupted" else found["reason"]
     rows = {
-        "State": found["state"] + (f" ({found['reason']})" if found["reason"] else ""),
+        "State": found["state"] + (f" ({reason})" if reason else ""),
         "Step": f"{found['step']:,}" + (f" of {found['steps']:,}" if found["steps"] else ""),
         "Tokens": format_count(found["tokens"]),
     }
     if found["loss"] is not None:
         rows["Loss"] = f"{found['loss']:.4f}"
+        rows["Curve"] = _sparkline(found["loss_curve"])
         rows["Speed"] = f"{found['tokens_per_s']:,.0f} tokens/s"
         rows["Peak memory"] = format_size(found["peak_bytes"])
     if found["val_loss"] is not None:
@@ -30,6 +39,10 @@ def status(run: RunPath, /, *, as_json: Json = False) -> None:
     if found["seconds_left"]:
         rows["Time left"] = format_duration(found["seconds_left"])
     rows["Checkpoints"] = ", ".join(map(str, found["checkpoints"])) or "none"
+    if alarms := found["alarms"]:
+        rows["Alarms"] = f"{len(alarms)}; the last at step {alarms[-1]['step']}: {alarms[-1]['message']}"
+    if found["emergency_step"]:
+        rows["Checkpoints"] += f" (step {found['emergency_step']} was kept from before the last alarm)"
     if found["state"] in ("stopped", "interrupted"):
         rows["Continue"] = f"shoestring resume {run}"
     print_table(rows)

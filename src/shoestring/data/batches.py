@@ -89,13 +89,18 @@ def permuted(index: int, size: int, key: int) -> int:
             return index
 
 
+def shuffled(index: int, size: int, seed: int, epoch: int, shard: int) -> tuple[int, int]:
+    """Which sample of a shard comes at that index, and the key of that epoch's order."""
+    key = derive_seed(seed, "order", epoch, shard)
+    return permuted(index, size, key), key
+
+
 def sample_at(shards: Sequence[Samples], position: int, seed: int) -> Sample:
     """Samples without replacement, shard after shard. The position is the sampler's whole state."""
     starts = [0, *itertools.accumulate(shard.samples for shard in shards)]
     epoch, index = divmod(position, starts[-1])
     number = bisect.bisect_right(starts, index) - 1
-    key = derive_seed(seed, "order", epoch, number)
-    return shards[number].sample(permuted(index - starts[number], shards[number].samples, key), key)
+    return shards[number].sample(*shuffled(index - starts[number], shards[number].samples, seed, epoch, number))
 
 
 def evaluation_batches(files: Sequence[Samples], size: int, limit: int | None) -> Iterator[Batch]:

@@ -54,7 +54,7 @@ class _File:
         return self.characters[part.is_chat] if part.source in (None, self.source) else 0
 
 
-def _key(record: Record) -> int:
+def holdout_key(record: Record) -> int:
     """Equal texts have equal keys, so they fall on the same side of the split."""
     return xxhash.xxh3_64_intdigest((record.strip() if isinstance(record, str) else record.question).encode())
 
@@ -70,7 +70,7 @@ def _read(data: DataFile, reading: Reading, source: int) -> tuple[_File, Tally]:
             is_blank, file.characters[False] = is_blank and part.isspace(), file.characters[False] + len(part)
             digest.update(part.encode() + b"\xff" * has_records)
         if has_records or not file.lowest_keys:
-            file.lowest_keys = heapq.nsmallest(2, {*file.lowest_keys, _key(part)})
+            file.lowest_keys = heapq.nsmallest(2, {*file.lowest_keys, holdout_key(part)})
     if is_blank and BAD in tally.skipped:
         raise NotData(data.path, "no record that can be used", f"The first: {tally.examples[BAD]}.", verb="has")
     if is_blank:
@@ -175,7 +175,7 @@ class Survey:
                 yield from self._split(data.text(), file.size(None), self._tail(file.size(None)))
                 continue
             for record in data.text() if data.kind == "text" else records(data, self._reading, Tally()):
-                key = _key(record)
+                key = holdout_key(record)
                 held_out = self._share > 0 and (key < self._share * 2**64 or key in self._chosen)
                 if part and part.is_chat == isinstance(record, str):
                     continue

@@ -25,7 +25,7 @@ class Governor:
         """A better plan for the memory that there is now, if the present one should give way."""
         resident = machine.resident_bytes()
         floor = resident - POOL.mapped + _SLACK
-        spare = resident + machine.free_bytes() - machine.RESERVE
+        spare = machine.spare_bytes()
         room = max(min(self._limit, spare) - floor, self._least)
         using, wanted = (sum(plan.pooled.values()) for plan in (self._plan, self._first))
         self._plenty = self._plenty + 1 if using < wanted and room >= min(wanted, 1.25 * using) else 0

@@ -56,6 +56,11 @@ def free_bytes() -> int:
     return available if room is None else min(available, room)
 
 
+def spare_bytes() -> int:
+    """The most that this process could grow to, leaving some to others."""
+    return resident_bytes() + free_bytes() - RESERVE
+
+
 def default_budget() -> int:
     free = free_bytes()
     return resident_bytes() + min(int(0.9 * free), max(free - 3 * RESERVE // 2, free // 2))

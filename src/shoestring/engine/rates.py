@@ -20,7 +20,7 @@ from shoestring.store.tensor_files import TILE_BYTES, Spec
 _POOL_LIMIT = 2 * TILE_BYTES  # within what any run allows for preparing its data
 
 
-def _seconds(work: Callable[[], object], patience: float) -> float:
+def seconds_per_call(work: Callable[[], object], patience: float) -> float:
     """The mean time of a call, after one that warms the buffers."""
     work()
     start, calls = time.perf_counter(), 0
@@ -37,8 +37,8 @@ def _linear(kind: LinearKind, shape: Shape, tokens: int, patience: float) -> tup
     linear = kind([weight])
     x, dy = empty(tokens, inputs).fill_(0.5), empty(tokens, linear.outputs).fill_(0.5)
     saved, flops = linear.prepare(x), linear.flops(tokens)
-    forward_s = _seconds(lambda: linear.product(linear.prepare(x), bench), patience)
-    return flops / forward_s, flops / _seconds(lambda: linear.differentiate(saved, dy, bench), patience)
+    forward_s = seconds_per_call(lambda: linear.product(linear.prepare(x), bench), patience)
+    return flops / forward_s, flops / seconds_per_call(lambda: linear.differentiate(saved, dy, bench), patience)
 
 
 def _attention(shape: Shape, seq: int, patience: float) -> float:
@@ -58,13 +58,13 @@ def _attention(shape: Shape, seq: int, patience: float) -> float:
         * seq
         * seq
         * width
-        / _seconds(lambda: attention_backward(*inputs, attention(*inputs)), patience)
+        / seconds_per_call(lambda: attention_backward(*inputs, attention(*inputs)), patience)
     )
 
 
 def _stream(patience: float) -> float:
     a, b = (empty(TILE_BYTES // 4).fill_(1.0) for _ in range(2))
-    return 2 * TILE_BYTES / _seconds(lambda: a.copy_(b), patience)
+    return 2 * TILE_BYTES / seconds_per_call(lambda: a.copy_(b), patience)
 
 
 def _disk(folder: Path, shape: Shape, patience: float) -> float:
@@ -84,7 +84,7 @@ def _disk(folder: Path, shape: Shape, patience: float) -> float:
             for name in names:
                 store.take(name)
 
-        return 2 * len(names) * sample.nbytes / _seconds(there_and_back, 0)
+        return 2 * len(names) * sample.nbytes / seconds_per_call(there_and_back, 0)
 
 
 def measure_rates(kind: LinearKind, shape: Shape, tokens: int, seq: int, disk: Path | None, patience: float) -> Rates:

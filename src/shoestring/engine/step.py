@@ -11,7 +11,8 @@ from torch import Tensor
 from shoestring.data.batches import Batch
 from shoestring.engine.plan import Job, Plan, carry_name, input_name
 from shoestring.engine.updater import Updater
-from shoestring.kernels.buffers import POOL
+from shoestring.kernels.buffers import POOL, widened
+from shoestring.kernels.update import square_sum
 from shoestring.models.stage import Context, Model, Stage
 from shoestring.nn.layers import Tape
 from shoestring.nn.weights import Bench
@@ -42,7 +43,13 @@ class Passes:
     def __init__(
         self, model: Model, seq: int, store: Store, plan: Plan, check: Callable[[], None] = lambda: None
     ) -> None:
-        self.model, self.seq, self.store, self.bench, self.check = model, seq, store, Bench(store), check
+        self.model, self.seq, self.store, self.bench, self.check = (
+            model,
+            seq,
+            store,
+            Bench(store, lambda: self.check()),
+            check,
+        )
         self._stages = model.stages
         self._head = len(self._stages) - 1
         self.follow(plan)
@@ -110,19 +117,27 @@ class Engine(Passes):
             if weight.spec not in self.store:
                 weight.initialise(self.store, seed)
 
-    def step(self, batch: Batch, *, count: int, lr: float, decay: float, clip: float, step: int = 0) -> Outcome:
+    def step(self, batch: Batch, *, count: int, lr: float, decay: float, clip: float) -> Outcome:
         """Take update number `count`. If this raises, or the outcome is not finite, it is as if never begun."""
-        self.bench.step = step or count  # they differ once an optimizer has been replaced
-        outcome = self.gradients(batch)
-        if outcome.is_finite:
-            factor = min(1.0, clip / (outcome.grad_norm + 1e-6)) if clip else 1.0
-            self._updater.begin(Update(count, lr, decay, factor))
-            if not self.plan.on_disk:  # otherwise its traffic hides behind the next forward pass
-                self.flush()
+        if (outcome := self.gradients(batch, count)).is_finite:
+            self.update(outcome, count=count, lr=lr, decay=decay, clip=clip)
         return outcome
 
-    def gradients(self, batch: Batch) -> Outcome:
-        """Put the gradient of the mean loss in the store."""
+    def update(self, outcome: Outcome, *, count: int, lr: float, decay: float, clip: float) -> None:
+        """Apply the gradients that gave this outcome."""
+        factor = min(1.0, clip / (outcome.grad_norm + 1e-6)) if clip else 1.0
+        self._updater.begin(Update(count, lr, decay, factor))
+        if not self.plan.on_disk:  # otherwise its traffic hides behind the next forward pass
+            self.flush()
+
+    def has_finite_weights(self) -> bool:
+        self.flush()
+        tiles = (self.store.read(w.spec, rows) for w in self.model.trained for rows in w.spec.tiles)
+        return all(math.isfinite(square_sum(widened(tile))) for tile in tiles)
+
+    def gradients(self, batch: Batch, step: int | None = None) -> Outcome:
+        """Put the gradient of the mean loss in the store. The weights stay as they are until `update`."""
+        self.bench.step = step
         micros, scale = self._split(batch), 1 / len(batch.targets)
         tapes: dict[tuple[int, int], Tape] = {}
         try:

@@ -41,9 +41,11 @@ def sample(logits_V: Tensor, sampling: Sampling, generator: torch.Generator) -> 
 class Continuation:
     """A sequence and its KV cache. Given ids that begin as the last ones did, it takes in only the rest."""
 
-    def __init__(self, passes: Passes, vocab: int) -> None:
-        self._passes, self._vocab = passes, vocab
-        self._bench, self._cache, self._known = Bench(passes.store), KVCache(passes.seq), list[int]()
+    def __init__(self, passes: Passes, vocab: int, seq: int | None = None, *, frugal: bool = False) -> None:
+        """With everything in RAM, and unless `frugal`, packed weights are kept to serve every token."""
+        self._passes, self._vocab, self._seq = passes, vocab, seq or passes.seq
+        self._releases = frugal or bool(passes.plan.on_disk)
+        self._bench, self._cache, self._known = Bench(passes.store, passes.check), KVCache(self._seq), list[int]()
 
     @torch.no_grad()
     def _next_logits(self, ids: list[int]) -> Tensor:
@@ -52,17 +54,17 @@ class Continuation:
         self._known = ids[:start]  # in case this is interrupted
         for first in range(start, len(ids), _PREFILL):
             x = torch.tensor(ids[first : first + _PREFILL])
-            context = Context(bench, torch.arange(first, first + len(x)), passes.seq, self._cache)
+            context = Context(bench, torch.arange(first, first + len(x)), self._seq, self._cache)
             for stage, held in zip(passes.model.stages, passes.plan.held, strict=True):
                 bench.hold = held
                 x = stage(x[-1:] if stage is passes.model.head else x, context)
-                if passes.plan.on_disk:  # with everything in RAM, packed weights serve every token
+                if self._releases:
                     bench.release()
         self._known = ids
         return x[0, : self._vocab]  # the embedding may have rows that no token uses
 
     def tokens(self, ids: list[int], sampling: Sampling, stops: Collection[int]) -> Iterator[int]:
-        generator, seq = torch.Generator(), self._passes.seq
+        generator, seq = torch.Generator(), self._seq
         generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
         if len(ids) > seq:
             log.warning("The prompt has %d tokens, and the model takes %d: it sees only the last.", len(ids), seq)

@@ -64,8 +64,9 @@ class Bench:
     Tiles are handed out as float32, and held as they are stored.
     """
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, check: Callable[[], None] = lambda: None) -> None:
+        """`check` is called for every tile, and may raise to abandon the work."""
+        self.store, self._check = store, check
         self.hold = True
         self.replaying = False
         self.step: int | None = None  # of the run; None for the model as it is shipped
@@ -75,6 +76,7 @@ class Bench:
         self._squares: dict[tuple[Spec, range], float] = {}  # of each gradient tile that is in the store
 
     def value(self, weight: Weight, rows: range) -> Tensor:
+        self._check()
         tile = self._values.get((weight.spec.name, rows))
         if tile is None:
             self.offer(weight, rows, tile := self.store.read(weight.spec, rows))

@@ -155,9 +155,9 @@ class Checkpoints:
         path = self.path(step)
         shutil.rmtree(path.rename(path.with_name(path.name + PARTIAL)))
 
-    def prune(self, keep: int, best: int | None) -> None:
+    def prune(self, keep: int, best: int | None, rescued: int | None = None) -> None:
         for step in self.steps()[:-keep]:
-            if step != best and not self._is_pinned(step):
+            if step not in (best, rescued) and not self._is_pinned(step):
                 self.remove(step)
 
     def clear_after(self, step: int) -> None:

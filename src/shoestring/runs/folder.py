@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from shoestring.errors import InputError
 from shoestring.runs import formats
 from shoestring.runs.checkpoints import Checkpoints
+from shoestring.runs.events import Events, redacted
 from shoestring.runs.files import PARTIAL, read_json, write_json, write_text
 from shoestring.runs.metrics import Metrics
 from shoestring.runs.uncached import checksum
@@ -26,6 +27,12 @@ def is_run(path: Path) -> bool:
     return (read_json(path / _RECORD) or {}).get("kind") == "shoestring-run"
 
 
+def without_secrets(settings: Settings) -> dict[str, Any]:
+    values = {name.rstrip("_"): value for name, value in settings.changed(notify=None).given().items()}
+    values |= {name: [*map(redacted, values[name])] for name in ("data", "val") if name in values}
+    return values | ({"mirror": redacted(values["mirror"])} if "mirror" in values else {})
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -35,6 +42,7 @@ class RunFolder:
         self.cache = path / "cache"
         self.base = path / "base"
         self.metrics = Metrics(path / "metrics.jsonl")
+        self.events = Events(path)
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     @classmethod
@@ -90,8 +98,7 @@ class RunFolder:
         return read_config(self.config)
 
     def write_settings(self, settings: Settings) -> None:
-        values = {name.rstrip("_"): value for name, value in settings.changed(stop_at=None).given().items()}
-        write_text(self.config, tomlkit.dumps(values))
+        write_text(self.config, tomlkit.dumps(without_secrets(settings.changed(stop_at=None))))
 
     def scratch(self, settings: Settings) -> Path:
         """A folder that is this run's alone, and is emptied at every start and end."""

@@ -7,6 +7,8 @@ from shoestring.errors import InputError
 RUN = 2  # 1 had no fine-tunes, and read nothing but text
 CHECKPOINT = 2  # 1 had only float32, and every weight
 TOKENS = 1  # also covers how text is split, held out and ordered, on which a resumed run's bits depend
+MIRROR = 1
+LOOP = 1  # the folder of `shoestring.loop.Checkpointer`
 
 
 def require_known(found: int, newest: int, path: Path) -> None:

@@ -14,15 +14,23 @@ def step_tokens(recent: Sequence[Row], otherwise: float) -> float:
     return float(recent[-1]["tokens"] - recent[0]["tokens"]) / (len(recent) - 1) if len(recent) > 1 else otherwise
 
 
+def binned(values: Sequence[float], count: int) -> list[float]:
+    """At most that many means, of even stretches."""
+    count = min(count, len(values))
+    stretches = (values[len(values) * part // count : len(values) * (part + 1) // count] for part in range(count))
+    return [sum(stretch) / len(stretch) for stretch in stretches]
+
+
 def read_status(folder: RunFolder) -> dict[str, Any]:
     record = folder.record()
     state = record["state"]
     if state in ("preparing", "running") and not folder.is_locked():
         state = "interrupted"
     settings = folder.settings().given() if folder.config.exists() else {}
-    recent, evaluations = deque[Row](maxlen=20), list[Row]()
+    recent, evaluations, losses = deque[Row](maxlen=20), list[Row](), list[float]()
     for row in folder.metrics.rows():
         (evaluations if "val_loss" in row else recent).append(row)
+        losses += [row["loss"]] if "loss" in row else []
     last = recent[-1] if recent else record.get("origin", {})
     latest = evaluations[-1] if evaluations else {}
     best = min((row for row in evaluations if row["step"]), key=itemgetter("val_loss"), default={})
@@ -45,5 +53,8 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         "seconds_left": left,
         "peak_bytes": last.get("peak_bytes"),
         "checkpoints": folder.checkpoints.steps(),
+        "emergency_step": record.get("emergency_step"),
+        "alarms": [row for row in folder.events.rows() if row["event"] == "alarm"],
+        "loss_curve": binned(losses, 48),
         "kernel": record.get("kernel"),
     }

@@ -144,8 +144,9 @@ def check_consistent(settings: Settings) -> None:
         raise InputError(f"{' and '.join(lengths)} each set the length of the run.\nGive only one.")
     if settings.min_lr is not None and settings.schedule == "constant":
         raise InputError("--min-lr has no effect with --schedule constant.\nLeave one of them out.")
-    if settings.eval_tokens and settings.eval_every == 0:
-        raise InputError("--eval-tokens has no effect with --eval-every 0.\nLeave one of them out.")
+    for name in ("eval_tokens", "probe"):
+        if getattr(settings, name) and settings.eval_every == 0:
+            raise InputError(f"{flag(name)} has no effect with --eval-every 0.\nLeave one of them out.")
     for name in ("lora_alpha", "lora_targets"):
         if getattr(settings, name) and not settings.lora:
             raise InputError(f"{flag(name)} has no effect without --lora.\nAdd --lora RANK, or leave it out.")

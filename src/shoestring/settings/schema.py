@@ -109,7 +109,8 @@ class Checked(BaseModel):
             name = str(first["loc"][0])
             if name not in named:
                 raise InputError(f"{flag(name)} is missing.\nAdd it; --help says what it takes.") from None
-            raise InputError(f"{where}{flag(name)} cannot be {named[name]!r}: {reason}.") from None
+            shown = "that" if name in ("notify", "mirror") else repr(named[name])  # those may hold secrets
+            raise InputError(f"{where}{flag(name)} cannot be {shown}: {reason}.") from None
 
 
 class Settings(Checked):
@@ -200,6 +201,14 @@ class Settings(Checked):
     )
     keep: Positive | None = _setting("Care", "Latest checkpoints kept beside the best. Default: 3, if they fit.")
     stop_at: Positive | None = _setting("Care", "Save and stop at this step. Not remembered.")
+    deadline: Annotated[Text, _readable_by(parse_duration)] | None = _setting(
+        "Care", "Such as 11h30m from the command's start: save, upload and stop by then."
+    )
+    mirror: Text | None = _setting("Care", "A path or URL to copy checkpoints to, and to continue from.")
+    notify: Paths | None = _setting("Care", "An apprise URL to tell of alarms and of the end. Never stored.")
+    probe: Paths | None = _setting("Care", "A prompt to continue at each evaluation. May be repeated.")
+    track: Literal["wandb", "tensorboard"] | None = _setting("Care", "wandb or tensorboard.")
+    rollback: bool | None = _setting("Care", "On a spike or a NaN, go back to the last checkpoint and skip the batch.")
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)
@@ -215,7 +224,7 @@ class Settings(Checked):
         if self.schedule == "constant":
             moot.append("min_lr")
         if self.eval_every == 0:
-            moot.append("eval_tokens")
+            moot += ["eval_tokens", "probe"]
         return base.changed(**dict.fromkeys(moot) | self.given())
 
 

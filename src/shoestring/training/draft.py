@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from shoestring.care import mirror, trackers
 from shoestring.data.readers import load_libraries
 from shoestring.data.saved_tokenizers import given_tokenizer, run_tokenizer
 from shoestring.data.sources import Source, find_sources, pinned
@@ -97,10 +98,17 @@ class Draft:
             raise self.budget.refusal(max(preparing, floor + least_room(self.job, micro_batch)), smaller)
         return candidate
 
+    def floor(self) -> int:
+        """The process's own, with what the mirror and a tracker will take as they work."""
+        helpers = mirror.MEMORY_BYTES * bool(self.settings.mirror) + trackers.MEMORY_BYTES.get(
+            self.settings.track or "", 0
+        )
+        return machine.floor_bytes(self.recipe.shape.width) + helpers
+
     def floors(self) -> tuple[int, int]:
         """Forecast the floor once the data is prepared, and the peak while it is."""
         shape = self.recipe.shape
-        floor, before = machine.floor_bytes(shape.width), machine.resident_bytes()
+        floor, before = self.floor(), machine.resident_bytes()
         if self.tokenizer:
             return floor + _LEFT_BY_TOKENIZING, before + _TOKENIZING_BYTES
         tokenizer = 450 * min(shape.vocab, self.data_bytes // 20)

@@ -10,24 +10,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from shoestring.care.signals import StopRequest
+from shoestring.care.trackers import Tracker
 from shoestring.data.readers import Reading, opens_with_a_conversation
 from shoestring.engine import machine
 from shoestring.engine.plan import Job
 from shoestring.engine.planner import fastest_within
 from shoestring.errors import DiskError, InputError, Interrupted, ShoestringError
+from shoestring.runs.events import redacted
 from shoestring.runs.files import existing_parent
-from shoestring.runs.folder import RunFolder
+from shoestring.runs.folder import RunFolder, without_secrets
 from shoestring.runs.status import read_status
 from shoestring.settings.recipe import resolve_schedule
-from shoestring.settings.schema import Settings, StrPath, gather
+from shoestring.settings.schema import Settings, StrPath
+from shoestring.training.caretaker import Caretaker
 from shoestring.training.draft import Draft, make_draft
 from shoestring.training.forecast import Forecast, make_forecast, measure_step
 from shoestring.training.length import resolve_steps
-from shoestring.training.loop import Loop
+from shoestring.training.loop import Loop, RolledBack
 from shoestring.training.observer import Observer
 from shoestring.training.prepare import prepare_data
 from shoestring.training.run import open_run
-from shoestring.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -66,19 +69,21 @@ def _noting_the_end(folder: RunFolder) -> Iterator[None]:
     except (Interrupted, OSError, ShoestringError) as error:
         with contextlib.suppress(OSError):  # the disk may be the trouble; `status` then says "interrupted"
             if folder.record().get("state") == "running" and not isinstance(error, InputError):
-                state = "failed" if isinstance(error, ShoestringError) else "stopped"
-                folder.note(state=state, reason=str(error).splitlines()[0].removeprefix("stopped by "))
+                state = "failed" if getattr(error, "exit_code", 75) == 1 else "stopped"
+                folder.note(state=state, reason=redacted(str(error).splitlines()[0].removeprefix("stopped by ")))
         raise
 
 
-def run_training(given: Settings, observer: Observer) -> TrainResult:
-    if given.out is None:
-        raise InputError("no run folder was given.\nAdd --out, such as --out runs/first.")
-    folder, stop = RunFolder(Path(given.out).expanduser()), StopRequest()
+def _train(given: Settings, folder: RunFolder, observer: Observer, care: Caretaker, stop: StopRequest) -> TrainResult:
     try:
-        with stop.listening(), folder.claim(), _noting_the_end(folder), open_run(given, folder, observer, stop) as run:
-            Loop(run, observer).run(stop)
-            return _result(folder)
+        with folder.claim(), care.connected(given), _noting_the_end(folder):
+            while True:
+                with contextlib.suppress(RolledBack), open_run(given, folder, observer, stop) as run:
+                    care.tracker.start(
+                        folder.path, folder.record()["id"], run.start.step, without_secrets(run.settings)
+                    )
+                    Loop(run, observer, care).run(stop)
+                    return _result(folder)
     except Interrupted as signal:
         signal.add_note(_where_it_stands(folder))
         raise
@@ -87,6 +92,22 @@ def run_training(given: Settings, observer: Observer) -> TrainResult:
             f"reading or writing {error.filename or folder.path} failed: {error.strerror or error}.\n"
             f"Free some space, or check the disk. {_where_it_stands(folder)}"
         ) from error
+
+
+def run_training(given: Settings, observer: Observer) -> TrainResult:
+    if given.out is None:
+        raise InputError("no run folder was given.\nAdd --out, such as --out runs/first.")
+    folder, stop = RunFolder(Path(given.out).expanduser()), StopRequest()
+    with stop.listening():
+        care = Caretaker(given, folder, stop)
+        try:
+            result = _train(given, folder, observer, care, stop)
+        except (Exception, Interrupted) as error:
+            care.tell("stopped", " ".join([str(error), *getattr(error, "__notes__", ())]))
+            raise
+        score = "" if result.val_loss is None else f", validation loss {result.val_loss:.4f}"
+        care.tell(result.state, f"{result.state.capitalize()} at step {result.step}{score}.")
+        return result
 
 
 def settings_to_resume(run: StrPath, given: Settings) -> Settings:
@@ -116,6 +137,7 @@ def plan_training(given: Settings) -> Forecast:
     folder = RunFolder(Path(given.out or "run").expanduser())
     started = folder if given.out and folder.has_started else None
     with machine.computing(given.threads):
+        Tracker(given.track)  # its library counts towards the floor
         draft = make_draft(given, started)
         floor, preparing = draft.floors()
         draft.fit(floor, preparing=preparing)
@@ -129,16 +151,3 @@ def plan_training(given: Settings) -> Forecast:
         if forecast.plan.on_disk and (choices := draft.choices_where(lambda job: _fits_in_ram(draft, job, floor))):
             log.info("It would need no disk with %s, which changes what is learned.", choices)
         return forecast
-
-
-def train(*data: StrPath | list[StrPath], config: StrPath | None = None, **settings: object) -> TrainResult:
-    """Train a model, or continue the run in `out`. The settings are the flags of `shoestring train`."""
-    paths = [path for item in data for path in (item if isinstance(item, list | tuple) else [item])]
-    if paths and "data" in settings:
-        raise InputError("the data was given twice.\nPass it either by position or as data=.")
-    return run_training(gather({"data": paths or None} | settings, config), Observer())
-
-
-def resume(run: StrPath, **settings: object) -> TrainResult:
-    """Continue a run with its own settings. Those of execution, such as `memory`, may change."""
-    return run_training(settings_to_resume(run, Settings.parse(settings)), Observer())

@@ -28,7 +28,7 @@ def with_absolute_paths(settings: Settings) -> Settings:
     for name, value in settings.given().items():
         if name in ("data", "val"):
             changes[name] = tuple(map(_absolute, value))
-        elif name in ("out", "scratch", "cache") or (
+        elif name in ("out", "scratch", "cache", "mirror") or (
             ((name == "tokenizer" and value not in ("bpe", "bytes")) or (name == "model" and is_tuning(settings)))
             and os.path.exists(_absolute(value))
         ):
@@ -54,7 +54,8 @@ def refuse_change(folder: RunFolder, differences: list[str]) -> InputError:
 
 def _as_stored(given: Settings, stored: Settings) -> Settings:
     """Leave out what the run has recorded more exactly: a model's full path, and the commit of data on the Hub."""
-    if given.model and _absolute(given.model) == stored.model:
+    has_moved = os.path.isabs(own := stored.model or "") and not os.path.exists(own)
+    if given.model and (_absolute(given.model) == own or (has_moved and Path(given.model).name == Path(own).name)):
         given = given.changed(model=None)
     for name in ("data", "val"):
         asked, known = getattr(given, name) or (), getattr(stored, name) or ()

@@ -49,7 +49,7 @@ def settle_schedule(
     steps = resolve_steps(draft, windows, step_s) + (start.step if draft.settings.time else 0)
     schedule = resolve_schedule(draft.settings, recipe, steps)
     if folder.has_started and steps != (planned := default(folder.settings().steps, 0)):
-        if steps < planned or folder.record()["state"] != "finished":
+        if steps < planned or (folder.record()["state"] != "finished" and start.step < planned):
             raise refuse_change(folder, [f"--steps: the run has {planned}, and you asked for {steps}"])
         log.warning(
             "Extending the run from %d to %d steps. The schedule is stretched over them all, so the learning "
@@ -66,7 +66,7 @@ def settle_schedule(
         )
     if default(draft.settings.stop_at, 0) > steps:
         raise InputError(f"--stop-at {draft.settings.stop_at} is past the last step, {steps}.\nLeave it out.")
-    samples = start.samples + (steps - start.step) * recipe.batch
+    samples = start.samples + (steps - start.step + len(folder.record().get("skipped", ()))) * recipe.batch
     if (
         (epochs := (samples - recipe.batch) / windows(samples)) > 10
         and not folder.has_started

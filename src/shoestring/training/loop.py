@@ -1,148 +1,177 @@
 """The one training loop."""
 
-import errno
 import math
-import shutil
 import time
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 
-from shoestring.data.hub import CONFIG
+from shoestring.care.signals import StopRequest
+from shoestring.care.watchdog import Alarm, Watchdog
 from shoestring.engine import machine
 from shoestring.engine.governor import Governor
-from shoestring.errors import Interrupted, ShoestringError
-from shoestring.export.hf import write_run_model
+from shoestring.errors import DiskError, Interrupted, ShoestringError
 from shoestring.inference.evaluate import evaluate
-from shoestring.models.saved import of_run, warn_if_worse
-from shoestring.runs.checkpoints import WEIGHTS
 from shoestring.runs.metrics import Row
-from shoestring.settings.units import format_size, parse_duration
-from shoestring.store.checkpoint import save
-from shoestring.training.forecast import unlinked_bytes
+from shoestring.training.caretaker import Caretaker
 from shoestring.training.observer import Observer
+from shoestring.training.probes import probe
 from shoestring.training.run import Run
-from shoestring.training.signals import StopRequest
+from shoestring.training.saving import Saver
+
+_SPARE_DISK = 100_000_000  # bytes
+_MOST_SKIPPED = 8  # of the last hundred batches
+_ADVICE = {
+    "disk": "Free some space, and run the same command again.",
+    "mirror": "Stop one of the two runs, or give this one another --mirror.",
+}
+
+
+class RolledBack(Exception):
+    """The run is to be opened again, at its last checkpoint."""
 
 
 class Loop:
-    def __init__(self, run: Run, observer: Observer) -> None:
-        self._run, self._observer, self._progress = run, observer, run.start
-        self._schedule = run.forecast.schedule
+    def __init__(self, run: Run, observer: Observer, care: Caretaker) -> None:
+        self._run, self._observer, self._care, self._progress = run, observer, care, run.start
+        self._schedule, self._saver = run.forecast.schedule, Saver(run, care)
         self._governor = Governor(run.draft.job, run.forecast.plan, run.forecast.budget_bytes)
-        self._val_losses = run.folder.metrics.val_losses()
+        self._watchdog = Watchdog(row["loss"] for row in run.folder.metrics.rows() if "loss" in row)
         self._origin = run.folder.record()["origin"].get("step", 0)
-        self._saved_step, self._saved_at = run.start.step, time.monotonic()
+        self._skipped: list[int] = run.folder.record().get("skipped", [])  # where those batches start
+        self._turns_s = deque([run.forecast.step_s], maxlen=20)
+        self._evaluation_s = 0.0
 
     def run(self, stop: StopRequest) -> None:
-        """Train to the last step or to `--stop-at`, and leave the state in run.json."""
+        """Train to the last step, to `--stop-at` or to the deadline, and leave the state in run.json."""
         last = self._run.settings.stop_at or self._schedule.steps
         with stop.deferred():
             try:
                 self._look_after()  # a stop may have come between a step and its evaluation
-                while self._progress.step < last:
+                while self._progress.step < last and not self._is_out_of_time():
                     self._step()
                     self._look_after()
             except Interrupted:
                 if not stop.forced:
-                    self._save()
+                    self._saver.save(self._progress)
+                    self._care.try_to_finish_uploads()
                 raise
-            self._save()
+            self._saver.save(self._progress)
             if self._progress.step == self._schedule.steps:
-                self._finish()
+                self._saver.ship(self._progress.step)
             else:
-                self._run.folder.note(state="stopped", reason=f"--stop-at {last}")
+                reason = (
+                    f"--stop-at {last}" if self._progress.step >= last else f"--deadline {self._run.settings.deadline}"
+                )
+                self._run.folder.note(state="stopped", reason=reason)
+        self._care.finish_uploads()
 
     def _step(self) -> None:
         run, before, began = self._run, self._progress, time.perf_counter()
-        recipe, step, waited = run.draft.recipe, before.step + 1, run.engine.store.disk.wait_s
-        batch, lr = run.data.dataset.batch(before.samples, recipe.batch, recipe.seed), self._schedule.lr_at(step)
-        outcome = run.engine.step(
-            batch, count=before.updates + 1, lr=lr, decay=self._schedule.decay_at(step), clip=recipe.clip, step=step
+        recipe, step, waited, position = run.draft.recipe, before.step + 1, run.engine.store.disk.wait_s, before.samples
+        while position in self._skipped:
+            position += recipe.batch
+        batch, lr = run.data.dataset.batch(position, recipe.batch, recipe.seed), self._schedule.lr_at(step)
+        outcome = run.engine.gradients(batch, step)
+        if step <= (self._schedule.ramp or 0):  # the loss is meant to rise, and the steps to get faster
+            self._watchdog.expect_change()
+        if alarm := self._watchdog.check_loss(*outcome):
+            self._heed(alarm, step, position)
+        if not outcome.is_finite:  # it is tried again, in case the fault was the machine's
+            return
+        run.engine.update(
+            outcome, count=before.updates + 1, lr=lr, decay=self._schedule.decay_at(step), clip=recipe.clip
         )
-        if not outcome.is_finite:
-            raise ShoestringError(
-                f"step {step} gave a loss of {outcome.loss:.3g} and a gradient norm of {outcome.grad_norm:.3g}, "
-                f"and was not applied.\nTrain with a --lr below {self._schedule.lr:g}, anew or --from a checkpoint."
-            )
-        tokens = before.tokens + batch.tokens
+        tokens, step_s = before.tokens + batch.tokens, time.perf_counter() - began
         self._progress = replace(
-            before,
-            step=step,
-            tokens=tokens,
-            samples=before.samples + recipe.batch,
-            updates=before.updates + 1,
+            before, step=step, tokens=tokens, samples=position + recipe.batch, updates=before.updates + 1
         )
         self._record(
             tokens=tokens,
             loss=outcome.loss,
             lr=lr,
             grad_norm=outcome.grad_norm,
-            step_s=time.perf_counter() - began,
+            step_s=step_s,
             disk_wait_s=run.engine.store.disk.wait_s - waited,
             peak_bytes=machine.peak_bytes(),
         )
+        self._turns_s.append(step_s)
+        for alarm in self._other_alarms(step_s, batch.tokens):
+            self._heed(alarm, step)
+
+    def _other_alarms(self, step_s: float, tokens: int) -> Iterator[Alarm]:
+        speed, mirror = self._watchdog.check_speed(step_s, tokens), self._care.mirror
+        disk = self._watchdog.check_disk(self._run.folder.path, 2 * self._saver.needed_bytes + _SPARE_DISK)
+        return filter(None, (speed, disk, mirror.check() if mirror else None))
+
+    def _heed(self, alarm: Alarm, step: int, position: int | None = None) -> None:
+        """`position` is that of the batch, if it may be to blame."""
+        self._care.raise_alarm(step, alarm)
+        if position is not None and self._run.settings.rollback and self._can_skip(position):
+            raise RolledBack
+        if not alarm.lasts or position is None:
+            self._saver.rescue(self._progress)
+        if alarm.lasts:
+            self._care.try_to_finish_uploads()
+            advice = _ADVICE.get(alarm.kind, f"{self._lower_rate()}; or resume with --rollback.")
+            error = DiskError if alarm.kind == "disk" else ShoestringError
+            raise error(f"at step {step}, {alarm.message}.\n{advice}")
+
+    def _lower_rate(self) -> str:
+        return f"Train with a --lr below {self._schedule.lr:g}, anew or --from a checkpoint"
+
+    def _can_skip(self, position: int) -> bool:
+        """The batch before may have done the harm, so it goes too, unless the last checkpoint has its update."""
+        batch = self._run.draft.recipe.batch
+        if sum(start > position - 100 * batch for start in self._skipped) >= _MOST_SKIPPED:
+            return False
+        earlier = [self._progress.samples - batch] * (self._progress.step > self._saver.step)
+        self._run.folder.note(skipped=sorted({*self._skipped, *earlier, position}))
+        message = f"going back to step {self._saver.step}, and skipping {1 + len(earlier)} of the batches"
+        self._care.note(self._progress.step + 1, "rollback", message)
+        return True
+
+    def _is_out_of_time(self) -> bool:
+        work_s = max(self._turns_s) + self._evaluation_s + self._saver.seconds
+        return self._care.is_out_of_time(self._run.settings.deadline, work_s, self._saver.checkpoint_bytes)
 
     def _look_after(self) -> None:
         if self._evaluation_is_due():
             self._evaluate()
-        if self._save_is_due():
-            self._save()
+        if self._saver.is_due(self._progress.step):
+            self._saver.save(self._progress)
         if self._progress != self._run.start and (plan := self._governor.review()):
             self._run.engine.flush()
             self._run.engine.follow(plan)
+            self._watchdog.expect_change(loss=False)
 
     def _record(self, **fields: float) -> None:
         row: Row = {"step": self._progress.step, **fields}
         self._run.folder.metrics.append(row)
         self._observer.recorded(row)
+        self._care.tracker.record(row)
 
     def _evaluation_is_due(self) -> bool:
         step, every = self._progress.step, self._run.settings.eval_every
         due = bool(every and step > self._origin and (step % every == 0 or step == self._schedule.steps))
         is_baseline = bool(every) and step == 0 and self._run.draft.recipe.is_tuning
-        return (due or is_baseline) and step not in self._val_losses
+        return (due or is_baseline) and step not in self._saver.val_losses
 
     def _evaluate(self) -> None:
-        run, recipe = self._run, self._run.draft.recipe
-        batches = run.data.dataset.evaluation(recipe.batch, run.settings.eval_tokens)
-        result = evaluate(run.engine, batches, run.data.tokenizer, step=None if self._progress.step else 0)
+        run, step, began = self._run, self._progress.step, time.monotonic()
+        batches = run.data.dataset.evaluation(run.draft.recipe.batch, run.settings.eval_tokens)
+        result = evaluate(run.engine, batches, run.data.tokenizer, step=None if step else 0)
         if not math.isfinite(result.loss):
+            self._care.raise_alarm(step, Alarm("non-finite", f"the validation loss is {result.loss}"))
             raise ShoestringError(
-                f"the validation loss after step {self._progress.step} is {result.loss}, so that step was not saved.\n"
-                f"Train with a --lr below {self._schedule.lr:g}, anew or --from a checkpoint."
+                f"the validation loss after step {step} is {result.loss}, so that step was not saved.\n"
+                f"{self._lower_rate()}."
             )
-        self._val_losses[self._progress.step] = result.loss
+        self._saver.val_losses[step] = result.loss
         self._record(val_loss=result.loss, val_bpb=result.bpb)
-
-    def _save_is_due(self) -> bool:
-        step, every = self._progress.step, self._run.settings.save_every
-        if step in self._val_losses and all(self._val_losses[step] <= v for s, v in self._val_losses.items() if s):
-            return True
-        if isinstance(every, str):
-            return time.monotonic() - self._saved_at >= parse_duration(every)
-        return bool(every and step % every == 0)
-
-    def _save(self) -> None:
-        run, job, checkpoints = self._run, self._run.draft.job, self._run.folder.checkpoints
-        if self._progress.step != self._saved_step:
-            run.engine.flush()
-            needed = unlinked_bytes(job, run.engine.plan, run.folder, run.settings)
-            if needed > (free := shutil.disk_usage(run.folder.path).free):
-                raise OSError(
-                    errno.ENOSPC, f"a checkpoint needs {format_size(needed)}, and {format_size(free)} is free"
-                )
-            run.folder.metrics.sync()
-            save(run.engine.store, job.checkpoint_kinds, checkpoints, self._progress)
-            self._saved_step, self._saved_at = self._progress.step, time.monotonic()
-        checkpoints.prune(run.forecast.keep, checkpoints.best(self._val_losses))
-
-    def _finish(self) -> None:
-        folder, step = self._run.folder, self._progress.step
-        is_current = step == self._run.start.step and (folder.model / CONFIG).exists()
-        if folder.default_checkpoint() == "best":
-            step = folder.checkpoints.best(self._val_losses) or step
-            warn_if_worse(self._val_losses, step)
-        if not is_current or folder.record().get("model_step") != step:
-            folder.note(model_step=None)
-            files = sorted(folder.checkpoints.path(step).glob(f"{WEIGHTS}*.safetensors"))
-            write_run_model(folder.model, of_run(folder, step, files, self._run.data.tokenizer))
-        folder.note(state="finished", model_step=step)
+        prompts, chats = run.settings.probe or (), run.data.dataset.has_conversations
+        for prompt, text in zip(
+            prompts, probe(run.engine, run.draft.config, run.data.tokenizer, prompts, chats=chats), strict=True
+        ):
+            self._care.note(step, "probe", f"{prompt!r} -> {text!r}", prompt=prompt, text=text)
+        self._evaluation_s = time.monotonic() - began

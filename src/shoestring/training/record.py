@@ -2,6 +2,7 @@
 
 import logging
 import platform
+import uuid
 from importlib.metadata import version
 
 import psutil
@@ -50,6 +51,7 @@ def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, data
     folder.note(
         state="running",
         reason=None,
+        id=before.get("id") or uuid.uuid4().hex,
         **now,
         recipe={name: value for name, value in settings.given().items() if name in RECIPE},
         versions={name: version(name) for name in ("shoestring", "torch", "tokenizers")}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from shoestring.care.signals import StopRequest
 from shoestring.engine import machine
 from shoestring.engine.step import Engine
 from shoestring.models.build import build_model
@@ -25,7 +26,6 @@ from shoestring.training.length import settle_schedule
 from shoestring.training.observer import Observer
 from shoestring.training.prepare import Prepared, prepare_data
 from shoestring.training.record import record_start, resolved_settings
-from shoestring.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +86,16 @@ def _adopt(draft: Draft, store: Store, base_files: list[Path], checkpoint: Check
             store.adopt(stored.spec, stored.read)
 
 
+def _remove_in_time(scratch: Path, stop: StopRequest) -> None:
+    """Deleting gigabytes can take longer than SIGTERM allows. What is left goes at the next start."""
+    with contextlib.suppress(OSError):
+        for file in scratch.iterdir():
+            if stop.seconds_left() < 2:
+                return
+            file.unlink()
+        scratch.rmdir()
+
+
 def _clear_leftovers(given: Settings, folder: RunFolder) -> None:
     if folder.has_started:
         shutil.rmtree(folder.scratch(folder.settings()), ignore_errors=True)
@@ -111,17 +121,15 @@ def open_run(given: Settings, folder: RunFolder, observer: Observer, stop: StopR
         draft = draft.for_samples(data.dataset.longest(draft.recipe.seq), data.dataset.mean_length(draft.recipe.seq))
         observer.progress("Checking", 0, 0)
         checkpoint = _starting_point(draft, folder, data)
-        start, width = checkpoint.progress if checkpoint else Progress(), draft.recipe.shape.width
+        start = checkpoint.progress if checkpoint else Progress()
         schedule = settle_schedule(
-            draft, folder, data.dataset, start, lambda: measure_step(draft, machine.floor_bytes(width), scratch, 0.3)
+            draft, folder, data.dataset, start, lambda: measure_step(draft, draft.floor(), scratch, 0.3)
         )
         draft = draft.with_ramp(schedule.ramp)
         if draft.base and not draft.earlier:
             install_base(draft.base, folder)
         base_files = folder.base_files() if draft.base and (draft.recipe.lora or not checkpoint) else []
-        forecast = make_forecast(
-            draft, schedule, machine.floor_bytes(width), folder, start.step, probe=scratch, patience=0.2
-        )
+        forecast = make_forecast(draft, schedule, draft.floor(), folder, start.step, probe=scratch, patience=0.2)
         settings = resolved_settings(draft, folder, forecast)
 
         folder.checkpoints.clear_after(start.step)
@@ -130,7 +138,7 @@ def open_run(given: Settings, folder: RunFolder, observer: Observer, stop: StopR
         observer.started(forecast)
 
         shutil.rmtree(scratch, ignore_errors=True)
-        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        stack.callback(_remove_in_time, scratch, stop)
         store = stack.enter_context(contextlib.closing(Store(scratch)))
         _adopt(draft, store, base_files, checkpoint)
         engine = Engine(draft.job, store, forecast.plan, stop.check)

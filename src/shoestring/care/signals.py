@@ -1,32 +1,49 @@
 """Turning signals into a clean stop."""
 
+import _thread
 import contextlib
+import math
 import signal
 import threading
+import time
 from collections.abc import Iterator
 
 from shoestring.errors import Interrupted
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP")
+# Whoever sends SIGTERM sends SIGKILL soon after. Saving is given up at the first time, and tidying at the second.
+_SAVING_S, _TIDYING_S = 14.0, 17.0
 
 
 class StopRequest:
-    """Within `deferred`, a signal waits for the next `check`. A second Ctrl-C does not wait."""
+    """Within `deferred`, a signal waits for the next `check`. A second Ctrl-C does not wait, nor SIGTERM for long."""
 
     def __init__(self) -> None:
         self.number: int | None = None
         self.forced = False
         self._deferring = False
+        self._terminated_at = math.inf
+        self._timer = threading.Timer(_SAVING_S, _thread.interrupt_main, [signal.SIGTERM])
+        self._timer.daemon = True
 
     def _receive(self, number: int, _frame: object) -> None:
-        self.forced = not self._deferring or number == self.number == signal.SIGINT
+        if number == signal.SIGTERM and self._terminated_at == math.inf:
+            self._terminated_at = time.monotonic()
+            self._timer.start()
+        is_late = time.monotonic() >= self._terminated_at + _SAVING_S - 0.1
+        was_forced = self.forced
+        self.forced |= not self._deferring or number == self.number == signal.SIGINT or is_late
         self.number = self.number or number
-        if self.forced:
-            raise Interrupted(number)
+        if self.forced and not (was_forced and number == signal.SIGTERM):
+            raise Interrupted(self.number)
 
     def check(self) -> None:
         if self.number:
             raise Interrupted(self.number)
+
+    def seconds_left(self, most: float = math.inf) -> float:
+        """For tidying up."""
+        return max(0.0, min(most, self._terminated_at + _TIDYING_S - time.monotonic()))
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -36,6 +53,7 @@ class StopRequest:
                     under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
                     if not under_nohup:
                         stack.callback(signal.signal, number, signal.signal(number, self._receive) or signal.SIG_DFL)
+            stack.callback(self._timer.cancel)
             yield
 
     @contextlib.contextmanager

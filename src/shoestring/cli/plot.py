@@ -1,0 +1,96 @@
+"""`plot`."""
+
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from shoestring.errors import InputError
+from shoestring.runs.folder import RunFolder
+from shoestring.runs.status import binned
+
+Curve = tuple[list[float], list[float]]
+_TITLES = ("Loss", "Learning rate", "Tokens per second", "Peak memory (MB)")
+_VALIDATION = "validation"
+
+
+def _curves(folder: RunFolder, points: int) -> dict[str, Curve]:
+    rows = list(folder.metrics.rows())
+    steps, checks = ([row for row in rows if key in row] for key in ("loss", "val_loss"))
+    if not steps:
+        raise InputError(f"{folder.path} has taken no step yet.\nPlot it later.")
+    before = [folder.record()["origin"].get("tokens", 0), *(row["tokens"] for row in steps)]
+    series = (
+        [row["loss"] for row in steps],
+        [row["lr"] for row in steps],
+        [(row["tokens"] - tokens) / row["step_s"] for row, tokens in zip(steps, before, strict=False)],
+        [row["peak_bytes"] / 1e6 for row in steps],
+    )
+    x = binned([row["step"] for row in steps], points)
+    curves = {title: (x, binned(values, points)) for title, values in zip(_TITLES, series, strict=True)}
+    return curves | {_VALIDATION: ([row["step"] for row in checks], [row["val_loss"] for row in checks])}
+
+
+def _draw_file(runs: dict[str, dict[str, Curve]], path: Path) -> None:
+    from shoestring.data.files import need
+
+    figure = need("matplotlib.figure", "plot --out").Figure(figsize=(11, 7), layout="constrained")
+    for title, axes in zip(_TITLES, figure.subplots(2, 2, sharex=True).flat, strict=True):
+        lines = [axes.plot(*curves[title], linewidth=1.3)[0] for curves in runs.values()]
+        if title == "Loss":
+            for line, curves in zip(lines, runs.values(), strict=True):
+                axes.plot(*curves[_VALIDATION], "o", color=line.get_color(), markerfacecolor="white", markersize=5)
+            axes.legend(lines, [name.replace("$", r"\$") for name in runs])  # a name is no formula
+        else:
+            axes.set_ylim(0, 1.08 * max(max(curves[title][1]) for curves in runs.values()))
+        axes.set(title="Loss (circles: validation)" if title == "Loss" else title)
+        axes.set(xlabel="Step" if title in _TITLES[2:] else "")
+        axes.grid(alpha=0.3)
+    try:
+        figure.savefig(path, dpi=110)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}.\nChoose another --out.") from None
+
+
+def _draw_text(runs: dict[str, dict[str, Curve]], width: int) -> None:
+    from shoestring.data.files import need
+
+    text = need("plotext", "plot")
+    colours, markers = ("blue", "red", "green", "magenta", "cyan", "orange"), "•x+o*#"
+    for title in _TITLES:
+        text.clear_figure()
+        text.theme("clear")
+        text.limit_size(False, False)
+        text.plot_size(width, 18 if title == "Loss" else 10)
+        text.title(title)
+        for number, curves in enumerate(runs.values()):
+            style = {"color": colours[number % 6], "marker": markers[number % 6]}
+            text.plot(*curves[title], **style)
+            if title == "Loss" and curves[_VALIDATION][0]:
+                text.scatter(*curves[_VALIDATION], color=style["color"], marker="V")
+        last = max(curves[title][0][-1] for curves in runs.values())
+        text.xticks(ticks := sorted({max(1, round(last * part / 4)) for part in range(5)}), [*map(str, ticks)])
+        if title != "Loss":
+            text.ylim(0, 1.08 * max(max(curves[title][1]) for curves in runs.values()))
+        print(text.build() if sys.stdout.isatty() else text.uncolorize(text.build()))
+    print("   ".join([*(f"{markers[number % 6]} {name}" for number, name in enumerate(runs)), "V validation"]))
+
+
+def plot(
+    *runs: Annotated[str, Parameter(help="Run folders.")],
+    out: Annotated[str | None, Parameter(help="A .png or .svg file to write. Default: draw in the terminal.")] = None,
+) -> None:
+    """Compare the loss, learning rate, speed and memory of runs."""
+    if not runs:
+        raise InputError("there is nothing to plot.\nName one or more run folders.")
+    if out and Path(out).suffix.lower() not in (".png", ".svg"):
+        raise InputError(f"--out {out} is no picture.\nGive a name that ends in .png or .svg.")
+    width = min(shutil.get_terminal_size().columns, 120)
+    found = {run: _curves(RunFolder.existing(Path(run).expanduser()), 500 if out else width) for run in runs}
+    if out is None:
+        _draw_text(found, width)
+        return
+    _draw_file(found, Path(out).expanduser())
+    print(f"Wrote {out}.")

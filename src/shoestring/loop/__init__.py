@@ -1,0 +1,21 @@
+"""What looks after `train`, for your own PyTorch loop. `__all__` is public."""
+
+from shoestring.care.watchdog import Alarm, Watchdog
+from shoestring.loop.checkpointer import Checkpointer
+from shoestring.loop.measuring import Benchmark, MemoryGuard, autotune, benchmark
+from shoestring.loop.sampling import Sampler, split
+from shoestring.loop.tools import CleanStop, probe
+
+__all__ = [
+    "Alarm",
+    "Benchmark",
+    "Checkpointer",
+    "CleanStop",
+    "MemoryGuard",
+    "Sampler",
+    "Watchdog",
+    "autotune",
+    "benchmark",
+    "probe",
+    "split",
+]

@@ -1,0 +1,25 @@
+"""Greedy samples of the model in training. They only read its weights."""
+
+from collections.abc import Iterator, Sequence
+
+from shoestring.data.chat import Chat
+from shoestring.data.tokenizer import Tokenizer
+from shoestring.engine.step import Engine
+from shoestring.inference.generate import Continuation, Sampling, as_text
+from shoestring.models.config import ModelConfig
+
+_GREEDY = Sampling(max_tokens=40, temperature=0)
+
+
+def probe(
+    engine: Engine, config: ModelConfig, tokenizer: Tokenizer, prompts: Sequence[str], *, chats: bool
+) -> Iterator[str]:
+    """For a run on conversations, a prompt is a user's turn."""
+    for prompt in prompts:
+        engine.flush()
+        ids, stops = tokenizer.start + tokenizer.encode(prompt), tokenizer.stop_ids
+        if chats:
+            ids = Chat(tokenizer).prompt([{"role": "user", "content": prompt}])
+        seq = min(config.reach, len(ids) + _GREEDY.max_tokens)
+        tokens = Continuation(engine, tokenizer.size, seq, frugal=True).tokens(ids, _GREEDY, stops)
+        yield "".join(as_text(tokenizer, ids, tokens))

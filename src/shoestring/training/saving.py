@@ -1,0 +1,84 @@
+"""When a run saves, and which checkpoints it keeps."""
+
+import errno
+import shutil
+import time
+
+from shoestring.data.hub import CONFIG
+from shoestring.engine.ledger import Rates
+from shoestring.export.hf import write_run_model
+from shoestring.models.saved import of_run, warn_if_worse
+from shoestring.runs.checkpoints import WEIGHTS, Progress
+from shoestring.settings.units import format_size, parse_duration
+from shoestring.store.checkpoint import save
+from shoestring.training.caretaker import Caretaker
+from shoestring.training.forecast import unlinked_bytes
+from shoestring.training.run import Run
+
+
+class Saver:
+    def __init__(self, run: Run, care: Caretaker) -> None:
+        self._run, self._care, self._checkpoints = run, care, run.folder.checkpoints
+        self.val_losses = run.folder.metrics.val_losses()
+        self.step, self._saved_at = run.start.step, time.monotonic()
+        self.checkpoint_bytes = sum(spec.nbytes for spec in run.draft.job.checkpoint_specs)
+        self.seconds = 3 * self.checkpoint_bytes / Rates.disk  # until a save has been timed
+        self._needed: tuple[object, int] = None, 0
+        self._announce()
+
+    @property
+    def needed_bytes(self) -> int:
+        """What the next save must write."""
+        run = self._run
+        if self._needed[0] is not run.engine.plan:
+            self._needed = run.engine.plan, unlinked_bytes(run.draft.job, run.engine.plan, run.folder, run.settings)
+        return self._needed[1]
+
+    def is_due(self, step: int) -> bool:
+        losses, every = self.val_losses, self._run.settings.save_every
+        if step in losses and all(losses[step] <= loss for other, loss in losses.items() if other):
+            return True
+        if isinstance(every, str):
+            return time.monotonic() - self._saved_at >= parse_duration(every)
+        return bool(every and step % every == 0)
+
+    def _announce(self) -> None:
+        self._care.saved(
+            self.step, self._checkpoints.best(self.val_losses), needs_base=bool(self._run.draft.recipe.lora)
+        )
+
+    def _write(self, progress: Progress) -> None:
+        run, began = self._run, time.monotonic()
+        if progress.step == self.step:
+            return
+        run.engine.flush()
+        if (needed := self.needed_bytes) > (free := shutil.disk_usage(run.folder.path).free):
+            raise OSError(errno.ENOSPC, f"a checkpoint needs {format_size(needed)}, and {format_size(free)} is free")
+        run.folder.metrics.sync()
+        save(run.engine.store, run.draft.job.checkpoint_kinds, self._checkpoints, progress)
+        self.step, self._saved_at, self.seconds = progress.step, time.monotonic(), time.monotonic() - began
+        self._announce()
+
+    def save(self, progress: Progress) -> None:
+        self._write(progress)
+        rescued = self._run.folder.record().get("emergency_step")
+        self._checkpoints.prune(self._run.forecast.keep, self._checkpoints.best(self.val_losses), rescued)
+
+    def rescue(self, progress: Progress) -> None:
+        """Save the state before the trouble, if it is sound. It displaces nothing, and stays until the next alarm."""
+        if progress.step == self.step or self._run.engine.has_finite_weights():
+            self._write(progress)
+        self._run.folder.note(emergency_step=self.step)
+
+    def ship(self, step: int) -> None:
+        """Write `model/`, and mark the run finished."""
+        folder = self._run.folder
+        is_current = step == self._run.start.step and (folder.model / CONFIG).exists()
+        if folder.default_checkpoint() == "best":
+            step = self._checkpoints.best(self.val_losses) or step
+            warn_if_worse(self.val_losses, step)
+        if not is_current or folder.record().get("model_step") != step:
+            folder.note(model_step=None)
+            files = sorted(self._checkpoints.path(step).glob(f"{WEIGHTS}*.safetensors"))
+            write_run_model(folder.model, of_run(folder, step, files, self._run.data.tokenizer))
+        folder.note(state="finished", model_step=step)
