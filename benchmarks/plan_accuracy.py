@@ -6,6 +6,7 @@ The 135m rows also give speed against budget, drawn as bars.
 import argparse
 import json
 import re
+import shutil
 import statistics
 import tempfile
 from pathlib import Path
@@ -20,13 +21,17 @@ GRID = [
     ("--model 30m --ternary --batch 8 --seq 256", "600MB", 4),
     ("--model 30m --batch 2 --seq 1024 --optimizer muon", "1GB", 3),
     ("--model 500m --layers 2 --batch 1 --seq 2048", "900MB", 3),
-    *((CURVE, budget, 3) for budget in ("least", "800MB", "1.5GB", "2.5GB", "4GB")),
+    *((CURVE, budget, 4) for budget in ("least", "800MB", "1.5GB", "2.5GB", "4GB")),
 ]
 
 
 def least_budget(arguments: list[str]) -> tuple[str, float]:
     refusal = shoestring("train", *arguments, "--memory", "50MB", check=False)
     return re.findall(r"Give --memory (\w+)", refusal.stderr)[0], refusal.seconds
+
+
+def forecast(arguments: list[str], budget: str) -> dict[str, float]:
+    return json.loads(shoestring("plan", *arguments, "--memory", budget, "--json").stdout)
 
 
 def main() -> None:
@@ -42,9 +47,12 @@ def main() -> None:
             if budget == "least":
                 budget, seconds = least_budget(arguments)
                 note = f" (least; refusal in {seconds:.0f} s)"
-            plan = json.loads(shoestring("plan", *arguments, "--memory", budget, "--json").stdout)
+            plan = forecast(arguments, budget)
             peak = shoestring("train", *arguments, "--memory", budget).peak_bytes
             rows = step_rows(run)
+            shutil.rmtree(run)
+            # The machine's speed drifts, so the forecast is taken on both sides of the run.
+            plan["tokens_per_s"] = (plan["tokens_per_s"] + forecast(arguments, budget)["tokens_per_s"]) / 2
         # The third step is the first to read optimizer state from the disk.
         speed = rows[0]["tokens"] / statistics.mean(row["step_s"] for row in rows[2:])
         memory = f"{plan['peak_bytes'] / 1e6:.0f} | {peak / 1e6:.0f}" + " OVER" * (peak > plan["budget_bytes"])

@@ -175,6 +175,14 @@ def test_failing_uploads_raise_an_alarm_end_no_run_and_replace_nothing(train, un
     assert_same_run(train("new").out, unbroken)
 
 
+def test_before_any_upload_a_deadline_times_a_sample(train, tmp_path, monkeypatch):
+    write = remotes.FileSystemRemote.write
+    monkeypatch.setattr(mirror, "_SAMPLE_BYTES", 1)  # so the line seems to carry 100 bytes a second at most
+    monkeypatch.setattr(remotes.FileSystemRemote, "write", lambda *arguments: (time.sleep(0.01), write(*arguments)))
+    assert train(deadline="20m").step == 0
+    assert not list((tmp_path / "mirror").iterdir())
+
+
 def test_a_deadline_leaves_time_for_the_last_upload(train, tmp_path, monkeypatch):
     monkeypatch.setattr(mirror.Mirror, "seconds_for", lambda self, _: 3600 * (self._run_id() is not None))
     result = train(deadline="1h")

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import logging
+import sys
 
 import fsspec
 import openpyxl
@@ -265,13 +266,18 @@ def test_damage_of_unknown_extent_is_refused_even_when_skipping(tmp_path, name, 
         read(saved(tmp_path, name, content), skip_bad=True)
 
 
-def test_what_is_not_used_is_said(tmp_path, caplog):
+def test_what_is_not_used_is_said(tmp_path, caplog, monkeypatch):
     for name in ("a.xlsx", "more columns.csv"):
         saved(tmp_path, name, SAVED[name])
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    saved(tmp_path, "a.parquet", SAVED["a.parquet"])
     saved(tmp_path, "prices.csv", "item,price\nbread,2\n")
     with caplog.at_level(logging.INFO, "shoestring"):
         assert read(tmp_path) == 2 * EXPECTED
-    assert all(words in caplog.text for words in ("sheet Notes", "above the header", "not used: id", "prices.csv"))
+    assert all(
+        words in caplog.text
+        for words in ("sheet Notes", "above the header", "not used: id", "prices.csv", "needs the pyarrow")
+    )
 
 
 def test_the_same_question_is_never_on_both_sides(tmp_path):

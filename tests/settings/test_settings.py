@@ -4,7 +4,8 @@ import transformers
 
 from shoestring import InputError
 from shoestring.settings.presets import PRESETS
-from shoestring.settings.recipe import default_lr, resolve_recipe, resolve_schedule
+from shoestring.settings.recipe import resolve_recipe
+from shoestring.settings.schedule import default_lr, resolve_schedule
 from shoestring.settings.schema import Settings, gather
 
 

@@ -1,9 +1,11 @@
 """Whole commands, weighed from outside."""
 
 import json
+import os
 import re
 import sys
 
+import pyarrow.parquet
 import pytest
 from support import assert_same_run, flags, metrics
 from weigh import shoestring
@@ -58,3 +60,16 @@ def test_135m_trains_in_800_mb_to_the_bits_of_a_run_without_a_budget(tmp_path):
     assert shoestring(*train, "--out", tmp_path / "b").peak_bytes > 2e9
     assert metrics(tmp_path / "a")[2]["loss"] < metrics(tmp_path / "a")[0]["loss"]
     assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.slow
+def test_a_parquet_row_group_is_streamed(tmp_path):
+    peaks = []
+    for rows in (100, 3000):
+        texts = [os.urandom(50_000).hex() for _ in range(rows)]
+        pyarrow.parquet.write_table(pyarrow.table({"text": texts}), tmp_path / "a.parquet", write_batch_size=8)
+        assert pyarrow.parquet.read_metadata(tmp_path / "a.parquet").num_row_groups == 1
+        result = shoestring("data", tmp_path / "a.parquet", "--json")
+        assert json.loads(result.stdout)["records"] == rows
+        peaks.append(result.peak_bytes)
+    assert peaks[1] < peaks[0] + 60e6  # of 300 MB

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Mapping
@@ -20,7 +21,11 @@ MEMORY_BYTES = 64_000_000  # a part of an upload, in the copies that the librari
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
 _TRIES = 3  # failures in a row before an alarm, and before the last upload is given up
 _BEHIND_S = 1800.0
-_ASSUMED_RATE = 2e6  # bytes a second, until an upload has been timed
+_SAMPLE, _SAMPLE_BYTES = (
+    "shoestring-speed-test",
+    2**22,
+)  # timed if a deadline needs the speed before an upload has shown it
+_ASSUMED_RATE = 2e6  # bytes a second, if even that fails
 log = logging.getLogger(__name__)
 
 
@@ -35,12 +40,12 @@ class Mirror:
         self.where, self._local = redacted(url), local
         self._changed = threading.Condition()
         self._wanted: tuple[int, dict[str, Any]] | None = None  # the step, and the facts of its snapshot
-        self._since, self._failures, self._error, self._rate = 0.0, 0, "", _ASSUMED_RATE
+        self._since, self._failures, self._error, self._rate = 0.0, 0, "", 0.0
         self._is_lost = self._has_warned = False
         self._closed = threading.Event()
         with contextlib.ExitStack() as undo:
             try:
-                remote = open_remote(url)
+                remote = self._remote = open_remote(url)
                 self._snapshots, self._claim = Snapshots(remote, local), Claim(remote, self.where)
                 undo.callback(self.close, 10.0)
                 self._beating = threading.Thread(
@@ -140,18 +145,34 @@ class Mirror:
 
     def seconds_for(self, size: int) -> float:
         """To upload a checkpoint of that size, after any that is on its way."""
+        self._rate = self._rate or self._sample_rate()
         return (1 + bool(self._wanted)) * size / self._rate
 
-    def wait(self, timeout_s: float | None = None) -> None:
+    def _sample_rate(self) -> float:
+        try:
+            began = time.monotonic()
+            self._remote.write(_SAMPLE, os.urandom(_SAMPLE_BYTES))
+            seconds = time.monotonic() - began
+            self._remote.remove([_SAMPLE])
+        except Exception:  # the uploads will tell
+            return _ASSUMED_RATE
+        return _SAMPLE_BYTES / max(seconds, 1e-3)
+
+    def _is_settled(self) -> bool:
+        return not self._wanted or self._is_lost or self._failures >= _TRIES
+
+    def wait(self) -> None:
         """Return once the last submitted checkpoint is in the mirror."""
         with self._changed:
             self._failures = 0
             self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._wanted or self._is_lost or self._failures >= _TRIES, timeout_s)
+            if not self._changed.wait_for(self._is_settled, 2):
+                log.info("Waiting for the upload to %s.", self.where)
+                self._changed.wait_for(self._is_settled)
             if self._wanted:
                 raise MirrorError(
                     f"step {self._wanted[0]} is saved in {self._local.folder}, but did not reach {self.where} "
-                    f"({self._error if self._failures or self._is_lost else 'there was no time'}).\n"
+                    f"({self._error}).\n"
                     "Run the same command again to upload it."
                 )
 

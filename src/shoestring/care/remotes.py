@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from shoestring.data.files import file_system
+from shoestring.data.hub import frugal_client
 from shoestring.errors import InputError
 from shoestring.runs.uncached import read_into, write_at
 
@@ -109,9 +110,10 @@ class HubRemote:
             self.write(self._MARK, b"Shoestring made this repository, and squashes its history to free space.\n")
 
     def _commit(self, operations: Sequence[Any]) -> None:
-        self._api.create_commit(
-            self._repo, operations, commit_message="Mirror a run", repo_type=self._type, num_threads=1
-        )
+        with frugal_client():
+            self._api.create_commit(
+                self._repo, operations, commit_message="Mirror a run", repo_type=self._type, num_threads=1
+            )
 
     def names(self, folder: str) -> list[str]:
         names = self._api.list_repo_files(self._repo, repo_type=self._type)
@@ -129,12 +131,10 @@ class HubRemote:
         self._commit([self._hub.CommitOperationAdd(self._prefix + name, content)])
 
     def upload(self, files: Mapping[str, Path]) -> None:
-        with contextlib.ExitStack() as stack:  # open files go up in parts; paths go through Xet, which knows no budget
-            opened = {name: stack.enter_context(path.open("rb")) for name, path in files.items()}
-            self._commit([self._hub.CommitOperationAdd(self._prefix + name, file) for name, file in opened.items()])
+        self._commit([self._hub.CommitOperationAdd(self._prefix + name, path) for name, path in files.items()])
 
     def download(self, name: str, path: Path) -> None:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder, frugal_client():
             try:
                 found = self._api.hf_hub_download(
                     self._repo, self._prefix + name, repo_type=self._type, local_dir=folder

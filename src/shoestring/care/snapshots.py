@@ -134,7 +134,7 @@ class Snapshots:
             for name in small:
                 self._download(f"{snapshot.folder}/{name}", staging / name, index["small"][name])
             for name, digest in index["base"].items():
-                if not (root / "base" / name).exists():
+                if not (root / "base" / name).exists() or checksum(root / "base" / name) != digest:
                     self._download(f"shoestring-base/{digest}", staging / "part", digest)
                     os.makedirs(root / "base", exist_ok=True)
                     publish(staging / "part", root / "base" / name)

@@ -52,7 +52,7 @@ def short_form(forecast: "Forecast") -> str:
 def plan(*data: Data, config: Config = None, as_json: Json = False, **settings: object) -> None:
     """Show the memory, disk and time that `train` would take with these settings. Trains nothing."""
     given = gather({"data": data or None} | settings, config)
-    from shoestring.training.entry import plan_training
+    from shoestring.training.planning import plan_training
 
     forecast = plan_training(given)
     parts = {"Python and PyTorch": forecast.plan.unpooled, **forecast.plan.pooled}

@@ -23,13 +23,19 @@ def is_url(path: str) -> bool:
     return "://" in path
 
 
+class MissingLibrary(InputError):
+    def __init__(self, purpose: str, package: str) -> None:
+        super().__init__(f"{purpose} needs the {package} package.\nInstall it: pip install {package}")
+        self.package = package
+
+
 def need(module: str, purpose: str) -> ModuleType:
     """Import one of the optional libraries."""
     try:
         return importlib.import_module(module)
     except ImportError:
         package = module.partition(".")[0]
-        raise InputError(f"{purpose} needs the {package} package.\nInstall it: pip install {package}") from None
+        raise MissingLibrary(purpose, package) from None
 
 
 @contextlib.contextmanager

@@ -1,9 +1,11 @@
 """Models by name, through the Hugging Face Hub's own client and cache."""
 
+import contextlib
 import logging
 import re
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from shoestring.errors import InputError
@@ -12,6 +14,8 @@ from shoestring.runs.files import read_json
 CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _SMALL_FILES = (CONFIG, INDEX, "generation_config.json", "chat_template.jinja", "special_tokens_map.json")
+# The client's switches belong to the process, and a mirror uses it from two threads.
+_frugal_lock, _frugal_users, _undo_frugal = threading.Lock(), list[None](), contextlib.ExitStack()
 log = logging.getLogger(__name__)
 
 
@@ -20,17 +24,38 @@ def looks_like_a_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.is_dir() and ".json" not in name
 
 
+@contextlib.contextmanager
+def frugal_client(*, progress_bars: bool = False) -> Iterator[None]:
+    """Meanwhile the Hub's client does without Xet, whose buffers know no budget."""
+    from huggingface_hub import constants, utils
+
+    with _frugal_lock:
+        if not _frugal_users:
+            _undo_frugal.callback(setattr, constants, "HF_HUB_DISABLE_XET", constants.HF_HUB_DISABLE_XET)
+            constants.HF_HUB_DISABLE_XET = True
+            if not progress_bars and not utils.are_progress_bars_disabled():
+                utils.disable_progress_bars()
+                _undo_frugal.callback(utils.enable_progress_bars)
+        _frugal_users.append(None)
+    try:
+        yield
+    finally:
+        with _frugal_lock:
+            _frugal_users.pop()
+            if not _frugal_users:
+                _undo_frugal.close()
+
+
 def fetch(name: str, files: Sequence[str], revision: str | None = None) -> Path:
     """The folder in the cache that holds those of the files that the model has. Its name is the commit."""
     import huggingface_hub
-    from huggingface_hub import constants, errors, utils
+    from huggingface_hub import errors
 
-    quiet = not utils.are_progress_bars_disabled() and not (files[0].endswith(".safetensors") and sys.stderr.isatty())
-    was_disabled, constants.HF_HUB_DISABLE_XET = constants.HF_HUB_DISABLE_XET, True  # Xet's buffers know no budget
     try:
-        if quiet:
-            utils.disable_progress_bars()
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[*files], max_workers=2))
+        with frugal_client(progress_bars=files[0].endswith(".safetensors") and sys.stderr.isatty()):
+            return Path(
+                huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[*files], max_workers=2)
+            )
     except errors.GatedRepoError:
         cause, fix = "is gated", f"Accept its terms at https://huggingface.co/{name}, then run: hf auth login"
     except errors.LocalEntryNotFoundError:
@@ -40,10 +65,6 @@ def fetch(name: str, files: Sequence[str], revision: str | None = None) -> Path:
         fix = "Check the spelling. For a private or gated model, run: hf auth login"
     except Exception as error:  # the client passes on those of its network library
         cause, fix = f"could not be downloaded ({type(error).__name__}: {error})", "Check the network and the disk."
-    finally:
-        constants.HF_HUB_DISABLE_XET = was_disabled
-        if quiet:
-            utils.enable_progress_bars()
     raise InputError(f"{name} {cause}.\n{fix}")
 
 

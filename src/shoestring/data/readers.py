@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Literal
 
 from shoestring.data.encoding import binary, declared_encoding
-from shoestring.data.files import PACKINGS, TextFile, is_compressed, need, open_bytes
+from shoestring.data.files import PACKINGS, MissingLibrary, TextFile, is_compressed, need, open_bytes
 from shoestring.data.json_rows import json_rows
 from shoestring.data.layouts import Columns, Layout, advice, recognise
 from shoestring.data.records import BadRecord, Conversation, NotData, Record, Tally
@@ -176,7 +176,7 @@ def opens_with_a_conversation(path: str, reading: Reading) -> bool:
     try:
         file = identify(path, reading, named=False)
         return file.kind != "text" and isinstance(next(records(file, reading, Tally()), None), Conversation)
-    except NotData:
+    except (NotData, MissingLibrary):
         return False
     except UnicodeError:  # only a whole reading finds the encoding
         return _suffix(path) in (".csv", ".tsv", ".json", ".jsonl")

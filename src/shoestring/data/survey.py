@@ -11,7 +11,7 @@ import xxhash
 
 from shoestring.data import OnProgress
 from shoestring.data.encoding import UTF8, guess_encoding
-from shoestring.data.files import stamp
+from shoestring.data.files import MissingLibrary, stamp
 from shoestring.data.readers import BAD, DataFile, Reading, identify, pieces, records
 from shoestring.data.records import Conversation, NotData, Record, Tally
 from shoestring.data.sources import Source, text_size
@@ -88,6 +88,10 @@ def _inspect(path: str, reading: Reading, source: int, *, named: bool) -> tuple[
                 raise
         encoding = guess_encoding(path)
         found = _read(identify(path, reading, named=named, encoding=encoding), reading, source)
+    except MissingLibrary as error:
+        raise NotData(
+            path, f"the {error.package} package", f"Install it: pip install {error.package}", verb="needs"
+        ) from None
     except UnicodeError:
         raise NotData(path, "not in any text encoding", "Save it again as UTF-8.") from None
     log.warning("%s is not UTF-8; reading it as %s. If that is wrong, save it as UTF-8.", path, encoding)

@@ -41,7 +41,7 @@ def _header(path: str, head: list[Line], columns: Columns) -> int | None:
                 found.append((layout.is_given, sum(map(bool, _names(cells))) > 1, -index))
         except BadRecord as bad:
             if not found:
-                raise InputError(f"{path}, {place}: {bad.cause}.\n{bad.fix}") from None
+                raise NotData(path, f"a header ({place}) in which {bad.cause}", bad.fix, verb="has") from None
     return -max(found)[2] if found else None
 
 

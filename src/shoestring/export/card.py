@@ -8,11 +8,10 @@ _USE = """\
 ## Use
 
 ```python
-from {library} import {loader}
-from transformers import AutoTokenizer
+import {libraries}
 
-model = {loader}.from_pretrained("path/to/this/folder")
-tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")
+model = {library}.{loader}.from_pretrained("path/to/this/folder")
+tokenizer = transformers.AutoTokenizer.from_pretrained("path/to/this/folder")
 ```
 """
 
@@ -38,7 +37,7 @@ def model_card(saved: Saved, parameters: str, *, adapter: bool) -> str:
         if facts["val_loss"] is not None:
             rows["Validation loss"] = f"{facts['val_loss']:.4f}"
         lines += ["", "| Training | |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]
-    lines += ["", _USE.format(library=library, loader=loader)]
+    lines += ["", _USE.format(libraries="peft, " * adapter + "transformers", library=library, loader=loader)]
     if config.ternary:
         lines.append("For ternary weights, transformers needs the `accelerate` package.\n")
     return "\n".join(lines)

@@ -21,6 +21,7 @@ from shoestring.settings.units import parse_duration
 NOTIFY_VARIABLE = "SHOESTRING_NOTIFY"
 _SMALL_FILES = ("metrics.jsonl", "events.jsonl", "tokenizer.json", "config.toml", "run.json")
 _SAFETY = 1.5  # on the time that stopping is expected to take
+_STARTING_S = 5.0  # for loading torch before the clock started, and for exiting
 log = logging.getLogger(__name__)
 
 
@@ -75,7 +76,7 @@ class Caretaker:
         if deadline is None:
             return False
         upload_s = self.mirror.seconds_for(checkpoint_bytes) if self.mirror else 0.0
-        return time.monotonic() + _SAFETY * (work_s + upload_s) + 2 > self._began + parse_duration(deadline)
+        return time.monotonic() + _SAFETY * (work_s + upload_s) + _STARTING_S > self._began + parse_duration(deadline)
 
     def finish_uploads(self) -> None:
         if self.mirror:

@@ -1,6 +1,6 @@
 """All that can be settled without reading the data, so that an impossible job is refused in seconds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,10 +19,11 @@ from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
 from shoestring.nn.activations import InputCodec, Int8Codec
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.recipe import Recipe, Trained, Updating, check_consistent, default, is_tuning, resolve_recipe
+from shoestring.settings.recipe import Recipe, Trained, check_consistent, default, is_tuning, resolve_recipe
 from shoestring.settings.schema import Settings
 from shoestring.training.base import Base, find_base
 from shoestring.training.inherit import branching, continuing, split_origin
+from shoestring.training.leaner import leaner_choices
 
 _TOKENIZING_BYTES, _LEFT_BY_TOKENIZING = 56_000_000, 18_000_000
 
@@ -51,38 +52,14 @@ class Draft:
         model = build_model(self.config, self.precision, ramp, self.recipe.weight_bits)
         return replace(self, job=replace(self.job, model=model))
 
-    def leaner_jobs(self) -> Iterator[tuple[str, Job]]:
-        """Recipes that take less room, each with its flags: singly, then all together. None is ever taken unasked."""
-        recipe, together, flags = self.recipe, self.recipe, list[str]()
-        changes: dict[str, Callable[[Recipe], Recipe]] = {
-            "--state-bits 8": lambda r: replace(r, updating=r.updating._replace(state_bits=8)),
-            "--weight-bits 16": lambda r: replace(r, weight_bits=16),
-            "--activation-bits 8": lambda r: replace(r, activation_bits=8),
-        }
-        for name, change in changes.items():
-            if change(recipe) != recipe:
-                together, flags = change(together), [*flags, name]
-                yield name, self._job_for(change(recipe))
-        if len(flags) > 1:
-            yield " ".join(flags), self._job_for(together)
-        for optimizer in ("adamw", "apollo-mini"):  # the least memory, and the least state
-            if optimizer != recipe.optimizer:
-                yield f"--optimizer {optimizer}", self._job_for(replace(recipe, updating=Updating(optimizer)))
-        if flags and recipe.optimizer != "apollo-mini":
-            leanest = replace(together, updating=Updating("apollo-mini", state_bits=8))
-            yield " ".join([*flags, "--optimizer apollo-mini"]), self._job_for(leanest)
-
-    def _job_for(self, recipe: Recipe) -> Job:
-        job = _make_job(recipe, self.config, self.precision, ramp=recipe.blends)
-        return replace(job, seq=self.job.seq, fill=self.job.fill)
-
     def choices_where(self, holds: Callable[[Job], bool]) -> str:
-        """The flags of the leaner recipes that would do, to be named in a message; empty if there are none."""
-        found: list[str] = []
-        for flags, job in self.leaner_jobs():
-            if not any(known in flags for known in found) and holds(job):
-                found.append(flags)
-        return " or ".join(found)
+        """The flags of the leaner recipes whose jobs would do."""
+
+        def job_of(recipe: Recipe) -> Job:
+            job = _make_job(recipe, self.config, self.precision, ramp=recipe.blends)
+            return replace(job, seq=self.job.seq, fill=self.job.fill)
+
+        return leaner_choices(self.recipe, lambda recipe: holds(job_of(recipe)))
 
     def fit(self, floor: int, *, preparing: int = 0) -> Candidate:
         """The fastest way within the budget. `preparing` is the peak before training begins."""

@@ -1,38 +1,21 @@
-"""The ways in: train, resume and plan, for the command line and for Python alike."""
+"""Running a run to its end, for the command line and for Python alike."""
 
 import contextlib
-import logging
-import math
-import tempfile
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from shoestring.care.signals import StopRequest
-from shoestring.care.trackers import Tracker
-from shoestring.data.readers import Reading, opens_with_a_conversation
-from shoestring.engine import machine
-from shoestring.engine.plan import Job
-from shoestring.engine.planner import fastest_within
 from shoestring.errors import DiskError, InputError, Interrupted, ShoestringError
 from shoestring.runs.events import redacted
-from shoestring.runs.files import existing_parent
 from shoestring.runs.folder import RunFolder, without_secrets
 from shoestring.runs.status import read_status
-from shoestring.settings.recipe import resolve_schedule
 from shoestring.settings.schema import Settings, StrPath
 from shoestring.training.caretaker import Caretaker
-from shoestring.training.draft import Draft, make_draft
-from shoestring.training.forecast import Forecast, make_forecast, measure_step
-from shoestring.training.length import resolve_steps
 from shoestring.training.loop import Loop, RolledBack
 from shoestring.training.observer import Observer
-from shoestring.training.prepare import prepare_data
 from shoestring.training.run import open_run
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -114,40 +97,3 @@ def settings_to_resume(run: StrPath, given: Settings) -> Settings:
     folder = RunFolder.existing(Path(run).expanduser())
     given = given.changed(out=str(folder.path))
     return given if folder.has_started else given.over(folder.settings())
-
-
-def _with_data(draft: Draft, started: RunFolder | None) -> tuple[Draft, int]:
-    """Return the samples in an epoch too. Plain text is not read, but estimated from its size."""
-    settings, seq, reading = draft.settings, draft.recipe.seq, Reading.of(draft.settings)
-    if not any(
-        opens_with_a_conversation(path, reading) for source in draft.sources or () for path in source.paths[:20]
-    ):
-        return draft, math.ceil(draft.data_bytes / (seq * (1 if settings.tokenizer == "bytes" else 3.5)))
-    with tempfile.TemporaryDirectory(prefix="shoestring-") as cache:
-        dataset = prepare_data(draft, started, Path(cache), Observer()).dataset
-        return draft.for_samples(dataset.longest(seq), dataset.mean_length(seq)), dataset.prepare(0)
-
-
-def _fits_in_ram(draft: Draft, job: Job, floor: int) -> bool:
-    found = fastest_within(job, draft.budget.limit - floor, draft.settings.micro_batch)
-    return bool(found and not found.plan(floor).on_disk)
-
-
-def plan_training(given: Settings) -> Forecast:
-    folder = RunFolder(Path(given.out or "run").expanduser())
-    started = folder if given.out and folder.has_started else None
-    with machine.computing(given.threads):
-        Tracker(given.track)  # its library counts towards the floor
-        draft = make_draft(given, started)
-        floor, preparing = draft.floors()
-        draft.fit(floor, preparing=preparing)
-        draft, epoch = _with_data(draft, started)
-        probe = existing_parent(folder.scratch(draft.settings).parent) / f".shoestring-{uuid.uuid4().hex}"
-        steps = resolve_steps(draft, lambda _: epoch, lambda: measure_step(draft, floor, probe, 0.3))
-        taken = min(steps, max(started.checkpoints.steps() if started else [], default=0))
-        schedule = resolve_schedule(draft.settings, draft.recipe, steps)
-        draft = draft.with_ramp(schedule.ramp)
-        forecast = make_forecast(draft, schedule, floor, folder, taken, probe=probe, patience=0.7)
-        if forecast.plan.on_disk and (choices := draft.choices_where(lambda job: _fits_in_ram(draft, job, floor))):
-            log.info("It would need no disk with %s, which changes what is learned.", choices)
-        return forecast

@@ -17,7 +17,8 @@ from shoestring.kernels.library import kernel
 from shoestring.models.parts import Parts
 from shoestring.runs.files import existing_parent
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.recipe import Recipe, Schedule, default
+from shoestring.settings.recipe import Recipe, default
+from shoestring.settings.schedule import Schedule
 from shoestring.settings.schema import Settings
 from shoestring.settings.units import format_size, parse_duration
 from shoestring.training.draft import Draft

@@ -8,7 +8,8 @@ from shoestring.data.dataset import Dataset
 from shoestring.errors import InputError
 from shoestring.runs.checkpoints import Progress
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.recipe import Schedule, default, resolve_schedule
+from shoestring.settings.recipe import default
+from shoestring.settings.schedule import Schedule, resolve_schedule
 from shoestring.settings.units import parse_duration
 from shoestring.training.draft import Draft
 from shoestring.training.inherit import refuse_change

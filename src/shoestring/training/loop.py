@@ -49,8 +49,8 @@ class Loop:
             try:
                 self._look_after()  # a stop may have come between a step and its evaluation
                 while self._progress.step < last and not self._is_out_of_time():
-                    self._step()
-                    self._look_after()
+                    if self._step():
+                        self._look_after()
             except Interrupted:
                 if not stop.forced:
                     self._saver.save(self._progress)
@@ -66,7 +66,8 @@ class Loop:
                 self._run.folder.note(state="stopped", reason=reason)
         self._care.finish_uploads()
 
-    def _step(self) -> None:
+    def _step(self) -> bool:
+        """Whether it was taken."""
         run, before, began = self._run, self._progress, time.perf_counter()
         recipe, step, waited, position = run.draft.recipe, before.step + 1, run.engine.store.disk.wait_s, before.samples
         while position in self._skipped:
@@ -78,7 +79,7 @@ class Loop:
         if alarm := self._watchdog.check_loss(*outcome):
             self._heed(alarm, step, position)
         if not outcome.is_finite:  # it is tried again, in case the fault was the machine's
-            return
+            return False
         run.engine.update(
             outcome, count=before.updates + 1, lr=lr, decay=self._schedule.decay_at(step), clip=recipe.clip
         )
@@ -98,6 +99,7 @@ class Loop:
         self._turns_s.append(step_s)
         for alarm in self._other_alarms(step_s, batch.tokens):
             self._heed(alarm, step)
+        return True
 
     def _other_alarms(self, step_s: float, tokens: int) -> Iterator[Alarm]:
         speed, mirror = self._watchdog.check_speed(step_s, tokens), self._care.mirror

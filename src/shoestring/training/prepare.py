@@ -42,9 +42,15 @@ class Prepared:
         }
 
 
+def report_training_cuts(dataset: Dataset, seq: int) -> None:
+    """Of all that has been tokenized."""
+    report_cuts([shard for corpus in dataset.corpora for shard in corpus.shards], seq, "training")
+
+
 def _check(dataset: Dataset, draft: Draft) -> None:
     seq, settings = draft.recipe.seq, draft.settings
-    report_cuts([corpus.shards[0] for corpus in dataset.corpora], seq, "training")
+    if not any(corpus.shards[0].samples for corpus in dataset.corpora):
+        report_training_cuts(dataset, seq)
     for corpus in dataset.corpora:
         first, source = corpus.shards[0], corpus.part.source
         if not first.samples and (first.tokens or not dataset.is_used(source)):

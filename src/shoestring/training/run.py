@@ -24,7 +24,7 @@ from shoestring.training.forecast import Forecast, make_forecast, measure_step
 from shoestring.training.inherit import split_origin, with_absolute_paths
 from shoestring.training.length import settle_schedule
 from shoestring.training.observer import Observer
-from shoestring.training.prepare import Prepared, prepare_data
+from shoestring.training.prepare import Prepared, prepare_data, report_training_cuts
 from shoestring.training.record import record_start, resolved_settings
 
 log = logging.getLogger(__name__)
@@ -125,6 +125,7 @@ def open_run(given: Settings, folder: RunFolder, observer: Observer, stop: StopR
         schedule = settle_schedule(
             draft, folder, data.dataset, start, lambda: measure_step(draft, draft.floor(), scratch, 0.3)
         )
+        report_training_cuts(data.dataset, draft.recipe.seq)
         draft = draft.with_ramp(schedule.ramp)
         if draft.base and not draft.earlier:
             install_base(draft.base, folder)
