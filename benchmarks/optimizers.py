@@ -58,6 +58,18 @@ def losses(options: argparse.Namespace, cache: Path) -> None:
             print(f"| `{recipe}` | {best[recipe.split()[0]]} | {loss.result():.3f} | |", flush=True)
 
 
+def steady(options: argparse.Namespace, cache: Path) -> None:
+    """After a short warm-up AdamW is erratic, and any rounding moves its result. After a long one it compares."""
+    recipes = ["adamw", *(recipe for recipe in VARIANTS if recipe.startswith("adamw"))]
+    print("| Optimizer | Validation loss |\n|---|---|")
+    with ThreadPoolExecutor(options.jobs) as pool:
+        found = pool.map(
+            lambda r: validation_loss(options, cache, f"{r} --warmup {options.steps // 2}", 0.002), recipes
+        )
+        for recipe, loss in zip(recipes, found, strict=True):
+            print(f"| `{recipe}` | {loss:.3f} |", flush=True)
+
+
 def costs(options: argparse.Namespace, cache: Path) -> None:
     print("| Optimizer | State, bytes a parameter | Peak (MB) | Step (s) |\n|---|---|---|---|")
     flags = ["--model=135m", "--batch=1", "--seq=256", "--steps=3", "--eval-every=0", f"--cache={cache}"]
@@ -76,10 +88,10 @@ def main() -> None:
     parser.add_argument("data", help="a folder of text")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--jobs", type=int, default=2, help="runs at once, while nothing is timed")
-    parser.add_argument("--only", choices=["losses", "costs"])
+    parser.add_argument("--only", choices=["losses", "steady", "costs"])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=".") as cache:
-        for table in (losses, costs):
+        for table in (losses, steady, costs):
             if options.only in (None, table.__name__):
                 table(options, Path(cache))
 

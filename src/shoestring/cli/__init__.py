@@ -1,18 +1,26 @@
 """The command line. Results go to stdout and all else to stderr; only commands that compute import torch."""
 
+import importlib
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from shoestring.cli import chat, data, evaluate, export, generate, plan, plot, status, train
 from shoestring.cli.console import say, showing_log
 from shoestring.errors import Interrupted, ShoestringError
 
+_COMMANDS = {
+    "train": ("train", "train"),
+    "resume": ("train", "resume"),
+    **{name: (name, name) for name in ("plan", "data", "status", "plot")},
+    "eval": ("evaluate", "evaluate"),
+    **{name: (name, name) for name in ("generate", "chat", "export")},
+}
 
-def _app() -> App:
+
+def _app(chosen: str) -> App:
     app = App(
         name="shoestring",
         help="Train and fine-tune language models on the machine you already have.",
@@ -21,20 +29,11 @@ def _app() -> App:
         result_action="return_value",
         suppress_keyboard_interrupt=False,
     )
-    commands: dict[str, Callable[..., int | None]] = {
-        "train": train.train,
-        "resume": train.resume,
-        "plan": plan.plan,
-        "data": data.data,
-        "status": status.status,
-        "plot": plot.plot,
-        "eval": evaluate.evaluate,
-        "generate": generate.generate,
-        "chat": chat.chat,
-        "export": export.export,
-    }
-    for order, (name, command) in enumerate(commands.items()):
-        app.command(command, name=name, sort_key=order)
+    for order, (name, (module, function)) in enumerate(_COMMANDS.items()):
+        if chosen == name or chosen not in _COMMANDS:  # the others would only take time to load
+            app.command(
+                getattr(importlib.import_module(f"shoestring.cli.{module}"), function), name=name, sort_key=order
+            )
     return app
 
 
@@ -42,7 +41,7 @@ def run(arguments: Sequence[str]) -> int:
     """Run a command and return its exit code."""
     try:
         with showing_log():
-            return _app()(list(arguments), exit_on_error=False, print_error=False) or 0
+            return _app(arguments[0] if arguments else "")(list(arguments), exit_on_error=False, print_error=False) or 0
     except CycloptsError as error:
         say(f"error: {error}\n       Add --help to see what the command takes.")
         return 2

@@ -33,6 +33,10 @@ def _curves(folder: RunFolder, points: int) -> dict[str, Curve]:
     return curves | {_VALIDATION: ([row["step"] for row in checks], [row["val_loss"] for row in checks])}
 
 
+def _top(runs: dict[str, dict[str, Curve]], title: str) -> float:
+    return max(max(curves[title][1]) for curves in runs.values())
+
+
 def _draw_file(runs: dict[str, dict[str, Curve]], path: Path) -> None:
     from shoestring.data.files import need
 
@@ -44,7 +48,7 @@ def _draw_file(runs: dict[str, dict[str, Curve]], path: Path) -> None:
                 axes.plot(*curves[_VALIDATION], "o", color=line.get_color(), markerfacecolor="white", markersize=5)
             axes.legend(lines, [name.replace("$", r"\$") for name in runs])  # a name is no formula
         else:
-            axes.set_ylim(0, 1.08 * max(max(curves[title][1]) for curves in runs.values()))
+            axes.set_ylim(0, 1.08 * _top(runs, title))
         axes.set(title="Loss (circles: validation)" if title == "Loss" else title)
         axes.set(xlabel="Step" if title in _TITLES[2:] else "")
         axes.grid(alpha=0.3)
@@ -63,7 +67,7 @@ def _draw_text(runs: dict[str, dict[str, Curve]], width: int) -> None:
         text.clear_figure()
         text.theme("clear")
         text.limit_size(False, False)
-        text.plot_size(width, 18 if title == "Loss" else 10)
+        text.plot_size(width, 18 if title == "Loss" else 11)
         text.title(title)
         for number, curves in enumerate(runs.values()):
             style = {"color": colours[number % 6], "marker": markers[number % 6]}
@@ -71,9 +75,10 @@ def _draw_text(runs: dict[str, dict[str, Curve]], width: int) -> None:
             if title == "Loss" and curves[_VALIDATION][0]:
                 text.scatter(*curves[_VALIDATION], color=style["color"], marker="V")
         last = max(curves[title][0][-1] for curves in runs.values())
-        text.xticks(ticks := sorted({max(1, round(last * part / 4)) for part in range(5)}), [*map(str, ticks)])
+        text.xticks(steps := sorted({max(1, round(last * part / 4)) for part in range(5)}), [*map(str, steps)])
         if title != "Loss":
-            text.ylim(0, 1.08 * max(max(curves[title][1]) for curves in runs.values()))
+            text.ylim(0, top := _top(runs, title))
+            text.yticks(ticks := [0, top / 2, top], [f"{tick:,.0f}" if top > 100 else f"{tick:.2g}" for tick in ticks])
         print(text.build() if sys.stdout.isatty() else text.uncolorize(text.build()))
     print("   ".join([*(f"{markers[number % 6]} {name}" for number, name in enumerate(runs)), "V validation"]))
 

@@ -12,11 +12,11 @@ from shoestring.settings.schema import LENGTHS, ScheduleKind, Settings
 _BASE_LR = {
     "adamw": (2e-3, 3e-3),
     "muon": (1e-2, 1.2e-2),
-    "adam-mini": (2e-3, 3e-3),
-    "galore": (8e-3, 1.2e-2),
-    "galore-mini": (8e-3, 1.2e-2),
+    "adam-mini": (1e-3, 1.5e-3),
+    "galore": (1.6e-2, 1.6e-2),
+    "galore-mini": (1.2e-2, 1.6e-2),
     "apollo": (8e-3, 1.2e-2),
-    "apollo-mini": (8e-3, 1.2e-2),
+    "apollo-mini": (4e-3, 5e-3),
 }
 
 
