@@ -18,8 +18,9 @@ demo: $(INSTALLED)
 	$(BIN)/shoestring train --out runs/demo --model 1m --ternary --steps 240
 	$(BIN)/shoestring generate runs/demo --prompt 'def read(self' --max-tokens 120 --seed 0
 
+# Two processes, whose idle threads sleep rather than spin on each other's cores.
 test: $(INSTALLED)
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 $(LLAMA_CPP):
 	micromamba create --yes --quiet --prefix $(VENV)/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'

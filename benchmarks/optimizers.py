@@ -60,14 +60,13 @@ def losses(options: argparse.Namespace, cache: Path) -> None:
 
 def steady(options: argparse.Namespace, cache: Path) -> None:
     """After a short warm-up AdamW is erratic, and any rounding moves its result. After a long one it compares."""
-    recipes = ["adamw", *(recipe for recipe in VARIANTS if recipe.startswith("adamw"))]
-    print("| Optimizer | Validation loss |\n|---|---|")
+    recipes, warmup = ("adamw", "adamw --state-bits 8", "adamw --weight-bits 16"), f" --warmup {options.steps // 2}"
+    print(f"| Optimizer | Seeds {options.seeds} | Mean |\n|---|---|---|")
     with ThreadPoolExecutor(options.jobs) as pool:
-        found = pool.map(
-            lambda r: validation_loss(options, cache, f"{r} --warmup {options.steps // 2}", 0.002), recipes
-        )
-        for recipe, loss in zip(recipes, found, strict=True):
-            print(f"| `{recipe}` | {loss:.3f} |", flush=True)
+        run = functools.partial(pool.submit, validation_loss, options, cache)
+        for recipe, runs in {r: [run(r + warmup, 0.002, seed) for seed in options.seeds] for r in recipes}.items():
+            found = [future.result() for future in runs]
+            print(f"| `{recipe}` | {', '.join(f'{loss:.3f}' for loss in found)} | {statistics.mean(found):.3f} |")
 
 
 def costs(options: argparse.Namespace, cache: Path) -> None:
@@ -88,6 +87,7 @@ def main() -> None:
     parser.add_argument("data", help="a folder of text")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--jobs", type=int, default=2, help="runs at once, while nothing is timed")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="for the steady table")
     parser.add_argument("--only", choices=["losses", "steady", "costs"])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=".") as cache:

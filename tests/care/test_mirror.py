@@ -17,8 +17,9 @@ from support import TINY, assert_same_run, events, flags, forked, snapshot, wait
 
 import shoestring
 from shoestring import InputError, MirrorError
-from shoestring.care import mirror, remotes
+from shoestring.care import mirror, remotes, signals
 from shoestring.runs.events import redacted
+from shoestring.training.observer import Observer
 
 RECIPE = TINY | {"steps": 12, "eval_every": 4, "save_every": 2, "keep": 1}
 
@@ -77,6 +78,18 @@ def test_a_run_outlives_sigterm_a_flipped_bit_and_its_whole_folder(text_file, tm
     shutil.rmtree(out)
     assert code_of(start(copy, out, mirror=tmp_path / "mirror")) == 0
     assert_same_run(out, tmp_path / "unbroken")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_after_sigterm_an_upload_that_hangs_is_not_waited_for(train, monkeypatch, caplog):
+    released, gave_up = threading.Event(), []
+    monkeypatch.setattr(signals, "_SAVING_S", 2.5)
+    monkeypatch.setattr(remotes.FileSystemRemote, "upload", lambda *_: gave_up.append(released.wait(60)) or 1 / 0)
+    monkeypatch.setattr(Observer, "recorded", lambda _, row: row["step"] == 3 and signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(shoestring.Interrupted):
+        train()
+    assert (gave_up, "no time to upload" in caplog.text) == ([], True)
+    released.set()
 
 
 def test_damage_in_the_mirror_falls_back_and_is_never_a_fresh_start(train, unbroken, tmp_path, caplog):

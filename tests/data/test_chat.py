@@ -28,6 +28,12 @@ FORGETFUL = CHATML.replace(
     "m['content']",
     "('<think>' + m.reasoning_content + '</think>' if loop.last and m.reasoning_content else '') + m.content",
 )
+# Like Mistral's, it shows the system prompt only in a user's turn that is the last.
+LAST_SYSTEM = (
+    "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}"
+    "{{ '[' + (messages[0].content + ': ' if loop.last and messages[0].role == 'system' else '') + m.content + ']' }}"
+    "{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
+)
 
 
 def turns(*contents, **last):
@@ -41,6 +47,7 @@ def tokenizers(tmp_path_factory):
     for name, theirs in {
         "chatml": byte_level_tokenizer(),
         "forgetful": byte_level_tokenizer(FORGETFUL),
+        "last system": byte_level_tokenizer(LAST_SYSTEM),
         "none": byte_level_tokenizer(None),
         "instruct": sentencepiece_tokenizer(INSTRUCT),
     }.items():
@@ -93,6 +100,13 @@ def test_reasoning_is_taught_once_also_where_the_template_forgets_it(tokenizers)
         ["<think>R</think>A<|im_end|>"],
         ["<think>S</think>B<|im_end|>"],
     ]
+
+
+def test_a_system_prompt_that_moves_is_taught_where_chat_puts_it(tokenizers):
+    chat, messages = Chat(tokenizers["last system"][0], "S"), turns("Q", "A", "R", "B")
+    texts = [chat.tokenizer.decode(example.ids) for example in chat.examples(Conversation(messages), 100)]
+    assert texts == ["[S: Q]A<|endoftext|>", "[Q]A<|endoftext|>[S: R]B<|endoftext|>"]
+    assert taught(chat, messages) == [["A<|endoftext|>"], ["B<|endoftext|>"]]
 
 
 def test_tool_calls_are_taught_and_tool_results_and_unweighted_turns_are_not(tokenizers):

@@ -252,6 +252,7 @@ BROKEN = [
     ("a.csv", "q,a\nx," + "y" * 9_000_000, "line 2: it is longer than"),
     ("a.csv", "q,a\nx,\n", "no record that can be used"),
     ("a.csv", "q,a\n", "is empty"),
+    ("a.csv", "Satz,Art\nHallo,Gruss\nEin Wort,Text\nMehr,Text\n", "Its columns are: Satz, Art"),
     ("a.json", '[{"q": "x", "a": "y"}, {"q": oops}, {"q": "x", "a": "y"}]', "not valid JSON"),
     ("a.csv.gz", SAVED["a.csv.gz"][:-9], "damaged or cut short"),
     ("a.jsonl.zst", SAVED["a.jsonl.zst"][:-3], "damaged or cut short"),

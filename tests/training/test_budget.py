@@ -19,6 +19,7 @@ def least_budget(*arguments):
     return int(re.search(r"Give --memory (\d+)MB", refusal.stderr)[1]) * 10**6
 
 
+@pytest.mark.slow
 def test_the_least_budget_named_holds_for_a_whole_life(text_file, tmp_path):
     run = tmp_path / "run"
     train = ["train", text_file, *flags({"model": "30m", "batch": 2, "seq": 64, "steps": 2, "out": run})]
@@ -35,6 +36,9 @@ def test_the_least_budget_named_holds_for_a_whole_life(text_file, tmp_path):
     assert streamed.peak_bytes <= budget < resident.peak_bytes
     assert streamed.stdout == resident.stdout
     assert shoestring("eval", run, text_file, "--eval-tokens", 128, "--memory", budget).peak_bytes <= budget
+    export = ["export", run, "--format", "gguf", "--quant", "q8_0", "--out", tmp_path / "a.gguf"]
+    budget = least_budget(*export)
+    assert shoestring(*export, "--memory", budget).peak_bytes <= budget
 
 
 @pytest.mark.parametrize(

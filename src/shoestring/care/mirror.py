@@ -21,10 +21,8 @@ MEMORY_BYTES = 64_000_000  # a part of an upload, in the copies that the librari
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
 _TRIES = 3  # failures in a row before an alarm, and before the last upload is given up
 _BEHIND_S = 1800.0
-_SAMPLE, _SAMPLE_BYTES = (
-    "shoestring-speed-test",
-    2**22,
-)  # timed if a deadline needs the speed before an upload has shown it
+# Timed if a deadline needs the speed before an upload has shown it.
+_SAMPLE, _SAMPLE_BYTES = "shoestring-speed-test", 2**22
 _ASSUMED_RATE = 2e6  # bytes a second, if even that fails
 log = logging.getLogger(__name__)
 
@@ -87,10 +85,8 @@ class Mirror:
         for number in dict.fromkeys(filter(None, (step, facts["best"]))):
             if number not in self._present and (number == step or number in self._local.checkpoints.steps()):
                 self._claim.check()
-                began, size = (
-                    time.monotonic(),
-                    self._snapshots.send(number, self._claim.owner, facts, self._claim.check),
-                )
+                began = time.monotonic()
+                size = self._snapshots.send(number, self._claim.owner, facts, self._claim.check)
                 self._rate = size / max(time.monotonic() - began, 1e-3)
                 self._present.add(number)
         self._snapshots.prune(step, facts["best"], self._claim.owner)

@@ -15,6 +15,13 @@ _NAMES = ("SIGINT", "SIGTERM", "SIGHUP")
 _SAVING_S, _TIDYING_S = 14.0, 17.0
 
 
+def _terminate_again() -> None:
+    if hasattr(signal, "pthread_kill"):  # only a real signal wakes a thread that waits for a lock
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    else:
+        _thread.interrupt_main(signal.SIGTERM)
+
+
 class StopRequest:
     """Within `deferred`, a signal waits for the next `check`. A second Ctrl-C does not wait, nor SIGTERM for long."""
 
@@ -23,7 +30,7 @@ class StopRequest:
         self.forced = False
         self._deferring = False
         self._terminated_at = math.inf
-        self._timer = threading.Timer(_SAVING_S, _thread.interrupt_main, [signal.SIGTERM])
+        self._timer = threading.Timer(_SAVING_S, _terminate_again)
         self._timer.daemon = True
 
     def _receive(self, number: int, _frame: object) -> None:

@@ -144,14 +144,29 @@ class Chat:
     def prompt(self, messages: list[Message]) -> list[int]:
         return self.tokenizer.encode_with_controls(self._parts(self.render(messages, asking=True)))
 
+    def _continuing(self, asking: str, messages: list[Message], tools: list[Any] | None) -> str:
+        """The conversation as it goes on from `asking`.
+
+        Some templates write earlier turns differently once an answer follows: Mistral's puts the system prompt
+        into the last turn, if that is the user's. The two texts are then joined at the end of that turn.
+        """
+        if (whole := self.render(messages, tools)).startswith(asking):
+            return whole
+        mark = f"<{self._guard}>"
+        last = messages[-2] | {"content": messages[-2]["content"].rstrip() + mark}
+        before = self.render([*messages[:-2], last], tools, asking=True).partition(mark)[0]
+        after = self.render([*messages[:-2], last, messages[-1]], tools).partition(mark)[2]
+        return whole if whole.startswith(before) else before + after
+
     def _turn(self, messages: list[Message], tools: list[Any] | None, since: int) -> tuple[list[int], list[int]]:
         """The ids before the last turn, and those of that turn up to its end token."""
-        whole, encode = self.render(messages, tools), self.tokenizer.encode_with_controls
+        asking, encode = self.render(messages[:-1], tools, asking=True), self.tokenizer.encode_with_controls
+        whole = self._continuing(asking, messages, tools)
         for message in messages[since:]:
             for key in ("content", "reasoning") if message is messages[-1] else ("content",):
                 if self._hide(message.get(key, "")).strip() not in whole and message["role"] != "tool":
                     raise BadRecord(f"the model's chat template leaves out the {message['role']}'s {key}", "Remove it.")
-        cut = _shared(self.render(messages[:-1], tools, asking=True), whole)
+        cut = _shared(asking, whole)
         cut = next((m.start() for m in self._controls.finditer(whole) if m.start() < cut < m.end()), cut)
         before, turn = self._parts(whole[:cut]), self._parts(whole[cut:])
         if ends := [i for i, part in enumerate(turn) if part in self.stop_ids]:

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Literal
 
 from shoestring.data.encoding import binary, declared_encoding
-from shoestring.data.files import PACKINGS, MissingLibrary, TextFile, is_compressed, need, open_bytes
+from shoestring.data.files import PACKINGS, MissingLibrary, TextFile, is_compressed, is_url, need, open_bytes
 from shoestring.data.json_rows import json_rows
 from shoestring.data.layouts import Columns, Layout, advice, recognise
 from shoestring.data.records import BadRecord, Conversation, NotData, Record, Tally
@@ -63,7 +63,7 @@ def pieces(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def _suffix(path: str) -> str:
-    name = PurePath(path.lower())
+    name = PurePath((path.partition("?")[0] if is_url(path) else path).lower())
     return (name.with_suffix("") if name.suffix in PACKINGS else name).suffix
 
 
@@ -166,9 +166,8 @@ def records(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Record]:
         elif not record.strip():
             tally.skip("without text", place)
             continue
-        tally.layouts[
-            layout.description if len(tally.layouts) < 8 or layout.description in tally.layouts else "others"
-        ] += 1
+        has_room = len(tally.layouts) < 8 or layout.description in tally.layouts
+        tally.layouts[layout.description if has_room else "others"] += 1
         yield record
 
 

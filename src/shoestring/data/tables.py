@@ -34,11 +34,14 @@ def _names(cells: Cells | BadRecord) -> tuple[str, ...]:
 
 def _header(path: str, head: list[Line], columns: Columns) -> int | None:
     """Which of the first lines is the header. A title that happens to be "Text" loses to a wider one below."""
-    found = []
+    found, widest = [], 0
     for index, (place, cells) in enumerate(head):
         try:
-            if layout := recognise(_names(cells), columns):
-                found.append((layout.is_given, sum(map(bool, _names(cells))) > 1, -index))
+            layout, width = recognise(_names(cells), columns), sum(map(bool, _names(cells)))
+            # One known word may well be data, unless all above it is narrower, as a title is.
+            if layout and (len(layout.keys) > 1 or widest < max(width, 2)):
+                found.append((layout.is_given, width > 1, -index))
+            widest = max(widest, width)
         except BadRecord as bad:
             if not found:
                 raise NotData(path, f"a header ({place}) in which {bad.cause}", bad.fix, verb="has") from None
@@ -165,22 +168,19 @@ def xlsx_rows(path: str, columns: Columns, tally: Tally) -> Iterator[Row]:
 
 def parquet_rows(path: str, columns: Columns) -> Iterator[Row]:
     """A page at a time, however large a row group is, and only the columns in use."""
-    parquet = need("pyarrow.parquet", f"reading {path}")
-    pool = need("pyarrow", f"reading {path}")
+    parquet, arrow = (need(name, f"reading {path}") for name in ("pyarrow.parquet", "pyarrow"))
     with open_bytes(path) as file:
         with _library_errors(path, "Parquet"):
             table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         names = tuple(table.schema_arrow.names)
         if _header(path, [("schema", names)], columns) is None or not (layout := recognise(names, columns)):
             raise _unknown(path, [names], columns)
-        batches, numbers = (
-            table.iter_batches(32, columns=[*layout.keys.values()], use_threads=False),
-            itertools.count(1),
-        )
+        batches = table.iter_batches(32, columns=[*layout.keys.values()], use_threads=False)
+        numbers = itertools.count(1)
         while True:
             with _library_errors(path, "Parquet"):
                 rows = None if (batch := next(batches, None)) is None else batch.to_pylist()
             if rows is None:
                 break
             yield from ((f"row {next(numbers)}", dict.fromkeys(names) | row) for row in rows)
-    pool.default_memory_pool().release_unused()
+    arrow.default_memory_pool().release_unused()

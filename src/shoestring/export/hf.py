@@ -83,8 +83,7 @@ def _packed(tensors: Tensors, matrix: Weight) -> Iterator[Tensor]:
 def write_weights(path: Path, saved: Saved, dtype: torch.dtype = torch.float32, *, packed: bool = False) -> None:
     with contextlib.closing(Tensors(saved)) as tensors:
         specs, contents = list[Spec](), list[Iterator[Tensor]]()
-        # Wider types first, so that every tensor starts at a multiple of its size.
-        for weight in sorted(tensors.weights, key=tensors.is_ternary):
+        for weight in tensors.weights:
             name, shape = weight.spec.name, weight.spec.shape
             if packed and tensors.is_ternary(weight):
                 specs += [Spec(name, (shape[0] // 4, shape[1]), torch.uint8), Spec(f"{name}_scale", (1,))]

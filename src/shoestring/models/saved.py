@@ -103,7 +103,7 @@ def open_saved(name: str, checkpoint: str | None = None, commit: str | None = No
         config, tokenizer = describe(path, name)
         if checkpoint is not None:
             raise InputError(f"--checkpoint has no effect on {name}, which is not a run.\nLeave it out.")
-        path = hub.locate(name, weights=True, commit=commit)
+        path = hub.locate(name, weights=True, commit=path.name)
         files = [path / file for file in hub.weight_files(path)]
         if missing := [file.name for file in files if not file.exists()]:
             raise InputError(
