@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from shoestring.cli.arguments import CheckpointChoice, ModelPath, Seed, Temperature, TopK, TopP, Window
 from shoestring.cli.console import say
-from shoestring.cli.flags import CheckpointChoice, ModelPath, Seed, Temperature, TopK, TopP, Window, takes_settings
+from shoestring.cli.flags import takes_settings
 
 
 def _typed_lines() -> Iterator[str]:

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
+from shoestring.cli.arguments import Files, Json
 from shoestring.cli.console import print_table
 from shoestring.cli.display import Display
-from shoestring.cli.flags import Files, Json, takes_settings
+from shoestring.cli.flags import takes_settings
 from shoestring.errors import InputError
 from shoestring.settings.recipe import is_tuning
 from shoestring.settings.schema import Settings

@@ -6,9 +6,10 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from shoestring.cli.arguments import CheckpointChoice, Files, Json, ModelPath, Window
 from shoestring.cli.console import print_table
 from shoestring.cli.display import Display
-from shoestring.cli.flags import CheckpointChoice, Files, Json, ModelPath, Window, takes_settings
+from shoestring.cli.flags import takes_settings
 from shoestring.settings.schema import Settings
 
 

@@ -1,4 +1,4 @@
-"""Flags that several commands share. Those of `train` are made from `Settings`, so they cannot drift from it."""
+"""The flags of the settings. They are made from `Settings`, so they cannot drift from it."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -10,23 +10,7 @@ from shoestring.settings.schema import Settings, flag
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object.")]
-Config = Annotated[str | None, Parameter(help="A TOML file of settings. Flags beat the file.")]
 Data = Annotated[str, Parameter(help=Settings.model_fields["data"].description)]
-ModelPath = Annotated[str, Parameter(help="A run folder, a Hugging Face folder or a Hub name.")]
-RunPath = Annotated[str, Parameter(help="The run folder.")]
-CheckpointChoice = Annotated[
-    str | None, Parameter(help="best, last or a step. Default: best for a fine-tune, else last.")
-]
-Files = Annotated[str, Parameter(help="Files, folders, globs and URLs.")]
-Window = Annotated[
-    int | None,
-    Parameter(help="Tokens that the model sees. Default: its context, at most 2,048 if published.", metavar="N"),
-]
-Temperature = Annotated[float | None, Parameter(help="0 is greedy. Default: 0.8.")]
-TopK = Annotated[int | None, Parameter(help="Choose among this many tokens. Default: 0, all.")]
-TopP = Annotated[float | None, Parameter(help="Choose within this much probability. Default: 0.95.")]
-Seed = Annotated[int | None, Parameter(help="Makes the text repeatable.")]
 
 _TYPES = {
     "ternary": bool,

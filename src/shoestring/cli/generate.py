@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from shoestring.cli.flags import CheckpointChoice, ModelPath, Seed, Temperature, TopK, TopP, Window, takes_settings
+from shoestring.cli.arguments import CheckpointChoice, ModelPath, Seed, Temperature, TopK, TopP, Window
+from shoestring.cli.flags import takes_settings
 
 
 @takes_settings(["memory", "threads"])

@@ -4,8 +4,9 @@ import json
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
+from shoestring.cli.arguments import Config, Json
 from shoestring.cli.console import print_table
-from shoestring.cli.flags import Config, Data, Json, takes_settings
+from shoestring.cli.flags import Data, takes_settings
 from shoestring.settings.schema import Settings, gather
 from shoestring.settings.units import format_count, format_duration, format_size
 

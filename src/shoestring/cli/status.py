@@ -4,8 +4,8 @@ import json
 import sys
 from pathlib import Path
 
+from shoestring.cli.arguments import Json, RunPath
 from shoestring.cli.console import print_table
-from shoestring.cli.flags import Json, RunPath
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.status import read_status
 from shoestring.settings.units import format_count, format_duration, format_size

@@ -2,9 +2,10 @@
 
 import sys
 
+from shoestring.cli.arguments import Config, RunPath
 from shoestring.cli.console import say
 from shoestring.cli.display import Display
-from shoestring.cli.flags import Config, Data, RunPath, takes_settings
+from shoestring.cli.flags import Data, takes_settings
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.schema import EXECUTION, LENGTHS, Settings, gather
 

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tomlkit
 from filelock import FileLock, Timeout
@@ -17,7 +17,9 @@ from shoestring.runs.files import PARTIAL, read_json, write_json, write_text
 from shoestring.runs.metrics import Metrics
 from shoestring.runs.uncached import checksum
 from shoestring.settings.randomness import derive_seed
-from shoestring.settings.schema import Settings, read_config
+
+if TYPE_CHECKING:  # pydantic takes as long to load as all the rest of `status`
+    from shoestring.settings.schema import Settings
 
 _RECORD, _LOCK = "run.json", ".lock"
 _DEBRIS = {_LOCK, _RECORD + PARTIAL, ".DS_Store"}  # a folder with only these is as good as empty
@@ -27,7 +29,7 @@ def is_run(path: Path) -> bool:
     return (read_json(path / _RECORD) or {}).get("kind") == "shoestring-run"
 
 
-def without_secrets(settings: Settings) -> dict[str, Any]:
+def without_secrets(settings: "Settings") -> dict[str, Any]:
     values = {name.rstrip("_"): value for name, value in settings.changed(notify=None).given().items()}
     values |= {name: [*map(redacted, values[name])] for name in ("data", "val") if name in values}
     return values | ({"mirror": redacted(values["mirror"])} if "mirror" in values else {})
@@ -86,21 +88,25 @@ class RunFolder:
         """A fine-tune overfits easily, and a run from scratch hardly ever."""
         return "best" if self.is_tuning and self.checkpoints.best(self.metrics.val_losses()) else "last"
 
-    def settings(self) -> Settings:
+    def settings(self) -> "Settings":
         """With the recipe that run.json recorded, whatever has been done to config.toml since."""
+        from shoestring.settings.schema import Settings
+
         record = self.record()
         implied = dict.fromkeys(("state_bits", "weight_bits", "activation_bits"), 32) if record["format"] == 1 else {}
         return Settings.parse(implied | record.get("recipe", {})).over(self.written_settings())
 
-    def written_settings(self) -> Settings:
+    def written_settings(self) -> "Settings":
+        from shoestring.settings.schema import read_config
+
         if not self.config.exists():
             raise InputError(f"{self.config} is missing.\nRun the `shoestring train` command again.")
         return read_config(self.config)
 
-    def write_settings(self, settings: Settings) -> None:
+    def write_settings(self, settings: "Settings") -> None:
         write_text(self.config, tomlkit.dumps(without_secrets(settings.changed(stop_at=None))))
 
-    def scratch(self, settings: Settings) -> Path:
+    def scratch(self, settings: "Settings") -> Path:
         """A folder that is this run's alone, and is emptied at every start and end."""
         if settings.scratch is None:
             return self.path / "scratch"

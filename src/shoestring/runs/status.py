@@ -26,7 +26,7 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     state = record["state"]
     if state in ("preparing", "running") and not folder.is_locked():
         state = "interrupted"
-    settings = folder.settings().given() if folder.config.exists() else {}
+    settings = record.get("recipe", {})
     recent, evaluations, losses = deque[Row](maxlen=20), list[Row](), list[float]()
     for row in folder.metrics.rows():
         (evaluations if "val_loss" in row else recent).append(row)

@@ -1,0 +1,22 @@
+"""Arguments that several commands share. It loads no settings, so that `status` starts quickly."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object.")]
+Config = Annotated[str | None, Parameter(help="A TOML file of settings. Flags beat the file.")]
+ModelPath = Annotated[str, Parameter(help="A run folder, a Hugging Face folder or a Hub name.")]
+RunPath = Annotated[str, Parameter(help="The run folder.")]
+CheckpointChoice = Annotated[
+    str | None, Parameter(help="best, last or a step. Default: best for a fine-tune, else last.")
+]
+Files = Annotated[str, Parameter(help="Files, folders, globs and URLs.")]
+Window = Annotated[
+    int | None,
+    Parameter(help="Tokens that the model sees. Default: its context, at most 2,048 if published.", metavar="N"),
+]
+Temperature = Annotated[float | None, Parameter(help="0 is greedy. Default: 0.8.")]
+TopK = Annotated[int | None, Parameter(help="Choose among this many tokens. Default: 0, all.")]
+TopP = Annotated[float | None, Parameter(help="Choose within this much probability. Default: 0.95.")]
+Seed = Annotated[int | None, Parameter(help="Makes the text repeatable.")]
