@@ -22,6 +22,10 @@ def train(arguments: list[str]) -> None:
     sys.exit(cli.run(["train", *RECIPE.split(), *arguments]))
 
 
+def rows_in(log: Path) -> int:
+    return log.read_bytes().count(b"\n") if log.exists() else 0
+
+
 def learned(run: Path) -> tuple[list[dict[str, float]], bytes]:
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     steady = [{name: value for name, value in row.items() if not name.endswith(("_s", "_bytes"))} for row in rows]
@@ -32,7 +36,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a small text file")
     parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=700)
     options, chance = parser.parse_args(), random.Random(0)
     context = multiprocessing.get_context("forkserver")  # so that a start takes no seconds
     context.set_forkserver_preload(["shoestring.cli", "shoestring.training.entry"])
@@ -47,11 +51,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=".") as folder:
         run, mirror, log, lost = Path(folder, "run"), f"--mirror={folder}/mirror", Path(folder, "run/metrics.jsonl"), 0
         for kill in range(options.kills):
-            process, before = start(run, mirror), time.time()
-            # Two kills in three come during the steps, and the rest as the command starts up.
-            while kill % 3 and process.is_alive() and not (log.exists() and log.stat().st_mtime > before):
+            process, target = start(run, mirror), rows_in(log) + chance.randint(1, 8)
+            # Two kills in three come some steps further on, and the rest as the command starts up.
+            while kill % 3 and process.is_alive() and rows_in(log) < target:
                 time.sleep(0.005)
-            time.sleep(chance.uniform(0, 0.25 if kill % 3 else 0.6))
+            time.sleep(chance.uniform(0, 0.05 if kill % 3 else 0.6))
             process.kill()
             process.join()
             if process.exitcode != -signal.SIGKILL:
@@ -66,7 +70,7 @@ def main() -> None:
             process.join()
         same = learned(run) == learned(unbroken)
     print(f"{options.kills} kills up to step {int(reached)}, {lost} with the folder. The same bits and log: {same}.")
-    sys.exit(not same)
+    sys.exit(not same or not int(reached))
 
 
 if __name__ == "__main__":
