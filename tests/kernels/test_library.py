@@ -22,7 +22,7 @@ def test_the_number_of_threads_changes_no_bit(name, monkeypatch):
     monkeypatch.setenv(library.VARIABLE, name)
     chance = torch.Generator().manual_seed(0)
     x, dy, w = (torch.randn(shape, generator=chance) for shape in ((600, 192), (600, 64), (700, 192)))
-    heads = (torch.arange(150).repeat(4, 1), attention.rotation_table(150, 16, 1e4), attention.Heads(4, 4, 16))
+    heads = (torch.arange(150).repeat(4), attention.rotation_table(150, torch.ones(8)), attention.Heads(4, 4, 16))
 
     def results(threads):
         with computing(threads):

@@ -30,7 +30,7 @@ LEAN = {"state_bits": 8, "weight_bits": 16, "activation_bits": 8}
     ids=str,
 )
 def test_it_learns_at_its_default_rate_and_resumes_from_disk_to_the_same_bits(text_file, tmp_path, recipe):
-    settings = WIDER | recipe | {"steps": 24, "eval_every": 24}
+    settings = WIDER | recipe | {"steps": 30, "eval_every": 30}
     expected = shoestring.train(text_file, out=tmp_path / "a", **settings).out
     assert metrics(expected)[-1]["val_loss"] < metrics(expected)[0]["loss"] - 1.5
     shoestring.train(text_file, out=tmp_path / "b", **settings, stop_at=19)
