@@ -23,7 +23,7 @@ def run_peer(options: argparse.Namespace) -> None:
 
     shape, seconds = PRESETS[options.model].shape, []
     step = transformers_step(ModelConfig(shape, options.seq), checkpointing=True)
-    for _ in range(options.steps - 1):  # it is steady from its second
+    for _ in range(max(2, options.steps - 1)):  # it is steady from its second
         start = time.perf_counter()
         step(torch.randint(shape.vocab, (options.batch, options.seq + 1)))
         seconds.append(time.perf_counter() - start)
@@ -39,7 +39,12 @@ def main() -> None:
     parser.add_argument(
         "--steps", type=int, default=3, help="counted from the third, the first to read optimizer state"
     )
-    parser.add_argument("--budgets", nargs="+", default=["1.9GB", "1GB"])
+    parser.add_argument(
+        "--runs",
+        nargs="+",
+        default=["--precision fp32 --memory 1.9GB", "--precision fp32 --memory 1GB"],
+        help="Shoestring's flags for each row. They may raise the batch; the peer's has no room to grow.",
+    )
     parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:
@@ -51,15 +56,18 @@ def main() -> None:
     peer = weigh(sys.executable, __file__, *sys.argv[1:], "--peer")
     peer_s = statistics.mean(json.loads(peer.stdout)[1:])
     print(f"| transformers | {peer.peak_bytes / 1e9:.2f} | {peer_s:.0f} | | {tokens / peer_s:.1f} | 1.00 |", flush=True)
-    recipe = [f"--{name}={getattr(options, name)}" for name in ("model", "batch", "seq", "steps")]
-    recipe += ["--optimizer=adamw", "--precision=fp32", f"--eval-tokens={options.seq}"]
-    for budget in options.budgets:
+    for run in options.runs:
+        recipe = {f"--{name}": getattr(options, name) for name in ("model", "batch", "seq", "steps")}
+        recipe |= {"--optimizer": "adamw", "--eval-tokens": options.seq}
+        flags = [f"{name}={value}" for name, value in recipe.items() if name not in run.split()]
         with tempfile.TemporaryDirectory(dir=".") as folder:
-            ours = shoestring("train", options.data, *recipe, "--memory", budget, "--out", folder)
-            rows = step_rows(Path(folder))[2:]
-        step_s, wait_s = (statistics.mean(row[name] for row in rows) for name in ("step_s", "disk_wait_s"))
-        figures = f"{ours.peak_bytes / 1e9:.3f} | {step_s:.0f} | {wait_s:.0f} | {tokens / step_s:.1f}"
-        print(f"| `--memory {budget}` | {figures} | {peer_s / step_s:.2f} |", flush=True)
+            ours = shoestring("train", options.data, *flags, *run.split(), "--out", folder)
+            rows = step_rows(Path(folder))
+        steady = rows[min(2, len(rows) - 1) :]
+        step_s, wait_s = (statistics.mean(row[name] for row in steady) for name in ("step_s", "disk_wait_s"))
+        speed = rows[0]["tokens"] / step_s
+        figures = f"{ours.peak_bytes / 1e9:.3f} | {step_s:.0f} | {wait_s:.0f} | {speed:.1f}"
+        print(f"| `{run}` | {figures} | {speed * peer_s / tokens:.2f} |", flush=True)
         print(ours.stderr, file=sys.stderr)
 
 

@@ -1,4 +1,4 @@
-"""The peer: a plain transformers training step, set up to be as fast as it goes in eager mode."""
+"""The peer: a plain transformers training step, set up to be as fast as it goes."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,9 @@ from shoestring.models.config import ModelConfig
 from shoestring.models.hf_config import to_hf_config
 
 
-def transformers_step(config: ModelConfig, *, checkpointing: bool = False) -> Callable[[torch.Tensor], float]:
+def transformers_step(
+    config: ModelConfig, *, checkpointing: bool = False, compiled: bool = False
+) -> Callable[[torch.Tensor], float]:
     """Return a function that takes one AdamW step on a batch of ids, [sequences, seq + 1]."""
     values = to_hf_config(config)
     quantization = values.pop("quantization_config", None)
@@ -22,6 +24,8 @@ def transformers_step(config: ModelConfig, *, checkpointing: bool = False) -> Ca
         model.tie_weights()
     if checkpointing:
         model.gradient_checkpointing_enable()
+    for layer in model.model.layers if compiled else ():
+        layer.compile()
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=3e-4, betas=(0.9, 0.95), fused=True)
 
     def step(ids: torch.Tensor) -> float:

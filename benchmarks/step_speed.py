@@ -1,4 +1,4 @@
-"""Whole training steps (forward, backward, clipping, AdamW) beside transformers.
+"""Whole training steps (forward, backward, clipping, AdamW) beside transformers: its Llama, and its BitNet layers.
 
 Each contender lives in its own process, and they take turns, so that the machine's noise falls on all alike.
 """
@@ -16,6 +16,7 @@ from shoestring.data.batches import Batch, Sample
 from shoestring.engine import machine
 from shoestring.engine.plan import Job
 from shoestring.engine.planner import fastest_within
+from shoestring.engine.precision import fastest_precision
 from shoestring.engine.step import Engine
 from shoestring.kernels.library import kernel
 from shoestring.models.build import build_model
@@ -24,12 +25,12 @@ from shoestring.settings.presets import PRESETS
 from shoestring.settings.recipe import Updating
 from shoestring.store.store import Store
 
-CONTENDERS = ("transformers, float32", "transformers, BitNet layers", "Shoestring, dense", "Shoestring, ternary")
+PEERS = ("eager", "compiled")
 
 
 def shoestring_step(config: ModelConfig, batch: int) -> Callable[[torch.Tensor], float]:
     job, floor = (
-        Job(build_model(config, "int"), Updating("adamw"), batch, config.context),
+        Job(build_model(config, fastest_precision(ternary=config.ternary)), Updating("adamw"), batch, config.context),
         machine.floor_bytes(config.shape.width),
     )
     candidate = fastest_within(job, machine.default_budget() - floor, None)
@@ -41,13 +42,13 @@ def shoestring_step(config: ModelConfig, batch: int) -> Callable[[torch.Tensor],
     )
 
 
-def serve(name: str, options: argparse.Namespace, connection: Connection) -> None:
+def serve(name: str, kind: str, options: argparse.Namespace, connection: Connection) -> None:
     shape = PRESETS[options.model].shape
-    config = ModelConfig(shape, options.seq, ternary=name.endswith(("ternary", "BitNet layers")))
-    if name.startswith("transformers"):
+    config = ModelConfig(shape, options.seq, ternary=kind == "ternary")
+    if name in PEERS:
         from peer import transformers_step
 
-        step = transformers_step(config)
+        step = transformers_step(config, compiled=name == "compiled")
     else:
         step = shoestring_step(config, options.batch)
     while connection.recv():
@@ -57,35 +58,38 @@ def serve(name: str, options: argparse.Namespace, connection: Connection) -> Non
         connection.send(time.perf_counter() - start)
 
 
+def race(kind: str, options: argparse.Namespace) -> dict[str, list[float]]:
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for name in (*PEERS, "ours"):
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=serve, args=(name, kind, options, theirs)).start()
+        theirs.close()
+    seconds: dict[str, list[float]] = {name: [] for name in pipes}
+    for _ in range(2 + options.rounds):
+        for name, pipe in pipes.items():
+            pipe.send(True)
+            seconds[name].append(pipe.recv())
+    for pipe in pipes.values():
+        pipe.send(False)
+    return {name: times[2:] for name, times in seconds.items()}  # two were to warm up
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="30m", choices=PRESETS)
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--seq", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    for name in CONTENDERS:
-        pipes[name], theirs = context.Pipe()
-        context.Process(target=serve, args=(name, options, theirs), daemon=True).start()
-        theirs.close()
-    seconds: dict[str, list[float]] = {name: [] for name in CONTENDERS}
-    for turn in range(-2, options.rounds):  # two to warm up
-        for name, pipe in pipes.items():
-            pipe.send(True)
-            taken = pipe.recv()
-            if turn >= 0:
-                seconds[name].append(taken)
-    for pipe in pipes.values():
-        pipe.send(False)
-    print(f"{options.model}, {options.batch} x {options.seq}, {kernel()} kernels, {torch.get_num_threads()} threads\n")
-    print("| Trainer | Step (s) | Tokens/s | Against float32 | Against BitNet layers |\n|---|---|---|---|---|")
-    for name, times in seconds.items():
-        ratios = [
-            statistics.median(p / t for p, t in zip(seconds[peer], times, strict=True)) for peer in CONTENDERS[:2]
-        ]
-        median, tokens = statistics.median(times), options.batch * options.seq
-        print(f"| {name} | {median:.2f} | {tokens / median:,.0f} | {ratios[0]:.2f} | {ratios[1]:.2f} |")
+    print(f"{kernel()} kernels, {torch.get_num_threads()} threads\n")
+    print("| Model | Eager (s) | Compiled (s) | Shoestring (s) | Against the faster |\n|---|---|---|---|---|")
+    for kind in ("dense", "ternary"):
+        seconds = race(kind, options)
+        ratio = min(
+            statistics.median(p / t for p, t in zip(seconds[peer], seconds["ours"], strict=True)) for peer in PEERS
+        )
+        medians = " | ".join(f"{statistics.median(times):.2f}" for times in seconds.values())
+        print(f"| `{options.model}` {kind}, {options.batch} x {options.seq} | {medians} | {ratio:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -82,10 +82,10 @@ struct Head {
         each_vector(size, [&](Size i, Size left) { store(to + i, load(from + i, left), left); });
     }
 
-    void transpose(const float* from, float* to) const {
-        for (Size start = 0; start < length; start += LANES)
-            for (Size i = 0; i < size; i++)
-                for (Size t = start; t < start + LANES; t++) to[i * pitch + t] = t < length ? from[t * wide + i] : 0;
+    void transpose(float* from, float* to) const {
+        memset(from + length * wide, 0, (round_up(length, LANES) - length) * wide * sizeof(float));
+        for (Size t = 0; t < length; t += LANES)
+            for (Size i = 0; i < wide; i += LANES) transpose_words(from + t * wide + i, wide, to + i * pitch + t, pitch);
     }
 
     void read(const float* q_from, const float* k_from, const float* v_from, Size stride) {

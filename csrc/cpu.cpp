@@ -3,24 +3,49 @@
 
 #include "export.h"
 
+#if defined(__aarch64__) && defined(__APPLE__)
+EXPORT int shoestring_has_neon() { return 1; }  // every Apple silicon Mac has the dot product
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+
+EXPORT int shoestring_has_neon() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+#else
 #ifdef _MSC_VER
 #include <intrin.h>
-
-// state: the registers that the system must save (XCR0). features: bits of CPUID leaf 7, EBX.
-static bool has(uint64_t state, uint32_t features) {
-    int info[4];
-    __cpuid(info, 1);
-    const int fma_and_osxsave = 1 << 12 | 1 << 27;
-    if ((info[2] & fma_and_osxsave) != fma_and_osxsave || (_xgetbv(0) & state) != state) return false;
-    __cpuidex(info, 7, 0);
-    return (uint32_t(info[1]) & features) == features;
-}
-
-EXPORT int shoestring_has_avx2() { return has(0x06, 1u << 5); }
-EXPORT int shoestring_has_avx512() { return has(0xe6, 1u << 16 | 1u << 30 | 1u << 31); }
 #else
-EXPORT int shoestring_has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
-EXPORT int shoestring_has_avx512() {
-    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+#include <cpuid.h>
+#endif
+
+namespace {
+
+enum Register { EAX, EBX, ECX, EDX };
+
+bool has(int leaf, int subleaf, Register where, uint32_t bits) {
+    int found[4];
+#ifdef _MSC_VER
+    __cpuidex(found, leaf, subleaf);
+#else
+    __cpuid_count(leaf, subleaf, found[EAX], found[EBX], found[ECX], found[EDX]);
+#endif
+    return (uint32_t(found[where]) & bits) == bits;
 }
+
+// Whether there is FMA and AVX, and the system saves these registers (XCR0).
+bool saves(uint32_t registers) {
+    if (!has(1, 0, ECX, 1 << 12 | 1 << 27 | 1 << 28)) return false;
+#ifdef _MSC_VER
+    const uint32_t saved = uint32_t(_xgetbv(0));
+#else
+    uint32_t saved, high;
+    asm volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
+#endif
+    return (saved & registers) == registers;
+}
+
+}  // namespace
+
+EXPORT int shoestring_has_avx2() { return saves(0x06) && has(7, 0, EBX, 1 << 5); }
+EXPORT int shoestring_has_avxvnni() { return shoestring_has_avx2() && has(7, 1, EAX, 1 << 4); }
+EXPORT int shoestring_has_avx512() { return saves(0xe6) && has(7, 0, EBX, 1u << 16 | 1u << 30 | 1u << 31); }
+EXPORT int shoestring_has_avx512vnni() { return shoestring_has_avx512() && has(7, 0, ECX, 1 << 11); }
 #endif

@@ -9,8 +9,13 @@
 
 #include "attention.h"
 #include "rows.h"
-#include "ternary.h"
+#include "shorts.h"
 #include "update.h"
+
+// These build on the ones above.
+#include "coded.h"
+#include "muon.h"
+#include "ternary.h"
 #include "weight_gradient.h"
 
-#include "coded.h"  // builds on update.h
+#include "ceilings.h"

@@ -6,16 +6,41 @@ namespace {
 inline float inverse_rms(const float* x, Size width, double eps) { return 1.0f / sqrtf(dot(x, x, width) / float(width) + float(eps)); }
 inline Floats sigmoid(Floats x) { return divide(splat(1), add(splat(1), exponential(sub(splat(0), x)))); }
 
+// Rounds a row, whose vectors are value(i, left), to int8, padded with zeros to a multiple of 4. Returns its absmax scale.
+template <class Value> inline float round_to_bytes(Value value, Size n, double floor, int8_t* q) {
+    Ints top = splat_int(0);
+    each_vector(n, [&](Size i, Size left) { top = max32(top, magnitude(value(i, left))); });
+    const float absmax = max_magnitude(top), factor = 127.0f / (absmax < float(floor) ? float(floor) : absmax);
+    each_vector(n, [&](Size i, Size left) { store_bytes(q + i, to_ints(mul(value(i, left), splat(factor))), left); });
+    memset(q + n, 0, round_up(n, 4) - n);
+    return 1.0f / factor;
+}
+
+// Where a kernel's rows go: to y. Or, if q is given, to q and scales, and then y only has a row for each thread.
+struct Rows {
+    Size width;
+    float* y;
+    double floor;
+    int8_t* q;
+    float* scales;
+
+    template <class Value> void put(Size t, Value value) const {
+        float* const row = y + (q ? thread_index() : t) * width;
+        each_vector(width, [&](Size i, Size left) { store(row + i, value(i, left), left); });
+        if (q) scales[t] = round_to_bytes([&](Size i, Size left) { return load(row + i, left); }, width, floor, q + t * round_up(width, 4));
+    }
+};
+
 }  // namespace
 
-EXPORT void KERNEL(rms_norm)(Size threads, const float* x, const float* gain, Size tokens, Size width, double eps, float* y) {
+EXPORT void KERNEL(rms_norm)(Size threads, const float* x, const float* gain, Size tokens, Size width, double eps, float* y,
+                             double floor, int8_t* q, float* scales) {
+    const Rows out{width, y, floor, q, scales};
 #pragma omp parallel for num_threads(int(threads)) if (tokens * width > WORTH_THREADS)
     for (Size t = 0; t < tokens; t++) {
         const Size row = t * width;
         const Floats inverse = splat(inverse_rms(x + row, width, eps));
-        each_vector(width, [&](Size i, Size left) {
-            store(y + row + i, mul(mul(load(x + row + i, left), inverse), load(gain + i, left)), left);
-        });
+        out.put(t, [&](Size i, Size left) { return mul(mul(load(x + row + i, left), inverse), load(gain + i, left)); });
     }
 }
 
@@ -45,12 +70,13 @@ EXPORT void KERNEL(rms_norm_backward)(Size threads, const float* x, const float*
 }
 
 // A row of x is the gate, then the value: y = silu(gate) * value.
-EXPORT void KERNEL(swiglu)(Size threads, const float* x, Size tokens, Size width, float* y) {
+EXPORT void KERNEL(swiglu)(Size threads, const float* x, Size tokens, Size width, float* y, double floor, int8_t* q, float* scales) {
+    const Rows out{width, y, floor, q, scales};
 #pragma omp parallel for num_threads(int(threads)) if (tokens * width > WORTH_THREADS)
     for (Size t = 0; t < tokens; t++)
-        each_vector(width, [&](Size i, Size left) {
+        out.put(t, [&](Size i, Size left) {
             const Floats gate = load(x + 2 * t * width + i, left), value = load(x + (2 * t + 1) * width + i, left);
-            store(y + t * width + i, mul(mul(gate, sigmoid(gate)), value), left);
+            return mul(mul(gate, sigmoid(gate)), value);
         });
 }
 

@@ -22,20 +22,22 @@ NOINLINE void ternary_tile(const int8_t* const* rows, const uint8_t* panel, Size
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) codes[v] = load_ints(panel + k * PANEL + v * LANES * 4);
         UNROLL for (int r = 0; r < TILE_ROWS; r++) {
             const Ints x = splat_word(rows[r] + k);
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) add_to16(run[r][v], dot_bytes(codes[v], x));
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) add_byte_products(run[r][v], codes[v], x);
         }
     } while ((k += 4) < to);
-    const Ints ones = splat_int(0x00010001);
     UNROLL for (int r = 0; r < TILE_ROWS; r++)
         UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-            sums[r * TILE_VECTORS + v] = add32(sums[r * TILE_VECTORS + v], dot_shorts(run[r][v], ones));
+            sums[r * TILE_VECTORS + v] = add32(sums[r * TILE_VECTORS + v], run_total(run[r][v]));
 }
 
 inline int32_t sum_of_bytes(const int8_t* x, Size n) {
     Ints total = splat_int(0);
     Size i = 0;
-    for (; i + 4 * LANES <= n; i += 4 * LANES)
-        total = add32(total, dot_shorts(dot_bytes(splat_int(0x01010101), load_ints(x + i)), splat_int(0x00010001)));
+    for (; i + 4 * LANES <= n; i += 4 * LANES) {
+        Ints run = splat_int(0);
+        add_byte_products(run, splat_int(0x01010101), load_ints(x + i));
+        total = add32(total, run_total(run));
+    }
     int32_t lanes[LANES], sum = 0;
     store_ints(lanes, total);
     for (int32_t lane : lanes) sum += lane;
@@ -81,6 +83,8 @@ EXPORT void KERNEL(pack_ternary)(Size threads, const int8_t* codes, Size outputs
                     store_ints(to + j * 4, or_bits(or_bits(row(0), shift_left<8>(row(1))),
                                                    or_bits(shift_left<16>(row(2)), shift_left<24>(row(3)))));
                 }
+            } else if (depth % 4 == 0 && k / (4 * LANES) < depth / (4 * LANES)) {
+                for (Size j = 0; j < PANEL && k % (4 * LANES) == 0; j += LANES) transpose_words(from + j * depth, depth / 4, to + j * 4, PANEL);
             } else {
                 for (Size j = 0; j < PANEL; j++) memcpy(to + j * 4, from + j * depth, 4);
             }
@@ -90,26 +94,20 @@ EXPORT void KERNEL(pack_ternary)(Size threads, const int8_t* codes, Size outputs
 // Each row of x (times column_scales, if given) as int8 with an absmax scale. Rows of q are padded with zeros to a multiple of 4.
 EXPORT void KERNEL(quantize_rows)(Size threads, const float* x, const float* column_scales, Size rows, Size columns,
                                   double floor, int8_t* q, float* scales) {
-    const Size padded = round_up(columns, 4);
 #pragma omp parallel for num_threads(int(threads)) if (rows * columns > WORTH_THREADS)
     for (Size r = 0; r < rows; r++) {
         const auto value = [&](Size i, Size left) {
             const Floats v = load(x + r * columns + i, left);
             return column_scales ? mul(v, load(column_scales + i, left)) : v;
         };
-        Ints top = splat_int(0);
-        each_vector(columns, [&](Size i, Size left) { top = max32(top, magnitude(value(i, left))); });
-        const float absmax = max_magnitude(top);
-        const float factor = 127.0f / (absmax < float(floor) ? float(floor) : absmax);
-        each_vector(columns, [&](Size i, Size left) { store_bytes(q + r * padded + i, to_ints(mul(value(i, left), splat(factor))), left); });
-        memset(q + r * padded + columns, 0, padded - columns);
-        scales[r] = 1.0f / factor;
+        scales[r] = round_to_bytes(value, columns, floor, q + r * round_up(columns, 4));
     }
 }
 
-// y[tokens][outputs] = (q . weights) * scales[token] * output_scales[output]. depth is a multiple of 4; output_scales may be null.
+// y[tokens][outputs] = (q . weights) * scales[token] * output_scales[output] + onto.
+// depth is a multiple of 4; output_scales and onto may be null.
 EXPORT void KERNEL(ternary_product)(Size threads, const int8_t* q, const float* scales, const uint8_t* packed,
-                                    const float* output_scales, Size tokens, Size outputs, Size depth, float* y) {
+                                    const float* output_scales, Size tokens, Size outputs, Size depth, const float* onto, float* y) {
     const Size panels = ceil_div(outputs, PANEL), groups = ceil_div(panels, PANEL_GROUP);
     const Size jobs = ceil_div(tokens, TOKEN_BLOCK) * groups;
 #pragma omp parallel for num_threads(int(threads)) schedule(dynamic) if (jobs > 1)
@@ -120,21 +118,25 @@ EXPORT void KERNEL(ternary_product)(Size threads, const int8_t* q, const float* 
         for (Size n = group * PANEL_GROUP * PANEL; n < least(outputs, (group + 1) * PANEL_GROUP * PANEL); n += PANEL) {
             // All the block's tokens pass over one short run of the panel while it is in the first cache.
             Ints sums[TOKEN_BLOCK * TILE_VECTORS];
-            for (Size t = 0; t < round_up(stop - start, TILE_ROWS); t++)
-                for (int v = 0; v < TILE_VECTORS; v++) sums[t * TILE_VECTORS + v] = splat_int(start + t < stop ? -row_sums[t] : 0);
+            const Size wide = least(PANEL, outputs - n);
+            float column_scales[PANEL] = {};
+            for (Size i = 0; i < wide; i++) column_scales[i] = output_scales ? output_scales[n + i] : 1;
             for (Size k = 0; k < depth; k += SHORT_RUN)
                 for (Size t = start; t < stop; t += TILE_ROWS) {
+                    const Size count = least(TILE_ROWS, stop - t), corner = t * outputs + n;
+                    Ints* const tile = sums + (t - start) * TILE_VECTORS;
                     const int8_t* rows[TILE_ROWS];
-                    for (int r = 0; r < TILE_ROWS; r++) rows[r] = q + least(t + r, stop - 1) * depth;
-                    if (k + SHORT_RUN >= depth)
-                        for (Size r = t; r < least(t + TILE_ROWS, stop); r++) prefetch(y + r * outputs + n, least(PANEL, outputs - n));
-                    ternary_tile(rows, packed + n * depth, k, least(depth, k + SHORT_RUN), sums + (t - start) * TILE_VECTORS);
+                    UNROLL for (int r = 0; r < TILE_ROWS; r++) {
+                        const Size row = least(t + r, stop - 1);
+                        rows[r] = q + row * depth;
+                        if (k == 0) UNROLL for (int v = 0; v < TILE_VECTORS; v++) tile[r * TILE_VECTORS + v] = splat_int(-row_sums[row - start]);
+                    }
+                    const bool is_last = k + SHORT_RUN >= depth;
+                    if (is_last) prefetch_tile(y + corner, outputs, count, wide);
+                    if (is_last && onto) prefetch_tile(onto + corner, outputs, count, wide);
+                    ternary_tile(rows, packed + n * depth, k, least(depth, k + SHORT_RUN), tile);
+                    if (is_last) finish_tile(tile, scales + t, column_scales, count, wide, onto ? onto + corner : nullptr, y + corner, outputs);
                 }
-            for (Size t = start; t < stop; t++)
-                each_vector(least(PANEL, outputs - n), [&](Size i, Size left) {
-                    const Floats value = mul(to_floats(sums[(t - start) * TILE_VECTORS + i / LANES]), splat(scales[t]));
-                    store(y + t * outputs + n + i, output_scales ? mul(value, load(output_scales + n + i, left)) : value, left);
-                });
         }
     }
 }

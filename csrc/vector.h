@@ -13,7 +13,7 @@
 #define UNROLL
 #define NOINLINE __declspec(noinline)
 #else
-#define UNROLL _Pragma("GCC unroll 8")
+#define UNROLL _Pragma("GCC unroll 16")
 #define NOINLINE __attribute__((noinline))
 #endif
 
@@ -44,17 +44,8 @@ template <class Body> inline void each_vector(Size n, Body body) {
     if (i < n) body(i, n - i);
 }
 
-// sum += x, in its register. Given the intrinsic, GCC reorders a tile's products and copies the sums about.
-#ifdef __GNUC__
-inline void add_to16(Ints& sum, Ints x) { asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(x)); }
-inline void add_to32(Ints& sum, Ints x) { asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(x)); }
-#else
-inline void add_to16(Ints& sum, Ints x) { sum = add16(sum, x); }
-inline void add_to32(Ints& sum, Ints x) { sum = add32(sum, x); }
-#endif
-
 inline void prefetch(const float* p, Size n) {
-    for (Size i = 0; i < n; i += 16) _mm_prefetch(reinterpret_cast<const char*>(p + i), _MM_HINT_T1);
+    for (Size i = 0; i < n; i += 16) prefetch_line(p + i);
 }
 
 inline float sum_of(Floats v) {
@@ -90,6 +81,20 @@ inline Ints splat_word(const void* p) {
     memcpy(&word, p, 4);
     return splat_int(word);
 }
+
+// Transposes a square of LANES x LANES words; strides count words. Interleaving its halves log2(LANES) times does it.
+inline void transpose_words(const void* from, Size from_stride, void* to, Size to_stride) {
+    Ints rows[LANES], next[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) rows[i] = load_ints(static_cast<const char*>(from) + 4 * i * from_stride);
+    UNROLL for (int round = LANES; round > 1; round /= 2) {
+        UNROLL for (int i = 0; i < LANES / 2; i++) interleave(rows[i], rows[i + LANES / 2], next[2 * i], next[2 * i + 1]);
+        UNROLL for (int i = 0; i < LANES; i++) rows[i] = next[i];
+    }
+    UNROLL for (int i = 0; i < LANES; i++) store_ints(static_cast<char*>(to) + 4 * i * to_stride, rows[i]);
+}
+
+// Two 16-bit values to a word, which the 16-bit product multiplies and adds at once.
+inline Ints pair(Ints low, Ints high) { return or_bits(and_bits(low, splat_int(0xffff)), shift_left<16>(high)); }
 
 inline void store_bytes(int8_t* p, Ints v, Size left) {
     if (left >= LANES) return narrow_to_bytes(p, v);
@@ -142,15 +147,6 @@ inline float dot(const float* a, const float* b, Size n) {
     each_vector(n, [&](Size i, Size left) { total = fused(load(a + i, left), load(b + i, left), total); });
     return sum_of(total);
 }
-
-// While one lives, this thread rounds subnormal results to zero.
-class FlushToZero {
-    unsigned saved = _mm_getcsr();
-
-  public:
-    FlushToZero() { _mm_setcsr(saved | _MM_FLUSH_ZERO_ON); }
-    ~FlushToZero() { _mm_setcsr(saved); }
-};
 
 // The sum of term(v) over all of x, in parts that depend on n alone.
 template <class Term> inline double reduce(Size threads, const float* x, Size n, Term term) {

@@ -7,9 +7,6 @@
 namespace {
 
 constexpr Size GRADIENT_BLOCK = 256;  // tokens; 256 x 128 x 32767 stays below 2^31
-constexpr Size STRIP = 48;            // outputs quantized together: whole tiles and whole vectors
-
-inline Ints pair(Ints even, Ints odd) { return or_bits(and_bits(even, splat_int(0xffff)), shift_left<16>(odd)); }
 
 // Quantizes dy[tokens][width] * token_scales into strip[tokens / 2][STRIP], with one scale per output.
 // WHOLE: the strip is full and the tokens pair up, so nothing needs a mask.
@@ -35,24 +32,6 @@ void quantize_strip(const float* dy, Size stride, const float* token_scales, Siz
         UNROLL for (int v = 0; v < VECTORS; v++)
             store_ints(strip + t / 2 * STRIP + v * LANES,
                        pair(to_ints(mul(value(t, v), factors[v])), to_ints(mul(value(t + 1, v), factors[v]))));
-}
-
-// sums[6][PANEL] = strip[pairs][6 of STRIP] . panel[pairs][PANEL]
-NOINLINE void gradient_tile(const int32_t* strip, const int32_t* panel, Size pairs, Ints* sums) {
-    Ints run[TILE_ROWS][TILE_VECTORS];
-    UNROLL for (int r = 0; r < TILE_ROWS; r++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) run[r][v] = splat_int(0);
-    do {
-        Ints x[TILE_VECTORS];
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) x[v] = load_ints(panel + v * LANES);
-        UNROLL for (int r = 0; r < TILE_ROWS; r++) {
-            const Ints g = splat_int(strip[r]);
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) add_to32(run[r][v], dot_shorts(x[v], g));
-        }
-        strip += STRIP, panel += PANEL;
-    } while (--pairs);
-    UNROLL for (int r = 0; r < TILE_ROWS; r++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r * TILE_VECTORS + v] = run[r][v];
 }
 
 }  // namespace
@@ -87,15 +66,10 @@ EXPORT void KERNEL(weight_gradient)(Size threads, const float* dy, Size stride, 
                 for (Size j = 0; j < width; j += TILE_ROWS) {
                     const Size rows = least(TILE_ROWS, width - j), columns = least(PANEL, inputs - k);
                     float* const corner = dw + (n + j) * inputs + k;
-                    for (Size r = 0; r < rows; r++) prefetch(corner + r * inputs, columns);
+                    prefetch_tile(corner, inputs, rows, columns);
                     Ints sums[TILE_ROWS * TILE_VECTORS];
-                    gradient_tile(strip + j, scratch + k * pairs, pairs, sums);
-                    for (Size r = 0; r < rows; r++)
-                        each_vector(columns, [&](Size i, Size left) {
-                            float* to = corner + r * inputs + i;
-                            const Floats part = mul(to_floats(sums[r * TILE_VECTORS + i / LANES]), splat(scales[j + r]));
-                            store(to, accumulate || start ? add(load(to, left), part) : part, left);
-                        });
+                    short_tile<1, STRIP>(strip + j, scratch + k * pairs, pairs, sums);
+                    finish_tile(sums, scales + j, nullptr, rows, columns, accumulate || start ? corner : nullptr, corner, inputs);
                 }
         }
     }

@@ -7,7 +7,7 @@ from shoestring.kernels import library
 from shoestring.store import tensor_files
 
 pytest.register_assert_rewrite("support")
-from support import TINY, prose  # noqa: E402
+from support import TINY, prose, use_kernel  # noqa: E402
 
 hypothesis.settings.register_profile(
     "quick",
@@ -20,10 +20,16 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True)
+def forget_a_forced_kernel():
+    yield
+    library.kernel.cache_clear()
+
+
 @pytest.fixture(params=library.available())
 def kernel(request, monkeypatch):
     """Each instruction set that this CPU has, and the PyTorch twins."""
-    monkeypatch.setenv(library.VARIABLE, request.param)
+    use_kernel(monkeypatch, request.param)
     return request.param
 
 

@@ -24,6 +24,7 @@ from shoestring.engine import planner
 from shoestring.engine.ledger import Choice, Ledger
 from shoestring.engine.plan import Job
 from shoestring.engine.step import Engine
+from shoestring.kernels import library
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
 from shoestring.nn.activations import InputCodec, Int8Codec
@@ -44,6 +45,11 @@ TINY = {
     "batch": 4,
     "seq": 32,
 }
+
+
+def use_kernel(monkeypatch, name):
+    monkeypatch.setenv(library.VARIABLE, name)
+    library.kernel.cache_clear()
 
 
 def flags(settings):

@@ -83,7 +83,7 @@ def test_plan_trains_nothing_and_warns_of_wear(command, text_file, tmp_path):
         ("good.txt --lr nan", "--lr cannot be"),
         ("good.txt --lr 0.001 --min-lr 0.01", "above the peak"),
         ("good.txt --min-lr 0 --schedule constant", "no effect"),
-        ("good.txt --precision int", "no effect"),
+        ("good.txt --precision int4", "--precision cannot be"),
         ("good.txt --model 2m", "1m, 6m"),
         ("good.txt --width 100", "multiple of 8"),
         ("good.txt --kv-heads 3", "divisor of 4"),

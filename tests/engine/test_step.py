@@ -78,9 +78,18 @@ def test_steps_equal_transformers_with_autograd_and_adamw(kernel, small_tiles, t
 def test_integer_gradients_stay_within_three_percent_of_float_ones(kernel):
     jobs = [small_job(ternary=True, precision=precision)[1] for precision in ("fp32", "int")]
     (exact, expected), (rounded, found) = (gradients_of(started_engine(job), random_batch(job, 0)) for job in jobs)
-    assert rounded.loss == exact.loss
+    assert rounded.loss == pytest.approx(exact.loss, rel=1e-6)  # only the head rounds differently
     errors = [float((found[name] - expected[name]).norm() / expected[name].norm()) for name in expected]
     assert 1e-4 < max(errors) < 0.03
+
+
+@pytest.mark.parametrize(("precision", "most"), [("int", 1e-3), ("bf16", 0.02)])
+def test_dense_mixed_precision_stays_near_float32(kernel, small_tiles, precision, most):
+    jobs = [small_job(precision=name)[1] for name in ("fp32", precision)]
+    (exact, expected), (rounded, found) = (gradients_of(started_engine(job), random_batch(job, 0)) for job in jobs)
+    assert rounded == pytest.approx(exact, rel=most / 4)
+    errors = [float((found[name] - expected[name]).norm() / expected[name].norm()) for name in expected]
+    assert most / 50 < max(errors) < most
 
 
 @pytest.mark.parametrize(
@@ -88,6 +97,7 @@ def test_integer_gradients_stay_within_three_percent_of_float_ones(kernel):
     [
         {"optimizer": "adamw"},
         {"optimizer": "muon", "tied": False},
+        {"optimizer": "muon", "precision": "int"},
         {"optimizer": "muon", "ternary": True, "precision": "int"},
         {"optimizer": "adamw", "ternary": True, "precision": "fp32"},
         {"optimizer": "adamw", "state_bits": 8, "weight_bits": 16, "activation_bits": 8},

@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import use_kernel
 
 from shoestring.kernels import coded, library
 from shoestring.kernels.update import adamw, nesterov
@@ -69,7 +70,7 @@ def test_a_fused_update_is_the_float_one_between_decoding_and_encoding(kernel, c
 def test_stochastic_rounding_picks_a_neighbour_alike_on_every_kernel(monkeypatch, count, seed):
     x, results = values(count), []
     for name in library.available():
-        monkeypatch.setenv(library.VARIABLE, name)
+        use_kernel(monkeypatch, name)
         results.append(coded.round_stochastically(x.clone(), seed))
     assert all(torch.equal(result, results[0]) for result in results)
     assert torch.equal(results[0].bfloat16().float(), results[0])

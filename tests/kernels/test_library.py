@@ -4,10 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import use_kernel
 
 from shoestring import InputError
 from shoestring.engine.machine import computing
 from shoestring.kernels import attention, buffers, library, rows, ternary, update
+from shoestring.kernels.arithmetic import ARITHMETICS
 
 
 @pytest.mark.skipif(platform.system() != "Linux" or platform.machine() != "x86_64", reason="reads /proc/cpuinfo")
@@ -15,11 +17,13 @@ def test_the_native_kernels_are_there_for_what_the_cpu_has():
     features = Path("/proc/cpuinfo").read_text().split()
     assert ("avx2" in library.available()) == ("avx2" in features)
     assert ("avx512" in library.available()) == ("avx512bw" in features)
+    assert ("avx512vnni" in library.available()) == ("avx512_vnni" in features)
+    assert ("avxvnni" in library.available()) == ("avx_vnni" in features)
 
 
 @pytest.mark.parametrize("name", library.available()[:-1])
 def test_the_number_of_threads_changes_no_bit(name, monkeypatch):
-    monkeypatch.setenv(library.VARIABLE, name)
+    use_kernel(monkeypatch, name)
     chance = torch.Generator().manual_seed(0)
     x, dy, w = (torch.randn(shape, generator=chance) for shape in ((600, 192), (600, 64), (700, 192)))
     heads = (torch.arange(150).repeat(4), attention.rotation_table(150, torch.ones(8)), attention.Heads(4, 4, 16))
@@ -36,6 +40,7 @@ def test_the_number_of_threads_changes_no_bit(name, monkeypatch):
             return [
                 ternary.product(q, ternary.pack(codes)),
                 dw,
+                update.orthogonalise(w.clone(), ARITHMETICS["int"]),
                 attention.attention_backward(x, *heads, dy),
                 *rows.rms_norm_backward(x, w[0], 1e-5, x.flip(0), None),
                 torch.tensor(update.square_sum(w), dtype=torch.float64),
@@ -45,13 +50,13 @@ def test_the_number_of_threads_changes_no_bit(name, monkeypatch):
 
 
 def test_a_kernel_that_cannot_run_here_is_refused(monkeypatch):
-    monkeypatch.setenv(library.VARIABLE, "sse1")
+    use_kernel(monkeypatch, "sse1")
     with pytest.raises(InputError, match=r"choose from.*torch"):
         library.kernel()
 
 
 def test_the_twin_is_announced_once(monkeypatch, caplog):
-    monkeypatch.setenv(library.VARIABLE, "torch")
+    use_kernel(monkeypatch, "torch")
     library._warn_once.cache_clear()
     with caplog.at_level(logging.WARNING):
         library.announce_twin()

@@ -3,7 +3,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from shoestring.kernels import rows
+from shoestring.kernels import rows, ternary
 
 tokens, widths, seeds = st.integers(1, 150), st.integers(1, 300), st.integers(0, 2**31)
 
@@ -50,3 +50,14 @@ def test_cross_entropy_and_its_gradient(kernel, count, vocab, size, seed):
     expected = functional.cross_entropy(leaf, targets, ignore_index=-1, reduction="none")
     assert_near(rows.cross_entropy(logits, targets, 0.25), expected)
     assert_near(logits, torch.autograd.grad(0.25 * expected.sum(), leaf)[0], atol=1e-6)
+
+
+@given(tokens, widths, seeds)
+@example(200, 256, 0)
+def test_rounding_on_the_way_out_gives_the_bits_of_rounding_afterwards(kernel, count, width, seed):
+    x, wide, gain = noise(seed, (count, width), (count, 2 * width), width)
+    for fused, floats in (
+        (rows.rounded_rms_norm(x, gain, 1e-5, 1e-5), rows.rms_norm(x, gain, 1e-5)),
+        (rows.rounded_swiglu(wide, 1e-5), rows.swiglu(wide)),
+    ):
+        assert all(map(torch.equal, fused, ternary.quantize(floats, floor=1e-5)))

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from shoestring.kernels.arithmetic import ARITHMETICS
 from shoestring.nn.ternary import TernaryLinear
 from shoestring.nn.weights import Bench, Weight
 from shoestring.store.store import Store
@@ -19,8 +20,10 @@ def error(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
-@pytest.mark.parametrize(("integer_gradients", "dx_error", "dw_error"), [(False, 1e-6, 1e-6), (True, 0.02, 1e-4)])
-def test_joined_matrices_each_equal_the_formula(kernel, small_tiles, integer_gradients, dx_error, dw_error):
+@pytest.mark.parametrize(
+    ("precision", "dx_error", "dw_error"), [("fp32", 1e-6, 1e-6), ("int", 0.02, 1e-4), ("bf16", 0.005, 0.005)]
+)
+def test_joined_matrices_each_equal_the_formula(kernel, small_tiles, precision, dx_error, dw_error):
     weights = [Weight(Spec(name, (rows, 70)), "matrix", std) for name, rows, std in (("a", 150, 0.02), ("b", 21, 0.05))]
     bench, chance = Bench(Store()), torch.Generator().manual_seed(0)
     for weight in weights:
@@ -31,7 +34,7 @@ def test_joined_matrices_each_equal_the_formula(kernel, small_tiles, integer_gra
     expected = torch.cat([plain_bitlinear(x, leaf) for leaf in leaves], dim=1)
     dx, *dws = torch.autograd.grad(expected, [x, *leaves], dy)
 
-    found = TernaryLinear(weights, integer_gradients=integer_gradients)(x, bench)
+    found = TernaryLinear(weights, ARITHMETICS[precision])(x, bench)
     found.backward(dy)
     bench.release()
 
@@ -44,5 +47,5 @@ def test_joined_matrices_each_equal_the_formula(kernel, small_tiles, integer_gra
 def test_a_token_is_not_affected_by_the_others(kernel):
     weight, bench = Weight(Spec("w", (16, 32)), "matrix", 0.02), Bench(Store())
     weight.initialise(bench.store, seed=0)
-    linear, x = TernaryLinear([weight], integer_gradients=True), torch.linspace(-1, 1, 64).view(2, 32)
+    linear, x = TernaryLinear([weight], ARITHMETICS["int"]), torch.linspace(-1, 1, 64).view(2, 32)
     assert torch.equal(linear(x, bench)[0], linear(x * torch.tensor([[1.0], [1000.0]]), bench)[0])

@@ -17,6 +17,7 @@ _COMMANDS = {
     **{name: (name, name) for name in ("plan", "data", "status", "plot")},
     "eval": ("evaluate", "evaluate"),
     **{name: (name, name) for name in ("generate", "chat", "export")},
+    **{name: ("measure", name) for name in ("hardware", "benchmark", "autotune")},
 }
 
 

@@ -17,6 +17,7 @@ _TYPES = {
     "skip_bad": bool,
     "error_feedback": bool,
     "rollback": bool,
+    "recompute": bool,
     "val": list[str],
     "notify": list[str],
     "probe": list[str],
@@ -38,7 +39,7 @@ _GROUPS = {title: Group.create_ordered(title) for title in _TITLES}
 
 def _parameter(name: str) -> inspect.Parameter:
     field = Settings.model_fields[name]
-    negative = "--no-ternary" if name == "ternary" else ()
+    negative = f"--no-{name}" if name in ("ternary", "recompute") else ()
     metavar = next((word for word, names in _METAVARS.items() if name in names), "N")
     group = _GROUPS[str(field.title)]
     details = Parameter(name=flag(name), help=field.description, group=group, negative=negative, metavar=metavar)

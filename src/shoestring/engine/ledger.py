@@ -21,7 +21,7 @@ class Rates:
 
     forward: float = 150e9  # flops of the blocks' linears
     backward: float = 75e9  # the same flops, for both of their gradients
-    floats: float = 150e9  # flops of other float32 products
+    floats: float = 150e9  # flops of other dense products
     attention: float = 200e9
     stream: float = 12e9  # bytes through RAM
     disk: float = 600e6  # bytes read or written
@@ -89,7 +89,14 @@ class Ledger:
                 sum(self.job.procedures[w].rule.flops(w.spec.shape) for w in own),
                 4 * sum(math.prod(w.spec.shape) for w in own),
             )
-            passes = c.linear_flops, c.closing_flops, c.float_flops, c.attention_flops, c.row_bytes, c.derived
+            passes = (
+                c.linear_flops,
+                c.closing_flops,
+                c.float_flops,
+                c.attention_flops,
+                c.row_bytes,
+                c.derived + c.cached // 2,
+            )
             frozen = sum(w.spec.nbytes for w in stage.weights if w.frozen) / sum(w.spec.nbytes for w in stage.weights)
             rows.append((*passes, *update, frozen))
         return np.array(rows, float).T
@@ -148,7 +155,9 @@ class Ledger:
         held_S1, tile_S1 = (self.weight_bytes_S <= choice.hold_limit)[:, None], self._tile_S[:, None]
         both_SP = weights_SP + gradients_SP
         passes_S = np.array([c.work + c.derived + c.kept * (s < choice.replayed) for s, c in enumerate(self._costs)])
-        passes_SP = np.where(held_S1, both_SP, np.minimum(both_SP, 3 * tile_S1)) + (passes_S + self._coding_S)[:, None]
+        cached_S1 = np.array([[cost.cached] for cost in self._costs])
+        passes_SP = np.where(held_S1, both_SP + cached_S1, np.minimum(both_SP, 3 * tile_S1))
+        passes_SP += (passes_S + self._coding_S)[:, None]
         update_SP = held_S1 * weights_SP + np.minimum(reads_SP, self._update_S[:, None]) + self._rule_work_S[:, None]
         self._working[key] = np.maximum(passes_SP, update_SP).max(axis=0)
         return self._working[key]

@@ -13,6 +13,7 @@ from shoestring.kernels.buffers import POOL, tighten_allocator
 
 RESERVE = 100_000_000  # bytes left to the rest of the machine
 
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # The limit, the usage, and the statistic of what could be reclaimed: cgroup v2, then v1.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
@@ -34,9 +35,8 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def container_room(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int | None:
-    """Bytes left under the tightest memory limit of this process's control group and its parents."""
-    rooms = []
+def _container_limits(membership: Path, root: Path) -> Iterator[tuple[int, int]]:
+    """Each memory limit of this process's control group and its parents, and how much of it is used."""
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controller, group = line.split(":", 2)
         if controller in _CGROUP_FILES:
@@ -46,8 +46,17 @@ def container_room(membership: Path = Path("/proc/self/cgroup"), root: Path = Pa
                 with contextlib.suppress(OSError, ValueError):  # not visible from here, or "max"
                     stats = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
                     used = int((folder / usage).read_text()) - int(stats.get(reclaimable, 0))
-                    rooms.append(int((folder / limit).read_text()) - used)
-    return min(rooms, default=None)
+                    yield int((folder / limit).read_text()), used
+
+
+def container_room(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> int | None:
+    """Bytes left under the tightest limit."""
+    return min((limit - used for limit, used in _container_limits(membership, root)), default=None)
+
+
+def container_limit(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> int | None:
+    limits = (limit for limit, _ in _container_limits(membership, root))
+    return min((limit for limit in limits if limit < psutil.virtual_memory().total), default=None)
 
 
 def free_bytes() -> int:

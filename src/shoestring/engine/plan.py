@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from shoestring.kernels.arithmetic import ARITHMETICS
 from shoestring.models.stage import Model
 from shoestring.nn.activations import InputCodec
 from shoestring.nn.weights import Weight
@@ -22,12 +23,22 @@ class Job:
     fill: float = 1.0  # the mean length of a sample, as a share of that
     inputs: InputCodec = field(default_factory=InputCodec)
     seed: int = 0
+    recomputes: bool = False  # every stage, even with room to keep its activations
 
     @functools.cached_property
     def procedures(self) -> dict[Weight, Procedure]:
         """Of the weights that are trained."""
-        bits = self.updating.state_bits
-        return {w: Procedure(rule_for(self.updating, w.role), w.spec, bits) for w in self.model.trained}
+        bits, arithmetic = self.updating.state_bits, ARITHMETICS[self.model.precision]
+        return {w: Procedure(rule_for(self.updating, w.role, arithmetic), w.spec, bits) for w in self.model.trained}
+
+    @property
+    def flops_per_token(self) -> float:
+        """As MFU counts them: nothing for recomputing or the optimizer, and attention in full."""
+        total = 0.0
+        for stage in self.model.stages:
+            cost, passes = stage.cost(1, self.seq), 2 if any(weight.frozen for weight in stage.weights) else 3
+            total += passes * (cost.linear_flops + cost.float_flops) + 3 * self.fill * cost.attention_flops
+        return total / self.seq
 
     def state(self, weight: Weight) -> list[Spec]:
         return [] if weight.frozen else self.procedures[weight].state

@@ -39,12 +39,13 @@ def _micro_batches(job: Job) -> Iterator[int]:
 
 def _choices(ledger: Ledger, room: int) -> Iterator[Choice]:
     body, limits = len(ledger.job.model.body), sorted({0, *map(int, ledger.weight_bytes_S)}, reverse=True)
-    in_ram = (Choice(replayed, limits[0], 0) for replayed in range(body + 1))
+    least = body * ledger.job.recomputes
+    in_ram = (Choice(replayed, limits[0], 0) for replayed in range(least, body + 1))
     if best_in_ram := next((choice for choice in in_ram if ledger.pooled_P(choice)[-1] <= room), None):
         yield best_in_ram
-        if best_in_ram.replayed == 0:
+        if best_in_ram.replayed == least:
             return
-    replays = sorted({round(body * (1 - kept)) for kept in (0, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1)})
+    replays = sorted({max(least, round(body * (1 - kept))) for kept in (0, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1)})
     yield from itertools.starmap(Choice, itertools.product(replays, limits, _WINDOWS))
 
 

@@ -1,5 +1,6 @@
 """Measures how fast this machine does a job's kinds of work, on small samples and in well under a second each."""
 
+import functools
 import shutil
 import time
 from collections.abc import Callable
@@ -9,9 +10,12 @@ from pathlib import Path
 import torch
 
 from shoestring.engine.ledger import Rates
+from shoestring.kernels.arithmetic import FLOAT, Arithmetic
 from shoestring.kernels.attention import Heads, attention, attention_backward, rotation_table
 from shoestring.kernels.buffers import POOL, empty
-from shoestring.nn.linear import DenseLinear, LinearKind
+from shoestring.kernels.library import call, is_native
+from shoestring.models.parts import Parts
+from shoestring.nn.linear import LinearKind
 from shoestring.nn.weights import Bench, Weight
 from shoestring.settings.presets import Shape
 from shoestring.store.store import Store
@@ -28,6 +32,27 @@ def seconds_per_call(work: Callable[[], object], patience: float) -> float:
         work()
         calls += 1
     return (time.perf_counter() - start) / calls
+
+
+def product_rate(arithmetic: Arithmetic, patience: float, side: int = 768) -> float:
+    """Flops a second in a product of square matrices, rounding and packing included."""
+    a, out = empty(side, side).fill_(0.5), empty(side, side)
+    return 2 * side**3 / seconds_per_call(lambda: arithmetic.multiply(a, arithmetic.right(a), out), patience)
+
+
+def ceilings(patience: float) -> dict[str, float]:
+    """Operations a second that the native kernels' inner loops reach when nothing waits for memory."""
+    return {
+        name: call("spin_tiles", kind, 2000)
+        / seconds_per_call(functools.partial(call, "spin_tiles", kind, 2000), patience)
+        for kind, name in enumerate(("float32", "int16", "ternary") if is_native() else ())
+    }
+
+
+def float_peak(patience: float) -> float:
+    """The best of several tries, as other programs can only lower it."""
+    tries = (max(product_rate(FLOAT, patience / 8), ceilings(patience / 24).get("float32", 0)) for _ in range(4))
+    return max(tries)
 
 
 def _linear(kind: LinearKind, shape: Shape, tokens: int, patience: float) -> tuple[float, float]:
@@ -67,7 +92,7 @@ def _stream(patience: float) -> float:
     return 2 * TILE_BYTES / seconds_per_call(lambda: a.copy_(b), patience)
 
 
-def _disk(folder: Path, shape: Shape, patience: float) -> float:
+def disk_rate(folder: Path, shape: Shape, patience: float) -> float:
     """Through a real store, with tensors of a typical size: a drive's delay counts as much as its speed."""
     sample = empty(min(shape.width * (shape.width + shape.ff) // 2, TILE_BYTES // 4)).normal_(
         generator=torch.Generator()
@@ -87,13 +112,14 @@ def _disk(folder: Path, shape: Shape, patience: float) -> float:
         return 2 * len(names) * sample.nbytes / seconds_per_call(there_and_back, 0)
 
 
-def measure_rates(kind: LinearKind, shape: Shape, tokens: int, seq: int, disk: Path | None, patience: float) -> Rates:
+def measure_rates(parts: Parts, tokens: int, seq: int, disk: Path | None, patience: float) -> Rates:
     """`tokens` is the micro-batch's size, and `patience` is in seconds.
 
     `disk`, if the plan needs one, is a folder to create, fill and remove.
     """
     POOL.set_limit(_POOL_LIMIT)
-    forward, backward = _linear(kind, shape, min(tokens, 1024), patience)
-    floats = forward if kind is DenseLinear else _linear(DenseLinear, shape, min(tokens, 512), patience)[0]
-    disk_rate = _disk(disk, shape, patience) if disk else Rates.disk
-    return Rates(forward, backward, floats, _attention(shape, seq, patience), _stream(patience), disk_rate)
+    shape = parts.config.shape
+    forward, backward = _linear(parts.product, shape, min(tokens, 1024), patience)
+    floats = _linear(parts.dense, shape, min(tokens, 512), patience)[0] if parts.config.ternary else forward
+    moved = disk_rate(disk, shape, patience) if disk else Rates.disk
+    return Rates(forward, backward, floats, _attention(shape, seq, patience), _stream(patience), moved)

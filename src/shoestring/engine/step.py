@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shoestring.data.batches import Batch
 from shoestring.engine.plan import Job, Plan, carry_name, input_name
+from shoestring.engine.stopwatch import Stopwatch
 from shoestring.engine.updater import Updater
 from shoestring.kernels.buffers import POOL, widened
 from shoestring.kernels.update import square_sum
@@ -50,6 +51,7 @@ class Passes:
             Bench(store, lambda: self.check()),
             check,
         )
+        self.stopwatch = Stopwatch(lambda: store.disk.wait_s)
         self._stages = model.stages
         self._head = len(self._stages) - 1
         self.follow(plan)
@@ -142,9 +144,12 @@ class Engine(Passes):
         tapes: dict[tuple[int, int], Tape] = {}
         try:
             with torch.enable_grad():
-                self._forward(micros, tapes)
-                loss = self._learn(micros, scale)
-                self._backward(micros, tapes)
+                with self.stopwatch.timing("forward"):
+                    self._forward(micros, tapes)
+                with self.stopwatch.timing("head"):
+                    loss = self._learn(micros, scale)
+                with self.stopwatch.timing("backward"):
+                    self._backward(micros, tapes)
         except BaseException:
             self.bench.discard()
             raise
@@ -157,7 +162,8 @@ class Engine(Passes):
                 pass
 
     def _prepare(self, stage: Stage) -> None:
-        self._updater.apply(stage.weights)
+        with self.stopwatch.timing("update"):
+            self._updater.apply(stage.weights)
 
     def _reads(self, index: int) -> list[Part]:
         parts: list[Part] = []

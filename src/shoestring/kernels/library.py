@@ -4,7 +4,7 @@ import ctypes
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from shoestring.errors import InputError
 
 VARIABLE = "SHOESTRING_KERNEL"
 TWIN = "torch"
-_INSTRUCTION_SETS = ("avx512", "avx2")  # fastest first
+_INSTRUCTION_SETS = ("avx512vnni", "avxvnni", "avx512", "avx2", "neon")  # fastest first
 
 # Result and arguments. A kernel's first argument, the number of threads, is added by `call`.
 _TYPES = {
@@ -38,16 +38,20 @@ _KERNELS = {
     "decode_state": "v BnnF",
     "encode_state": "v FnnB",
     "nesterov_coded": "v FBnxx",
+    "newton_schulz": "v FnnxxxxFFFI",
+    "pack_shorts": "v FnnnnI",
     "pack_ternary": "v BnnnB",
     "quantize_rows": "v FFnnxBF",
-    "rms_norm": "v FFnnxF",
+    "rms_norm": "v FFnnxFxBF",
     "rms_norm_backward": "v FFFFnnxnFF",
     "round_stochastically": "v Fnn",
+    "short_product": "v FnnInnnnFFn",
+    "spin_tiles": "x nn",
     "square_sum": "x Fn",
-    "swiglu": "v FnnF",
+    "swiglu": "v FnnFxBF",
     "swiglu_backward": "v FFnn",
     "ternarize": "v FnxB",
-    "ternary_product": "v BFBFnnnF",
+    "ternary_product": "v BFBFnnnFF",
     "weight_gradient": "v FnBFnnnnFI",
 }
 
@@ -61,7 +65,7 @@ def _library() -> ctypes.CDLL | str:
                 return ctypes.CDLL(str(path))
             except OSError as error:
                 return f"the native kernels did not load ({error})"
-    return "no native kernels were built at install time (they need an x86-64 CPU and a C++ compiler)"
+    return "no native kernels were built at install time (they need an x86-64 or ARM64 CPU and a C++ compiler)"
 
 
 @functools.cache
@@ -70,9 +74,11 @@ def available() -> tuple[str, ...]:
     library = _library()
     if isinstance(library, str):
         return (TWIN,)
-    return (*(name for name in _INSTRUCTION_SETS if library[f"shoestring_has_{name}"]()), TWIN)
+    built = (name for name in _INSTRUCTION_SETS if hasattr(library, f"shoestring_{name}_panel_width"))
+    return (*(name for name in built if library[f"shoestring_has_{name}"]()), TWIN)
 
 
+@functools.cache
 def kernel() -> str:
     """The kernels in use: an instruction set, or "torch" for the twins."""
     forced = os.environ.get(VARIABLE)
@@ -86,9 +92,11 @@ def is_native() -> bool:
 
 
 def announce_twin() -> None:
+    """Each command begins with this, so the variable is read anew."""
+    kernel.cache_clear()
     if not is_native():
         library = _library()
-        reason = library if isinstance(library, str) else "this CPU has no AVX2"
+        reason = library if isinstance(library, str) else "this CPU has neither AVX2 nor ARM's dot product"
         _warn_once(f"{VARIABLE} asks for them" if len(available()) > 1 else reason)
 
 
@@ -107,22 +115,36 @@ def _function(instruction_set: str, name: str, signature: str) -> Callable[..., 
     return function
 
 
+def _invoke(name: str, signature: str, arguments: Sequence[Any]) -> Any:
+    values = [argument.data_ptr() if hasattr(argument, "data_ptr") else argument for argument in arguments]
+    return _function(kernel(), name, signature)(*values)
+
+
+@functools.lru_cache(1024)
+def _size(_kernel: str, name: str, arguments: tuple[int, ...]) -> int:
+    return int(_invoke(name, "n " + "n" * len(arguments), arguments))
+
+
 def size(name: str, *arguments: int) -> int:
     """Ask the library how large a packed copy or a scratch buffer must be."""
-    return int(_function(kernel(), name, "n " + "n" * len(arguments))(*arguments))
+    return _size(kernel(), name, arguments)
 
 
-def call(name: str, *arguments: Tensor | float | None) -> Any:
-    """Run a kernel. Its caller checks shapes; this checks each tensor's type, place and layout."""
+@functools.cache
+def _described(name: str) -> tuple[str, list[tuple[int, object]]]:
+    """Its signature with the threads, and the place and type of each tensor among its arguments."""
     result, letters = _KERNELS[name].split()
-    values: list[float | None] = []
-    for letter, argument in zip(letters, arguments, strict=True):
-        if isinstance(argument, Tensor):
-            if argument.dtype != _TYPES[letter] or not argument.is_cpu or not argument.is_contiguous():
-                raise TypeError(f"{name} needs a contiguous {_TYPES[letter]} tensor on the CPU")
-            argument = argument.data_ptr()
-        values.append(argument)
-    return _function(kernel(), name, f"{result} n{letters}")(torch.get_num_threads(), *values)
+    return f"{result} n{letters}", [(i, _TYPES[letter]) for i, letter in enumerate(letters) if letter.isupper()]
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """Run a kernel. Its caller checks shapes; this checks each tensor's type, place and layout."""
+    signature, tensors = _described(name)
+    for index, dtype in tensors:
+        x = arguments[index]
+        if x is not None and (x.dtype is not dtype or not x.is_cpu or not x.is_contiguous()):
+            raise TypeError(f"{name} needs a contiguous {dtype} tensor on the CPU")
+    return _invoke(name, signature, (torch.get_num_threads(), *arguments))
 
 
 def require_shape(shape: tuple[int, ...], *tensors: Tensor | None) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.library import call, is_native, require_shape
+from shoestring.kernels.ternary import Quantized, quantize
 
 _GAIN_BLOCK = 64  # tokens in one partial sum of the gain's gradient
 
@@ -21,9 +22,24 @@ def rms_norm(x_TD: Tensor, gain_D: Tensor, eps: float) -> Tensor:
     require_shape((width,), gain_D)
     y_TD = empty(tokens, width)
     if is_native():
-        call("rms_norm", x_TD, gain_D, tokens, width, eps, y_TD)
+        call("rms_norm", x_TD, gain_D, tokens, width, eps, y_TD, 0.0, None, None)
         return y_TD
     return torch.mul(x_TD, _inverse_rms(x_TD, eps), out=y_TD).mul_(gain_D)
+
+
+def _rounded(name: str, *arguments: object, tokens: int, width: int, floor: float) -> Quantized:
+    result = Quantized(empty(tokens, -(-width // 4) * 4, dtype=torch.int8), empty(tokens))
+    call(name, *arguments, empty(torch.get_num_threads(), width), floor, *result)
+    return result
+
+
+def rounded_rms_norm(x_TD: Tensor, gain_D: Tensor, eps: float, floor: float) -> Quantized:
+    """`quantize` of `rms_norm`, whose floats never leave the cache."""
+    if not is_native():
+        return quantize(rms_norm(x_TD, gain_D, eps), floor=floor)
+    tokens, width = x_TD.shape
+    require_shape((width,), gain_D)
+    return _rounded("rms_norm", x_TD, gain_D, tokens, width, eps, tokens=tokens, width=width, floor=floor)
 
 
 def rms_norm_backward(
@@ -50,10 +66,18 @@ def swiglu(x_TG: Tensor) -> Tensor:
     require_shape((tokens, 2 * width), x_TG)
     y_TF = empty(tokens, width)
     if is_native():
-        call("swiglu", x_TG, tokens, width, y_TF)
+        call("swiglu", x_TG, tokens, width, y_TF, 0.0, None, None)
         return y_TF
     gate_TF, value_TF = x_TG.chunk(2, dim=1)
     return torch.sigmoid(gate_TF, out=y_TF).mul_(gate_TF).mul_(value_TF)
+
+
+def rounded_swiglu(x_TG: Tensor, floor: float) -> Quantized:
+    if not is_native():
+        return quantize(swiglu(x_TG), floor=floor)
+    tokens, width = len(x_TG), x_TG.shape[1] // 2
+    require_shape((tokens, 2 * width), x_TG)
+    return _rounded("swiglu", x_TG, tokens, width, tokens=tokens, width=width, floor=floor)
 
 
 def swiglu_backward(x_TG: Tensor, dy_TF: Tensor) -> Tensor:

@@ -81,20 +81,22 @@ def as_floats(values: Tensor) -> Tensor:
     return empty(*values.shape).copy_(values)
 
 
-def product(x: Quantized, weight: Packed, scales_N: Tensor | None = None) -> Tensor:
-    """Return x times the transposed weight. The sums are exact; only the scaling rounds."""
+def product(x: Quantized, weight: Packed, scales_N: Tensor | None = None, onto_TN: Tensor | None = None) -> Tensor:
+    """Return x times the transposed weight, plus `onto_TN`. The sums are exact; only the scaling rounds."""
     tokens, depth = len(x.scales_T), _round_up(weight.inputs, 4)
     require_shape((tokens, depth), x.values_TK)
     require_shape((weight.outputs,), scales_N)
+    require_shape((tokens, weight.outputs), onto_TN)
     y_TN = empty(tokens, weight.outputs)
     if is_native():
         require_shape((_round_up(weight.outputs, size("panel_width")) * depth,), weight.codes)
-        call("ternary_product", *x, weight.codes, scales_N, tokens, weight.outputs, depth, y_TN)
+        call("ternary_product", *x, weight.codes, scales_N, tokens, weight.outputs, depth, onto_TN, y_TN)
         return y_TN
     # float32 holds these sums exactly, up to 131,072 inputs.
     torch.mm(as_floats(x.values_TK[:, : weight.inputs]), as_floats(weight.codes).sub_(1).T, out=y_TN)
     y_TN.mul_(x.scales_T[:, None])
-    return y_TN if scales_N is None else y_TN.mul_(scales_N)
+    y_TN = y_TN if scales_N is None else y_TN.mul_(scales_N)
+    return y_TN if onto_TN is None else y_TN.add_(onto_TN)
 
 
 def weight_gradient(dy_TN: Tensor, x: Quantized, dw_NK: Tensor, *, accumulate: bool) -> None:

@@ -1,8 +1,14 @@
-"""The gradient's norm and the element-wise updates. State is float32, or the bytes of `coded`."""
+"""The gradient's norm and the updates. State is float32, or the bytes of `coded`.
+
+Shapes: R = the shorter side of a matrix, C = the longer.
+"""
+
+import math
 
 import torch
 from torch import Tensor
 
+from shoestring.kernels.arithmetic import Arithmetic, ShortArithmetic
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.coded import decode, encode, require_coded
 from shoestring.kernels.library import call, is_native, require_shape
@@ -75,3 +81,26 @@ def nesterov(gradient: Tensor, momentum: Tensor, *, beta: float, clip: float) ->
     nesterov(gradient, values := decode(momentum, gradient.shape, signed=True), beta=beta, clip=clip)
     encode(values, momentum, signed=True)
     return gradient
+
+
+def orthogonalise(matrix: Tensor, arithmetic: Arithmetic) -> Tensor:
+    """Push the singular values towards 1 by five Newton-Schulz steps. Overwrites its argument."""
+    a, b, c = 3.4445, -4.7750, 2.0315
+    norm = max(math.sqrt(square_sum(matrix)), 1e-7)
+    spare, tall = empty(*matrix.shape), matrix.shape[0] > matrix.shape[1]
+    gram_RR, poly_RR = (empty(min(matrix.shape), min(matrix.shape)) for _ in range(2))
+    if isinstance(arithmetic, ShortArithmetic) and is_native():  # in one call, which matters for small matrices
+        size = max(arithmetic.right_bytes(*matrix.shape), arithmetic.right_bytes(*reversed(matrix.shape)))
+        work = spare, gram_RR, poly_RR, empty(size // 4, dtype=torch.int32)
+        call("newton_schulz", matrix, *matrix.shape, 1 / norm, a, b, c, *work)
+        return spare
+    matrix.div_(norm)
+    multiply, right = arithmetic.multiply, arithmetic.right
+    for _ in range(5):
+        x_RC = matrix.T if tall else matrix
+        multiply(x_RC, right(x_RC.T), gram_RR)
+        multiply(gram_RR, right(gram_RR), poly_RR)
+        poly_RR.mul_(c).add_(gram_RR, alpha=b).diagonal().add_(a)
+        multiply(*((matrix, right(poly_RR)) if tall else (poly_RR, right(matrix))), spare)
+        matrix, spare = spare, matrix
+    return matrix

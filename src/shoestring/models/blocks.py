@@ -9,7 +9,7 @@ from shoestring.kernels.library import is_native
 from shoestring.models.rope import Rope, rotation
 from shoestring.models.stage import Context, Cost, Stage
 from shoestring.nn.layers import attention, lookup
-from shoestring.nn.linear import Linear
+from shoestring.nn.linear import Inlet, Linear
 from shoestring.nn.norms import Norm, norm_heads
 from shoestring.nn.weights import Weight
 
@@ -40,14 +40,14 @@ class _HalfBlock(Stage):
         self.norm, self.opening, self.closing = norm, opening, closing
         self.weights = (*norm.weights, *opening.weights, *between, *closing.weights)
 
-    def mix(self, x: Tensor, context: Context) -> Tensor:
+    def mix(self, x: Tensor, context: Context, inlet: Inlet | None) -> Tensor:
         raise NotImplementedError
 
     def forward(self, x_TD: Tensor, context: Context) -> Tensor:
-        h, skip_TD = self.norm(x_TD, context.bench)
-        h = self.opening.forward(h, context.bench)
-        h = self.mix(h, context)
-        return self.closing.forward(h, context.bench, onto=skip_TD)
+        h, skip_TD = self.norm(x_TD, context.bench, inlet := self.opening.inlet())
+        h = self.opening.forward(h, context.bench, inlet)
+        h = self.mix(h, context, inlet := self.closing.inlet())
+        return self.closing.forward(h, context.bench, inlet, onto=skip_TD)
 
     def _cost(self, tokens: int, *, mixing: int, kept: int = 0, unpooled: int = 0, attention_flops: int = 0) -> Cost:
         """`mixing` is what the backward pass of `mix` needs beside its input and that of `closing`."""
@@ -59,6 +59,7 @@ class _HalfBlock(Stage):
             work=x + max(mixed + mixing, closing_work + x, opening.work + (1 + len(self.norm.weights)) * x),
             derived=opening.derived + closing.derived,
             packed=opening.packed + closing.packed,
+            cached=opening.cached + closing.cached,
             unpooled=unpooled,
             linear_flops=self.opening.flops(tokens) + self.closing.flops(tokens),
             closing_flops=self.closing.flops(tokens),
@@ -80,7 +81,7 @@ class Attention(_HalfBlock):
         super().__init__(norm, opening, closing, [each.gain for each in head_norms or ()])
         self.heads, self.rope, self.head_norms = heads, rope, head_norms
 
-    def mix(self, qkv: Tensor, context: Context) -> Tensor:
+    def mix(self, qkv: Tensor, context: Context, inlet: Inlet | None) -> Tensor:
         table = rotation(self.rope, context.seq, self.heads.size)
         if self.head_norms:
             qkv = norm_heads(qkv, self.heads, self.head_norms, context.bench)
@@ -102,12 +103,14 @@ class Attention(_HalfBlock):
 
 
 class MLP(_HalfBlock):
-    def __init__(self, norm: Norm, opening: Linear, closing: Linear, activation: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, norm: Norm, opening: Linear, closing: Linear, activation: Callable[[Tensor, Inlet | None], Tensor]
+    ) -> None:
         super().__init__(norm, opening, closing)
         self.activation = activation
 
-    def mix(self, x: Tensor, context: Context) -> Tensor:
-        return self.activation(x)
+    def mix(self, x: Tensor, context: Context, inlet: Inlet | None) -> Tensor:
+        return self.activation(x, inlet)
 
     def cost(self, sequences: int, seq: int) -> Cost:
         tokens = sequences * seq

@@ -16,4 +16,4 @@ def build_model(config: ModelConfig, precision: str = "fp32", ramp: int = 0, wei
             f"--lora-targets names {unknown[0]!r}, and the model has no such matrix.\n"
             f"Choose among {','.join(parts.matrix_names)}."
         )
-    return Model(body, head, shape.width, cache_bytes_per_token=8 * shape.layers * shape.kv_heads * shape.head_size)
+    return Model(body, head, shape.width, 8 * shape.layers * shape.kv_heads * shape.head_size, precision)

@@ -9,7 +9,6 @@ from shoestring.models.head import LanguageHead
 from shoestring.models.parts import Parts
 from shoestring.models.stage import Head, Stage
 from shoestring.nn.layers import gelu
-from shoestring.nn.linear import DenseLinear
 
 
 def gpt2_stages(parts: Parts) -> tuple[list[Stage], Head]:
@@ -39,4 +38,4 @@ def gpt2_stages(parts: Parts) -> tuple[list[Stage], Head]:
             ),
         ]
     output = embedding if shape.tied else parts.table("lm_head", shape.vocab)
-    return body, LanguageHead(norm("transformer.ln_f"), DenseLinear([output]))
+    return body, LanguageHead(norm("transformer.ln_f"), parts.dense([output]))

@@ -33,6 +33,7 @@ class LanguageHead(Head):
             work=4 * ((3 + len(self.norm.weights)) * tokens * width + chunk * (vocab + 2 * width)) + linear.work,
             derived=linear.derived,
             packed=linear.packed,
+            cached=linear.cached,
             uses=-(-tokens // chunk),
             float_flops=self.linear.flops(tokens),
             row_bytes=4 * tokens * (2 * width + vocab),

@@ -6,7 +6,6 @@ from shoestring.models.head import LanguageHead
 from shoestring.models.parts import Parts
 from shoestring.models.stage import Head, Stage
 from shoestring.nn.layers import swiglu
-from shoestring.nn.linear import DenseLinear
 
 
 def llama_stages(parts: Parts) -> tuple[list[Stage], Head]:
@@ -35,4 +34,4 @@ def llama_stages(parts: Parts) -> tuple[list[Stage], Head]:
             ),
         ]
     output = embedding if shape.tied else parts.table("lm_head", shape.vocab)
-    return body, LanguageHead(parts.norm("model.norm", width), DenseLinear([output]))
+    return body, LanguageHead(parts.norm("model.norm", width), parts.dense([output]))

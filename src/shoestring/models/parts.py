@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 
+from shoestring.kernels.arithmetic import ARITHMETICS
 from shoestring.models.config import ModelConfig
 from shoestring.nn.linear import Biased, DenseLinear, Linear, TransposedLinear
 from shoestring.nn.lora import LoraLinear
@@ -41,10 +42,13 @@ class Parts:
         bias = self._weight(name, (size,), "bias") if centred else None
         return Norm(self._weight(name, (size,), "gain"), self.config.eps, bias)
 
+    def dense(self, matrices: Sequence[Weight]) -> Linear:
+        return DenseLinear(matrices, ARITHMETICS[self.precision])
+
     def product(self, matrices: Sequence[Weight]) -> Linear:
         if not self.config.ternary:
-            return DenseLinear(matrices)
-        ternary = TernaryLinear(matrices, integer_gradients=self.precision == "int")
+            return self.dense(matrices)
+        ternary = TernaryLinear(matrices, ARITHMETICS[self.precision])
         return BlendedLinear(ternary, self.ramp) if self.ramp else ternary
 
     def linear(
@@ -57,7 +61,8 @@ class Parts:
             for name, size in outputs.items()
         }
         self.matrix_names.update(dict.fromkeys(matrices))
-        linear = (TransposedLinear if transposed else self.product)([*matrices.values()])
+        weights = [*matrices.values()]
+        linear = TransposedLinear(weights, ARITHMETICS[self.precision]) if transposed else self.product(weights)
         if lora and (targets := [matrix for name, matrix in matrices.items() if name in (lora.targets or matrices)]):
             linear = LoraLinear(linear, targets, lora)
         if self.config.biased & outputs.keys():

@@ -29,11 +29,12 @@ class Cost:
     work: int = 0  # bytes on top of those, at the worst moment of either pass
     derived: int = 0  # bytes in copies of its weights
     packed: int = 0  # the part of those that the forward pass needs
+    cached: int = 0  # more such copies, while its weights are held
     unpooled: int = 0  # bytes that torch allocates itself
     uses: int = 1  # how often it goes through its weights
     linear_flops: int = 0  # forward, in the blocks' kind of linear
     closing_flops: int = 0  # the part of those that a replay skips
-    float_flops: int = 0  # forward, in float32 products
+    float_flops: int = 0  # forward, in dense products that are not the blocks'
     attention_flops: int = 0  # forward, as if not causal
     row_bytes: int = 0  # moved between the products, forward
 
@@ -68,6 +69,7 @@ class Model:
     head: Head
     width: int
     cache_bytes_per_token: int
+    precision: str
 
     @property
     def stages(self) -> list[Stage]:

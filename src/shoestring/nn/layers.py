@@ -9,23 +9,26 @@ from shoestring.kernels import attention as attention_kernels
 from shoestring.kernels import rows as row_kernels
 from shoestring.kernels.attention import Heads
 from shoestring.kernels.buffers import empty
+from shoestring.nn.linear import Inlet
 from shoestring.nn.weights import Bench, Weight
 
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, inlet: Inlet | None) -> Tensor:
         ctx.save_for_backward(x)
+        if inlet:
+            return inlet.fill(row_kernels.rounded_swiglu(x, inlet.floor), (len(x), x.shape[1] // 2))
         return row_kernels.swiglu(x)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Tensor:
-        return row_kernels.swiglu_backward(ctx.saved_tensors[0].detach(), dy)
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return row_kernels.swiglu_backward(ctx.saved_tensors[0].detach(), dy), None
 
 
-def swiglu(x: Tensor) -> Tensor:
+def swiglu(x: Tensor, inlet: Inlet | None = None) -> Tensor:
     """Each row is a gate, then a value. The backward pass overwrites x, so nothing else may use it."""
-    y: Tensor = _SwiGLU.apply(x)
+    y: Tensor = _SwiGLU.apply(x, inlet)
     return y
 
 
@@ -43,7 +46,7 @@ class _GELU(torch.autograd.Function):
         return torch.ops.aten.gelu_backward.grad_input(dy, x, approximate=ctx.approximate, grad_input=x), None
 
 
-def gelu(x: Tensor, approximate: str) -> Tensor:
+def gelu(x: Tensor, _inlet: Inlet | None = None, *, approximate: str) -> Tensor:
     """Like `swiglu`, it overwrites x in the backward pass."""
     y: Tensor = _GELU.apply(x, approximate)
     return y

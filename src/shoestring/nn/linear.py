@@ -5,15 +5,30 @@ Shapes: T = tokens, K = inputs, N = outputs of all the joined matrices, R = rows
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from shoestring.kernels.arithmetic import FLOAT, Arithmetic
 from shoestring.kernels.buffers import empty
 from shoestring.nn.weights import Bench, Weight
 
 Saved = tuple[Tensor, ...]
+
+
+@dataclass
+class Inlet:
+    """Lets the layer before a linear hand it rows that are already rounded to int8, and never write out the floats."""
+
+    floor: float  # of a row's scale
+    saved: Saved | None = None
+
+    def fill(self, saved: Saved, shape: Sequence[int]) -> Tensor:
+        """Return a tensor without memory, to take the floats' place in the graph."""
+        self.saved = saved
+        return torch.zeros(()).expand(*shape)
 
 
 class LinearBytes(NamedTuple):
@@ -21,6 +36,7 @@ class LinearBytes(NamedTuple):
     work: int  # during one product, beside its inputs and outputs
     derived: int  # copies of the weights, for the stage's turn
     packed: int  # the part of those that the forward pass needs
+    cached: int = 0  # more such copies, kept only while the bench holds its weights
 
 
 class Linear(nn.Module, ABC):
@@ -59,16 +75,24 @@ class Linear(nn.Module, ABC):
     def prepare(self, x_TK: Tensor) -> Saved:
         """The input in the form that both passes use."""
 
+    def inlet(self) -> Inlet | None:
+        """A new one for each call, if `prepare` does nothing but round the rows."""
+        return None
+
     @abstractmethod
     def product(self, saved: Saved, bench: Bench) -> Tensor: ...
+
+    def product_onto(self, saved: Saved, bench: Bench, onto_TN: Tensor) -> Tensor:
+        return self.product(saved, bench).add_(onto_TN)
 
     @abstractmethod
     def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
         """Hand the weights' gradients to the bench, and return the input's."""
 
-    def forward(self, x_TK: Tensor, bench: Bench, *, onto: Tensor | None = None) -> Tensor:
+    def forward(self, x_TK: Tensor, bench: Bench, inlet: Inlet | None = None, *, onto: Tensor | None = None) -> Tensor:
         """With `onto`, this is a stage's last product, and is added to that residual."""
-        y_TN: Tensor = _Product.apply(x_TK, onto, self, bench)
+        saved = inlet.saved if inlet and inlet.saved else self.prepare(x_TK.detach())
+        y_TN: Tensor = _Product.apply(x_TK, onto, saved, self, bench)
         return y_TN
 
 
@@ -77,50 +101,80 @@ LinearKind = Callable[[Sequence[Weight]], Linear]
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x_TK: Tensor, onto_TN: Tensor | None, linear: Linear, bench: Bench) -> Tensor:
-        saved = linear.prepare(x_TK)
+    def forward(ctx: Any, _x_TK: Tensor, onto_TN: Tensor | None, saved: Saved, linear: Linear, bench: Bench) -> Tensor:
         ctx.save_for_backward(*saved)
         ctx.linear, ctx.bench = linear, bench
         if onto_TN is None:
             return linear.product(saved, bench)
         if bench.replaying:
             return torch.zeros(()).expand_as(onto_TN)
-        return linear.product(saved, bench).add_(onto_TN)
+        return linear.product_onto(saved, bench, onto_TN)
 
     @staticmethod
     def backward(ctx: Any, dy_TN: Tensor) -> tuple[Tensor | None, ...]:
         dx_TK = ctx.linear.differentiate(ctx.saved_tensors, dy_TN.contiguous(), ctx.bench)
-        return dx_TK, dy_TN if ctx.needs_input_grad[1] else None, None, None
+        return dx_TK, dy_TN if ctx.needs_input_grad[1] else None, None, None, None
 
 
 def float_gradients(
-    linear: Linear, x_TK: Tensor, dy_TN: Tensor, bench: Bench, value: Callable[[Weight, range, slice], Tensor]
+    linear: Linear,
+    arithmetic: Arithmetic,
+    x_TK: Tensor,
+    dy_TN: Tensor,
+    bench: Bench,
+    right: Callable[[Weight, range, slice], Any],
 ) -> Tensor:
-    """Both gradients in float32, for a product whose weights had the tiles that `value` returns."""
-    dx_TK = empty(*x_TK.shape)
+    """Both gradients, for a product whose weights had the tiles that `right` returns, in the arithmetic's form."""
+    dx_TK, x = empty(*x_TK.shape), None
     for weight, rows, columns in linear.tiles():
-        dx_TK.addmm_(dy_TN[:, columns], value(weight, rows, columns), beta=columns.start > 0)
+        arithmetic.multiply(dy_TN[:, columns], right(weight, rows, columns), dx_TK, dx_TK if columns.start else None)
         if not weight.frozen:
+            x = arithmetic.right(x_TK) if x is None else x
             with bench.gradient(weight, rows) as (dw_RK, begun):
-                dw_RK.addmm_(dy_TN[:, columns].T, x_TK, beta=begun)
+                arithmetic.multiply(dy_TN[:, columns].T, x, dw_RK, dw_RK if begun else None)
     return dx_TK
 
 
 class DenseLinear(Linear):
+    def __init__(self, weights: Sequence[Weight], arithmetic: Arithmetic = FLOAT) -> None:
+        super().__init__(weights)
+        self.arithmetic = arithmetic
+
     def memory(self, tokens: int) -> LinearBytes:
-        return LinearBytes(saved=4 * tokens * self.inputs, work=0, derived=0, packed=0)
+        right, work = self.arithmetic.right_bytes, self.arithmetic.work_bytes
+        tiles = [(len(rows), weight.spec.shape[1]) for weight in self.matrices for rows in weight.spec.tiles]
+        copies = [(right(rows, columns), right(columns, rows)) for rows, columns in tiles]
+        r, c = max(tiles)
+        most = max(work(tokens, r, c), work(tokens, c, r), work(r, tokens, c)) + max(map(max, copies))
+        return LinearBytes(4 * tokens * self.inputs, most + right(tokens, c), 0, 0, sum(map(sum, copies)))
+
+    def _right(self, weight: Weight, rows: range, bench: Bench, *, transposed: bool) -> Any:
+        def make() -> Any:
+            tile = bench.value(weight, rows)
+            return self.arithmetic.right(tile.T if transposed else tile)
+
+        return bench.cached((weight.spec.name, rows, transposed), make) if self.arithmetic.packs else make()
 
     def prepare(self, x_TK: Tensor) -> Saved:
         return (x_TK,)
 
-    def product(self, saved: Saved, bench: Bench) -> Tensor:
+    def product(self, saved: Saved, bench: Bench, onto_TN: Tensor | None = None) -> Tensor:
         y_TN = empty(len(saved[0]), self.outputs)
         for weight, rows, columns in self.tiles():
-            y_TN[:, columns].addmm_(saved[0], bench.value(weight, rows).T, beta=0)
+            onto = None if onto_TN is None else onto_TN[:, columns]
+            self.arithmetic.multiply(
+                saved[0], self._right(weight, rows, bench, transposed=True), y_TN[:, columns], onto
+            )
         return y_TN
 
+    def product_onto(self, saved: Saved, bench: Bench, onto_TN: Tensor) -> Tensor:
+        return self.product(saved, bench, onto_TN)
+
     def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
-        return float_gradients(self, saved[0], dy_TN, bench, lambda weight, rows, _: bench.value(weight, rows))
+        def right(weight: Weight, rows: range, _: slice) -> Any:
+            return self._right(weight, rows, bench, transposed=False)
+
+        return float_gradients(self, self.arithmetic, saved[0], dy_TN, bench, right)
 
 
 class TransposedLinear(DenseLinear):
@@ -130,19 +184,21 @@ class TransposedLinear(DenseLinear):
     def sides(matrix: Weight) -> tuple[int, ...]:
         return matrix.spec.shape[::-1]
 
-    def product(self, saved: Saved, bench: Bench) -> Tensor:
+    def product(self, saved: Saved, bench: Bench, onto_TN: Tensor | None = None) -> Tensor:
         (weight,), y_TN = self.matrices, empty(len(saved[0]), self.outputs)
         for rows in weight.spec.tiles:
-            y_TN.addmm_(saved[0][:, rows.start : rows.stop], bench.value(weight, rows), beta=rows.start > 0)
+            x_TR, onto = saved[0][:, rows.start : rows.stop], y_TN if rows.start else onto_TN
+            self.arithmetic.multiply(x_TR, self._right(weight, rows, bench, transposed=False), y_TN, onto)
         return y_TN
 
     def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
-        (weight,), dx_TK = self.matrices, empty(*saved[0].shape)
+        (weight,), dx_TK, multiply = self.matrices, empty(*saved[0].shape), self.arithmetic.multiply
+        dy = None if weight.frozen else self.arithmetic.right(dy_TN)
         for rows in weight.spec.tiles:
-            dx_TK[:, rows.start : rows.stop].addmm_(dy_TN, bench.value(weight, rows).T, beta=0)
+            multiply(dy_TN, self._right(weight, rows, bench, transposed=True), dx_TK[:, rows.start : rows.stop])
             if not weight.frozen:
                 with bench.gradient(weight, rows) as (dw_RN, begun):
-                    dw_RN.addmm_(saved[0][:, rows.start : rows.stop].T, dy_TN, beta=begun)
+                    multiply(saved[0][:, rows.start : rows.stop].T, dy, dw_RN, dw_RN if begun else None)
         return dx_TK
 
 

@@ -40,7 +40,8 @@ class LoraLinear(Extended):
 
     def memory(self, tokens: int) -> LinearBytes:
         widest = max(self.inputs, *(adapter.up.outputs for adapter in self._adapters))
-        return self.inner.memory(tokens)._replace(work=4 * tokens * (widest + 2 * self._rank))
+        inner = self.inner.memory(tokens)
+        return inner._replace(work=max(inner.work, 4 * tokens * (widest + 2 * self._rank)))
 
     def _narrow(self, adapter: _Adapter, saved: Saved, bench: Bench) -> Saved:
         return (adapter.down.product(saved, bench).mul_(self._scale),)

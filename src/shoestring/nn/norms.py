@@ -9,7 +9,8 @@ from torch import Tensor
 
 from shoestring.kernels.attention import Heads
 from shoestring.kernels.buffers import empty
-from shoestring.kernels.rows import rms_norm, rms_norm_backward
+from shoestring.kernels.rows import rms_norm, rms_norm_backward, rounded_rms_norm
+from shoestring.nn.linear import Inlet
 from shoestring.nn.weights import Bench, Weight
 
 
@@ -25,9 +26,9 @@ class Norm:
     def weights(self) -> tuple[Weight, ...]:
         return (self.gain, self.bias) if self.bias else (self.gain,)
 
-    def __call__(self, x_TD: Tensor, bench: Bench) -> tuple[Tensor, Tensor]:
+    def __call__(self, x_TD: Tensor, bench: Bench, inlet: Inlet | None = None) -> tuple[Tensor, Tensor]:
         """Return the normed x, and x for the residual path, so that one pass can add both gradients."""
-        result: tuple[Tensor, Tensor] = _Norm.apply(x_TD, self, bench)
+        result: tuple[Tensor, Tensor] = _Norm.apply(x_TD, self, bench, inlet)
         return result
 
 
@@ -41,10 +42,12 @@ def _centred(x_TD: Tensor, out_TD: Tensor) -> Tensor:
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x_TD: Tensor, norm: Norm, bench: Bench) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, x_TD: Tensor, norm: Norm, bench: Bench, inlet: Inlet | None) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x_TD)
         ctx.set_materialize_grads(False)
         ctx.arguments = norm, bench
+        if norm.bias is None and inlet:
+            return inlet.fill(rounded_rms_norm(x_TD, _whole(norm.gain, bench), norm.eps, inlet.floor), x_TD.shape), x_TD
         if norm.bias is None:
             return rms_norm(x_TD, _whole(norm.gain, bench), norm.eps), x_TD
         y_TD = rms_norm(_centred(x_TD, empty(*x_TD.shape)), _whole(norm.gain, bench), norm.eps)
@@ -61,7 +64,7 @@ class _Norm(torch.autograd.Function):
             _centred(dx_TD, dx_TD).add_(0 if dskip_TD is None else dskip_TD)
             bench.add_gradient(norm.bias, dy_TD.sum(0))
         bench.add_gradient(norm.gain, dgain_D)
-        return dx_TD, None, None
+        return dx_TD, None, None, None
 
 
 def _by_head(heads: Heads, norms: tuple[Norm, Norm]) -> Iterator[tuple[Norm, slice]]:

@@ -94,6 +94,11 @@ class Bench:
         result: T = self._derived[key]
         return result
 
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The same for a copy of one tile, which is kept only as long as the tile itself."""
+        self._check()
+        return self.derived(key, make) if self.hold else make()
+
     @contextlib.contextmanager
     def gradient(self, weight: Weight, rows: range) -> Iterator[tuple[Tensor, bool]]:
         """Yield a tile of the gradient, and whether it holds a sum to add to; if not, overwrite it."""

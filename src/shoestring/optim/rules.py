@@ -1,17 +1,16 @@
 """Rules at full rank: AdamW (Loshchilov & Hutter 2019), Adam-mini (Zhang et al. 2024), Muon (Jordan et al. 2024).
 
-Shapes: R = the shorter side of a matrix, C = the longer, N = rows.
+Shapes: N = rows.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from shoestring.kernels.buffers import empty
-from shoestring.kernels.update import adamw, nesterov, square_sum
+from shoestring.kernels.arithmetic import FLOAT, Arithmetic
+from shoestring.kernels.update import adamw, nesterov, orthogonalise
 from shoestring.optim.rule import Rule, Sides, Slot, Update
 from shoestring.settings.recipe import newton_schulz_flops
 
@@ -65,38 +64,26 @@ class AdamMini(WithMoments):
         weight.mul_(1 - update.lr * update.decay).addcdiv_(mean, size_N1, value=-update.lr / first)
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    """Push the singular values towards 1 by five Newton-Schulz steps. Overwrites its argument."""
-    a, b, c = 3.4445, -4.7750, 2.0315
-    matrix.div_(max(math.sqrt(square_sum(matrix)), 1e-7))
-    spare, tall = empty(*matrix.shape), matrix.shape[0] > matrix.shape[1]
-    gram_RR, poly_RR = (empty(min(matrix.shape), min(matrix.shape)) for _ in range(2))
-    for _ in range(5):
-        x_RC, next_RC = (matrix.T, spare.T) if tall else (matrix, spare)
-        torch.mm(x_RC, x_RC.T, out=gram_RR)
-        torch.addmm(gram_RR, gram_RR, gram_RR, beta=b, alpha=c, out=poly_RR).diagonal().add_(a)
-        next_RC.addmm_(poly_RR, x_RC, beta=0)
-        matrix, spare = spare, matrix
-    return matrix
-
-
 @dataclass(frozen=True)
 class Muon(Rule):
     """Scaled to the size of an AdamW update (Liu et al. 2025), so that one learning rate serves both."""
 
     momentum: float = 0.95
+    arithmetic: Arithmetic = FLOAT
     is_whole = is_fused = True
 
     def slots(self, sides: Sides) -> list[Slot]:
         return [Slot("momentum", sides, "signed")]
 
     def work_bytes(self, sides: Sides) -> int:
-        return 4 * math.prod(sides) + 8 * min(sides) ** 2
+        (short, long), right, work = sorted(sides), self.arithmetic.right_bytes, self.arithmetic.work_bytes
+        products = max(right(long, short), right(short, long)) + max(work(long, short, short), work(short, short, long))
+        return 4 * short * long + 8 * short**2 + products
 
     def flops(self, sides: Sides) -> int:
         return newton_schulz_flops(*sides)
 
     def apply(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], update: Update) -> None:
-        direction = orthogonalise(nesterov(gradient, state[0], beta=self.momentum, clip=update.clip))
+        direction = orthogonalise(nesterov(gradient, state[0], beta=self.momentum, clip=update.clip), self.arithmetic)
         weight.mul_(1 - update.lr * update.decay)
         weight.add_(direction, alpha=-update.lr * 0.2 * math.sqrt(max(weight.shape)))

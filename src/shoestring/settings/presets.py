@@ -66,3 +66,18 @@ PRESETS = {
     "1b": Preset(Shape(2048, 22, 32, 4, 5632, 32000, tied=False), batch=16, seq=512),
     "7b": Preset(Shape(4096, 32, 32, 32, 11008, 32000, tied=False), batch=16, seq=512),
 }
+
+_SMALL_DATA = 4_000_000  # bytes
+_TOKENS_PER_PARAMETER = 8  # the presets are five times apart, and at equal cost about 20 is best
+_BYTES_PER_PARAMETER = 7  # which four epochs turn into those 8 tokens
+
+
+def preset_for(data_bytes: int, flops: float | None = None) -> str:
+    """The largest that the data, and the arithmetic that there is time for, would train well."""
+    chosen = "1m"
+    for name, preset in list(PRESETS.items())[1 : 2 if flops is None else None]:
+        shape = preset.shape
+        has_data = data_bytes >= (_SMALL_DATA if name == "6m" else _BYTES_PER_PARAMETER * shape.params)
+        has_time = flops is None or flops >= _TOKENS_PER_PARAMETER * shape.params * shape.flops_per_token(preset.seq)
+        chosen = name if has_data and has_time else chosen
+    return chosen

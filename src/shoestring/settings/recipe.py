@@ -4,13 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from shoestring.errors import InputError
-from shoestring.settings.presets import PRESETS, Shape
+from shoestring.settings.presets import PRESETS, Shape, preset_for
 from shoestring.settings.schema import LENGTHS, Optimizer, Settings, flag
 from shoestring.settings.units import counted, parse_weights
 
 T = TypeVar("T")
 SHAPE_SETTINGS = ("width", "layers", "heads", "kv_heads", "ff", "vocab")
-_SMALL_DATA = 4_000_000  # bytes
 
 _RANKED = ("galore", "galore-mini", "apollo")
 _TUNING_BATCH, _TUNING_SEQ = 8, 1024
@@ -82,9 +81,9 @@ def newton_schulz_flops(*sides: int) -> int:
 
 
 def muon_is_cheap(shape: Shape, batch: int, seq: int) -> bool:
-    """Whether Muon's own products cost under a quarter of the passes."""
+    """Whether Muon's own products are under about a quarter of the step. Symmetry spares it a third of these flops."""
     flops = sum(newton_schulz_flops(*matrix) for matrix in shape.block_matrices)
-    return 4 * shape.layers * flops <= batch * seq * shape.flops_per_token(seq)
+    return 2 * shape.layers * flops <= batch * seq * shape.flops_per_token(seq)
 
 
 def check_consistent(settings: Settings) -> None:
@@ -128,7 +127,7 @@ def updating_of(settings: Settings, optimizer: Optimizer, shape: Shape) -> Updat
 def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | None) -> Recipe:
     if settings.lora:
         raise InputError("--lora adapts a trained model, and this run is from scratch.\nName one with --model.")
-    model = default(settings.model, "1m" if data_bytes < _SMALL_DATA else "6m")
+    model = default(settings.model, preset_for(data_bytes))
     preset = PRESETS[model]
     changes = {name: value for name, value in settings.given().items() if name in SHAPE_SETTINGS}
     if tokenizer_size:
@@ -181,8 +180,6 @@ def resolve_recipe(
             f"--micro-batch {settings.micro_batch} is larger than the batch of {recipe.batch}.\n"
             "Lower it, or raise --batch."
         )
-    if settings.precision == "int" and not recipe.ternary:
-        raise InputError("--precision int has no effect on dense weights.\nAdd --ternary, or leave it out.")
     if settings.ternary_ramp is not None and not recipe.blends:
         raise InputError("--ternary-ramp has an effect only with --ternary on a float --model.\nLeave it out.")
     plain = ("clip", "seed", "weight_bits", "activation_bits")

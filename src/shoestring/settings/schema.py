@@ -133,7 +133,7 @@ class Settings(Checked):
     model: Annotated[Text, AfterValidator(_preset)] | None = _setting(
         "Model",
         f"To fine-tune: a Hub name, a model folder or a run. From scratch: {', '.join(PRESETS)}. "
-        "Default: 1m under 4 MB of data, else 6m.",
+        "Default: what suits the data and --time.",
     )
     width: Extent | None = _setting("Model", "Size of a token's vector. Default, as below: the preset's.")
     layers: Annotated[Positive, Field(le=256)] | None = _setting("Model", "Number of blocks.")
@@ -190,9 +190,10 @@ class Settings(Checked):
     threads: Annotated[Positive, Field(le=1024)] | None = _setting("Place", "Default: one for each core.")
 
     micro_batch: Positive | None = _setting("Speed", "Sequences computed at once. Default: planned.")
-    precision: Literal["auto", "fp32", "int"] | None = _setting(
-        "Speed", "auto (default), fp32, or int: integer gradients for --ternary."
+    precision: Literal["auto", "fp32", "int", "bf16"] | None = _setting(
+        "Speed", "Of the matrix products: fp32, int or bf16. Default: auto, the fastest on this hardware."
     )
+    recompute: bool | None = _setting("Speed", "Recompute every stage for the backward pass. Default: as needed.")
 
     eval_every: Natural | None = _setting("Care", "Steps between evaluations; 0 for none. Default: a tenth.")
     eval_tokens: Count | None = _setting("Care", "Most tokens in one evaluation. Default: a small share.")

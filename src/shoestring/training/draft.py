@@ -1,5 +1,6 @@
 """All that can be settled without reading the data, so that an impossible job is refused in seconds."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,19 +14,34 @@ from shoestring.engine import machine
 from shoestring.engine.budget import Budget
 from shoestring.engine.plan import Job
 from shoestring.engine.planner import Candidate, fastest_within, least_room
+from shoestring.engine.precision import fastest_precision, warn_if_emulated
+from shoestring.engine.rates import product_rate
 from shoestring.errors import InputError
-from shoestring.kernels.library import announce_twin, is_native, kernel
+from shoestring.kernels.arithmetic import ARITHMETICS
+from shoestring.kernels.library import announce_twin, kernel
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
 from shoestring.nn.activations import InputCodec, Int8Codec
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.recipe import Recipe, Trained, check_consistent, default, is_tuning, resolve_recipe
+from shoestring.settings.presets import preset_for
+from shoestring.settings.recipe import (
+    SHAPE_SETTINGS,
+    Recipe,
+    Trained,
+    check_consistent,
+    default,
+    is_tuning,
+    resolve_recipe,
+)
 from shoestring.settings.schema import Settings
+from shoestring.settings.units import format_size, parse_duration
 from shoestring.training.base import Base, find_base
 from shoestring.training.inherit import branching, continuing, split_origin
 from shoestring.training.leaner import leaner_choices
 
 _TOKENIZING_BYTES, _LEFT_BY_TOKENIZING = 56_000_000, 18_000_000
+_UTILISATION = 0.6  # of the rate of a large product, in a whole step
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -115,13 +131,21 @@ def _tokenizer(settings: Settings, earlier: RunFolder | None) -> Tokenizer | Non
 
 def _precision(settings: Settings, recipe: Recipe, earlier: RunFolder | None) -> str:
     """`auto` depends on the hardware's features alone, and a run keeps what it meant at the start."""
-    if settings.precision in ("fp32", "int"):
+    if settings.precision not in (None, "auto"):
+        warn_if_emulated(str(settings.precision))
         return str(settings.precision)
     if earlier and earlier.record()["kernel"] == kernel():
         before = earlier.settings()
         if (before.precision, before.ternary) == ("auto", recipe.ternary):
             return str(earlier.record()["precision"])
-    return "int" if recipe.ternary and is_native() else "fp32"
+    return fastest_precision(ternary=recipe.ternary)
+
+
+def _preset_in_time(settings: Settings, data_bytes: int) -> str:
+    rate = product_rate(ARITHMETICS[fastest_precision(ternary=False)], patience=0.1)
+    name = preset_for(data_bytes, _UTILISATION * rate * parse_duration(str(settings.time)))
+    log.info("Choosing --model %s, for %s of data and %s.", name, format_size(data_bytes), settings.time)
+    return name
 
 
 def make_draft(given: Settings, folder: RunFolder | None) -> Draft:
@@ -147,6 +171,8 @@ def make_draft(given: Settings, folder: RunFolder | None) -> Draft:
     data_bytes = sum(source.size() for source in sources or ())
     trained = Trained(base.config.shape, base.config.ternary, base.config.reach) if base else None
     size = tokenizer.size if tokenizer else None
+    if settings.time and not settings.model and not any(getattr(settings, name) for name in SHAPE_SETTINGS):
+        settings = settings.changed(model=_preset_in_time(settings, data_bytes))
     recipe = resolve_recipe(settings, data_bytes=data_bytes, tokenizer_size=size, base=trained)
     config = ModelConfig(recipe.shape, recipe.seq, recipe.ternary)
     if base:
@@ -154,5 +180,5 @@ def make_draft(given: Settings, folder: RunFolder | None) -> Draft:
     announce_twin()
     precision = _precision(settings, recipe, earlier)
     job = _make_job(recipe, config, precision, ramp=default(settings.ternary_ramp, 1) * recipe.blends)
-    budget = Budget.of(settings.memory)
+    job, budget = replace(job, recomputes=bool(settings.recompute)), Budget.of(settings.memory)
     return Draft(settings, recipe, earlier, sources, data_bytes, tokenizer, base, config, precision, job, budget)

@@ -130,11 +130,9 @@ def _warn_of_wear(forecast: Forecast) -> None:
 def measure_step(draft: Draft, floor: int, probe: Path, patience: float) -> float:
     """Seconds. It measures the disk in a folder `probe` of its own, and each kind of work for about `patience`."""
     candidate, job = draft.fit(floor), draft.job
-    plan, kind = candidate.plan(floor), Parts(draft.config, draft.precision).product
+    plan, parts = candidate.plan(floor), Parts(draft.config, draft.precision)
     disk = probe if plan.on_disk else None
-    return candidate.step_s(
-        measure_rates(kind, draft.recipe.shape, plan.micro_batch * job.seq, job.seq, disk, patience)
-    )
+    return candidate.step_s(measure_rates(parts, plan.micro_batch * job.seq, job.seq, disk, patience))
 
 
 def make_forecast(

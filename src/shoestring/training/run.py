@@ -20,12 +20,13 @@ from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
 from shoestring.training.base import inherit_base, install_base
 from shoestring.training.draft import Draft, make_draft
-from shoestring.training.forecast import Forecast, make_forecast, measure_step
+from shoestring.training.forecast import Forecast, make_forecast
 from shoestring.training.inherit import split_origin, with_absolute_paths
 from shoestring.training.length import settle_schedule
 from shoestring.training.observer import Observer
 from shoestring.training.prepare import Prepared, prepare_data, report_training_cuts
 from shoestring.training.record import record_start, resolved_settings
+from shoestring.training.trial import timed_step
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +124,7 @@ def open_run(given: Settings, folder: RunFolder, observer: Observer, stop: StopR
         checkpoint = _starting_point(draft, folder, data)
         start = checkpoint.progress if checkpoint else Progress()
         schedule = settle_schedule(
-            draft, folder, data.dataset, start, lambda: measure_step(draft, draft.floor(), scratch, 0.3)
+            draft, folder, data.dataset, start, lambda: timed_step(draft, data.dataset, scratch, stop.check)
         )
         report_training_cuts(data.dataset, draft.recipe.seq)
         draft = draft.with_ramp(schedule.ramp)

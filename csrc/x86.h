@@ -1,0 +1,45 @@
+// What the 256-bit and the 512-bit vectors of x86 share. With VNNI, a product and its sum are one instruction.
+#pragma once
+
+namespace {
+
+// GCC reorders a tile's products and copies its sums about, unless they are pinned to their registers.
+#ifdef __GNUC__
+inline void add_to16(Ints& sum, Ints x) { asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(x)); }
+inline void add_to32(Ints& sum, Ints x) { asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(x)); }
+#else
+inline void add_to16(Ints& sum, Ints x) { sum = add16(sum, x); }
+inline void add_to32(Ints& sum, Ints x) { sum = add32(sum, x); }
+#endif
+
+// A run gathers the products of codes (0 to 2) and signed bytes, four to a word. `run_total` gives each word's sum.
+#ifndef VNNI
+inline void add_byte_products(Ints& run, Ints codes, Ints x) { add_to16(run, dot_bytes(codes, x)); }
+inline Ints run_total(Ints run) { return dot_shorts(run, splat_int(0x00010001)); }
+inline void add_short_products(Ints& sum, Ints a, Ints b) { add_to32(sum, dot_shorts(a, b)); }
+#else
+inline Ints run_total(Ints run) { return run; }
+#if defined(__GNUC__) && !defined(VNNI_EMULATED)
+inline void add_byte_products(Ints& run, Ints codes, Ints x) { asm(VNNI_ENCODING "vpdpbusd %2, %1, %0" : "+v"(run) : "v"(codes), "v"(x)); }
+inline void add_short_products(Ints& sum, Ints a, Ints b) { asm(VNNI_ENCODING "vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
+#else
+inline void add_byte_products(Ints& run, Ints codes, Ints x) { run = VNNI(dpbusd)(run, codes, x); }
+inline void add_short_products(Ints& sum, Ints a, Ints b) { sum = VNNI(dpwssd)(sum, a, b); }
+#endif
+#endif
+
+// How `add_short_products` wants a vector (`a`) and a word for all lanes (`b`).
+inline Ints load_shorts(const void* p) { return load_ints(p); }
+
+inline void prefetch_line(const void* p) { _mm_prefetch(static_cast<const char*>(p), _MM_HINT_T1); }
+
+// While one lives, this thread rounds subnormal results to zero.
+class FlushToZero {
+    unsigned saved = _mm_getcsr();
+
+  public:
+    FlushToZero() { _mm_setcsr(saved | _MM_FLUSH_ZERO_ON); }
+    ~FlushToZero() { _mm_setcsr(saved); }
+};
+
+}  // namespace

@@ -1,0 +1,67 @@
+"""Real steps that are thrown away, to see how long they take."""
+
+import contextlib
+import shutil
+import statistics
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from pathlib import Path
+
+from shoestring.data.dataset import Dataset
+from shoestring.engine.plan import Plan
+from shoestring.engine.step import Engine
+from shoestring.settings.units import parse_duration
+from shoestring.store.store import Store
+from shoestring.training.draft import Draft
+from shoestring.training.forecast import measure_step
+
+PHASES = ("data", "forward", "head", "backward", "update", "disk_wait")
+_TRIAL_SHARE, _LONGEST_TRIAL_S = 0.05, 120  # of `--time`
+
+
+@contextlib.contextmanager
+def trial_steps(
+    draft: Draft, plan: Plan, dataset: Dataset, scratch: Path, check: Callable[[], None] = lambda: None
+) -> Iterator[Iterator[dict[str, float]]]:
+    """Yield endless steps from random weights, each as its `tokens`, its `step_s`, and the seconds of each phase."""
+
+    def steps(engine: Engine) -> Generator[dict[str, float], None, None]:
+        recipe, watch, disk, count = draft.recipe, engine.stopwatch, engine.store.disk, 0
+        engine.initialise(recipe.seed)
+        while True:
+            watch.seconds.clear()
+            began, waited = time.perf_counter(), disk.wait_s
+            with watch.timing("data"):
+                batch = dataset.batch(count * recipe.batch, recipe.batch, recipe.seed)
+            engine.step(batch, count=(count := count + 1), lr=1e-4, decay=0.1, clip=recipe.clip)
+            seconds = watch.seconds | {"disk_wait": disk.wait_s - waited, "step": time.perf_counter() - began}
+            yield {"tokens": batch.tokens} | {f"{name}_s": seconds[name] for name in ("step", *PHASES)}
+
+    try:
+        with closing(Store(scratch)) as store, closing(steps(Engine(draft.job, store, plan, check))) as each:
+            yield each
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def warming_steps(plan: Plan) -> int:
+    """The first finds no buffers. On disk, the third is the first to read optimizer state."""
+    return 2 if plan.on_disk else 1
+
+
+def timed_step(draft: Draft, dataset: Dataset, scratch: Path, check: Callable[[], None]) -> float:
+    """Seconds, for fitting a run to its `--time`: of real steps if a few take little of that, or else forecast."""
+    floor = draft.floor()
+    plan, allowed_s = draft.fit(floor).plan(floor), _TRIAL_SHARE * parse_duration(str(draft.settings.time))
+    forecast_s, allowed_s = (
+        measure_step(draft, floor, scratch, min(0.3, allowed_s / 100)),
+        min(allowed_s, _LONGEST_TRIAL_S),
+    )
+    if (warming_steps(plan) + 2) * forecast_s > allowed_s:
+        return forecast_s
+    end, seconds = time.perf_counter() + allowed_s, list[float]()
+    with trial_steps(draft, plan, dataset, scratch, check) as steps:
+        while len(seconds) < warming_steps(plan) + 2 or time.perf_counter() + seconds[-1] < end:
+            seconds.append(next(steps)["step_s"])
+    return statistics.mean(seconds[warming_steps(plan) :])

@@ -1,0 +1,124 @@
+"""`hardware`, `benchmark`, `autotune` and `--time`. No test depends on how fast the machine is."""
+
+import json
+import tomllib
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from support import TINY, all_on_disk, flags
+
+import shoestring
+from shoestring.engine import hardware, precision
+from shoestring.errors import InputError
+from shoestring.kernels import library
+from shoestring.settings.presets import PRESETS, preset_for
+from shoestring.settings.schema import RECIPE, Settings
+from shoestring.training import benchmark, run
+from shoestring.training.trial import PHASES
+
+
+def test_hardware_reports_the_machine_and_leaves_nothing(command, tmp_path):
+    code, out, _ = command("hardware", "--scratch", tmp_path, "--json")
+    found = json.loads(out)
+    assert (code, found["kernel"], found["memory_bytes"]) == (0, library.kernel(), psutil.virtual_memory().total)
+    assert min(found["peak_flops"], found["disk_bytes_per_s"], *found["product_flops"].values()) > 0
+    assert not list(tmp_path.iterdir())
+
+
+def test_cards_are_found_and_emulated_bf16_does_not_count(monkeypatch, tmp_path):
+    cards = [SimpleNamespace(name=name, major=major, total_memory=7) for name, major in (("T4", 7), ("A100", 8))]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
+    for slot, device in enumerate(("0x0063", "0x0042")):  # the second is a network card
+        (tmp_path / str(slot)).mkdir()
+        (tmp_path / f"{slot}/vendor").write_text("0x1ae0\n")
+        (tmp_path / f"{slot}/device").write_text(device + "\n")
+    found = [(card["name"], card["bf16"]) for card in hardware.accelerators(tmp_path)]
+    assert found == [("T4", False), ("A100", True), ("TPU v5e", True)]
+
+
+@pytest.mark.parametrize(
+    ("name", "features", "dense", "ternary"),
+    [
+        ("avx2", [], "int", "int"),
+        ("avx512vnni", ["avx512_bf16"], "int", "int"),
+        ("avx512vnni", ["amx_bf16"], "bf16", "int"),
+        ("neon", ["bf16"], "fp32", "int"),
+        ("torch", [], "fp32", "fp32"),
+    ],
+)
+def test_auto_follows_the_features(monkeypatch, name, features, dense, ternary):
+    monkeypatch.setattr(precision, "kernel", lambda: name)
+    monkeypatch.setattr(precision, "is_native", lambda: name != "torch")
+    monkeypatch.setattr(precision, "cpu_features", lambda: features)
+    assert [precision.fastest_precision(ternary=kind) for kind in (False, True)] == [dense, ternary]
+
+
+def test_bf16_without_the_hardware_trains_and_states_its_cost(command, text_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(precision, "cpu_features", list)
+    code, _, err = command("train", text_file, *flags(TINY), "--steps", 2, "--precision", "bf16", "--out", tmp_path)
+    assert (code, "times as long as fp32" in err) == (0, True)
+
+
+def test_the_benchmarks_parts_add_up_and_its_mfu_is_the_formula(command, text_file, tmp_path):
+    with all_on_disk():
+        code, out, _ = command("benchmark", text_file, *flags(TINY), "--scratch", tmp_path, "--seconds", 0, "--json")
+    found = json.loads(out)
+    parts = [found[f"{name}_s"] for name in PHASES]
+    assert (code, min(parts) > 0, list(tmp_path.iterdir())) == (0, True, [])
+    assert sum(parts) <= found["step_s"]
+    matrices = 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48) + 320 * 32
+    flops = 6 * matrices + 12 * 2 * 32 * 32
+    assert found["mfu"] == pytest.approx(4 * 32 / found["step_s"] * flops / found["peak_flops"])
+    assert "Time by part" in command("benchmark", text_file, *flags(TINY), "--scratch", tmp_path, "--seconds", 0)[1]
+
+
+def test_autotune_climbs_within_the_budget_and_leaves_what_was_given(tmp_path):
+    tried = []
+
+    def measure(settings, _):
+        tried.append(settings)
+        size = settings.micro_batch or 2
+        if size > 6:
+            raise InputError("too large")
+        speed = size * (1.5 if settings.precision == "fp32" else 1) * (1.01 if settings.recompute else 1)
+        found = {"precision": settings.precision or "bf16", "micro_batch": size, "recompute": bool(settings.recompute)}
+        return found | {"tokens_per_s": speed, "threads": 7, "batch": 24, "peak_bytes": size, "budget_bytes": 5}
+
+    given = Settings.parse({"threads": 7, "batch": 24, "scratch": tmp_path})
+    assert benchmark.autotune(given, 1, lambda _: None, measure) == (
+        {"precision": "fp32", "micro_batch": 4, "threads": 7},
+        3,
+    )
+    assert {(settings.threads, settings.batch) for settings in tried} == {(7, 24)}
+    assert {settings.micro_batch for settings in tried} == {None, 1, 3, 4, 6}
+
+
+@pytest.mark.slow
+def test_autotune_writes_a_config_with_the_same_recipe(command, text_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    arguments = ["autotune", text_file, *flags(TINY | {"batch": 2}), "--steps", 3, "--seconds", 0.1, "--threads", 1]
+    assert command(*arguments)[0] == 0
+    written = tomllib.loads((tmp_path / "tuned.toml").read_text())
+    assert {name: written[name] for name in RECIPE if name in written} == TINY | {"batch": 2, "steps": 3}
+    assert shoestring.train(config="tuned.toml", out="run").step == 3
+    assert command(*arguments)[0] == 2
+
+
+def test_the_preset_grows_with_data_and_time_and_needs_both():
+    day = 86400 * 1e11
+    assert [preset_for(10**10, days * day) for days in (0.01, 1, 10, 300)] == ["1m", "6m", "30m", "135m"]
+    assert [preset_for(size, 300 * day) for size in (10**6, 10**7, 3 * 10**8)] == ["1m", "6m", "30m"]
+    assert (preset_for(10**12), preset_for(10**12, 1e30)) == ("6m", list(PRESETS)[-1])
+
+
+def test_time_becomes_steps_once_and_the_choice_is_said(command, text_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "timed_step", lambda *_: 2.0)
+    arguments = ["train", text_file, "--out", tmp_path, "--time", "9s", "--batch", 2, "--seq", 16]
+    code, _, err = command(*arguments, "--stop-at", 2)
+    assert (code, "Choosing --model 1m" in err, "4 steps" in err) == (75, True, True)
+    monkeypatch.setattr(run, "timed_step", lambda *_: 0.1)
+    code, out, err = command(*arguments)
+    assert (code, "Finished at step 4" in out, "Choosing" in err) == (0, True, False)
