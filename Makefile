@@ -5,7 +5,7 @@ INSTALLED = $(VENV)/.installed
 # The folder of llama.cpp's programs. Name your own, or micromamba installs them.
 LLAMA_CPP ?= $(VENV)/llama.cpp/bin
 
-.PHONY: install demo test test-slow lint format
+.PHONY: install demo test test-slow test-gpu lint format
 
 install: $(INSTALLED)
 
@@ -27,6 +27,10 @@ $(LLAMA_CPP):
 
 test-slow: $(INSTALLED) | $(LLAMA_CPP)
 	LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/pytest -q -m slow
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -q -m gpu
+	$(BIN)/python benchmarks/gpu_speed.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -11,7 +11,12 @@ from shoestring.models.hf_config import to_hf_config
 
 
 def transformers_step(
-    config: ModelConfig, *, checkpointing: bool = False, compiled: bool = False
+    config: ModelConfig,
+    *,
+    checkpointing: bool = False,
+    compiled: bool = False,
+    device: str = "cpu",
+    dtype: torch.dtype = torch.float32,
 ) -> Callable[[torch.Tensor], float]:
     """Return a function that takes one AdamW step on a batch of ids, [sequences, seq + 1]."""
     values = to_hf_config(config)
@@ -26,15 +31,19 @@ def transformers_step(
         model.gradient_checkpointing_enable()
     for layer in model.model.layers if compiled else ():
         layer.compile()
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr=3e-4, betas=(0.9, 0.95), fused=True)
+    optimizer = torch.optim.AdamW(model.to(device).train().parameters(), lr=3e-4, betas=(0.9, 0.95), fused=True)
+    scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
 
     def step(ids: torch.Tensor) -> float:
-        logits = model(ids[:, :-1]).logits
-        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+            logits = model((ids := ids.to(device))[:, :-1]).logits
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
         del logits
-        loss.backward()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         return loss.item()
 

@@ -78,8 +78,8 @@ inline Ints run_total(Ints run) { return run; }
 
 // NEON has no 16-bit dot product. With the words' low halves gathered before their high ones, two widening products do.
 inline Ints load_shorts(const void* p) {
-    static const int8_t order[] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
-    return vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(static_cast<const int8_t*>(p)), vld1q_s8(order)));
+    static const uint8_t order[] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+    return vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(static_cast<const int8_t*>(p)), vld1q_u8(order)));
 }
 inline void add_short_products(Ints& sum, Ints a, Ints b) {
     const int16x8_t halves = vreinterpretq_s16_s32(a), word = vreinterpretq_s16_s32(b);

@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import pytest
 
@@ -9,6 +11,7 @@ from shoestring.store import tensor_files
 pytest.register_assert_rewrite("support")
 from support import TINY, prose, use_kernel  # noqa: E402
 
+os.environ["SHOESTRING_DEVICE"] = "cpu"  # the tests marked `gpu` ask for one
 hypothesis.settings.register_profile(
     "quick",
     max_examples=30,

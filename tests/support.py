@@ -32,7 +32,7 @@ from shoestring.settings.presets import Shape
 from shoestring.settings.recipe import Updating
 from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
-from shoestring.training import draft
+from shoestring.training import room
 
 TINY = {
     "model": "1m",
@@ -114,10 +114,10 @@ def snapshot(folder):
 def all_on_disk():
     """Have runs put everything on disk. A tiny model never needs to, as Python itself is the larger part."""
 
-    def plan(job, room, micro_batch):
+    def plan(job, _, micro_batch):
         return planner.Candidate(Ledger(job, micro_batch or job.batch), Choice(len(job.model.body), 2**40, 2**16), 0)
 
-    with mock.patch.object(draft, "fastest_within", plan):
+    with mock.patch.object(room, "fastest_within", plan):
         yield
 
 

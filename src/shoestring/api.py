@@ -14,7 +14,7 @@ def _run(settings: Settings, progress: bool) -> TrainResult:
     with contextlib.ExitStack() as stack:
         if progress:
             stack.enter_context(showing_log())
-        return run_training(settings, stack.enter_context(Display()) if progress else Observer())
+        return run_training(settings, stack.enter_context(Display()) if progress else Observer())[0]
 
 
 def train(

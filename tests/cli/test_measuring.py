@@ -85,6 +85,7 @@ def test_autotune_climbs_within_the_budget_and_leaves_what_was_given(tmp_path):
             raise InputError("too large")
         speed = size * (1.5 if settings.precision == "fp32" else 1) * (1.01 if settings.recompute else 1)
         found = {"precision": settings.precision or "bf16", "micro_batch": size, "recompute": bool(settings.recompute)}
+        found |= {"device": "cpu", "kernel": "avx2", "compile": False}
         return found | {"tokens_per_s": speed, "threads": 7, "batch": 24, "peak_bytes": size, "budget_bytes": 5}
 
     given = Settings.parse({"threads": 7, "batch": 24, "scratch": tmp_path})

@@ -1,5 +1,6 @@
 """What a release has stored opens in every later one. Never regenerate a fixture: add one for a new format."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -48,7 +49,8 @@ def test_a_stored_model_equals_its_checkpoint(run):
 
 
 def test_a_stored_config_repeats_its_run(run):
-    again = shoestring.train(config=run / "config.toml", out="again").out
+    precision = json.loads((run / "run.json").read_text())["precision"]  # what "auto" meant there and then
+    again = shoestring.train(config=run / "config.toml", out="again", precision=precision).out
     assert learned(again) == [pytest.approx(row, rel=1e-4) for row in learned(run)]
 
 

@@ -18,19 +18,20 @@ _TYPES = {
     "error_feedback": bool,
     "rollback": bool,
     "recompute": bool,
+    "compile": bool,
     "val": list[str],
     "notify": list[str],
     "probe": list[str],
 }  # all others are parsed by `Settings`
 _METAVARS = {
     "PATH": ("val", "out", "scratch", "cache"),
-    "NAME": ("tokenizer", "model", "optimizer", "schedule", "precision", "track"),
-    "X": ("epochs", "lr", "min_lr", "weight_decay", "clip", "lora_alpha"),
+    "NAME": ("tokenizer", "model", "optimizer", "schedule", "precision", "track", "device", "compression"),
+    "X": ("epochs", "init_std", "lr", "min_lr", "weight_decay", "clip", "lora_alpha", "compression_share"),
     "LIST": ("columns", "mix", "lora_targets"),
     "TEXT": ("system", "probe"),
     "TIME": ("time", "deadline"),
     "URL": ("mirror", "notify"),
-    "SIZE": ("memory",),
+    "SIZE": ("memory", "device_memory"),
     "RUN": ("from_",),
 }
 _TITLES = dict.fromkeys(str(field.title) for field in Settings.model_fields.values())
@@ -39,7 +40,7 @@ _GROUPS = {title: Group.create_ordered(title) for title in _TITLES}
 
 def _parameter(name: str) -> inspect.Parameter:
     field = Settings.model_fields[name]
-    negative = f"--no-{name}" if name in ("ternary", "recompute") else ()
+    negative = f"--no-{name}" if name in ("ternary", "recompute", "compile") else ()
     metavar = next((word for word, names in _METAVARS.items() if name in names), "N")
     group = _GROUPS[str(field.title)]
     details = Parameter(name=flag(name), help=field.description, group=group, negative=negative, metavar=metavar)

@@ -74,7 +74,7 @@ def _checked(seconds: float) -> float:
 
 def _execution(result: dict[str, Any]) -> str:
     text = "precision {precision}, micro-batch {micro_batch}, ".format(**result) + counted(result["threads"], "thread")
-    return f"{text}, recomputing" if result["recompute"] else text
+    return ", ".join([text, *(name for name in ("recompute", "compile") if result[name])])
 
 
 @takes_settings(Settings.model_fields)
@@ -91,10 +91,13 @@ def benchmark(
     if as_json:
         print(json.dumps(result))
         return
-    step_s = result["step_s"]
+    step_s, hardware = (
+        result["step_s"],
+        f"{result['kernel']} kernels" if result["device"] == "cpu" else result["device"],
+    )
     print_table(
         {
-            "Model": "{model}, {batch} x {seq}; {kernel} kernels, ".format(**result) + _execution(result),
+            "Model": "{model}, {batch} x {seq}; ".format(**result) + f"{hardware}, {_execution(result)}",
             "Speed": f"{result['tokens_per_s']:,.0f} tokens/s; {step_s:.3g} s a step, the mean of {result['steps']}",
             "MFU": f"{result['mfu']:.0%} of the measured float32 peak, {result['peak_flops'] / 1e9:,.0f} GFLOP/s",
             "Memory": f"{format_size(result['peak_bytes'])} at the peak, of {format_size(result['budget_bytes'])}",

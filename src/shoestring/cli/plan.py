@@ -28,10 +28,15 @@ def _summary(forecast: "Forecast") -> dict[str, str]:
     replay = f", {plan.replayed} of {len(plan.held)} stages recomputed" if plan.replayed else ""
     end = datetime.now() + timedelta(seconds=min(forecast.seconds, 1e11))
     until = f", until {end:%Y-%m-%d %H:%M}" if forecast.seconds > 600 else ""
+    hardware = f"{forecast.kernel} kernels" if forecast.device == "cpu" else forecast.device
+    processes = f"; {forecast.processes} processes" if forecast.processes > 1 else ""
+    narrow += f", gradients sent as {recipe.compressing.kind}" if recipe.compressing and processes else ""
+    if plan.on_device:
+        place = f"{format_size(sum(plan.on_device.values()))} on the GPU" + f", {place}" * bool(plan.on_disk)
     return {
         "Model": f"{recipe.model}{', ternary' * recipe.ternary}, "
         f"{format_count(forecast.parameters)} parameters{adapters}; "
-        f"{forecast.kernel} kernels, precision {forecast.precision}",
+        f"{hardware}, precision {forecast.precision}{processes}",
         "Recipe": f"{schedule.steps:,} steps of {recipe.batch} x {length} ({tokens} tokens); "
         f"{recipe.optimizer}{rank}, lr {schedule.lr:g}{narrow}",
         "Memory": f"{format_size(forecast.peak_bytes)} of {format_size(forecast.budget_bytes)}; "

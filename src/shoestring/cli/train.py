@@ -14,7 +14,9 @@ def _run(settings: Settings) -> int:
     from shoestring.training.entry import run_training
 
     with Display() as display:
-        result = run_training(settings, display)
+        result, has_led = run_training(settings, display)
+    if not has_led:
+        return 75 if result.state == "stopped" else 0
     if result.state == "stopped":
         say(f"Stopped at step {result.step}. Continue with: shoestring resume {result.out}")
         return 75

@@ -5,6 +5,7 @@ import logging
 from shoestring.engine import machine
 from shoestring.engine.plan import Job, Plan
 from shoestring.engine.planner import fastest_within, least_room
+from shoestring.errors import ShoestringError
 from shoestring.kernels.buffers import POOL
 from shoestring.settings.units import format_size
 
@@ -23,6 +24,8 @@ class Governor:
 
     def review(self) -> Plan | None:
         """A better plan for the memory that there is now, if the present one should give way."""
+        if self._plan.on_device:
+            return None
         resident = machine.resident_bytes()
         floor = resident - POOL.mapped + _SLACK
         spare = machine.spare_bytes()
@@ -46,3 +49,19 @@ class Governor:
             log.info("Memory is free again: going on in %s.", format_size(plan.peak_bytes))
         self._plan = plan
         return plan
+
+    def leaner(self) -> Plan:
+        """After an out-of-memory error. The micro-batch shrinks only when nothing else can."""
+        plan, job = self._plan, self._job
+        using = sum(plan.on_device.values()) or sum(plan.pooled.values())
+        for micro_batch in (plan.micro_batch, -(-plan.micro_batch // 2)):
+            if (room := max(int(0.75 * using), least_room(job, micro_batch))) < 0.99 * using:
+                candidate = fastest_within(job, room, micro_batch)
+                assert candidate is not None
+                host_room = self._limit - plan.unpooled if plan.on_device else None
+                self._first = self._plan = candidate._replace(host_room=host_room).plan(plan.unpooled)
+                self._least = least_room(job, micro_batch)
+                message = "Out of memory: taking the step again in %s, with a micro-batch of %d."
+                log.warning(message, format_size(room), micro_batch)
+                return self._plan
+        raise ShoestringError("even the leanest plan ran out of memory.\nClose other programs, or add --device cpu.")

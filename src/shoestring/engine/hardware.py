@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import torch
 
-from shoestring.engine import machine, rates
+from shoestring.engine import devices, machine, rates
 from shoestring.engine.precision import cpu_features, fastest_precision, has_bf16
 from shoestring.kernels import library
 from shoestring.kernels.arithmetic import ARITHMETICS
@@ -46,7 +46,7 @@ def accelerators(pci: Path = Path("/sys/bus/pci/devices")) -> list[dict[str, Any
     """`bf16` says that it is in the hardware: torch reports it on older cards too, where it is emulated."""
     found = []
     for card in map(torch.cuda.get_device_properties, range(torch.cuda.device_count())):
-        found.append(_accelerator("cuda", card.name, card.total_memory, bf16=card.major >= 8))
+        found.append(_accelerator("cuda", card.name, card.total_memory, bf16=card.major >= devices.AMPERE))
     if torch.backends.mps.is_available():
         found.append(_accelerator("mps", "Apple GPU", torch.mps.recommended_max_memory(), bf16=has_bf16()))
     for vendor in sorted(pci.glob("*/vendor")):

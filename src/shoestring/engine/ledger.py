@@ -13,6 +13,7 @@ import numpy as np
 
 from shoestring.engine.plan import Job, Plan, carry_name, input_name
 from shoestring.store.disk import family
+from shoestring.store.tensor_files import TILE_BYTES
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Rates:
     stream: float = 12e9  # bytes through RAM
     disk: float = 600e6  # bytes read or written
     turn_s: float = 1.5e-3  # Python's share of one micro-batch in one stage
+
+
+GPU_RATES = Rates(20e12, 10e12, 20e12, 20e12, 300e9, 8e9, 1e-3)  # its "disk" is the bus to RAM
+STAGING_BYTES = 16 * TILE_BYTES  # of RAM, for tiles between a GPU and the disk
 
 
 class Choice(NamedTuple):
@@ -59,7 +64,7 @@ class Ledger:
         self.job, self.micro_batch = job, micro_batch
         stages = job.model.stages
         self._costs = [stage.cost(micro_batch, job.seq) for stage in stages]
-        self._turns = job.batch / micro_batch
+        self._turns = max(1.0, job.own_batch / micro_batch)
         self._items, self._work_S = self._list_items(), self._list_work()
         self._working: dict[tuple[int, int], np.ndarray] = {}
         self._kept_S = np.array([cost.kept for cost in self._costs])
@@ -85,6 +90,7 @@ class Ledger:
         for stage, c in zip(self.job.model.stages, self._costs, strict=True):
             own = [weight for weight in stage.weights if weight not in seen and not weight.frozen]
             seen.update(own)
+            own = [*filter(self.job.sharing.updates, own)]
             update = (
                 sum(self.job.procedures[w].rule.flops(w.spec.shape) for w in own),
                 4 * sum(math.prod(w.spec.shape) for w in own),
@@ -103,7 +109,7 @@ class Ledger:
 
     def _list_items(self) -> list[_Item]:
         job, stages = self.job, self.job.model.stages
-        boundary = 4 * job.batch * job.seq * job.model.width
+        boundary = 4 * job.own_batch * job.seq * job.model.width
         users, rank = defaultdict(list), {}
         for index, stage in enumerate(stages):
             for place, weight in enumerate(stage.weights):
@@ -172,7 +178,8 @@ class Ledger:
     @property
     def unpooled(self) -> int:
         rules = (p.rule.unpooled_bytes(p.spec.shape) for p in self.job.procedures.values())
-        return max(*(cost.unpooled for cost in self._costs), *rules) + 64 * self.job.batch * self.job.seq
+        batch = 64 * self.job.batch * self.job.seq
+        return max(*(cost.unpooled for cost in self._costs), *rules) + batch + self.job.sharing.work_bytes
 
     def traffic(self, choice: Choice, resident: int) -> np.ndarray:
         """[4, S]: bytes read and written forward, then backward."""
@@ -212,7 +219,8 @@ class Ledger:
             total += compute_S.sum() + checksum_s + (1 + wear) * disk_s - hidden_s
         return float(total)
 
-    def plan(self, choice: Choice, resident: int, floor: int) -> Plan:
+    def plan(self, choice: Choice, resident: int, floor: int, host_room: int | None = None) -> Plan:
+        """With `host_room`, the resident items are on a GPU, and RAM has that many bytes for the others."""
         pooled = dict.fromkeys(("weights", "optimizer state", "gradients", "activations"), 0)
         for item in self._items[:resident]:
             pooled[_POOLED_AS.get(item.purpose, item.purpose)] += item.size
@@ -221,6 +229,20 @@ class Ledger:
         pooled["one stage at work"] = int(self._working_P(choice)[resident])
         pooled["disk buffers"] = 2 * choice.window
         away = self._items[resident : self.count(choice.replayed)]
+        pinned, on_device, unpooled = list[_Item](), dict[str, int](), floor + self.unpooled
+        if host_room is not None:
+            used = np.cumsum([STAGING_BYTES, *(1 << (item.size - 1).bit_length() for item in away)])  # as torch rounds
+            count = int((used[1:] <= host_room).sum())
+            pinned, away, on_device = (
+                away[:count],
+                away[count:],
+                pooled | {"disk buffers": 0, "torch's own": self.unpooled},
+            )
+            pooled, unpooled = (
+                {"pinned tensors": int(used[count]) - STAGING_BYTES, "disk buffers": STAGING_BYTES},
+                floor,
+            )
+            choice = choice._replace(window=min(choice.window, STAGING_BYTES // 4))
         written = [item.size for item in away if item.purpose != "frozen"]
         return Plan(
             self.micro_batch,
@@ -229,7 +251,9 @@ class Ledger:
             on_disk=frozenset(family(item.name) for item in away),
             window=choice.window,
             pooled=pooled,
-            unpooled=floor + self.unpooled,
+            unpooled=unpooled,
             scratch_bytes=sum(written) + max(written, default=0),
-            written_bytes=int(self.traffic(choice, resident)[1::2].sum()),
+            written_bytes=int(self.traffic(choice, resident)[1::2].sum()) * bool(away),
+            pinned=frozenset(family(item.name) for item in pinned),
+            on_device=on_device,
         )

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from shoestring.engine.compression import Compressor
+from shoestring.engine.sharing import Seat, Sharing
 from shoestring.kernels.arithmetic import ARITHMETICS
 from shoestring.models.stage import Model
 from shoestring.nn.activations import InputCodec
@@ -24,6 +26,17 @@ class Job:
     inputs: InputCodec = field(default_factory=InputCodec)
     seed: int = 0
     recomputes: bool = False  # every stage, even with room to keep its activations
+    seat: Seat = field(default_factory=Seat)
+    compressor: Compressor | None = None
+
+    @functools.cached_property
+    def sharing(self) -> Sharing:
+        return Sharing(self.model.trained, self.seat, self.compressor)
+
+    @property
+    def own_batch(self) -> int:
+        """The most samples that one process takes."""
+        return -(-self.batch // self.seat.size)
 
     @functools.cached_property
     def procedures(self) -> dict[Weight, Procedure]:
@@ -41,12 +54,29 @@ class Job:
         return total / self.seq
 
     def state(self, weight: Weight) -> list[Spec]:
-        return [] if weight.frozen else self.procedures[weight].state
+        """What this process keeps for it."""
+        if weight.frozen:
+            return []
+        residuals = self.sharing.residuals(weight)
+        return (
+            self.procedures[weight].state * self.sharing.updates(weight)
+            + residuals
+            + [*map(Sharing.pending, residuals)]
+        )
+
+    @functools.cached_property
+    def holders(self) -> dict[Spec, tuple[int, ...]]:
+        """The state that a checkpoint has, and the places of the processes that keep each tensor of it."""
+        holders, everyone = dict[Spec, tuple[int, ...]](), tuple(range(self.seat.size))
+        for weight, procedure in self.procedures.items():
+            owner = self.sharing.owners.get(weight)
+            holders |= dict.fromkeys(procedure.state, everyone if owner is None else (owner,))
+            holders |= {spec: (place,) for place in everyone for spec in self.sharing.residuals(weight, place)}
+        return holders
 
     @property
     def checkpoint_kinds(self) -> dict[str, list[Spec]]:
-        trained = self.model.trained
-        return {WEIGHTS: [w.spec for w in trained], STATE: [spec for w in trained for spec in self.state(w)]}
+        return {WEIGHTS: [weight.spec for weight in self.model.trained], STATE: list(self.holders)}
 
     @property
     def checkpoint_specs(self) -> list[Spec]:
@@ -64,6 +94,8 @@ class Plan:
     unpooled: int = 0  # the process itself, and what torch allocates
     scratch_bytes: int = 0
     written_bytes: int = 0  # each step
+    pinned: frozenset[str] = frozenset()  # in RAM, while a GPU computes
+    on_device: Mapping[str, int] = field(default_factory=dict)  # bytes on that GPU, by purpose
 
     @property
     def peak_bytes(self) -> int:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoestring.engine.ledger import Choice, Ledger, Rates
+from shoestring.engine.ledger import GPU_RATES, Choice, Ledger, Rates
 from shoestring.engine.plan import Job, Plan
+from shoestring.kernels.device import HERE
 from shoestring.models.stage import Model
 from shoestring.store.tensor_files import TILE_BYTES
 
@@ -20,19 +21,20 @@ class Candidate(NamedTuple):
     ledger: Ledger
     choice: Choice
     resident: int
+    host_room: int | None = None  # for a GPU
 
     def step_s(self, rates: Rates, wear: float = 0.0) -> float:
         return self.ledger.step_s(self.choice, self.resident, rates, wear=wear)
 
     def plan(self, floor: int) -> Plan:
-        return self.ledger.plan(self.choice, self.resident, floor)
+        return self.ledger.plan(self.choice, self.resident, floor, self.host_room)
 
 
 def _micro_batches(job: Job) -> Iterator[int]:
     """Even shares of the batch, from the size that is fastest when memory is plenty."""
-    turns = -(-job.batch // max(1, _MICRO_TOKENS // job.seq))
-    while turns < job.batch:
-        yield -(-job.batch // turns)
+    turns = -(-job.own_batch // max(1, _MICRO_TOKENS * (1 if HERE.is_cpu else 8) // job.seq))
+    while turns < job.own_batch:
+        yield -(-job.own_batch // turns)
         turns *= 2
     yield 1
 
@@ -54,7 +56,7 @@ def _fastest(ledger: Ledger, room: int) -> tuple[float, Candidate] | None:
     for choice in _choices(ledger, room):
         if (fitting := np.flatnonzero(ledger.pooled_P(choice) <= room)).size:
             candidate = Candidate(ledger, choice, int(fitting[-1]))
-            seconds = candidate.step_s(Rates(), _WEAR)
+            seconds = candidate.step_s(Rates() if HERE.is_cpu else GPU_RATES, _WEAR)
             if best is None or seconds < best[0]:
                 best = seconds, candidate
     return best
@@ -65,7 +67,7 @@ def fastest_within(job: Job, room: int, micro_batch: int | None) -> Candidate | 
     best = None
     if room < least_room(job, micro_batch):
         return None
-    for size in [micro_batch] if micro_batch else _micro_batches(job):
+    for size in [min(micro_batch, job.own_batch)] if micro_batch else _micro_batches(job):
         found = _fastest(Ledger(job, size), room)
         # The micro-batch changes rounding, so a smaller one must be clearly faster.
         if found and (best is None or found[0] < 0.95 * best[0]):
@@ -76,7 +78,7 @@ def fastest_within(job: Job, room: int, micro_batch: int | None) -> Candidate | 
 
 
 def least_room(job: Job, micro_batch: int | None) -> int:
-    ledger = Ledger(job, micro_batch or 1)
+    ledger = Ledger(job, min(micro_batch or 1, job.own_batch))
     return int(ledger.pooled_P(Choice(len(job.model.body), 0, 0)).min()) + ledger.unpooled
 
 

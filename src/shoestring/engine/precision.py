@@ -4,8 +4,11 @@ import logging
 
 import torch
 
+from shoestring.engine import devices
 from shoestring.engine.rates import product_rate
+from shoestring.errors import InputError
 from shoestring.kernels.arithmetic import ARITHMETICS, FLOAT
+from shoestring.kernels.device import HERE
 from shoestring.kernels.library import is_native, kernel
 
 log = logging.getLogger(__name__)
@@ -20,6 +23,10 @@ def has_bf16() -> bool:
 
 
 def fastest_precision(*, ternary: bool) -> str:
+    if HERE.device.type == "cuda":
+        return "bf16" if devices.has_bf16(HERE.device) else "fp16"
+    if not HERE.is_cpu:  # Apple's GPU multiplies float32 nearly as fast as the narrower types
+        return "fp32"
     if ternary and is_native():
         return "int"
     if "amx_bf16" in cpu_features():  # AVX-512's own bf16 is no faster than VNNI, which is finer
@@ -27,7 +34,13 @@ def fastest_precision(*, ternary: bool) -> str:
     return "int" if is_native() and kernel() != "neon" else "fp32"  # NEON multiplies floats as fast as shorts
 
 
-def warn_if_emulated(precision: str) -> None:
-    if precision == "bf16" and not has_bf16():
+def check_precision(precision: str) -> None:
+    """Refuse one that this device cannot do, and give the cost of one that it only emulates."""
+    if precision == "int" and not HERE.is_cpu:
+        raise InputError("--precision int is for CPUs.\nGive --precision auto, or --device cpu.")
+    on_cpu = has_bf16() if precision == "bf16" else bool({"amx_fp16", "avx512_fp16", "fp16_arith"} & {*cpu_features()})
+    is_real = on_cpu if HERE.is_cpu else precision == "fp16" or devices.has_bf16(HERE.device)
+    if precision in ("bf16", "fp16") and not is_real:
         cost = product_rate(FLOAT, 0.05, side=384) / product_rate(ARITHMETICS[precision], 0.05, side=384)
-        log.warning("This CPU has no bf16: its products take %.1f times as long as fp32's. Use --precision auto.", cost)
+        message = "This hardware has no %s: its products take %.1f times as long as fp32's. Use --precision auto."
+        log.warning(message, precision, cost)

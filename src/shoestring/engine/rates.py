@@ -9,10 +9,12 @@ from pathlib import Path
 
 import torch
 
-from shoestring.engine.ledger import Rates
+from shoestring.engine.devices import synchronize
+from shoestring.engine.ledger import GPU_RATES, Rates
 from shoestring.kernels.arithmetic import FLOAT, Arithmetic
 from shoestring.kernels.attention import Heads, attention, attention_backward, rotation_table
 from shoestring.kernels.buffers import POOL, empty
+from shoestring.kernels.device import HERE, fill_normal, here
 from shoestring.kernels.library import call, is_native
 from shoestring.models.parts import Parts
 from shoestring.nn.linear import LinearKind
@@ -27,9 +29,11 @@ _POOL_LIMIT = 2 * TILE_BYTES  # within what any run allows for preparing its dat
 def seconds_per_call(work: Callable[[], object], patience: float) -> float:
     """The mean time of a call, after one that warms the buffers."""
     work()
+    synchronize()
     start, calls = time.perf_counter(), 0
     while not calls or time.perf_counter() - start < patience:
         work()
+        synchronize()
         calls += 1
     return (time.perf_counter() - start) / calls
 
@@ -73,7 +77,7 @@ def _attention(shape: Shape, seq: int, patience: float) -> float:
     inputs = (
         empty(sequences * seq, 3 * width).fill_(0.1),
         positions,
-        rotation_table(seq, torch.ones(heads.size // 2)),
+        here(rotation_table(seq, torch.ones(heads.size // 2))),
         heads,
     )
     return (
@@ -94,9 +98,7 @@ def _stream(patience: float) -> float:
 
 def disk_rate(folder: Path, shape: Shape, patience: float) -> float:
     """Through a real store, with tensors of a typical size: a drive's delay counts as much as its speed."""
-    sample = empty(min(shape.width * (shape.width + shape.ff) // 2, TILE_BYTES // 4)).normal_(
-        generator=torch.Generator()
-    )
+    sample = fill_normal(empty(min(shape.width * (shape.width + shape.ff) // 2, TILE_BYTES // 4)), 1.0, seed=0)
     names = [str(number) for number in range(2 + min(30, int(4e8 * patience / sample.nbytes)))]
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -121,5 +123,5 @@ def measure_rates(parts: Parts, tokens: int, seq: int, disk: Path | None, patien
     shape = parts.config.shape
     forward, backward = _linear(parts.product, shape, min(tokens, 1024), patience)
     floats = _linear(parts.dense, shape, min(tokens, 512), patience)[0] if parts.config.ternary else forward
-    moved = disk_rate(disk, shape, patience) if disk else Rates.disk
+    moved = disk_rate(disk, shape, patience) if disk else (Rates() if HERE.is_cpu else GPU_RATES).disk
     return Rates(forward, backward, floats, _attention(shape, seq, patience), _stream(patience), moved)

@@ -12,7 +12,9 @@ from shoestring.data.batches import Batch
 from shoestring.engine.plan import Job, Plan, carry_name, input_name
 from shoestring.engine.stopwatch import Stopwatch
 from shoestring.engine.updater import Updater
+from shoestring.kernels.arithmetic import ARITHMETICS
 from shoestring.kernels.buffers import POOL, widened
+from shoestring.kernels.device import here
 from shoestring.kernels.update import square_sum
 from shoestring.models.stage import Context, Model, Stage
 from shoestring.nn.layers import Tape
@@ -20,6 +22,10 @@ from shoestring.nn.weights import Bench
 from shoestring.optim.rule import Update
 from shoestring.store.disk import Part
 from shoestring.store.store import Store
+from shoestring.store.tensor_files import Spec
+
+# In float16, gradients are computed times a scale, lest they round to zero. It is halved when they overflow.
+_FIRST_SCALE, _GREATEST_SCALE, _SCALE_PATIENCE = 2.0**16, 2.0**24, 200
 
 
 class Outcome(NamedTuple):
@@ -31,7 +37,7 @@ class Outcome(NamedTuple):
         return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
-class _Micro(NamedTuple):
+class Micro(NamedTuple):
     number: int
     ids_T: Tensor
     targets_T: Tensor
@@ -59,12 +65,13 @@ class Passes:
     def follow(self, plan: Plan) -> None:
         self.plan = plan
         POOL.set_limit(sum(plan.pooled.values()))
-        self.store.place(plan.on_disk, plan.window)
+        self.store.place(plan.on_disk, plan.window, plan.pinned)
 
-    def _split(self, batch: Batch) -> list[_Micro]:
+    def _split(self, batch: Batch) -> list[Micro]:
         parts = (map(torch.from_numpy, packed) for packed in batch.packed(self.plan.micro_batch * self.seq))
+        dtype = ARITHMETICS[self.model.precision].dtype
         return [
-            _Micro(number, ids, targets, Context(self.bench, positions, self.seq))
+            Micro(number, ids, here(targets), Context(self.bench, positions, self.seq, dtype=dtype))
             for number, (ids, targets, positions) in enumerate(parts)
         ]
 
@@ -84,13 +91,13 @@ class Passes:
         yield self._stages[index]
         self.bench.release()
 
-    def _each(self, micros: list[_Micro]) -> Iterator[_Micro]:
+    def _each(self, micros: list[Micro]) -> Iterator[Micro]:
         for micro in micros:
             self.check()
             self.store.disk.advance()
             yield micro
 
-    def _input(self, index: int, micro: _Micro) -> Tensor:
+    def _input(self, index: int, micro: Micro) -> Tensor:
         return self.store.take(carry_name(micro.number)) if index else micro.ids_T
 
     @torch.no_grad()
@@ -110,7 +117,7 @@ class Engine(Passes):
     def __init__(self, job: Job, store: Store, plan: Plan, check: Callable[[], None] = lambda: None) -> None:
         super().__init__(job.model, job.seq, store, plan, check)
         self._updater, self._inputs = Updater(job, self.bench), job.inputs
-        self._micro_batches = -(-job.batch // plan.micro_batch)
+        self._own_batch, self.loss_scale = job.own_batch, _FIRST_SCALE if job.model.precision == "fp16" else 1.0
 
     def initialise(self, seed: int) -> None:
         """Those weights that the store does not have."""
@@ -128,9 +135,15 @@ class Engine(Passes):
     def update(self, outcome: Outcome, *, count: int, lr: float, decay: float, clip: float) -> None:
         """Apply the gradients that gave this outcome."""
         factor = min(1.0, clip / (outcome.grad_norm + 1e-6)) if clip else 1.0
-        self._updater.begin(Update(count, lr, decay, factor))
-        if not self.plan.on_disk:  # otherwise its traffic hides behind the next forward pass
+        self._updater.begin(Update(count, lr, decay, factor / self.loss_scale))
+        if self.model.precision == "fp16" and count % _SCALE_PATIENCE == 0:
+            self.loss_scale = min(2 * self.loss_scale, _GREATEST_SCALE)
+        # On disk, its traffic hides behind the next forward pass. On a GPU that pass may fail, and must be repeatable.
+        if not self.plan.on_disk or self.plan.on_device:
             self.flush()
+
+    def for_saving(self, spec: Spec, rows: range) -> Tensor:
+        return self.store.read_in_place(spec, rows).cpu()
 
     def has_finite_weights(self) -> bool:
         self.flush()
@@ -139,21 +152,40 @@ class Engine(Passes):
 
     def gradients(self, batch: Batch, step: int | None = None) -> Outcome:
         """Put the gradient of the mean loss in the store. The weights stay as they are until `update`."""
-        self.bench.step = step
-        micros, scale = self._split(batch), 1 / len(batch.targets)
-        tapes: dict[tuple[int, int], Tape] = {}
-        try:
-            with torch.enable_grad():
-                with self.stopwatch.timing("forward"):
-                    self._forward(micros, tapes)
-                with self.stopwatch.timing("head"):
-                    loss = self._learn(micros, scale)
-                with self.stopwatch.timing("backward"):
-                    self._backward(micros, tapes)
-        except BaseException:
-            self.bench.discard()
-            raise
-        return Outcome(loss * scale, self.bench.take_gradient_norm())
+        self.bench.step, first_scale = step, self.loss_scale
+        while True:
+            try:
+                loss = self._passes(batch)
+            except BaseException:
+                self.bench.discard()
+                self.store.delete_activations()
+                self.loss_scale = first_scale
+                raise
+            outcome = self._outcome(loss * (1 / len(batch.targets)), self.bench.take_gradient_norm())
+            if outcome.is_finite:
+                return outcome
+            if self.loss_scale == 1 or not math.isfinite(outcome.loss):  # the scale is not to blame
+                self.loss_scale = first_scale
+                return outcome
+            self.loss_scale /= 2
+
+    def _passes(self, batch: Batch) -> float:
+        """Return the summed loss."""
+        micros, tapes = self._split(batch), dict[tuple[int, int], Tape]()
+        with torch.enable_grad():
+            with self.stopwatch.timing("forward"):
+                self._forward(micros, tapes)
+            with self.stopwatch.timing("head"):
+                loss = self._learn(micros, self.loss_scale / len(batch.targets))
+            with self.stopwatch.timing("backward"):
+                self._backward(micros, tapes)
+        return loss
+
+    def _left(self, index: int) -> None:
+        """Called when the backward pass has left a stage."""
+
+    def _outcome(self, loss: float, norm: float) -> Outcome:
+        return Outcome(loss, norm / self.loss_scale)
 
     def flush(self) -> None:
         """Finish the last step's update, so that the store holds one consistent state."""
@@ -171,10 +203,10 @@ class Engine(Passes):
             pending = weight in self._updater.pending
             parts += self._updater.reads(weight) if pending else ((weight.spec, rows) for rows in weight.spec.tiles)
         # Only the backward pass finds a stage's inputs in the store.
-        names = (input_name(index, number) for number in range(self._micro_batches))
+        names = (input_name(index, number) for number in range(-(-self._own_batch // self.plan.micro_batch)))
         return parts + [(spec, spec.rows) for name in names if (spec := self.store.specs.get(name))]
 
-    def _forward(self, micros: list[_Micro], tapes: dict[tuple[int, int], Tape]) -> None:
+    def _forward(self, micros: list[Micro], tapes: dict[tuple[int, int], Tape]) -> None:
         for index in range(self._head):
             replayed = index < self.plan.replayed
             with (
@@ -193,7 +225,7 @@ class Engine(Passes):
                     self.store.put(carry_name(micro.number), y.detach() if lost is None else y.detach().add_(lost))
                     del x, y, kept, lost
 
-    def _learn(self, micros: list[_Micro], scale: float) -> float:
+    def _learn(self, micros: list[Micro], scale: float) -> float:
         total = 0.0
         with self._turn(self._head, range(self._head - 1, -1, -1)):
             for micro in self._each(micros):
@@ -201,9 +233,10 @@ class Engine(Passes):
                 self.store.put(carry_name(micro.number), dx)
                 total += loss
                 del dx
+        self._left(self._head)
         return total
 
-    def _backward(self, micros: list[_Micro], tapes: dict[tuple[int, int], Tape]) -> None:
+    def _backward(self, micros: list[Micro], tapes: dict[tuple[int, int], Tape]) -> None:
         for index in reversed(range(self._head)):
             with self._turn(index, range(index - 1, -1, -1)):
                 for micro in self._each(micros):
@@ -212,8 +245,9 @@ class Engine(Passes):
                     if dx is not None:
                         self.store.put(carry_name(micro.number), dx)
                     del tape, dx
+            self._left(index)
 
-    def _replay(self, index: int, micro: _Micro) -> Tape:
+    def _replay(self, index: int, micro: Micro) -> Tape:
         name, width = input_name(index, micro.number), self.model.width
         x = _leaf(self._inputs.restore(self.store.take(name), width) if index else micro.ids_T)
         with self.bench.replay():

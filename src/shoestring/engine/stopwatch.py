@@ -5,6 +5,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
+from shoestring.engine.devices import synchronize
+
 
 class Stopwatch:
     """Seconds by phase. A phase does not count those of one inside it, nor those spent waiting for the disk."""
@@ -20,5 +22,6 @@ class Stopwatch:
     def timing(self, phase: str) -> Iterator[None]:
         start = self._unclaimed()
         yield
+        synchronize()
         own = self._unclaimed() - start
         self.seconds[phase] += own

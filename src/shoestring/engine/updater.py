@@ -17,7 +17,8 @@ class Updater:
     def begin(self, update: Update) -> None:
         update = replace(update, seed=self._job.seed)
         undecayed = replace(update, decay=0.0)
-        self.pending = {weight: undecayed if weight.is_vector else update for weight in self._job.procedures}
+        own = filter(self._job.sharing.updates, self._job.procedures)
+        self.pending = {weight: undecayed if weight.is_vector else update for weight in own}
 
     def reads(self, weight: Weight) -> Iterator[Part]:
         procedure = self._job.procedures[weight]

@@ -61,7 +61,7 @@ class Continuation:
                 if self._releases:
                     bench.release()
         self._known = ids
-        return x[0, : self._vocab]  # the embedding may have rows that no token uses
+        return x[0, : self._vocab].cpu()  # the embedding may have rows that no token uses
 
     def tokens(self, ids: list[int], sampling: Sampling, stops: Collection[int]) -> Iterator[int]:
         generator, seq = torch.Generator(), self._seq

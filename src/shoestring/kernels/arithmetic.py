@@ -15,6 +15,7 @@ from shoestring.kernels.library import is_native
 class Arithmetic:
     """This one is float32. Matrices may be stored by rows or by columns; results are float32, by rows."""
 
+    dtype: torch.dtype = torch.float32  # of PyTorch's attention
     packs: ClassVar[bool] = False  # whether `right` makes a copy
 
     def right(self, b_KN: Tensor) -> Any:
@@ -52,11 +53,9 @@ class ShortArithmetic(Arithmetic):
         return 0 if is_native() else 4 * rows * depth
 
 
-@dataclass(frozen=True)
 class HalfArithmetic(Arithmetic):
     """Operands and each product are rounded to a 16-bit float, as under torch's autocast. Sums of products are not."""
 
-    dtype: torch.dtype
     packs = True
 
     def right(self, b_KN: Tensor) -> Tensor:
@@ -79,4 +78,9 @@ class HalfArithmetic(Arithmetic):
 
 
 FLOAT = Arithmetic()
-ARITHMETICS = {"fp32": FLOAT, "int": ShortArithmetic(), "bf16": HalfArithmetic(torch.bfloat16)}
+ARITHMETICS = {
+    "fp32": FLOAT,
+    "int": ShortArithmetic(),
+    "bf16": HalfArithmetic(torch.bfloat16),
+    "fp16": HalfArithmetic(torch.float16),
+}

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shoestring.kernels.buffers import empty
+from shoestring.kernels.device import HERE
 from shoestring.kernels.library import call, is_native, require_shape, size
 
 
@@ -40,12 +41,18 @@ def split_and_rotate(
     return q, k, v
 
 
-def _twin(qkv_TJ: Tensor, lengths: list[int], rotation_PE: Tensor, heads: Heads) -> Tensor:
+def _twin(qkv_TJ: Tensor, lengths: list[int], rotation_PE: Tensor, heads: Heads, dtype: torch.dtype) -> Tensor:
+    """On a GPU, a 16-bit `dtype` lets PyTorch choose flash attention."""
     runs = [(len(list(same)), length) for length, same in itertools.groupby(lengths)]
     outputs = []
     for (count, length), rows in zip(runs, qkv_TJ.split([count * length for count, length in runs]), strict=True):
-        q, k, v = split_and_rotate(rows, torch.arange(length).expand(count, length), rotation_PE, heads)
-        y = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        q, k, v = split_and_rotate(
+            rows, torch.arange(length, device=rows.device).expand(count, length), rotation_PE, heads
+        )
+        if not HERE.is_cpu:  # the kernel that serves cards before Ampere cannot share keys
+            k, v = (x.repeat_interleave(heads.queries // heads.kv, dim=1) for x in (k, v))
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+        y = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=HERE.is_cpu).float()
         outputs.append(y.transpose(1, 2).reshape(len(rows), -1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
@@ -69,24 +76,33 @@ def scratch_floats(length: int, heads: Heads) -> int:
     return torch.get_num_threads() * size("attention_scratch", length, heads.size)
 
 
-def attention(qkv_TJ: Tensor, positions_T: Tensor, rotation_PE: Tensor, heads: Heads) -> Tensor:
+def attention(
+    qkv_TJ: Tensor, positions_T: Tensor, rotation_PE: Tensor, heads: Heads, dtype: torch.dtype = torch.float32
+) -> Tensor:
     starts, lengths = _samples(qkv_TJ, positions_T, rotation_PE, heads)
     y_TD = empty(len(qkv_TJ), heads.queries * heads.size)
     if not is_native():
-        return y_TD.copy_(_twin(qkv_TJ, lengths, rotation_PE, heads))
+        return y_TD.copy_(_twin(qkv_TJ, lengths, rotation_PE, heads, dtype))
     scratch = empty(scratch_floats(max(lengths), heads))
     call("attention", qkv_TJ, starts, rotation_PE, len(lengths), max(lengths), *heads, y_TD, scratch)
     return y_TD
 
 
-def attention_backward(qkv_TJ: Tensor, positions_T: Tensor, rotation_PE: Tensor, heads: Heads, dy_TD: Tensor) -> Tensor:
+def attention_backward(
+    qkv_TJ: Tensor,
+    positions_T: Tensor,
+    rotation_PE: Tensor,
+    heads: Heads,
+    dy_TD: Tensor,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
     starts, lengths = _samples(qkv_TJ, positions_T, rotation_PE, heads)
     tokens, width = len(qkv_TJ), heads.queries * heads.size
     require_shape((tokens, width), dy_TD)
     if not is_native():
         with torch.enable_grad():
             leaf_TJ = qkv_TJ.detach().requires_grad_()
-            along = (_twin(leaf_TJ, lengths, rotation_PE, heads) * dy_TD).sum()
+            along = (_twin(leaf_TJ, lengths, rotation_PE, heads, dtype) * dy_TD).sum()
         return torch.autograd.grad(along, leaf_TJ)[0]
     parts, scratch = empty(tokens, 3 * width), empty(scratch_floats(max(lengths), heads))
     inputs = (qkv_TJ, starts, rotation_PE, dy_TD)

@@ -17,9 +17,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoestring.kernels.device import HERE
+
 SMALL = 32 * 1024  # bytes; smaller tensors are left to torch
 _M_MMAP_THRESHOLD = -3
-_NUMPY_TYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.int8: np.int8, torch.bfloat16: np.int16}
+_NUMPY_TYPES = {
+    torch.float32: np.float32,
+    torch.int32: np.int32,
+    torch.int8: np.int8,
+    torch.bfloat16: np.int16,
+    torch.float16: np.float16,
+}
 
 
 class Pool:
@@ -89,7 +97,14 @@ POOL = Pool()
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Like `torch.empty`, from the pool."""
+    """Like `torch.empty`, on the device in use. A GPU has torch's own pool, and compiled code plans its buffers."""
+    if HERE.is_cpu and not torch.compiler.is_compiling():
+        return host_empty(*shape, dtype=dtype)
+    return torch.empty(shape, dtype=dtype, device=HERE.device)
+
+
+def host_empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """In RAM, from the pool."""
     size = math.prod(shape) * dtype.itemsize
     if size < SMALL:
         return torch.empty(shape, dtype=dtype)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shoestring.kernels.buffers import empty
+from shoestring.kernels.device import CPU, using
 from shoestring.kernels.library import call, is_native
 
 BLOCK, GROUP = 256, 4096
@@ -80,6 +81,9 @@ def round_stochastically(x: Tensor, seed: int) -> Tensor:
     if is_native():
         call("round_stochastically", x, x.numel(), seed)
         return x
+    if not x.is_cpu:
+        with using(CPU):
+            return x.copy_(round_stochastically(x.cpu(), seed))
     all_bits = x.view(-1).numpy().view(np.uint32)
     for start in range(0, len(all_bits), _HASHED):
         bits = all_bits[start : start + _HASHED]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import shoestring.kernels
 from shoestring.errors import InputError
+from shoestring.kernels.device import HERE
 
 VARIABLE = "SHOESTRING_KERNEL"
 TWIN = "torch"
@@ -88,13 +89,13 @@ def kernel() -> str:
 
 
 def is_native() -> bool:
-    return kernel() != TWIN
+    return HERE.is_cpu and kernel() != TWIN
 
 
 def announce_twin() -> None:
     """Each command begins with this, so the variable is read anew."""
     kernel.cache_clear()
-    if not is_native():
+    if HERE.is_cpu and not is_native():
         library = _library()
         reason = library if isinstance(library, str) else "this CPU has neither AVX2 nor ARM's dot product"
         _warn_once(f"{VARIABLE} asks for them" if len(available()) > 1 else reason)

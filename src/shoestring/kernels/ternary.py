@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shoestring.kernels.buffers import empty
+from shoestring.kernels.device import total
 from shoestring.kernels.library import call, is_native, require_shape, size
 
 GRADIENT_BLOCK = 256  # tokens that share a scale in the weight gradient
@@ -37,7 +38,7 @@ def _round_up(n: int, multiple: int) -> int:
 def absolute_sum(x: Tensor) -> float:
     if is_native():
         return float(call("absolute_sum", x, x.numel()))
-    return float(torch.linalg.vector_norm(x, 1, dim=-1).sum(dtype=torch.float64))
+    return total(torch.linalg.vector_norm(x, 1, dim=-1))
 
 
 def ternarize(weight_NK: Tensor, scale: float, codes_NK: Tensor) -> None:

@@ -17,7 +17,7 @@ from shoestring.kernels.library import call, is_native, require_shape
 def square_sum(x: Tensor) -> float:
     if is_native():
         return float(call("square_sum", x, x.numel()))
-    return float(torch.linalg.vector_norm(x, dim=-1).double().square().sum())
+    return float(torch.linalg.vector_norm(x, dim=-1).cpu().double().square().sum())
 
 
 def adamw(

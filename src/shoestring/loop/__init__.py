@@ -2,6 +2,7 @@
 
 from shoestring.care.watchdog import Alarm, Watchdog
 from shoestring.loop.checkpointer import Checkpointer
+from shoestring.loop.hooks import GradientCompression
 from shoestring.loop.measuring import Benchmark, MemoryGuard, autotune, benchmark
 from shoestring.loop.sampling import Sampler, split
 from shoestring.loop.tools import CleanStop, probe
@@ -11,6 +12,7 @@ __all__ = [
     "Benchmark",
     "Checkpointer",
     "CleanStop",
+    "GradientCompression",
     "MemoryGuard",
     "Sampler",
     "Watchdog",

@@ -82,11 +82,11 @@ class Attention(_HalfBlock):
         self.heads, self.rope, self.head_norms = heads, rope, head_norms
 
     def mix(self, qkv: Tensor, context: Context, inlet: Inlet | None) -> Tensor:
-        table = rotation(self.rope, context.seq, self.heads.size)
+        table = rotation(self.rope, context.seq, self.heads.size, qkv.device)
         if self.head_norms:
             qkv = norm_heads(qkv, self.heads, self.head_norms, context.bench)
         if context.cache is None:
-            return attention(qkv, context.positions_T, table, self.heads)
+            return attention(qkv, context.positions_T, table, self.heads, context.dtype)
         q, k, v = split_and_rotate(qkv, context.positions_T[None], table, self.heads)
         return context.cache.attend(self, q, k, v, int(context.positions_T[0]))
 

@@ -8,8 +8,10 @@ from shoestring.models.parts import Parts
 from shoestring.models.stage import Model
 
 
-def build_model(config: ModelConfig, precision: str = "fp32", ramp: int = 0, weight_bits: int = 32) -> Model:
-    parts, shape = Parts(config, precision, ramp, weight_bits), config.shape
+def build_model(
+    config: ModelConfig, precision: str = "fp32", ramp: int = 0, weight_bits: int = 32, std: float = 0.02
+) -> Model:
+    parts, shape = Parts(config, precision, ramp, weight_bits, std), config.shape
     body, head = (gpt2_stages if config.family == "gpt2" else llama_stages)(parts)
     if config.lora and (unknown := [name for name in config.lora.targets if name not in parts.matrix_names]):
         raise InputError(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shoestring.kernels.buffers import empty
+from shoestring.kernels.device import total
 from shoestring.kernels.rows import cross_entropy
 from shoestring.models.stage import Context, Cost, Head
 from shoestring.nn.layers import Tape
@@ -53,18 +54,18 @@ class LanguageHead(Head):
     @torch.no_grad()
     def loss(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> float:
         return sum(
-            float(cross_entropy(self.linear.product(saved, context.bench), targets_T[chunk_C], 0.0).double().sum())
+            total(cross_entropy(self.linear.product(saved, context.bench), targets_T[chunk_C], 0.0))
             for chunk_C, saved in self._chunks(self.norm(x_TD, context.bench)[0], targets_T)
         )
 
     def learn(self, x_TD: Tensor, targets_T: Tensor, context: Context, scale: float) -> tuple[float, Tensor]:
         h_TD, _ = self.norm(x_TD.requires_grad_(), context.bench)
-        total, dh_TD = 0.0, empty(*h_TD.shape).zero_()
+        loss, dh_TD = 0.0, empty(*h_TD.shape).zero_()
         for chunk_C, saved in self._chunks(h_TD.detach(), targets_T):
             logits_CV = self.linear.product(saved, context.bench)
-            total += float(cross_entropy(logits_CV, targets_T[chunk_C], scale).double().sum())
+            loss += total(cross_entropy(logits_CV, targets_T[chunk_C], scale))
             dh_TD.index_copy_(0, chunk_C, self.linear.differentiate(saved, logits_CV, context.bench))
             del logits_CV, saved  # before the next chunk's are made
         dx_TD = Tape(x_TD, h_TD).backward(dh_TD)
         assert dx_TD is not None
-        return total, dx_TD
+        return loss, dx_TD

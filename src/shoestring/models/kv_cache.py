@@ -22,5 +22,5 @@ class KVCache:
         keys, values = self._layers[layer][:, :, :, :stop]
         keys[:, :, start:], values[:, :, start:] = k, v
         visible = torch.arange(stop) <= torch.arange(start, stop)[:, None]
-        y = functional.scaled_dot_product_attention(q, keys, values, visible, enable_gqa=True)
+        y = functional.scaled_dot_product_attention(q, keys, values, visible.to(q.device), enable_gqa=True)
         return y[0].transpose(0, 1).flatten(1).contiguous()

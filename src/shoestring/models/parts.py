@@ -16,8 +16,6 @@ from shoestring.nn.ternary import BlendedLinear, TernaryLinear
 from shoestring.nn.weights import Weight
 from shoestring.store.tensor_files import Spec
 
-_STD = 0.02
-
 
 @dataclass(frozen=True)
 class Parts:
@@ -25,6 +23,7 @@ class Parts:
     precision: str = "fp32"
     ramp: int = 0  # steps over which ternary rounding is blended in
     weight_bits: int = 32  # of matrices and embeddings
+    std: float = 0.02  # of their initial values
     matrix_names: dict[str, None] = field(default_factory=dict)  # the last parts of those made so far
 
     def _weight(
@@ -36,7 +35,7 @@ class Parts:
         return Weight(spec, role, std, frozen=self.config.lora is not None)
 
     def table(self, name: str, rows: int) -> Weight:
-        return self._weight(name, (rows, self.config.shape.width), "embedding", _STD)
+        return self._weight(name, (rows, self.config.shape.width), "embedding", self.std)
 
     def norm(self, name: str, size: int, *, centred: bool = False) -> Norm:
         bias = self._weight(name, (size,), "bias") if centred else None
@@ -55,7 +54,7 @@ class Parts:
         self, module: str, inputs: int, outputs: Mapping[str, int], *, closing: bool = False, transposed: bool = False
     ) -> Linear:
         # A closing one is smaller, so that the residual stream starts at the same size whatever the depth.
-        std, lora = _STD / math.sqrt(2 * self.config.shape.layers) if closing else _STD, self.config.lora
+        std, lora = self.std / math.sqrt(2 * self.config.shape.layers) if closing else self.std, self.config.lora
         matrices = {
             name: self._weight(f"{module}.{name}", (inputs, size) if transposed else (size, inputs), "matrix", std)
             for name, size in outputs.items()

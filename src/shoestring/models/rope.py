@@ -37,5 +37,5 @@ class Rope:
 
 
 @functools.lru_cache(maxsize=2)
-def rotation(rope: Rope, positions: int, head_size: int) -> Tensor:
-    return rotation_table(positions, rope.frequencies(head_size), rope.amplitude)
+def rotation(rope: Rope, positions: int, head_size: int, device: torch.device) -> Tensor:
+    return rotation_table(positions, rope.frequencies(head_size), rope.amplitude).to(device)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from shoestring.models.kv_cache import KVCache
@@ -19,6 +20,7 @@ class Context:
     positions_T: Tensor  # a 0 starts a new sample, which sees nothing before it
     seq: int  # no position reaches this
     cache: KVCache | None = None
+    dtype: torch.dtype = torch.float32  # of attention, where it is PyTorch's
 
 
 @dataclass(frozen=True)

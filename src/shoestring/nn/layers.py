@@ -9,6 +9,7 @@ from shoestring.kernels import attention as attention_kernels
 from shoestring.kernels import rows as row_kernels
 from shoestring.kernels.attention import Heads
 from shoestring.kernels.buffers import empty
+from shoestring.kernels.device import here
 from shoestring.nn.linear import Inlet
 from shoestring.nn.weights import Bench, Weight
 
@@ -54,19 +55,19 @@ def gelu(x: Tensor, _inlet: Inlet | None = None, *, approximate: str) -> Tensor:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, positions: Tensor, rotation: Tensor, heads: Heads) -> Tensor:
+    def forward(ctx: Any, qkv: Tensor, positions: Tensor, rotation: Tensor, heads: Heads, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(qkv, positions, rotation)
-        ctx.heads = heads
-        return attention_kernels.attention(qkv, positions, rotation, heads)
+        ctx.heads, ctx.dtype = heads, dtype
+        return attention_kernels.attention(qkv, positions, rotation, heads, dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         qkv, positions, rotation = ctx.saved_tensors
-        return attention_kernels.attention_backward(qkv, positions, rotation, ctx.heads, dy), None, None, None
+        return attention_kernels.attention_backward(qkv, positions, rotation, ctx.heads, dy, ctx.dtype), *4 * [None]
 
 
-def attention(qkv: Tensor, positions: Tensor, rotation: Tensor, heads: Heads) -> Tensor:
-    y: Tensor = _Attention.apply(qkv, positions, rotation, heads)
+def attention(qkv: Tensor, positions: Tensor, rotation: Tensor, heads: Heads, dtype: torch.dtype) -> Tensor:
+    y: Tensor = _Attention.apply(qkv, positions, rotation, heads, dtype)
     return y
 
 
@@ -102,15 +103,15 @@ class _Lookup(torch.autograd.Function):
 
 def lookup(ids_T: Tensor, table: Weight, bench: Bench) -> Tensor:
     # Autograd visits only what has an input that wants a gradient, and ids cannot.
-    y_TD: Tensor = _Lookup.apply(torch.zeros((), requires_grad=True), ids_T, table, bench)
+    y_TD: Tensor = _Lookup.apply(torch.zeros((), requires_grad=True), here(ids_T), table, bench)
     return y_TD
 
 
 class _Seed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _y: Tensor, box: list[Tensor]) -> Tensor:
+    def forward(ctx: Any, y: Tensor, box: list[Tensor]) -> Tensor:
         ctx.box = box
-        return torch.zeros(())
+        return y.new_zeros(())
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:

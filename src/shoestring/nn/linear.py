@@ -28,7 +28,7 @@ class Inlet:
     def fill(self, saved: Saved, shape: Sequence[int]) -> Tensor:
         """Return a tensor without memory, to take the floats' place in the graph."""
         self.saved = saved
-        return torch.zeros(()).expand(*shape)
+        return saved[1].new_zeros(()).expand(*shape)
 
 
 class LinearBytes(NamedTuple):
@@ -107,7 +107,7 @@ class _Product(torch.autograd.Function):
         if onto_TN is None:
             return linear.product(saved, bench)
         if bench.replaying:
-            return torch.zeros(()).expand_as(onto_TN)
+            return onto_TN.new_zeros(()).expand_as(onto_TN)
         return linear.product_onto(saved, bench, onto_TN)
 
     @staticmethod

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shoestring.kernels.buffers import empty, widened
+from shoestring.kernels.device import fill_normal
 from shoestring.kernels.update import square_sum
 from shoestring.settings.randomness import derive_seed
 from shoestring.store.store import Store
@@ -40,9 +41,8 @@ class Weight:
             if self.role == "gain":
                 tile.fill_(1.0)
             else:
-                generator = torch.Generator().manual_seed(derive_seed(seed, "initial", self.spec.name, rows.start))
                 with _as_floats(tile, keep=False) as values:
-                    values.normal_(0.0, self.std, generator=generator)
+                    fill_normal(values, self.std, derive_seed(seed, "initial", self.spec.name, rows.start))
             store.write(self.spec, rows, tile)
 
 

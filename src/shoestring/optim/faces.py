@@ -30,6 +30,12 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
+def _local(x: Tensor) -> Tensor:
+    """Under FSDP2, this process's rows."""
+    local: Tensor = x.to_local() if hasattr(x, "to_local") else x
+    return local
+
+
 class _Optimizer(torch.optim.Optimizer):
     _rule: ClassVar[Rule]  # with its defaults
     _options: ClassVar[tuple[str, ...]] = ()
@@ -96,7 +102,10 @@ class _Optimizer(torch.optim.Optimizer):
         return Procedure(rule, Spec(name, sides, parameter.dtype), group["state_bits"])
 
     def _update(self, name: str, parameter: Tensor, gradient: Tensor, group: Group) -> None:
-        procedure, state = self._procedure(name, parameter, group), self.state[parameter]
+        state, whole, parameter = self.state[parameter], parameter, _local(parameter)
+        procedure = self._procedure(name, parameter, group)
+        if procedure.rule.is_whole and parameter.shape != whole.shape:
+            raise TypeError(f"{type(self).__name__} needs whole matrices, and {name} is sharded; use AdamW or AdamMini")
         slots = [spec.name.rpartition("@")[2] for spec in procedure.state]
         if not state:
             state.update(
@@ -124,8 +133,8 @@ class _Optimizer(torch.optim.Optimizer):
             loss = closure() if closure else None
         with torch.no_grad():
             for name, parameter, group in self._parameters():
-                if parameter.grad is not None and parameter.numel():
-                    self._update(name, parameter, parameter.grad, group)
+                if parameter.grad is not None and _local(parameter).numel():
+                    self._update(name, parameter, _local(parameter.grad), group)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

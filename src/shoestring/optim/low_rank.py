@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shoestring.kernels.buffers import empty
+from shoestring.kernels.device import fill_normal, here
 from shoestring.kernels.update import square_sum
 from shoestring.optim.rule import Sides, Slot, Update
 from shoestring.optim.rules import WithMoments
@@ -35,13 +36,14 @@ def top_directions(gradient_LS: Tensor, basis_RS: Tensor) -> None:
     """
     size = basis_RS.shape[1]
     gram_SS = torch.mm(gradient_LS.T, gradient_LS, out=empty(size, size))
-    vectors_RS = torch.linalg.eigh(gram_SS.div_(max(float(gram_SS.trace()), 1e-30)))[1][:, -len(basis_RS) :].T.flip(0)
+    gram_SS.div_(max(float(gram_SS.trace()), 1e-30))
+    vectors_RS = here(torch.linalg.eigh(gram_SS.cpu())[1][:, -len(basis_RS) :].T.flip(0))  # not every GPU has it
     agreement_R1 = basis_RS.mul_(vectors_RS).sum(1, keepdim=True)
     torch.mul(vectors_RS, torch.where(agreement_R1 < 0, -1.0, 1.0), out=basis_RS)
 
 
 def random_directions(rank: int, size: int, seed: int) -> Tensor:
-    return empty(rank, size).normal_(0, rank**-0.5, generator=torch.Generator().manual_seed(seed))
+    return fill_normal(empty(rank, size), rank**-0.5, seed)
 
 
 @dataclass(frozen=True)

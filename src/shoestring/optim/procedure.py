@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shoestring.kernels import coded
-from shoestring.kernels.arithmetic import Arithmetic
+from shoestring.kernels.arithmetic import FLOAT, Arithmetic
 from shoestring.kernels.buffers import widened
 from shoestring.kernels.library import is_native
 from shoestring.optim.low_rank import APOLLO_MINI, Apollo, GaLore, GaLoreMini
@@ -21,12 +21,15 @@ from shoestring.store.tensor_files import Spec
 
 
 def rule_for(updating: Updating, role: str, arithmetic: Arithmetic) -> Rule:
-    """Gains and biases always take AdamW. So do embedding and head, except under Adam-mini."""
+    """Gains and biases always take AdamW. So do embedding and head, except under Adam-mini.
+
+    Muon's normalised matrices are too small for float16.
+    """
     name, rank = updating.optimizer, updating.rank or 1
     if name == "adam-mini" and role in ("matrix", "embedding"):
         return AdamMini()
     rules = {
-        "muon": Muon(arithmetic=arithmetic),
+        "muon": Muon(arithmetic=FLOAT if arithmetic.dtype == torch.float16 else arithmetic),
         "galore": GaLore(rank=rank),
         "galore-mini": GaLoreMini(rank=rank, error_feedback=updating.error_feedback),
         "apollo": Apollo(rank=rank),

@@ -30,6 +30,7 @@ class Progress:
     tokens: int = 0
     samples: int = 0  # the sampler's position
     updates: int = 0  # taken by the optimizer's present state
+    loss_scale: float = 1.0  # of the next step, in fp16
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from shoestring.errors import InputError
 from shoestring.settings.presets import PRESETS, Shape, preset_for
-from shoestring.settings.schema import LENGTHS, Optimizer, Settings, flag
+from shoestring.settings.schema import LENGTHS, Compression, Optimizer, Settings, flag
 from shoestring.settings.units import counted, parse_weights
 
 T = TypeVar("T")
@@ -28,6 +28,12 @@ class Updating(NamedTuple):
     rank: int | None = None
     error_feedback: bool = False
     state_bits: int = 32
+
+
+class Compressing(NamedTuple):
+    kind: Compression
+    share: float | None = None
+    rank: int | None = None
 
 
 class Trained(NamedTuple):
@@ -55,6 +61,8 @@ class Recipe:
     lora: Lora | None = None
     weight_bits: int = 32
     activation_bits: int = 32
+    compressing: Compressing | None = None
+    init_std: float = 0.02
 
     @property
     def optimizer(self) -> Optimizer:
@@ -66,9 +74,15 @@ class Recipe:
         }
         values |= {name: getattr(self, name) for name in ("weight_bits", "activation_bits")}
         values |= {"state_bits": self.updating.state_bits, "optimizer_rank": self.updating.rank}
+        if self.compressing:
+            values |= {"compression_share": self.compressing.share, "compression_rank": self.compressing.rank}
         if self.lora:
             values["lora_alpha"] = self.lora.alpha
-        return values if self.is_tuning else values | {name: getattr(self.shape, name) for name in SHAPE_SETTINGS}
+        return (
+            values
+            if self.is_tuning
+            else values | {name: getattr(self.shape, name) for name in SHAPE_SETTINGS} | {"init_std": self.init_std}
+        )
 
 
 def default(value: T | None, otherwise: T) -> T:
@@ -124,6 +138,20 @@ def updating_of(settings: Settings, optimizer: Optimizer, shape: Shape) -> Updat
     return Updating(optimizer, rank, bool(settings.error_feedback), settings.state_bits or 32)
 
 
+def compressing_of(settings: Settings) -> Compressing | None:
+    kind, shares = settings.compression, {"top-k": 0.05, "random-k": 0.1}
+    for name, kinds in (("compression_share", [*shares]), ("compression_rank", ["powersgd"])):
+        if getattr(settings, name) and kind not in kinds:
+            raise InputError(f"{flag(name)} has no effect without --compression {' or '.join(kinds)}.\nLeave it out.")
+    if kind is None:
+        return None
+    return Compressing(
+        kind,
+        settings.compression_share or shares.get(kind),
+        settings.compression_rank or (8 if kind == "powersgd" else None),
+    )
+
+
 def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | None) -> Recipe:
     if settings.lora:
         raise InputError("--lora adapts a trained model, and this run is from scratch.\nName one with --model.")
@@ -142,12 +170,16 @@ def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | Non
         )
     batch, seq = default(settings.batch, preset.batch), default(settings.seq, preset.seq)
     optimizer: Optimizer = settings.optimizer or ("muon" if muon_is_cheap(shape, batch, seq) else "adamw")
-    return Recipe(model, shape, bool(settings.ternary), batch, seq, updating_of(settings, optimizer, shape))
+    # Nguyen & Salazar 2019. Adam learns far faster from this in a narrow model; Muon does a little better without.
+    std = default(settings.init_std, 0.02 if optimizer == "muon" else float(f"{(0.4 / shape.width) ** 0.5:.2g}"))
+    return Recipe(
+        model, shape, bool(settings.ternary), batch, seq, updating_of(settings, optimizer, shape), init_std=std
+    )
 
 
 def _tuning(settings: Settings, base: Trained) -> Recipe:
     model, ternary = str(settings.model), default(settings.ternary, base.ternary)
-    if fixed := [flag(name) for name in (*SHAPE_SETTINGS, "tokenizer") if getattr(settings, name)]:
+    if fixed := [flag(name) for name in (*SHAPE_SETTINGS, "tokenizer", "init_std") if getattr(settings, name)]:
         raise InputError(f"{' and '.join(fixed)} cannot change {model}, which has its own.\nLeave that out.")
     if settings.lora and (ternary or base.ternary):
         raise InputError("--lora cannot be merged into ternary weights.\nFine-tune the whole model instead.")
@@ -182,5 +214,6 @@ def resolve_recipe(
         )
     if settings.ternary_ramp is not None and not recipe.blends:
         raise InputError("--ternary-ramp has an effect only with --ternary on a float --model.\nLeave it out.")
+    recipe = replace(recipe, compressing=compressing_of(settings))
     plain = ("clip", "seed", "weight_bits", "activation_bits")
     return replace(recipe, **{name: value for name, value in settings.given().items() if name in plain})

@@ -78,6 +78,7 @@ Rate = Annotated[Amount, Field(gt=0)]
 Budget = Annotated[int, BeforeValidator(parse_size), AfterValidator(_budget)]
 Extent = Annotated[Positive, Field(le=2**20)]  # far beyond any model, and keeps planning quick
 Optimizer = Literal["adamw", "muon", "adam-mini", "galore", "galore-mini", "apollo", "apollo-mini"]
+Compression = Literal["bf16", "int8", "sign", "top-k", "random-k", "powersgd"]
 ScheduleKind = Literal["cosine", "linear", "constant", "wsd"]
 
 
@@ -141,6 +142,7 @@ class Settings(Checked):
     kv_heads: Extent | None = _setting("Model", "Key-value heads.")
     ff: Extent | None = _setting("Model", "Width of the MLP.")
     vocab: Extent | None = _setting("Model", "Rows of the embedding.")
+    init_std: Rate | None = _setting("Model", "Spread of the initial weights. Default: from optimizer and width.")
     ternary: bool | None = _setting("Model", "Ternary weights and 8-bit activations (BitNet b1.58).")
     ternary_ramp: Natural | None = _setting("Model", "Steps over which a float model is rounded. Default: half.")
     lora: Annotated[Positive, Field(le=4096)] | None = _setting(
@@ -175,6 +177,13 @@ class Settings(Checked):
     activation_bits: Annotated[Literal[32, 8], BeforeValidator(parse_count)] | None = _setting(
         "Update", "Stage inputs: 32 (default) or 8."
     )
+    compression: Compression | None = _setting(
+        "Update", f"Of gradients between processes: {', '.join(get_args(Compression))}."
+    )
+    compression_share: Annotated[Rate, Field(le=1)] | None = _setting(
+        "Update", "Entries sent by top-k (default 0.05) or random-k (0.1)."
+    )
+    compression_rank: Extent | None = _setting("Update", "For powersgd. Default: 8.")
     lr: Rate | None = _setting("Update", "Peak learning rate. Default: from optimizer, width and --ternary.")
     min_lr: Amount | None = _setting("Update", "Final learning rate. Default: a tenth of the peak.")
     warmup: Natural | None = _setting("Update", "Steps to reach the peak. Default: a tenth, at most 500.")
@@ -185,14 +194,17 @@ class Settings(Checked):
 
     out: Text | None = _setting("Place", "The run folder.")
     memory: Budget | None = _setting("Place", "Peak RAM, such as 700MB or 1.9GB. Default: what is free.")
+    device: Literal["auto", "cpu", "cuda", "mps"] | None = _setting("Place", "auto (default), cpu, cuda or mps.")
+    device_memory: Budget | None = _setting("Place", "Peak memory on the GPU. Default: what is free.")
     scratch: Text | None = _setting("Place", "Folder for what does not fit in RAM. Default: in the run.")
     cache: Text | None = _setting("Place", "Folder for tokens, shared between runs. Default: in the run.")
     threads: Annotated[Positive, Field(le=1024)] | None = _setting("Place", "Default: one for each core.")
 
     micro_batch: Positive | None = _setting("Speed", "Sequences computed at once. Default: planned.")
-    precision: Literal["auto", "fp32", "int", "bf16"] | None = _setting(
-        "Speed", "Of the matrix products: fp32, int or bf16. Default: auto, the fastest on this hardware."
+    precision: Literal["auto", "fp32", "int", "bf16", "fp16"] | None = _setting(
+        "Speed", "Of the matrix products: fp32, int, bf16 or fp16. Default: auto, the fastest on this hardware."
     )
+    compile: bool | None = _setting("Speed", "On a GPU, fuse the work between the products with torch.compile.")
     recompute: bool | None = _setting("Speed", "Recompute every stage for the backward pass. Default: as needed.")
 
     eval_every: Natural | None = _setting("Care", "Steps between evaluations; 0 for none. Default: a tenth.")
@@ -236,6 +248,9 @@ _FINGERPRINTED = ("data", "val", "tokenizer", "columns", "skip_bad", "from_")
 RECIPE = tuple(name for name in Settings.model_fields if name not in (*EXECUTION, *_FINGERPRINTED))
 
 
+_RESOLVED = {"width", "steps", "lr", "warmup", "weight_decay", "clip", "seed", "micro_batch", "save_every"}
+
+
 def flag(name: str) -> str:
     return "DATA" if name == "data" else "--" + name.rstrip("_").replace("_", "-")
 
@@ -248,6 +263,8 @@ def read_config(path: Path) -> Settings:
         raise InputError(f"cannot read {path}: {error.strerror}.\nCheck the path of the config file.") from None
     except ValueError as error:
         raise InputError(f"{path} is not TOML: {error}.\nWrite one `name = value` a line, in UTF-8.") from None
+    if values.keys() >= _RESOLVED:  # a run wrote it, perhaps before this was a setting
+        values = {"init_std": 0.02} | values
     return Settings.parse(values, where=f"{path}: ")
 
 

@@ -1,7 +1,9 @@
 """Saving the store's tensors as a checkpoint."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+
+from torch import Tensor
 
 from shoestring.runs.checkpoints import Checkpoints, Progress
 from shoestring.runs.files import link_or_copy, sync
@@ -9,17 +11,21 @@ from shoestring.runs.uncached import ALIGNMENT
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Spec, TensorWriter
 
+Read = Callable[[Spec, range], Tensor]
 
-def _write(store: Store, specs: Sequence[Spec], path: Path) -> str:
+
+def _write(read: Read, specs: Sequence[Spec], path: Path) -> str:
     writer = TensorWriter(specs, lambda _: path)
     for spec in specs:
         for rows in spec.tiles:
-            writer.append(store.read(spec, rows))
+            writer.append(read(spec, rows))
     sync(path)
     return writer.checksum
 
 
-def save(store: Store, kinds: Mapping[str, Sequence[Spec]], checkpoints: Checkpoints, progress: Progress) -> None:
+def save(
+    store: Store, read: Read, kinds: Mapping[str, Sequence[Spec]], checkpoints: Checkpoints, progress: Progress
+) -> None:
     """Link each tensor that has a file of its own, and write the rest of each kind to one file."""
     with checkpoints.writing(progress) as (folder, checksums):
         for kind, specs in kinds.items():
@@ -33,4 +39,4 @@ def save(store: Store, kinds: Mapping[str, Sequence[Spec]], checkpoints: Checkpo
                     rest.append(spec)
             if rest:
                 rest.sort(key=lambda spec: spec.nbytes % ALIGNMENT > 0)  # keeps the large ones aligned
-                checksums[f"{kind}.safetensors"] = _write(store, rest, folder / f"{kind}.safetensors")
+                checksums[f"{kind}.safetensors"] = _write(read, rest, folder / f"{kind}.safetensors")

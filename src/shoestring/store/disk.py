@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shoestring.kernels.buffers import empty
+from shoestring.kernels.buffers import host_empty
 from shoestring.store.tensor_files import Reader, Spec, Stored, TensorWriter
 
 Part = tuple[Spec, range]
@@ -111,7 +111,7 @@ class Disk:
         spec, rows = part
         rewrite = self._rewrites.get(spec.name)
         file = rewrite if rewrite and rows.stop <= rewrite.rows else self._files[spec.name]
-        tensor, written = empty(len(rows), *spec.shape[1:], dtype=spec.dtype), file.written
+        tensor, written = host_empty(len(rows), *spec.shape[1:], dtype=spec.dtype), file.written
         box = [tensor]  # emptied by the job, so that the thread keeps no buffer alive
 
         def job() -> None:

@@ -15,21 +15,22 @@ from typing import Any
 import psutil
 import torch
 
-from shoestring.engine import machine
+from shoestring.engine import devices, machine
 from shoestring.engine.precision import has_bf16
 from shoestring.engine.rates import float_peak
 from shoestring.errors import InputError
-from shoestring.kernels.library import is_native, kernel
+from shoestring.kernels.library import TWIN, kernel
 from shoestring.runs.files import existing_parent
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.schema import Settings
 from shoestring.training.draft import make_draft
+from shoestring.training.executing import executing
 from shoestring.training.observer import Observer
 from shoestring.training.prepare import prepare_data
 from shoestring.training.trial import trial_steps, warming_steps
 
 Result = dict[str, Any]
-TUNED = ("precision", "micro_batch", "threads", "recompute")
+TUNED = ("precision", "micro_batch", "threads", "recompute", "compile")
 _CLEARLY_FASTER = 1.03  # less is noise
 log = logging.getLogger(__name__)
 
@@ -49,8 +50,9 @@ def _workplace(given: Settings) -> Iterator[Path]:
 def benchmark(given: Settings, seconds: float, observer: Observer | None = None) -> Result:
     """Means over the steady steps that fit in about that many seconds; at least one."""
     run = RunFolder(Path(given.out).expanduser()) if given.out else None
-    with machine.computing(given.threads), _workplace(given) as folder:
-        draft = make_draft(given, started := run if run and run.has_started else None)
+    started = run if run and run.has_started else None
+    with executing(given, started), _workplace(given) as folder:
+        draft = make_draft(given, started)
         floor, preparing = draft.floors()
         draft.fit(floor, preparing=preparing)
         cache = Path(draft.settings.cache).expanduser() if draft.settings.cache else folder / "cache"
@@ -75,11 +77,13 @@ def benchmark(given: Settings, seconds: float, observer: Observer | None = None)
             "batch": draft.recipe.batch,
             "seq": draft.recipe.seq,
             "kernel": kernel(),
-            "precision": draft.precision,
+            "device": devices.name(),
+            "compile": bool(draft.settings.compile),
+            "precision": draft.blueprint.precision,
             "micro_batch": plan.micro_batch,
             "threads": torch.get_num_threads(),
             "recompute": plan.replayed == len(plan.held) - 1,
-            "budget_bytes": draft.budget.limit,
+            "budget_bytes": draft.room.budget.limit,
         }
 
 
@@ -91,10 +95,12 @@ def _in_a_child(settings: Settings, seconds: float) -> Result:
 
 def _alternatives(name: str, best: Result) -> list[list[Any]]:
     """Lines of values to try, each leading away from the best so far."""
+    is_native = best["device"] == "cpu" and best["kernel"] != TWIN
     if name == "precision":
-        return [[value] for value in ("fp32", *["int"] * is_native(), *["bf16"] * has_bf16()) if value != best[name]]
-    if name == "recompute":
-        return [[True]] * (not best[name])
+        halves = ["bf16"] * has_bf16() if best["device"] == "cpu" else ["bf16", "fp16"]
+        return [[value] for value in ("fp32", *["int"] * is_native, *halves) if value != best[name]]
+    if name in ("recompute", "compile"):
+        return [[True]] * (not best[name] and not (name == "compile" and is_native))
     cores = psutil.cpu_count(logical=False) or 1
     if name == "threads":
         values = sorted({max(1, cores // 2), cores, psutil.cpu_count() or 1})
@@ -127,5 +133,5 @@ def autotune(
                         break
                     if result["tokens_per_s"] >= _CLEARLY_FASTER * best["tokens_per_s"]:
                         best, chosen = result, chosen | {name: value}
-    found = {name: best[name] for name in TUNED if name != "recompute"} | chosen
+    found = {name: best[name] for name in TUNED if name not in ("recompute", "compile")} | chosen
     return found, best["tokens_per_s"] / first["tokens_per_s"]

@@ -1,27 +1,28 @@
 """All that can be settled without reading the data, so that an impossible job is refused in seconds."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from shoestring.care import mirror, trackers
 from shoestring.data.readers import load_libraries
 from shoestring.data.saved_tokenizers import given_tokenizer, run_tokenizer
 from shoestring.data.sources import Source, find_sources, pinned
 from shoestring.data.tokenizer import Tokenizer, training_bytes
-from shoestring.engine import machine
-from shoestring.engine.budget import Budget
+from shoestring.engine import devices, machine
 from shoestring.engine.plan import Job
-from shoestring.engine.planner import Candidate, fastest_within, least_room
-from shoestring.engine.precision import fastest_precision, warn_if_emulated
+from shoestring.engine.planner import Candidate
+from shoestring.engine.precision import check_precision, fastest_precision
 from shoestring.engine.rates import product_rate
+from shoestring.engine.sharing import Seat
+from shoestring.engine.team import Team
 from shoestring.errors import InputError
 from shoestring.kernels.arithmetic import ARITHMETICS
 from shoestring.kernels.library import announce_twin, kernel
-from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
-from shoestring.nn.activations import InputCodec, Int8Codec
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.presets import preset_for
 from shoestring.settings.recipe import (
@@ -36,8 +37,10 @@ from shoestring.settings.recipe import (
 from shoestring.settings.schema import Settings
 from shoestring.settings.units import format_size, parse_duration
 from shoestring.training.base import Base, find_base
+from shoestring.training.blueprint import Blueprint
 from shoestring.training.inherit import branching, continuing, split_origin
 from shoestring.training.leaner import leaner_choices
+from shoestring.training.room import Room
 
 _TOKENIZING_BYTES, _LEFT_BY_TOKENIZING = 56_000_000, 18_000_000
 _UTILISATION = 0.6  # of the rate of a large product, in a whole step
@@ -47,56 +50,56 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Draft:
     settings: Settings
-    recipe: Recipe
+    blueprint: Blueprint
     earlier: RunFolder | None  # the run that this one continues or branches from
     sources: list[Source] | None  # None if the data of a continued run is no longer where it was
     data_bytes: int
     tokenizer: Tokenizer | None  # None if it is still to be trained
     base: Base | None  # the model that is fine-tuned
-    config: ModelConfig
-    precision: str
-    job: Job
-    budget: Budget
+    room: Room
+    network_rate: float  # bytes a second
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.blueprint.recipe
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.blueprint.config
+
+    @property
+    def job(self) -> Job:
+        return self.blueprint.job
+
+    def changed(self, **fields: Any) -> "Draft":
+        return replace(self, blueprint=replace(self.blueprint, **fields))
 
     def for_samples(self, longest: int, mean: float) -> "Draft":
         """Conversations are mostly far shorter than `--seq`, so the plan need not allow for it."""
-        return replace(self, job=replace(self.job, seq=longest, fill=mean / longest))
+        return self.changed(seq=longest, fill=mean / longest)
 
     def with_ramp(self, ramp: int | None) -> "Draft":
-        if ramp is None:
-            return self
-        model = build_model(self.config, self.precision, ramp, self.recipe.weight_bits)
-        return replace(self, job=replace(self.job, model=model))
+        return self if ramp is None else self.changed(ramp=ramp)
 
     def choices_where(self, holds: Callable[[Job], bool]) -> str:
         """The flags of the leaner recipes whose jobs would do."""
-
-        def job_of(recipe: Recipe) -> Job:
-            job = _make_job(recipe, self.config, self.precision, ramp=recipe.blends)
-            return replace(job, seq=self.job.seq, fill=self.job.fill)
-
-        return leaner_choices(self.recipe, lambda recipe: holds(job_of(recipe)))
+        return leaner_choices(self.recipe, lambda recipe: holds(self.changed(recipe=recipe).job))
 
     def fit(self, floor: int, *, preparing: int = 0) -> Candidate:
         """The fastest way within the budget. `preparing` is the peak before training begins."""
-        micro_batch = self.settings.micro_batch
-        candidate = fastest_within(self.job, self.budget.limit - floor, micro_batch)
-        if candidate is None or preparing > self.budget.limit:
+        micro_batch, can_prepare = self.settings.micro_batch, preparing <= self.room.budget.limit
+        candidate = self.room.fastest(self.job, floor, micro_batch)
+        if candidate is None or not can_prepare:
             smaller = "lower --micro-batch" if (micro_batch or 1) > 1 else "train a smaller --model or --seq"
-            room = self.budget.limit - floor
-            choices = preparing <= self.budget.limit and self.choices_where(
-                lambda job: least_room(job, micro_batch) <= room
-            )
+            choices = can_prepare and self.choices_where(lambda job: self.room.holds(job, floor, micro_batch))
             smaller += f". It would also fit with {choices}" if choices else ""
-            raise self.budget.refusal(max(preparing, floor + least_room(self.job, micro_batch)), smaller)
+            raise self.room.refusal(self.job, floor, micro_batch, smaller, preparing)
         return candidate
 
     def floor(self) -> int:
         """The process's own, with what the mirror and a tracker will take as they work."""
-        helpers = mirror.MEMORY_BYTES * bool(self.settings.mirror) + trackers.MEMORY_BYTES.get(
-            self.settings.track or "", 0
-        )
-        return machine.floor_bytes(self.recipe.shape.width) + helpers
+        tracker = trackers.MEMORY_BYTES.get(self.settings.track or "", 0)
+        return self.room.floor(self.recipe.shape.width) + mirror.MEMORY_BYTES * bool(self.settings.mirror) + tracker
 
     def floors(self) -> tuple[int, int]:
         """Forecast the floor once the data is prepared, and the peak while it is."""
@@ -106,12 +109,6 @@ class Draft:
             return floor + _LEFT_BY_TOKENIZING, before + _TOKENIZING_BYTES
         tokenizer = 450 * min(shape.vocab, self.data_bytes // 20)
         return floor + _LEFT_BY_TOKENIZING + tokenizer, before + training_bytes(shape.vocab, self.data_bytes)
-
-
-def _make_job(recipe: Recipe, config: ModelConfig, precision: str, ramp: int) -> Job:
-    model = build_model(config, precision, ramp, recipe.weight_bits)
-    inputs = Int8Codec(model.width) if recipe.activation_bits == 8 else InputCodec()
-    return Job(model, recipe.updating, recipe.batch, recipe.seq, inputs=inputs, seed=recipe.seed)
 
 
 def _tokenizer(settings: Settings, earlier: RunFolder | None) -> Tokenizer | None:
@@ -132,9 +129,12 @@ def _tokenizer(settings: Settings, earlier: RunFolder | None) -> Tokenizer | Non
 def _precision(settings: Settings, recipe: Recipe, earlier: RunFolder | None) -> str:
     """`auto` depends on the hardware's features alone, and a run keeps what it meant at the start."""
     if settings.precision not in (None, "auto"):
-        warn_if_emulated(str(settings.precision))
+        check_precision(str(settings.precision))
         return str(settings.precision)
-    if earlier and earlier.record()["kernel"] == kernel():
+    if earlier and (earlier.record()["kernel"], earlier.record().get("device_name", "cpu")) == (
+        kernel(),
+        devices.name(),
+    ):
         before = earlier.settings()
         if (before.precision, before.ternary) == ("auto", recipe.ternary):
             return str(earlier.record()["precision"])
@@ -148,7 +148,16 @@ def _preset_in_time(settings: Settings, data_bytes: int) -> str:
     return name
 
 
-def make_draft(given: Settings, folder: RunFolder | None) -> Draft:
+def _check_processes(recipe: Recipe, count: int, *, is_new: bool) -> None:
+    if recipe.batch < count:
+        raise InputError(
+            f"a batch of {recipe.batch} leaves some of the {count} processes idle.\nStart fewer, or raise --batch."
+        )
+    if recipe.compressing and count == 1 and is_new:
+        raise InputError("--compression has no effect in one process.\nStart several with torchrun, or leave it out.")
+
+
+def make_draft(given: Settings, folder: RunFolder | None, team: Team | None = None) -> Draft:
     earlier, settings = None, given
     if folder and folder.has_started:
         earlier, settings = folder, continuing(given, folder)
@@ -178,7 +187,9 @@ def make_draft(given: Settings, folder: RunFolder | None) -> Draft:
     if base:
         config = replace(base.config, ternary=recipe.ternary, lora=recipe.lora).for_seq(recipe.seq)
     announce_twin()
-    precision = _precision(settings, recipe, earlier)
-    job = _make_job(recipe, config, precision, ramp=default(settings.ternary_ramp, 1) * recipe.blends)
-    job, budget = replace(job, recomputes=bool(settings.recompute)), Budget.of(settings.memory)
-    return Draft(settings, recipe, earlier, sources, data_bytes, tokenizer, base, config, precision, job, budget)
+    precision, ramp = _precision(settings, recipe, earlier), default(settings.ternary_ramp, 1) * recipe.blends
+    seat = Seat(0, team.size if team else 1)
+    _check_processes(recipe, seat.size, is_new=folder is not None and not earlier)
+    blueprint = Blueprint(recipe, config, precision, ramp, recipe.seq, recomputes=bool(settings.recompute), seat=seat)
+    room, rate = Room.of(settings, team.neighbours if team else 1), team.rate if team else math.inf
+    return Draft(settings, blueprint, earlier, sources, data_bytes, tokenizer, base, room, rate)

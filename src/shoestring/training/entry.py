@@ -2,17 +2,19 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
 from shoestring.care.signals import StopRequest
+from shoestring.engine.team import Team, joined
 from shoestring.errors import DiskError, InputError, Interrupted, ShoestringError
 from shoestring.runs.events import redacted
-from shoestring.runs.folder import RunFolder, without_secrets
+from shoestring.runs.folder import RunFolder, is_run, without_secrets
 from shoestring.runs.status import read_status
 from shoestring.settings.schema import Settings, StrPath
 from shoestring.training.caretaker import Caretaker
+from shoestring.training.crew import dismiss, follow
 from shoestring.training.loop import Loop, RolledBack
 from shoestring.training.observer import Observer
 from shoestring.training.run import open_run
@@ -57,11 +59,13 @@ def _noting_the_end(folder: RunFolder) -> Iterator[None]:
         raise
 
 
-def _train(given: Settings, folder: RunFolder, observer: Observer, care: Caretaker, stop: StopRequest) -> TrainResult:
+def _train(
+    given: Settings, folder: RunFolder, observer: Observer, care: Caretaker, stop: StopRequest, team: Team | None
+) -> TrainResult:
     try:
         with folder.claim(), care.connected(given), _noting_the_end(folder):
             while True:
-                with contextlib.suppress(RolledBack), open_run(given, folder, observer, stop) as run:
+                with contextlib.suppress(RolledBack), open_run(given, folder, observer, stop, team) as run:
                     care.tracker.start(
                         folder.path, folder.record()["id"], run.start.step, without_secrets(run.settings)
                     )
@@ -77,20 +81,37 @@ def _train(given: Settings, folder: RunFolder, observer: Observer, care: Caretak
         ) from error
 
 
-def run_training(given: Settings, observer: Observer) -> TrainResult:
+def _lead(given: Settings, folder: RunFolder, observer: Observer, stop: StopRequest, team: Team | None) -> TrainResult:
+    care = Caretaker(given, folder, stop)
+    try:
+        result = _train(given, folder, observer, care, stop, team)
+    except (Exception, Interrupted) as error:
+        care.tell("stopped", " ".join([str(error), *getattr(error, "__notes__", ())]))
+        raise
+    score = "" if result.val_loss is None else f", validation loss {result.val_loss:.4f}"
+    care.tell(result.state, f"{result.state.capitalize()} at step {result.step}{score}.")
+    return result
+
+
+def run_training(given: Settings, observer: Observer) -> tuple[TrainResult, bool]:
+    """Also return whether this process led the run, and so has its folder."""
     if given.out is None:
         raise InputError("no run folder was given.\nAdd --out, such as --out runs/first.")
     folder, stop = RunFolder(Path(given.out).expanduser()), StopRequest()
-    with stop.listening():
-        care = Caretaker(given, folder, stop)
+    # A restart may number the machines anew, so the one that has got furthest leads.
+    claim = max(folder.checkpoints.steps(), default=0) + is_run(folder.path)
+    with stop.listening(), joined(claim, lambda: stop.number) as team:
+        if team is None:
+            return _lead(given, folder, observer, stop, None), True
+        if team.place:
+            return TrainResult(folder.path, **follow(given, team, stop)), False
         try:
-            result = _train(given, folder, observer, care, stop)
+            result = _lead(given, folder, observer, stop, team)
         except (Exception, Interrupted) as error:
-            care.tell("stopped", " ".join([str(error), *getattr(error, "__notes__", ())]))
+            dismiss(team, None, error)
             raise
-        score = "" if result.val_loss is None else f", validation loss {result.val_loss:.4f}"
-        care.tell(result.state, f"{result.state.capitalize()} at step {result.step}{score}.")
-        return result
+        dismiss(team, {name: value for name, value in asdict(result).items() if name != "out"}, None)
+        return result, True
 
 
 def settings_to_resume(run: StrPath, given: Settings) -> Settings:

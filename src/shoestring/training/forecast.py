@@ -7,10 +7,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from shoestring.engine import machine
+from shoestring.engine import devices, machine
 from shoestring.engine.ledger import Rates
 from shoestring.engine.plan import Job, Plan
-from shoestring.engine.planner import fastest_within
 from shoestring.engine.rates import measure_rates
 from shoestring.errors import InputError
 from shoestring.kernels.library import kernel
@@ -38,6 +37,8 @@ class Forecast:
     first_step: int  # steps already taken
     kernel: str
     precision: str
+    device: str
+    processes: int
     budget_bytes: int
     disk_bytes: int
     keep: int
@@ -88,7 +89,7 @@ def _fit_disk(draft: Draft, plan: Plan, floor: int, folder: RunFolder) -> tuple[
     """Return the bytes needed at most, and how many checkpoints to keep."""
 
     def fits(job: Job) -> bool:
-        found = fastest_within(job, draft.budget.limit - floor, draft.settings.micro_batch)
+        found = draft.room.fastest(job, floor, draft.settings.micro_batch)
         return bool(
             found and all(n <= _free_disk(p) for p, n in _disk_needs(draft, job, found.plan(floor), folder).items())
         )
@@ -130,9 +131,11 @@ def _warn_of_wear(forecast: Forecast) -> None:
 def measure_step(draft: Draft, floor: int, probe: Path, patience: float) -> float:
     """Seconds. It measures the disk in a folder `probe` of its own, and each kind of work for about `patience`."""
     candidate, job = draft.fit(floor), draft.job
-    plan, parts = candidate.plan(floor), Parts(draft.config, draft.precision)
+    plan, parts = candidate.plan(floor), Parts(draft.config, draft.blueprint.precision)
     disk = probe if plan.on_disk else None
-    return candidate.step_s(measure_rates(parts, plan.micro_batch * job.seq, job.seq, disk, patience))
+    return job.sharing.sent_bytes / draft.network_rate + candidate.step_s(
+        measure_rates(parts, plan.micro_batch * job.seq, job.seq, disk, patience)
+    )
 
 
 def make_forecast(
@@ -156,8 +159,10 @@ def make_forecast(
         plan=plan,
         first_step=first_step,
         kernel=kernel(),
-        precision=draft.precision,
-        budget_bytes=draft.budget.limit,
+        precision=draft.blueprint.precision,
+        device=devices.name(),
+        processes=draft.job.seat.size,
+        budget_bytes=draft.room.budget.limit,
         disk_bytes=disk_bytes,
         keep=keep,
         parameters=draft.job.model.parameters,

@@ -88,7 +88,7 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
     """The parent's recipe with the given changes, less whatever was derived from a value that changed."""
     stored = parent.settings()
     given = _as_stored(given, stored)
-    fixed = _differences(given, stored, ["model", *SHAPE_SETTINGS, "lora", "lora_alpha", "lora_targets"])
+    fixed = _differences(given, stored, ["model", *SHAPE_SETTINGS, "init_std", "lora", "lora_alpha", "lora_targets"])
     if fixed:
         raise InputError(
             f"a branch keeps the shape of the model in {parent.path}.\n"
@@ -101,6 +101,7 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
         (["ternary"], ["precision", "ternary_ramp"]),
         (["data"], ["mix", "columns", "system"]),
         (["optimizer"], ["optimizer_rank", "error_feedback"]),
+        (["compression"], ["compression_share", "compression_rank"]),
         (["lr"], ["min_lr"]),
         (["batch", "seq"], ["micro_batch"]),
     ):

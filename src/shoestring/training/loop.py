@@ -1,10 +1,14 @@
 """The one training loop."""
 
+import contextlib
+import functools
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
 
 from shoestring.care.signals import StopRequest
 from shoestring.care.watchdog import Alarm, Watchdog
@@ -12,6 +16,7 @@ from shoestring.engine import machine
 from shoestring.engine.governor import Governor
 from shoestring.errors import DiskError, Interrupted, ShoestringError
 from shoestring.inference.evaluate import evaluate
+from shoestring.runs.checkpoints import Progress
 from shoestring.runs.metrics import Row
 from shoestring.training.caretaker import Caretaker
 from shoestring.training.observer import Observer
@@ -19,6 +24,7 @@ from shoestring.training.probes import probe
 from shoestring.training.run import Run
 from shoestring.training.saving import Saver
 
+T = TypeVar("T")
 _SPARE_DISK = 100_000_000  # bytes
 _MOST_SKIPPED = 8  # of the last hundred batches
 _ADVICE = {
@@ -73,7 +79,7 @@ class Loop:
         while position in self._skipped:
             position += recipe.batch
         batch, lr = run.data.dataset.batch(position, recipe.batch, recipe.seed), self._schedule.lr_at(step)
-        outcome = run.engine.gradients(batch, step)
+        outcome = self._with_room(lambda: run.engine.gradients(batch, step))
         if step <= (self._schedule.ramp or 0):  # the loss is meant to rise, and the steps to get faster
             self._watchdog.expect_change()
         if alarm := self._watchdog.check_loss(*outcome):
@@ -84,9 +90,7 @@ class Loop:
             outcome, count=before.updates + 1, lr=lr, decay=self._schedule.decay_at(step), clip=recipe.clip
         )
         tokens, step_s = before.tokens + batch.tokens, time.perf_counter() - began
-        self._progress = replace(
-            before, step=step, tokens=tokens, samples=position + recipe.batch, updates=before.updates + 1
-        )
+        self._progress = Progress(step, tokens, position + recipe.batch, before.updates + 1, run.engine.loss_scale)
         self._record(
             tokens=tokens,
             loss=outcome.loss,
@@ -100,6 +104,14 @@ class Loop:
         for alarm in self._other_alarms(step_s, batch.tokens):
             self._heed(alarm, step)
         return True
+
+    def _with_room(self, work: Callable[[], T]) -> T:
+        """Work that changes nothing if it fails, tried in ever leaner plans."""
+        while True:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return work()
+            self._run.engine.follow(self._governor.leaner())  # only now has the traceback let go of its tensors
+            self._watchdog.expect_change(loss=False)
 
     def _other_alarms(self, step_s: float, tokens: int) -> Iterator[Alarm]:
         speed, mirror = self._watchdog.check_speed(step_s, tokens), self._care.mirror
@@ -161,8 +173,8 @@ class Loop:
 
     def _evaluate(self) -> None:
         run, step, began = self._run, self._progress.step, time.monotonic()
-        batches = run.data.dataset.evaluation(run.draft.recipe.batch, run.settings.eval_tokens)
-        result = evaluate(run.engine, batches, run.data.tokenizer, step=None if step else 0)
+        batches = functools.partial(run.data.dataset.evaluation, run.draft.recipe.batch, run.settings.eval_tokens)
+        result = self._with_room(lambda: evaluate(run.engine, batches(), run.data.tokenizer, step=None if step else 0))
         if not math.isfinite(result.loss):
             self._care.raise_alarm(step, Alarm("non-finite", f"the validation loss is {result.loss}"))
             raise ShoestringError(

@@ -8,14 +8,13 @@ from pathlib import Path
 
 from shoestring.care.trackers import Tracker
 from shoestring.data.readers import Reading, opens_with_a_conversation
-from shoestring.engine import machine
 from shoestring.engine.plan import Job
-from shoestring.engine.planner import fastest_within
 from shoestring.runs.files import existing_parent
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.schedule import resolve_schedule
 from shoestring.settings.schema import Settings
 from shoestring.training.draft import Draft, make_draft
+from shoestring.training.executing import executing
 from shoestring.training.forecast import Forecast, make_forecast, measure_step
 from shoestring.training.length import resolve_steps
 from shoestring.training.observer import Observer
@@ -38,14 +37,14 @@ def _with_data(draft: Draft, started: RunFolder | None) -> tuple[Draft, int]:
 
 
 def _fits_in_ram(draft: Draft, job: Job, floor: int) -> bool:
-    found = fastest_within(job, draft.budget.limit - floor, draft.settings.micro_batch)
+    found = draft.room.fastest(job, floor, draft.settings.micro_batch)
     return bool(found and not found.plan(floor).on_disk)
 
 
 def plan_training(given: Settings) -> Forecast:
     folder = RunFolder(Path(given.out or "run").expanduser())
     started = folder if given.out and folder.has_started else None
-    with machine.computing(given.threads):
+    with executing(given, started):
         Tracker(given.track)  # its library counts towards the floor
         draft = make_draft(given, started)
         floor, preparing = draft.floors()

@@ -8,6 +8,7 @@ from importlib.metadata import version
 import psutil
 import torch
 
+from shoestring.kernels.device import HERE
 from shoestring.runs.files import write_text
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.recipe import default
@@ -42,9 +43,10 @@ def resolved_settings(draft: Draft, folder: RunFolder, forecast: Forecast) -> Se
 def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, data: Prepared, time: str | None) -> None:
     before, plan = folder.record(), forecast.plan
     now = {"kernel": forecast.kernel, "threads": torch.get_num_threads(), "precision": forecast.precision}
-    now["micro_batch"] = plan.micro_batch
+    now |= {"micro_batch": plan.micro_batch, "device": HERE.device.type, "processes": forecast.processes}
+    before = {"device": "cpu", "processes": 1} | before
     if changed := [name for name in now if folder.has_started and before[name] != now[name]]:
-        log.info("With another %s, the result equals an unbroken run's only up to rounding.", " and ".join(changed))
+        log.info("With a change of %s, the result equals an unbroken run's only up to rounding.", " and ".join(changed))
     if not folder.has_started:
         write_text(folder.tokenizer, data.tokenizer.json)
     folder.write_settings(settings)
@@ -53,6 +55,7 @@ def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, data
         reason=None,
         id=before.get("id") or uuid.uuid4().hex,
         **now,
+        device_name=forecast.device,
         recipe={name: value for name, value in settings.given().items() if name in RECIPE},
         versions={name: version(name) for name in ("shoestring", "torch", "tokenizers")}
         | {"python": platform.python_version()},

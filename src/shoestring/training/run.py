@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shoestring.care.signals import StopRequest
-from shoestring.engine import machine
+from shoestring.engine.sharing import RESIDUAL_MARK
 from shoestring.engine.step import Engine
+from shoestring.engine.team import Team
 from shoestring.models.build import build_model
 from shoestring.models.loading import adopt_weights, tensors_in
 from shoestring.runs import formats
@@ -18,8 +19,11 @@ from shoestring.runs.folder import RunFolder
 from shoestring.settings.recipe import updating_of
 from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
+from shoestring.store.tensor_files import Stored
 from shoestring.training.base import inherit_base, install_base
+from shoestring.training.crew import Leader
 from shoestring.training.draft import Draft, make_draft
+from shoestring.training.executing import executing
 from shoestring.training.forecast import Forecast, make_forecast
 from shoestring.training.inherit import split_origin, with_absolute_paths
 from shoestring.training.length import settle_schedule
@@ -76,15 +80,21 @@ def _starting_point(draft: Draft, folder: RunFolder, data: Prepared) -> Checkpoi
         return found
 
 
-def _adopt(draft: Draft, store: Store, base_files: list[Path], checkpoint: Checkpoint | None) -> None:
+def _adopt(draft: Draft, store: Store, base_files: list[Path], checkpoint: Checkpoint | None) -> dict[str, Stored]:
+    """Return all the checkpoint's state. The store gets this process's part."""
     model = draft.job.model
     if draft.base and base_files:
         own = build_model(draft.base.config, weight_bits=draft.recipe.weight_bits).weights
         adopt_weights(own, base_files, draft.base.config, store, draft.base.name)
     if checkpoint:
         adopt_weights(model.trained, checkpoint.files(WEIGHTS), draft.config, store, checkpoint.path)
-        for stored in tensors_in(checkpoint.files(STATE)).values():
+    state, holders = tensors_in(checkpoint.files(STATE) if checkpoint else ()), draft.job.holders
+    for stored in state.values():
+        if 0 in holders.get(stored.spec, ()):
             store.adopt(stored.spec, stored.read)
+    if any(RESIDUAL_MARK in name and stored.spec not in holders for name, stored in state.items()):
+        log.warning("The number of processes has changed, so the residuals of gradient compression start from zero.")
+    return state
 
 
 def _remove_in_time(scratch: Path, stop: StopRequest) -> None:
@@ -107,13 +117,14 @@ def _clear_leftovers(given: Settings, folder: RunFolder) -> None:
 
 
 @contextlib.contextmanager
-def open_run(given: Settings, folder: RunFolder, observer: Observer, stop: StopRequest) -> Iterator[Run]:
+def open_run(
+    given: Settings, folder: RunFolder, observer: Observer, stop: StopRequest, team: Team | None
+) -> Iterator[Run]:
     """The folder must be claimed. A run that has started is not changed until every check has passed."""
     with contextlib.ExitStack() as stack:
-        remembered = folder.settings().threads if folder.has_started else None
-        stack.enter_context(machine.computing(given.threads or remembered))
+        stack.enter_context(executing(given, folder if folder.has_started else None, team))
         _clear_leftovers(given, folder)
-        draft = make_draft(given, folder)
+        draft = make_draft(given, folder, team)
         scratch = folder.scratch(draft.settings)
         floor, preparing = draft.floors()
         draft.fit(floor, preparing=preparing)  # only to refuse early
@@ -142,8 +153,16 @@ def open_run(given: Settings, folder: RunFolder, observer: Observer, stop: StopR
         shutil.rmtree(scratch, ignore_errors=True)
         stack.callback(_remove_in_time, scratch, stop)
         store = stack.enter_context(contextlib.closing(Store(scratch)))
-        _adopt(draft, store, base_files, checkpoint)
-        engine = Engine(draft.job, store, forecast.plan, stop.check)
+        state, plan = _adopt(draft, store, base_files, checkpoint), forecast.plan
+        engine = (
+            Leader(draft.blueprint, settings, store, plan, team, stop)
+            if team
+            else Engine(draft.job, store, plan, stop.check)
+        )
         if not checkpoint:
             engine.initialise(draft.recipe.seed)
+        if isinstance(engine, Leader):
+            engine.hand_out(state)
+        if draft.blueprint.precision == "fp16" and start.loss_scale > 1:
+            engine.loss_scale = start.loss_scale
         yield Run(folder, draft, settings, forecast, data, engine, start)

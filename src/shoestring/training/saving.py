@@ -55,7 +55,7 @@ class Saver:
         if (needed := self.needed_bytes) > (free := shutil.disk_usage(run.folder.path).free):
             raise OSError(errno.ENOSPC, f"a checkpoint needs {format_size(needed)}, and {format_size(free)} is free")
         run.folder.metrics.sync()
-        save(run.engine.store, run.draft.job.checkpoint_kinds, self._checkpoints, progress)
+        save(run.engine.store, run.engine.for_saving, run.draft.job.checkpoint_kinds, self._checkpoints, progress)
         self.step, self._saved_at, self.seconds = progress.step, time.monotonic(), time.monotonic() - began
         self._announce()
 

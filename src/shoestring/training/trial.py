@@ -58,7 +58,7 @@ def timed_step(draft: Draft, dataset: Dataset, scratch: Path, check: Callable[[]
         measure_step(draft, floor, scratch, min(0.3, allowed_s / 100)),
         min(allowed_s, _LONGEST_TRIAL_S),
     )
-    if (warming_steps(plan) + 2) * forecast_s > allowed_s:
+    if (warming_steps(plan) + 2) * forecast_s > allowed_s or draft.job.seat.size > 1:
         return forecast_s
     end, seconds = time.perf_counter() + allowed_s, list[float]()
     with trial_steps(draft, plan, dataset, scratch, check) as steps:

@@ -1,0 +1,148 @@
+"""The GPU path: on a pretended GPU everywhere, and with `make test-gpu` on a real one."""
+
+import json
+from unittest import mock
+
+import pytest
+from pretend_gpu import pretended
+from published import publish, write_faq
+from support import TINY, assert_same_run, flags, metrics, random_batch, small_job, started_engine, stored, use_kernel
+
+import shoestring
+from shoestring.engine import devices, step
+from shoestring.engine.ledger import STAGING_BYTES
+from shoestring.training.room import Room
+
+QUICK = TINY | {"steps": 3, "precision": "fp32", "eval_tokens": 64}
+
+
+@pytest.fixture(params=["pretended", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request):
+    """A context within which runs use a GPU."""
+    if request.param == "pretended":
+        return pretended
+    assert devices.found() != "cpu", "torch finds no GPU"
+    return lambda: mock.patch.object(devices, "choose", return_value=devices.choose(devices.found(), None))
+
+
+def losses(run):
+    return [row.get("loss") or row["val_loss"] for row in metrics(run)]
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"optimizer": "adamw", "probe": "The"},
+        {"optimizer": "muon", "ternary": True, "precision": "bf16"},
+        {"optimizer": "galore-mini", "width": 64, "ff": 128, "state_bits": 8, "weight_bits": 16, "activation_bits": 8},
+        {"optimizer": "apollo", "precision": "fp16", "recompute": True},
+    ],
+    ids=str,
+)
+def test_a_gpu_learns_what_the_cpu_does(gpu, text_file, tmp_path, recipe):
+    expected = shoestring.train(text_file, out=tmp_path / "cpu", **QUICK | recipe).out
+    with gpu():
+        found = shoestring.train(text_file, out=tmp_path / "gpu", **QUICK | recipe).out
+    assert json.loads((found / "run.json").read_text())["device"] != "cpu"
+    assert losses(found) == pytest.approx(losses(expected), abs=5e-3)
+
+
+@pytest.mark.parametrize(("family", "settings"), [("gpt2", {"lora": 4}), ("qwen3", {})])
+def test_a_fine_tune_moves_from_the_cpu_to_a_gpu_and_back(gpu, tmp_path, family, settings):
+    publish(tmp_path / "base", family)
+    faq = write_faq(tmp_path / "faq.csv")
+    settings = settings | {"model": tmp_path / "base", "val": faq, "steps": 3, "precision": "fp32", "batch": 2}
+    expected = shoestring.train(faq, out=tmp_path / "a", **settings).out
+    shoestring.train(faq, out=tmp_path / "b", **settings, stop_at=1)
+    with gpu():
+        shoestring.resume(tmp_path / "b", stop_at=2)
+    assert losses(shoestring.resume(tmp_path / "b", device="cpu").out) == pytest.approx(losses(expected), abs=1e-3)
+
+
+def test_three_tiers_hold_the_cards_budget_and_change_no_bit(text_file, tmp_path):
+    settings = QUICK | {"width": 128, "ff": 256, "optimizer": "adamw", "micro_batch": 1}
+    with pretended() as roomy:
+        expected = shoestring.train(text_file, out=tmp_path / "a", **settings).out
+    fastest, plans = Room.fastest, []
+
+    def with_little_ram(*arguments):
+        plans.append((found := fastest(*arguments)._replace(host_room=STAGING_BYTES + 2 * 10**6)).plan(0))
+        return found
+
+    unmeasured = mock.patch("shoestring.training.forecast.measure_step", return_value=1.0)  # its samples are large
+    with pretended() as card, mock.patch.object(Room, "fastest", with_little_ram), unmeasured:
+        found = shoestring.train(text_file, out=tmp_path / "b", **settings, device_memory="2MB").out
+    assert card.most <= 2e6 < roomy.most
+    assert plans[-1].pinned
+    assert plans[-1].on_disk
+    assert_same_run(found, expected)
+
+
+def test_out_of_memory_takes_the_step_again_in_a_leaner_plan(text_file, tmp_path, caplog):
+    settings = QUICK | {"optimizer": "adamw", "batch": 8, "micro_batch": 4, "seq": 64}
+    with mock.patch("shoestring.training.forecast.measure_step", return_value=1.0):
+        with pretended() as roomy:
+            expected = shoestring.train(text_file, out=tmp_path / "a", **settings).out
+        with pretended(capacity=int(0.75 * roomy.most)):
+            assert_same_run(shoestring.train(text_file, out=tmp_path / "b", **settings).out, expected)
+        assert "Out of memory" in caplog.text
+        with pretended(capacity=int(0.06 * roomy.most)), pytest.raises(shoestring.ShoestringError, match="memory"):
+            shoestring.train(text_file, out=tmp_path / "c", **settings)
+
+
+def test_a_gpu_run_that_finds_no_gpu_asks_for_the_cpu(command, text_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "found", lambda: "cpu")
+    shoestring.train(text_file, out=tmp_path, **QUICK, stop_at=1)
+    record = json.loads((tmp_path / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(record | {"device": "cuda"}))
+    for more in ([], ["--device", "auto"]):
+        code, _, err = command("resume", tmp_path, *more)
+        assert (code, "--device cpu" in err) == (2, True)
+    assert command("resume", tmp_path, "--device", "cpu")[0] == 0
+    for setting in ({"device": "cuda"}, {"device_memory": "1GB"}):
+        assert command("plan", text_file, *flags(setting))[0] == 2
+
+
+def test_loss_scaling_saves_small_gradients_and_backs_off_from_overflow(monkeypatch):
+    def error(engine):
+        engine.store.read(gain, gain.rows).mul_(1e-4)  # and so every gradient before the head
+        assert engine.gradients(random_batch(jobs[0], 0)).is_finite
+        (found,) = stored(engine.store, [jobs[0].model.body[1].weights[1].gradient]).values()
+        return found / engine.loss_scale
+
+    jobs = [small_job(precision=name)[1] for name in ("fp32", "fp16")]
+    gain, (exact, scaled, unscaled, greedy) = (
+        jobs[0].model.head.weights[0].spec,
+        map(started_engine, jobs + 2 * jobs[1:]),
+    )
+    unscaled.loss_scale, greedy.loss_scale = 1.0, 2.0**30
+    expected = error(exact)
+    errors = [float((error(engine) - expected).norm() / expected.norm()) for engine in (scaled, greedy, unscaled)]
+    assert max(errors[:2]) < 0.01 < 0.3 < errors[2]
+    assert 2**16 < greedy.loss_scale < 2**30
+
+
+def test_the_loss_scale_is_in_the_checkpoint(text_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(step, "_SCALE_PATIENCE", 1)
+    monkeypatch.setattr(step, "_FIRST_SCALE", 4.0)
+    settings = QUICK | {"precision": "fp16", "steps": 5}
+    expected = shoestring.train(text_file, out=tmp_path / "a", **settings).out
+    shoestring.train(text_file, out=tmp_path / "b", **settings, stop_at=3)
+    assert (
+        json.loads((tmp_path / "b/checkpoints/step-000003/manifest.json").read_text())["progress"]["loss_scale"] == 32
+    )
+    assert_same_run(shoestring.resume(tmp_path / "b").out, expected)
+
+
+@pytest.mark.parametrize(
+    "where", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("auto", marks=pytest.mark.gpu)]
+)
+def test_compiled_code_serves_every_block_and_gives_the_same_losses(text_file, tmp_path, monkeypatch, where):
+    from torch._dynamo.utils import counters
+
+    use_kernel(monkeypatch, "torch")
+    expected = shoestring.train(text_file, out=tmp_path / "a", **QUICK | {"layers": 6}, device=where).out
+    before = counters["stats"]["unique_graphs"]
+    found = shoestring.train(text_file, out=tmp_path / "b", **QUICK | {"layers": 6}, device=where, compile=True).out
+    assert 5 <= counters["stats"]["unique_graphs"] - before <= 14  # five kernels, some in two or three forms
+    assert losses(found) == pytest.approx(losses(expected), abs=1e-4)
