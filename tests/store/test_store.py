@@ -63,7 +63,7 @@ def test_a_checkpoint_is_plain_safetensors_and_later_writes_leave_it_alone(tmp_p
     tensors = {name: torch.randn(spec.shape) for name, spec in specs().items()}
     for name, tensor in tensors.items():
         store.put(name, tensor.clone())
-    save(store, {"weights": list(specs().values())}, checkpoints, Progress(step=3))
+    save(store, store.read, {"weights": list(specs().values())}, checkpoints, Progress(step=3))
     assert (checkpoints.path(3) / "weights-aligned.safetensors").stat().st_nlink == 1 + links
     for name, tensor in 3 * list(tensors.items()):
         store.put(name, tensor + 1)
