@@ -10,14 +10,15 @@ from shoestring.engine.planner import fastest_within, least_room
 from shoestring.engine.step import Engine
 from shoestring.kernels.buffers import POOL
 from shoestring.models.config import ModelConfig
+from shoestring.settings.form import Factors
 from shoestring.settings.presets import PRESETS, Shape
 from shoestring.store.store import Store
 
 MB = 10**6
 
 
-def job_for(shape, batch, seq, optimizer="adamw", ternary=False, precision="int", **lean):
-    return job_of(ModelConfig(shape, seq, ternary), batch, seq, optimizer, precision, **lean)
+def job_for(shape, batch, seq, optimizer="adamw", ternary=False, precision="int", factors=None, **lean):
+    return job_of(ModelConfig(shape, seq, ternary, factors=factors), batch, seq, optimizer, precision, **lean)
 
 
 @pytest.mark.parametrize("name", ["30m", "1b"])
@@ -41,6 +42,7 @@ def test_every_plan_fits_and_more_memory_is_never_much_slower(name):
         (True, 4, {"precision": "fp32", "optimizer": "muon"}),
         (False, 4, {"precision": "bf16", "optimizer": "muon"}),
         (False, 1, {"optimizer": "muon", "ternary": True}),
+        (False, 2, {"factors": Factors(32, 0.03)}),
         (True, 2, {"ternary": True, "precision": "fp32"}),
         (True, 4, {"state_bits": 8, "weight_bits": 16, "activation_bits": 8}),
         (False, 4, {"optimizer": "galore-mini", "rank": 64, "error_feedback": True, "state_bits": 8}),

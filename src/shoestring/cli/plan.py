@@ -12,6 +12,20 @@ from shoestring.settings.units import format_count, format_duration, format_size
 
 if TYPE_CHECKING:
     from shoestring.training.forecast import Forecast
+    from shoestring.training.phases import Phase
+
+
+def _phases(forecast: "Forecast") -> list["Phase"]:
+    return [phase for phase in forecast.phases if phase.steps and len(forecast.phases) > 1]
+
+
+def _phase(forecast: "Forecast", phase: "Phase") -> str:
+    parameters, on_disk = format_count(phase.draft.job.model.parameters), ", and disk" * bool(phase.plan.on_disk)
+    speed = forecast.step_tokens / forecast.step_s / phase.cost
+    return (
+        f"steps {phase.steps[0]:,} to {phase.steps[-1]:,}: {phase.draft.form}; {parameters} parameters, "
+        f"{format_size(phase.plan.peak_bytes)}{on_disk}, {speed:,.0f} tokens/s"
+    )
 
 
 def _summary(forecast: "Forecast") -> dict[str, str]:
@@ -21,6 +35,8 @@ def _summary(forecast: "Forecast") -> dict[str, str]:
         f", {format_count(forecast.trained)} of them trained (LoRA rank {recipe.lora.rank})" if recipe.lora else ""
     )
     length = f"{'about ' * (forecast.step_tokens < recipe.batch * recipe.seq)}{forecast.step_tokens / recipe.batch:.0f}"
+    if factors := forecast.phases[0].draft.form.factors:
+        adapters = f" (factors of rank {factors.rank}{f', and {factors.sparse:.0%} sparse' * bool(factors.sparse)})"
     rank = f" at rank {recipe.updating.rank}" if recipe.updating.rank else ""
     bits = {"state": recipe.updating.state_bits, "weights": recipe.weight_bits, "activations": recipe.activation_bits}
     narrow = "".join(f", {count}-bit {name}" for name, count in bits.items() if count != 32)
@@ -44,7 +60,7 @@ def _summary(forecast: "Forecast") -> dict[str, str]:
         "Disk": f"up to {format_size(forecast.disk_bytes)}; "
         f"{format_size(forecast.disk_writes_per_day_bytes)} written a day",
         "Time": f"about {format_duration(forecast.seconds)} at {forecast.tokens_per_s:,.0f} tokens/s{until}",
-    }
+    } | {f"Phase {number}": _phase(forecast, phase) for number, phase in enumerate(_phases(forecast), 1)}
 
 
 def short_form(forecast: "Forecast") -> str:
@@ -61,7 +77,8 @@ def plan(*data: Data, config: Config = None, as_json: Json = False, **settings: 
     from shoestring.training.planning import plan_training
 
     forecast = plan_training(given)
-    parts = {"Python and PyTorch": forecast.plan.unpooled, **forecast.plan.pooled}
+    largest = max((phase.plan for phase in forecast.phases), key=lambda plan: plan.peak_bytes)
+    parts = {"Python and PyTorch": largest.unpooled, **largest.pooled}
     if as_json:
         names = (
             "peak_bytes",
@@ -76,6 +93,15 @@ def plan(*data: Data, config: Config = None, as_json: Json = False, **settings: 
             "steps": forecast.schedule.steps,
             "micro_batch": forecast.plan.micro_batch,
             "memory_bytes": parts,
+            "phases": [
+                {
+                    "first_step": phase.steps.start,
+                    "params": phase.draft.job.model.parameters,
+                    "peak_bytes": phase.plan.peak_bytes,
+                    "tokens_per_s": forecast.step_tokens / forecast.step_s / phase.cost,
+                }
+                for phase in forecast.phases
+            ],
         }
         print(json.dumps(shown))
         return

@@ -62,8 +62,9 @@ def float_peak(patience: float) -> float:
 def _linear(kind: LinearKind, shape: Shape, tokens: int, patience: float) -> tuple[float, float]:
     inputs = min(shape.width, 1024)
     weight, bench = Weight(Spec("sample", (min(shape.ff, 1024), inputs)), "matrix", 0.02), Bench(Store())
-    weight.initialise(bench.store, seed=0)
     linear = kind([weight])
+    for each in linear.weights:
+        each.initialise(bench.store, seed=0)
     x, dy = empty(tokens, inputs).fill_(0.5), empty(tokens, linear.outputs).fill_(0.5)
     saved, flops = linear.prepare(x), linear.flops(tokens)
     forward_s = seconds_per_call(lambda: linear.product(linear.prepare(x), bench), patience)
@@ -122,6 +123,7 @@ def measure_rates(parts: Parts, tokens: int, seq: int, disk: Path | None, patien
     POOL.set_limit(_POOL_LIMIT)
     shape = parts.config.shape
     forward, backward = _linear(parts.product, shape, min(tokens, 1024), patience)
-    floats = _linear(parts.dense, shape, min(tokens, 512), patience)[0] if parts.config.ternary else forward
+    is_dense = not (parts.config.ternary or parts.config.factors)
+    floats = forward if is_dense else _linear(parts.dense, shape, min(tokens, 512), patience)[0]
     moved = disk_rate(disk, shape, patience) if disk else (Rates() if HERE.is_cpu else GPU_RATES).disk
     return Rates(forward, backward, floats, _attention(shape, seq, patience), _stream(patience), moved)

@@ -34,6 +34,8 @@ def model_card(saved: Saved, parameters: str, *, adapter: bool) -> str:
         rows["Optimizer"] = f"{settings.optimizer}, peak rate {settings.lr:g}"
         if config.lora:
             rows["LoRA"] = f"rank {config.lora.rank}, alpha {config.lora.alpha:g}"
+        if config.factors:
+            rows["Factors"] = f"rank {config.factors.rank}, multiplied out"
         if facts["val_loss"] is not None:
             rows["Validation loss"] = f"{facts['val_loss']:.4f}"
         lines += ["", "| Training | |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]

@@ -7,7 +7,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -15,6 +15,7 @@ from pydantic import AfterValidator
 
 from shoestring.engine import machine
 from shoestring.engine.budget import Budget
+from shoestring.engine.ranks import work_bytes
 from shoestring.errors import DiskError, InputError
 from shoestring.export import gguf, hf
 from shoestring.export.card import model_card
@@ -62,6 +63,7 @@ def _require_room(saved: Saved, request: Request, memory: int | None) -> None:
     whole = (
         largest // 4 * saved.config.ternary if request.format == "hf" else 2 * largest * (saved.config.family == "gpt2")
     )
+    whole += work_bytes(build_model(saved.config), factorizes=False) // 4
     vocabulary = 900 * saved.config.shape.vocab * (request.format == "gguf")
     needed = machine.floor_bytes(saved.config.shape.width) + _WORK_BYTES + whole + vocabulary
     if needed > (budget := Budget.of(memory)).limit:
@@ -108,7 +110,7 @@ def _export(saved: Saved, request: Request, out: Path) -> Exported:
         return Exported(out, quant, _write_modelfile(out, text), chats)
     if request.adapter and not saved.config.lora:
         raise InputError(f"{saved.name} was not trained with --lora, so it has no adapter.\nLeave out --adapter.")
-    quant, parameters = request.quant or "f32", build_model(replace(saved.config, lora=None)).parameters
+    quant, parameters = request.quant or "f32", build_model(saved.config.standard).parameters
     with _publishing(out) as partial:
         partial.mkdir()
         (hf.write_adapter if request.adapter else hf.write_model)(partial, saved, quant)

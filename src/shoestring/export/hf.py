@@ -109,17 +109,17 @@ def _link_weights(folder: Path, files: list[Path]) -> None:
 
 
 def write_run_model(folder: Path, saved: Saved) -> None:
-    """Links to the checkpoint, unless adapters must be merged.
+    """Links to the checkpoint, unless adapters must be merged or factors multiplied out.
 
     The config goes first and comes back last, so no tool opens a folder that is half written.
     """
     folder.mkdir(exist_ok=True)
     for old in (folder / CONFIG, folder / INDEX, folder / SINGLE, *folder.glob("model-*-of-*.safetensors")):
         old.unlink(missing_ok=True)
-    if saved.config.lora:
-        write_weights(folder / SINGLE, saved)
-    else:
+    if saved.config.is_standard:
         _link_weights(folder, saved.files)
+    else:
+        write_weights(folder / SINGLE, saved)
     write_json(folder / CONFIG, to_hf_config(saved.config) | _write_tokenizer(folder, saved))
 
 

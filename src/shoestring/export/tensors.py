@@ -1,7 +1,6 @@
-"""A saved model's weights as they are shipped, a block of rows at a time, with adapters merged in."""
+"""A saved model's weights as they are shipped, a block of rows at a time, with adapters and factors multiplied out."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from shoestring.models.build import build_model
 from shoestring.models.loading import adopt_weights
 from shoestring.models.saved import Saved
 from shoestring.nn.lora import adapter_names
+from shoestring.nn.low_rank import Factored
 from shoestring.nn.ternary import ternary_scale
 from shoestring.nn.weights import Bench, Weight
 from shoestring.store.store import Store
@@ -22,8 +22,9 @@ _BLOCK_BYTES = 2**21
 class Tensors:
     def __init__(self, saved: Saved) -> None:
         self._config, self._store = saved.config, Store()
-        everything = build_model(saved.config).weights
-        self.weights = build_model(replace(saved.config, lora=None)).weights
+        model = build_model(saved.config)
+        everything, self.weights = model.weights, build_model(saved.config.standard).weights
+        self._factored = {each.matrix.spec.name: each for each in model.factored}
         self.adapters = [weight for weight in everything if saved.config.lora and not weight.frozen]
         adopt_weights(everything, saved.files, saved.config, self._store, saved.name)
         self._store.place(set(self._store.specs), window=0)
@@ -48,9 +49,26 @@ class Tensors:
         """Each has a multiple of that many rows, and may be overwritten."""
         spec, factors = weight.spec, self._factors(weight)
         height = max(1, _BLOCK_BYTES // spec.row_bytes // multiple) * multiple
+        if factored := self._factored.get(spec.name):
+            yield from self._multiplied_out(factored, height, transposed=self.is_transposed(weight))
+            return
         for start in range(0, spec.shape[0], height):
             block = self._store.read(spec, spec.rows[start : start + height])
             yield block.addmm_(factors[0][start : start + height], factors[1]) if factors else block
+
+    def _multiplied_out(self, factored: Factored, height: int, *, transposed: bool) -> Iterator[Tensor]:
+        u, s, v = (self._store.read(weight.spec, weight.spec.rows) for weight in factored.triple)
+        left, right = (v.T, u.mul_(s).T) if transposed else (u.mul_(s), v)
+        rows = columns = torch.empty(0, dtype=torch.long)
+        values = torch.empty(0)
+        if part := factored.sparse:
+            values = self._store.read(part.spec, part.spec.rows).view(-1)
+            places = torch.arange(len(u)).repeat_interleave(part.spec.shape[1]), factored.places().view(-1).long()
+            rows, columns = places[::-1] if transposed else places
+        for start in range(0, len(left), height):
+            inside = (rows >= start) & (rows < start + height)
+            block = left[start : start + height] @ right
+            yield block.index_put_((rows[inside] - start, columns[inside]), values[inside], accumulate=True)
 
     def scale(self, matrix: Weight) -> float:
         bench = Bench(self._store)

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from shoestring.errors import InputError
 from shoestring.models.rope import Rope
+from shoestring.settings.form import Factors, Form
 from shoestring.settings.presets import Shape
 from shoestring.settings.recipe import Lora
 
@@ -22,12 +23,25 @@ class ModelConfig:
     gelu: str = "tanh"  # GPT-2's approximation, or "none"
     limit: int | None = None  # tokens past which it would not compute what transformers does
     lora: Lora | None = None
+    factors: Factors | None = None
     source: Mapping[str, Any] | None = field(default=None, compare=False)  # a published model's config.json
 
     @property
     def reach(self) -> int:
         """Tokens that it was made for, and that it can be run on."""
         return min(self.context, self.limit or self.context)
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether its tensors are those that transformers expects, with nothing to merge or multiply out."""
+        return not (self.lora or self.factors)
+
+    @property
+    def standard(self) -> Self:
+        return replace(self, lora=None, factors=None)
+
+    def in_form(self, form: Form) -> Self:
+        return replace(self, shape=form.shape, eps=form.eps, factors=form.factors)
 
     def for_seq(self, seq: int) -> Self:
         if self.limit and seq > self.limit:

@@ -12,7 +12,7 @@ from shoestring.errors import InputError
 from shoestring.models.config import ModelConfig
 from shoestring.nn.weights import Weight
 from shoestring.store.store import Store
-from shoestring.store.tensor_files import FLOATS, Reader, Stored, read_header
+from shoestring.store.tensor_files import FLOATS, Reader, Source, Stored, read_header
 
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq", ".weight_scale")  # derived, or read with their matrix
 _BLOCK = 256  # packed rows handled at once
@@ -87,16 +87,24 @@ def _reader(weight: Weight, found: dict[str, Stored], config: ModelConfig, where
     )
 
 
-def adopt_weights(
-    weights: Iterable[Weight], files: Iterable[Path], config: ModelConfig, store: Store, where: object
-) -> None:
-    """The store will read each in the weight's own type, from files that it never changes."""
+def weight_sources(
+    weights: Iterable[Weight], files: Iterable[Path], config: ModelConfig, where: object
+) -> dict[str, Source]:
+    """Each is read in the weight's own type."""
     found = tensors_in(files)
-    for weight in weights:
-        store.adopt(weight.spec, _reader(weight, found, config, where))
+    sources = {weight.spec.name: Source(weight.spec, _reader(weight, found, config, where)) for weight in weights}
     # A tied head may have been saved as a copy of the embedding.
     if strangers := [name for name in found if not name.endswith(_BUFFERS) and name != "lm_head.weight"]:
         raise InputError(
             f"{where} holds {strangers[0]}, for which its config.json has no place.\n"
             "Give a whole model with its own config.json."
         )
+    return sources
+
+
+def adopt_weights(
+    weights: Iterable[Weight], files: Iterable[Path], config: ModelConfig, store: Store, where: object
+) -> None:
+    """The store never changes those files."""
+    for source in weight_sources(weights, files, config, where).values():
+        store.adopt(*source)

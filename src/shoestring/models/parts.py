@@ -1,4 +1,4 @@
-"""Makes a family's weights and linears, so that no family need know of ternary weights or of adapters."""
+"""Makes a family's weights and linears, so that no family need know of ternary weights, factors or adapters."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ from shoestring.kernels.arithmetic import ARITHMETICS
 from shoestring.models.config import ModelConfig
 from shoestring.nn.linear import Biased, DenseLinear, Linear, TransposedLinear
 from shoestring.nn.lora import LoraLinear
+from shoestring.nn.low_rank import FactoredLinear
 from shoestring.nn.norms import Norm
 from shoestring.nn.ternary import BlendedLinear, TernaryLinear
 from shoestring.nn.weights import Weight
@@ -45,6 +46,8 @@ class Parts:
         return DenseLinear(matrices, ARITHMETICS[self.precision])
 
     def product(self, matrices: Sequence[Weight]) -> Linear:
+        if self.config.factors:
+            return FactoredLinear(matrices, self.config.factors, ARITHMETICS[self.precision])
         if not self.config.ternary:
             return self.dense(matrices)
         ternary = TernaryLinear(matrices, ARITHMETICS[self.precision])
@@ -55,6 +58,7 @@ class Parts:
     ) -> Linear:
         # A closing one is smaller, so that the residual stream starts at the same size whatever the depth.
         std, lora = self.std / math.sqrt(2 * self.config.shape.layers) if closing else self.std, self.config.lora
+        transposed &= not self.config.factors
         matrices = {
             name: self._weight(f"{module}.{name}", (inputs, size) if transposed else (size, inputs), "matrix", std)
             for name, size in outputs.items()

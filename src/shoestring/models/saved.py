@@ -16,6 +16,7 @@ from shoestring.models.hf_config import from_hf_config
 from shoestring.runs.checkpoints import WEIGHTS
 from shoestring.runs.files import read_json
 from shoestring.runs.folder import RunFolder, is_run
+from shoestring.settings.form import Form
 from shoestring.settings.recipe import lora_of, resolve_recipe
 
 log = logging.getLogger(__name__)
@@ -36,14 +37,16 @@ def base_config(folder: RunFolder) -> ModelConfig:
     return from_hf_config(folder.record()["base"]["config"], folder.path)
 
 
-def run_config(folder: RunFolder) -> ModelConfig:
+def run_config(folder: RunFolder, step: int | None = None) -> ModelConfig:
+    """At that checkpoint, or at the newest."""
     settings = folder.settings()
     if folder.is_tuning:
-        return replace(base_config(folder), ternary=bool(settings.ternary), lora=lora_of(settings)).for_seq(
-            settings.seq or 0
-        )
-    recipe = resolve_recipe(settings, data_bytes=0, tokenizer_size=None)
-    return ModelConfig(recipe.shape, recipe.seq, recipe.ternary)
+        config = replace(base_config(folder), ternary=bool(settings.ternary), lora=lora_of(settings))
+        config = config.for_seq(settings.seq or 0)
+    else:
+        recipe = resolve_recipe(settings, data_bytes=0, tokenizer_size=None)
+        config = ModelConfig(recipe.shape, recipe.seq, recipe.ternary)
+    return config.in_form(Form.from_json(form)) if (form := folder.checkpoints.form(step)) else config
 
 
 def describe(path: Path, name: str) -> tuple[ModelConfig, Tokenizer]:
@@ -87,7 +90,7 @@ def warn_if_worse(losses: Mapping[int, float], step: int) -> None:
 
 def of_run(folder: RunFolder, step: int, files: list[Path], tokenizer: Tokenizer) -> Saved:
     """`files` are the weights of that step's checkpoint."""
-    config, base = run_config(folder), folder.record().get("base") or {}
+    config, base = run_config(folder, step), folder.record().get("base") or {}
     facts = {"base": base.get("name"), "commit": base.get("commit"), "settings": folder.settings()}
     facts["val_loss"] = folder.metrics.val_losses().get(step)
     return Saved(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shoestring.models.kv_cache import KVCache
+from shoestring.nn.low_rank import Factored, FactoredLinear
 from shoestring.nn.weights import Bench, Weight
 
 
@@ -85,6 +86,11 @@ class Model:
     @property
     def trained(self) -> list[Weight]:
         return [weight for weight in self.weights if not weight.frozen]
+
+    @property
+    def factored(self) -> list[Factored]:
+        linears = (part for stage in self.body for part in stage.modules() if isinstance(part, FactoredLinear))
+        return [each for linear in linears for each in linear.factored]
 
     @property
     def parameters(self) -> int:

@@ -4,5 +4,8 @@
 """
 
 from shoestring.nn.activations import Checkpoint8bit
+from shoestring.nn.grafting import grow
+from shoestring.nn.low_rank_module import LowRankLinear
+from shoestring.nn.surgery import densify, factorize, memory_saved, refactorize, set_rank
 
-__all__ = ["Checkpoint8bit"]
+__all__ = ["Checkpoint8bit", "LowRankLinear", "densify", "factorize", "grow", "memory_saved", "refactorize", "set_rank"]

@@ -159,7 +159,9 @@ class DenseLinear(Linear):
         return (x_TK,)
 
     def product(self, saved: Saved, bench: Bench, onto_TN: Tensor | None = None) -> Tensor:
-        y_TN = empty(len(saved[0]), self.outputs)
+        return self.product_into(saved, bench, empty(len(saved[0]), self.outputs), onto_TN)
+
+    def product_into(self, saved: Saved, bench: Bench, y_TN: Tensor, onto_TN: Tensor | None) -> Tensor:
         for weight, rows, columns in self.tiles():
             onto = None if onto_TN is None else onto_TN[:, columns]
             self.arithmetic.multiply(

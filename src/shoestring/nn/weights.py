@@ -23,9 +23,10 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Weight:
     spec: Spec
-    role: Literal["matrix", "embedding", "gain", "bias"]  # "matrix" is one inside a block
-    std: float = 0.0  # of the initial values; a gain starts at 1
+    role: Literal["matrix", "embedding", "gain", "bias", "sparse"]  # "matrix" is one inside a block, or its factor
+    std: float = 0.0  # of the initial values
     frozen: bool = False
+    start: float = 1.0  # the initial value of a gain
 
     @property
     def is_vector(self) -> bool:
@@ -35,15 +36,17 @@ class Weight:
     def gradient(self) -> Spec:
         return replace(self.spec, name=f"{self.spec.name}@gradient")
 
+    def fill(self, tile: Tensor, rows: range, seed: int) -> Tensor:
+        """With the initial values of those rows."""
+        if self.role == "gain":
+            return tile.fill_(self.start)
+        with _as_floats(tile, keep=False) as values:
+            fill_normal(values, self.std, derive_seed(seed, "initial", self.spec.name, rows.start))
+        return tile
+
     def initialise(self, store: Store, seed: int) -> None:
         for rows in self.spec.tiles:
-            tile = store.blank(self.spec, rows)
-            if self.role == "gain":
-                tile.fill_(1.0)
-            else:
-                with _as_floats(tile, keep=False) as values:
-                    fill_normal(values, self.std, derive_seed(seed, "initial", self.spec.name, rows.start))
-            store.write(self.spec, rows, tile)
+            store.write(self.spec, rows, self.fill(store.blank(self.spec, rows), rows, seed))
 
 
 @contextlib.contextmanager

@@ -42,7 +42,7 @@ class Procedure:
     def __init__(self, rule: Rule, spec: Spec, state_bits: int) -> None:
         self.rule, self.spec = rule, spec
         self.parts: Sequence[range] = [spec.rows] if rule.is_whole else spec.tiles
-        slots = rule.slots(spec.shape)
+        self.slots = slots = rule.slots(spec.shape)
         self._coded = [state_bits == 8 and bool(slot.code) and math.prod(slot.shape) >= coded.GROUP for slot in slots]
         self.state = [self._stored(*each) for each in zip(slots, self._slots(0), self._coded, strict=True)]
 

@@ -21,6 +21,7 @@ from shoestring.runs.uncached import checksum
 
 MANIFEST = "manifest.json"
 WEIGHTS, STATE = "weights", "state"  # how the names of a checkpoint's files begin
+ASLEEP = f"{STATE}-asleep.safetensors"  # directions that `--elastic` has taken out of the factors
 log = logging.getLogger(__name__)
 
 
@@ -31,6 +32,7 @@ class Progress:
     samples: int = 0  # the sampler's position
     updates: int = 0  # taken by the optimizer's present state
     loss_scale: float = 1.0  # of the next step, in fp16
+    form: dict[str, Any] | None = None  # of a model that has factors or may grow
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,13 @@ class Checkpoints:
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
+
+    def form(self, step: int | None = None) -> dict[str, Any] | None:
+        """That checkpoint's, or the newest one's, as far as its manifest can be read. No tensor is checked."""
+        for each in [step] if step else reversed(self.steps()):
+            with contextlib.suppress(Damaged):
+                return _verified(self.path(each), ()).progress.form
+        return None
 
     def best(self, val_losses: Mapping[int, float]) -> int | None:
         return min((step for step in self.steps() if step in val_losses), key=val_losses.__getitem__, default=None)

@@ -1,10 +1,14 @@
 """What a run learns, with every default filled in."""
 
-from dataclasses import dataclass, replace
+import functools
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from shoestring.errors import InputError
+from shoestring.settings.form import Form
+from shoestring.settings.growth import parse_growth
 from shoestring.settings.presets import PRESETS, Shape, preset_for
+from shoestring.settings.reshaping import Reshaping, reshaping_of
 from shoestring.settings.schema import LENGTHS, Compression, Optimizer, Settings, flag
 from shoestring.settings.units import counted, parse_weights
 
@@ -63,6 +67,12 @@ class Recipe:
     activation_bits: int = 32
     compressing: Compressing | None = None
     init_std: float = 0.02
+    reshaping: Reshaping = field(default_factory=Reshaping)
+
+    @property
+    def final_shape(self) -> Shape:
+        """After every scheduled growth."""
+        return self.reshaping.extremes(Form(self.shape, 1.0))[-1].shape
 
     @property
     def optimizer(self) -> Optimizer:
@@ -76,6 +86,7 @@ class Recipe:
         values |= {"state_bits": self.updating.state_bits, "optimizer_rank": self.updating.rank}
         if self.compressing:
             values |= {"compression_share": self.compressing.share, "compression_rank": self.compressing.rank}
+        values |= self.reshaping.as_settings()
         if self.lora:
             values["lora_alpha"] = self.lora.alpha
         return (
@@ -94,9 +105,12 @@ def newton_schulz_flops(*sides: int) -> int:
     return 5 * (4 * min(sides) ** 2 * max(sides) + 2 * min(sides) ** 3)
 
 
-def muon_is_cheap(shape: Shape, batch: int, seq: int) -> bool:
+def muon_is_cheap(shape: Shape, batch: int, seq: int, rank: int | None = None) -> bool:
     """Whether Muon's own products are under about a quarter of the step. Symmetry spares it a third of these flops."""
-    flops = sum(newton_schulz_flops(*matrix) for matrix in shape.block_matrices)
+    matrices = shape.block_matrices
+    if rank:
+        matrices = [(side, min(rank, *matrix)) for matrix in matrices for side in matrix]
+    flops = sum(newton_schulz_flops(*matrix) for matrix in matrices)
     return 2 * shape.layers * flops <= batch * seq * shape.flops_per_token(seq)
 
 
@@ -169,7 +183,12 @@ def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | Non
             f"--vocab {shape.vocab} is too small: the tokenizer needs {needed:,} tokens.\nRaise it, or leave it out."
         )
     batch, seq = default(settings.batch, preset.batch), default(settings.seq, preset.seq)
-    optimizer: Optimizer = settings.optimizer or ("muon" if muon_is_cheap(shape, batch, seq) else "adamw")
+    growths = tuple(map(parse_growth, settings.grow or ()))
+    largest = functools.reduce(
+        Form.larger, [g for g in growths if g.width % (shape.width // shape.kv_heads) == 0], Form(shape, 1.0)
+    ).shape
+    is_cheap = muon_is_cheap(largest, batch, seq, settings.final_rank or settings.factor_rank)
+    optimizer: Optimizer = settings.optimizer or ("muon" if is_cheap else "adamw")
     # Nguyen & Salazar 2019. Adam learns far faster from this in a narrow model; Muon does a little better without.
     std = default(settings.init_std, 0.02 if optimizer == "muon" else float(f"{(0.4 / shape.width) ** 0.5:.2g}"))
     return Recipe(
@@ -214,6 +233,7 @@ def resolve_recipe(
         )
     if settings.ternary_ramp is not None and not recipe.blends:
         raise InputError("--ternary-ramp has an effect only with --ternary on a float --model.\nLeave it out.")
-    recipe = replace(recipe, compressing=compressing_of(settings))
+    reshaping = reshaping_of(settings, recipe.shape, recipe.optimizer, ternary=recipe.ternary, is_tuning=bool(base))
+    recipe = replace(recipe, compressing=compressing_of(settings), reshaping=reshaping)
     plain = ("clip", "seed", "weight_bits", "activation_bits")
     return replace(recipe, **{name: value for name, value in settings.given().items() if name in plain})

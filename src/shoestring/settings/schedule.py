@@ -44,6 +44,10 @@ class Schedule:
         }[self.kind]
         return self.lr if left == 1 else self.min_lr + (self.lr - self.min_lr) * left
 
+    def rewarming(self, step: int, grew_at: int) -> float:
+        """The factor on that rate, once the model has grown: it warms up again in a quarter of the time."""
+        return min(1.0, (step - grew_at) / max(1, self.warmup // 4)) if grew_at else 1.0
+
     def decay_at(self, step: int) -> float:
         return self.weight_decay if step <= self.decay_steps else 0.0
 
@@ -61,12 +65,12 @@ class Schedule:
 
 def default_lr(recipe: Recipe) -> float:
     """From scratch it falls with the root of the width. A trained model takes far less, unless it must be rebuilt."""
-    width = recipe.shape.width
+    width = recipe.final_shape.width
     scratch = _BASE_LR[recipe.optimizer][recipe.ternary] * (128 / width) ** 0.5
     if not recipe.is_tuning:
         return float(f"{scratch:.2g}")
     tuning = (0.015 / width**0.5 if recipe.lora else 0.1 / width) * (4 if recipe.optimizer.startswith("galore") else 1)
-    return float(f"{scratch / 4 if recipe.ternary else tuning:.2g}")
+    return float(f"{scratch / 4 if recipe.ternary or recipe.reshaping.factors else tuning:.2g}")
 
 
 def resolve_schedule(settings: Settings, recipe: Recipe, steps: int) -> Schedule:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from shoestring.errors import InputError
+from shoestring.settings.growth import parse_growth
 from shoestring.settings.presets import PRESETS
 from shoestring.settings.units import parse_columns, parse_count, parse_duration, parse_size, parse_weights
 
@@ -79,6 +80,7 @@ Budget = Annotated[int, BeforeValidator(parse_size), AfterValidator(_budget)]
 Extent = Annotated[Positive, Field(le=2**20)]  # far beyond any model, and keeps planning quick
 Optimizer = Literal["adamw", "muon", "adam-mini", "galore", "galore-mini", "apollo", "apollo-mini"]
 Compression = Literal["bf16", "int8", "sign", "top-k", "random-k", "powersgd"]
+RankSchedule = Literal["constant", "linear", "cosine", "doubling", "plateau", "spectrum"]
 ScheduleKind = Literal["cosine", "linear", "constant", "wsd"]
 
 
@@ -151,6 +153,23 @@ class Settings(Checked):
     lora_alpha: Rate | None = _setting("Model", "An adapter is scaled by this over its rank. Default: twice the rank.")
     lora_targets: Listed | None = _setting("Model", "Such as q_proj,v_proj. Default: every matrix of the blocks.")
     from_: Text | None = _setting("Model", "RUN or RUN@STEP: branch from that run's checkpoint.")
+
+    factor_rank: Extent | None = _setting("Factors and growth", "Train the blocks' matrices as factors of this rank.")
+    sparse: Annotated[Rate, Field(le=0.5)] | None = _setting(
+        "Factors and growth", "Also train this share of their entries, such as 0.03."
+    )
+    rank_schedule: RankSchedule | None = _setting(
+        "Factors and growth", f"{', '.join(get_args(RankSchedule))}. Default: constant."
+    )
+    final_rank: Extent | None = _setting("Factors and growth", "Where it leads. Default: four times the first rank.")
+    elastic: bool | None = _setting("Factors and growth", "Put idle and redundant directions to sleep.")
+    review_every: Positive | None = _setting(
+        "Factors and growth", "Steps between reviews of ranks and plateaus. Default: a tenth."
+    )
+    refactor_every: Positive | None = _setting("Factors and growth", "Steps between refactorizations. Default: never.")
+    grow: Annotated[tuple[Annotated[str, _readable_by(parse_growth)], ...], BeforeValidator(_as_list)] | None = (
+        _setting("Factors and growth", 'Such as "30%: width 512, 8 layers". May be repeated.')
+    )
 
     steps: Count | None = _setting("Length", "Updates. Default: 20 tokens a parameter; to fine-tune, 3 epochs.")
     tokens: Count | None = _setting("Length", "Tokens to train on, such as 20M.")

@@ -24,10 +24,18 @@ def _write(read: Read, specs: Sequence[Spec], path: Path) -> str:
 
 
 def save(
-    store: Store, read: Read, kinds: Mapping[str, Sequence[Spec]], checkpoints: Checkpoints, progress: Progress
+    store: Store,
+    read: Read,
+    kinds: Mapping[str, Sequence[Spec]],
+    checkpoints: Checkpoints,
+    progress: Progress,
+    carried: Mapping[Path, str] | None = None,
 ) -> None:
-    """Link each tensor that has a file of its own, and write the rest of each kind to one file."""
+    """Link the `carried` files and each tensor that has a file of its own. Write the rest of each kind to one file."""
     with checkpoints.writing(progress) as (folder, checksums):
+        for file, checksum in (carried or {}).items():
+            link_or_copy(file, folder / file.name)
+            checksums[file.name] = checksum
         for kind, specs in kinds.items():
             rest = []
             for spec in specs:

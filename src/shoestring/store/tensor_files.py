@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -70,6 +71,11 @@ def bytes_of(tensor: Tensor) -> memoryview:
 
 
 Reader = Callable[[range, Tensor], None]  # fills a tensor with those rows
+
+
+class Source(NamedTuple):
+    spec: Spec
+    read: Reader
 
 
 @dataclass(frozen=True)

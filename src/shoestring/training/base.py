@@ -55,7 +55,7 @@ def install_base(base: Base, folder: RunFolder) -> None:
     shutil.rmtree(folder.base, ignore_errors=True)
     folder.base.mkdir()
     with open_saved(base.name, commit=base.commit) as saved:
-        if saved.config.lora:
+        if not saved.config.is_standard:
             write_weights(folder.base / hub.SINGLE, saved)
         else:
             for file in saved.files:

@@ -30,7 +30,7 @@ from shoestring.kernels.device import HERE, here
 from shoestring.settings.randomness import derive_seed
 from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
-from shoestring.store.tensor_files import Spec, Stored
+from shoestring.store.tensor_files import Source, Spec
 from shoestring.training.blueprint import Blueprint
 from shoestring.training.executing import executing
 from shoestring.training.room import Room
@@ -83,7 +83,7 @@ class Leader(TeamEngine):
         super().__init__(blueprint.job, store, plan, team, stop.check)
         self._stop = stop
 
-    def hand_out(self, state: Mapping[str, Stored]) -> None:
+    def hand_out(self, state: Mapping[str, Source]) -> None:
         """Give the others all the weights, and their parts of the checkpoint's state."""
         with _in_step(self.team, self._stop):
             _order(self.team, "weights")

@@ -12,7 +12,7 @@ from shoestring.data.readers import load_libraries
 from shoestring.data.saved_tokenizers import given_tokenizer, run_tokenizer
 from shoestring.data.sources import Source, find_sources, pinned
 from shoestring.data.tokenizer import Tokenizer, training_bytes
-from shoestring.engine import devices, machine
+from shoestring.engine import devices, machine, ranks
 from shoestring.engine.plan import Job
 from shoestring.engine.planner import Candidate
 from shoestring.engine.precision import check_precision, fastest_precision
@@ -24,6 +24,7 @@ from shoestring.kernels.arithmetic import ARITHMETICS
 from shoestring.kernels.library import announce_twin, kernel
 from shoestring.models.config import ModelConfig
 from shoestring.runs.folder import RunFolder
+from shoestring.settings.form import Form
 from shoestring.settings.presets import preset_for
 from shoestring.settings.recipe import (
     SHAPE_SETTINGS,
@@ -43,6 +44,7 @@ from shoestring.training.leaner import leaner_choices
 from shoestring.training.room import Room
 
 _TOKENIZING_BYTES, _LEFT_BY_TOKENIZING = 56_000_000, 18_000_000
+_RESHAPING_BYTES = 16_000_000  # LAPACK's code, and a second model's description
 _UTILISATION = 0.6  # of the rate of a large product, in a whole step
 log = logging.getLogger(__name__)
 
@@ -58,6 +60,8 @@ class Draft:
     base: Base | None  # the model that is fine-tuned
     room: Room
     network_rate: float  # bytes a second
+    first_form: Form
+    form: Form  # the one that the blueprint is in
 
     @property
     def recipe(self) -> Recipe:
@@ -78,19 +82,43 @@ class Draft:
         """Conversations are mostly far shorter than `--seq`, so the plan need not allow for it."""
         return self.changed(seq=longest, fill=mean / longest)
 
-    def with_ramp(self, ramp: int | None) -> "Draft":
-        return self if ramp is None else self.changed(ramp=ramp)
+    def in_form(self, form: Form) -> "Draft":
+        return self if form == self.form else replace(self.changed(config=self.config.in_form(form)), form=form)
+
+    def at(self, recorded: dict[str, Any] | None) -> "Draft":
+        """In a checkpoint's form."""
+        return self.in_form(Form.from_json(recorded) if recorded else self.first_form)
+
+    @property
+    def recorded_form(self) -> dict[str, Any] | None:
+        return self.form.as_json() if self.form.factors or self.form != self.first_form else None
+
+    def with_micro_batch(self, size: int) -> "Draft":
+        return replace(self, settings=self.settings.changed(micro_batch=size))
+
+    def for_all_phases(self, floor: int, *, preparing: int = 0) -> "Draft":
+        """Refuse the run unless every scheduled form fits. If there are several, choose one micro-batch for all."""
+        forms = self.recipe.reshaping.extremes(self.form)
+        is_from_dense = not self.form.factors or (self.base is not None and not self.earlier)
+        sizes = [
+            self.in_form(form).fit(floor, preparing=preparing, factorizes=is_from_dense).ledger.micro_batch
+            for form in reversed(forms)
+        ]
+        return self if forms == [self.form] else self.with_micro_batch(min(sizes))
 
     def choices_where(self, holds: Callable[[Job], bool]) -> str:
         """The flags of the leaner recipes whose jobs would do."""
         return leaner_choices(self.recipe, lambda recipe: holds(self.changed(recipe=recipe).job))
 
-    def fit(self, floor: int, *, preparing: int = 0) -> Candidate:
+    def fit(self, floor: int, *, preparing: int = 0, factorizes: bool = False) -> Candidate:
         """The fastest way within the budget. `preparing` is the peak before training begins."""
+        if factorizes or not self.recipe.reshaping.is_static:
+            preparing = max(preparing, floor + ranks.work_bytes(self.job.model, factorizes=factorizes))
         micro_batch, can_prepare = self.settings.micro_batch, preparing <= self.room.budget.limit
         candidate = self.room.fastest(self.job, floor, micro_batch)
         if candidate is None or not can_prepare:
             smaller = "lower --micro-batch" if (micro_batch or 1) > 1 else "train a smaller --model or --seq"
+            smaller += f" (this is for {self.form}, after a change)" * (self.form != self.first_form)
             choices = can_prepare and self.choices_where(lambda job: self.room.holds(job, floor, micro_batch))
             smaller += f". It would also fit with {choices}" if choices else ""
             raise self.room.refusal(self.job, floor, micro_batch, smaller, preparing)
@@ -99,7 +127,10 @@ class Draft:
     def floor(self) -> int:
         """The process's own, with what the mirror and a tracker will take as they work."""
         tracker = trackers.MEMORY_BYTES.get(self.settings.track or "", 0)
-        return self.room.floor(self.recipe.shape.width) + mirror.MEMORY_BYTES * bool(self.settings.mirror) + tracker
+        reshaping = self.recipe.reshaping
+        width = max(self.form.shape.width, *(growth.width for growth in reshaping.growths), 0)
+        changing = _RESHAPING_BYTES * bool(not reshaping.is_static or (self.base and reshaping.factors))
+        return self.room.floor(width) + mirror.MEMORY_BYTES * bool(self.settings.mirror) + tracker + changing
 
     def floors(self) -> tuple[int, int]:
         """Forecast the floor once the data is prepared, and the peak while it is."""
@@ -186,10 +217,14 @@ def make_draft(given: Settings, folder: RunFolder | None, team: Team | None = No
     config = ModelConfig(recipe.shape, recipe.seq, recipe.ternary)
     if base:
         config = replace(base.config, ternary=recipe.ternary, lora=recipe.lora).for_seq(recipe.seq)
+    form = Form(config.shape, config.eps, recipe.reshaping.first_factors)
+    config = config.in_form(form)
     announce_twin()
     precision, ramp = _precision(settings, recipe, earlier), default(settings.ternary_ramp, 1) * recipe.blends
     seat = Seat(0, team.size if team else 1)
     _check_processes(recipe, seat.size, is_new=folder is not None and not earlier)
     blueprint = Blueprint(recipe, config, precision, ramp, recipe.seq, recomputes=bool(settings.recompute), seat=seat)
     room, rate = Room.of(settings, team.neighbours if team else 1), team.rate if team else math.inf
-    return Draft(settings, blueprint, earlier, sources, data_bytes, tokenizer, base, room, rate)
+    draft = Draft(settings, blueprint, earlier, sources, data_bytes, tokenizer, base, room, rate, form, form)
+    step = split_origin(given.from_)[1] if given.from_ and earlier is not folder else None
+    return draft.at(earlier.checkpoints.form(step)) if earlier else draft

@@ -13,6 +13,7 @@ from shoestring.engine.plan import Job, Plan
 from shoestring.engine.rates import measure_rates
 from shoestring.errors import InputError
 from shoestring.kernels.library import kernel
+from shoestring.models.build import build_model
 from shoestring.models.parts import Parts
 from shoestring.runs.files import existing_parent
 from shoestring.runs.folder import RunFolder
@@ -21,6 +22,7 @@ from shoestring.settings.schedule import Schedule
 from shoestring.settings.schema import Settings
 from shoestring.settings.units import format_size, parse_duration
 from shoestring.training.draft import Draft
+from shoestring.training.phases import Phase, Phases
 
 DEFAULT_SAVE_EVERY: int | str = "10m"
 _KEEP = 3
@@ -47,18 +49,20 @@ class Forecast:
     step_tokens: float
     step_s: float
     disk_writes_per_day_bytes: int
+    phases: list[Phase]  # all else is of the first, but for the disk
 
     @property
     def peak_bytes(self) -> int:
-        return self.plan.peak_bytes
+        return max(phase.plan.peak_bytes for phase in self.phases)
 
     @property
     def tokens_per_s(self) -> float:
-        return self.step_tokens / self.step_s
+        steps = self.schedule.steps - self.first_step
+        return self.step_tokens / (self.seconds / steps if steps else self.step_s)
 
     @property
     def seconds(self) -> float:
-        return (self.schedule.steps - self.first_step) * self.step_s
+        return self.step_s * sum(len(phase.steps) * phase.cost for phase in self.phases)
 
 
 def _same_disk(a: Path, b: Path) -> bool:
@@ -74,11 +78,12 @@ def unlinked_bytes(job: Job, plan: Plan, folder: RunFolder, settings: Settings) 
 def _disk_needs(draft: Draft, job: Job, plan: Plan, folder: RunFolder) -> dict[Path, int]:
     """The least that the run needs on each disk, to train and to save once."""
     scratch = folder.scratch(draft.settings)
-    merged = 4 * job.model.parameters if draft.recipe.lora else 0  # `model/` cannot be links
+    merged = 0 if draft.config.is_standard else 4 * build_model(draft.config.standard).parameters  # for `model/`
     own = unlinked_bytes(job, plan, folder, draft.settings) + merged
+    changed = 0 if draft.recipe.reshaping.is_static else sum(spec.nbytes for spec in job.checkpoint_specs)
     if _same_disk(folder.path, scratch):
-        return {folder.path: own + plan.scratch_bytes}
-    return {scratch: plan.scratch_bytes, folder.path: own}
+        return {folder.path: own + plan.scratch_bytes + changed}
+    return {scratch: plan.scratch_bytes + changed, folder.path: own}
 
 
 def _free_disk(path: Path) -> int:
@@ -141,18 +146,22 @@ def measure_step(draft: Draft, floor: int, probe: Path, patience: float) -> floa
 def make_forecast(
     draft: Draft, schedule: Schedule, floor: int, folder: RunFolder, first_step: int, *, probe: Path, patience: float
 ) -> Forecast:
-    recipe, candidate = draft.recipe, draft.fit(floor)
+    recipe, candidate, phases = draft.recipe, draft.fit(floor), Phases(draft, floor).of(first_step, schedule.steps)
     plan, scratch = candidate.plan(floor), existing_parent(folder.scratch(draft.settings))
-    if (plan.on_disk or draft.settings.scratch) and not (scratch.is_dir() and os.access(scratch, os.W_OK)):
+    largest = max(phases, key=lambda phase: phase.draft.job.model.parameters)
+    if (largest.plan.on_disk or draft.settings.scratch) and not (scratch.is_dir() and os.access(scratch, os.W_OK)):
         raise InputError(f"{scratch} is not a folder that can be written to.\nChoose another --scratch.")
-    if plan.on_disk and machine.is_in_ram(scratch):
+    if largest.plan.on_disk and machine.is_in_ram(scratch):
         log.warning("%s is held in RAM, so moving tensors there frees none. Give --scratch on a disk.", scratch)
     steps = schedule.steps - first_step
-    disk_bytes, keep = _fit_disk(draft, plan, floor, folder) if steps else (0, draft.settings.keep or _KEEP)
+    disk_bytes, keep = (
+        _fit_disk(largest.draft, largest.plan, floor, folder) if steps else (0, draft.settings.keep or _KEEP)
+    )
     step_s = measure_step(draft, floor, probe, min(patience, steps * candidate.step_s(Rates()) / 100))
     every = default(draft.settings.save_every, DEFAULT_SAVE_EVERY)
     save_s = max(parse_duration(every), step_s) if isinstance(every, str) else (every or schedule.steps) * step_s
-    per_day = _DAY * (plan.written_bytes / step_s + unlinked_bytes(draft.job, plan, folder, draft.settings) / save_s)
+    saved = unlinked_bytes(largest.draft.job, largest.plan, folder, draft.settings)
+    per_day = _DAY * (largest.plan.written_bytes / (step_s * largest.cost) + saved / save_s)
     forecast = Forecast(
         recipe=recipe,
         schedule=schedule,
@@ -170,6 +179,7 @@ def make_forecast(
         step_tokens=draft.job.batch * draft.job.seq * draft.job.fill,
         step_s=step_s,
         disk_writes_per_day_bytes=int(per_day),
+        phases=phases,
     )
     _warn_of_wear(forecast)
     return forecast

@@ -88,12 +88,14 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
     """The parent's recipe with the given changes, less whatever was derived from a value that changed."""
     stored = parent.settings()
     given = _as_stored(given, stored)
-    fixed = _differences(given, stored, ["model", *SHAPE_SETTINGS, "init_std", "lora", "lora_alpha", "lora_targets"])
+    structure = ["init_std", "lora", "lora_alpha", "lora_targets", "factor_rank"]
+    structure += ["sparse"] * bool((parent.checkpoints.form() or {}).get("factors"))
+    fixed = _differences(given, stored, ["model", *SHAPE_SETTINGS, *structure])
     if fixed:
         raise InputError(
             f"a branch keeps the shape of the model in {parent.path}.\n"
             + "".join(f"  {line}\n" for line in fixed)
-            + "Leave these out, or leave out --from."
+            + "Leave these out, or leave out --from. To enlarge or factorize the model, use --grow."
         )
     dropped = set(EXECUTION) - {"micro_batch", "precision", "eval_every", "eval_tokens"}
     for changed, derived in (
@@ -102,6 +104,9 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
         (["data"], ["mix", "columns", "system"]),
         (["optimizer"], ["optimizer_rank", "error_feedback"]),
         (["compression"], ["compression_share", "compression_rank"]),
+        (["rank_schedule"], ["final_rank"]),
+        (["rank_schedule", "elastic", "grow"], ["review_every"]),
+        (["grow"], ["micro_batch"]),
         (["lr"], ["min_lr"]),
         (["batch", "seq"], ["micro_batch"]),
     ):

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from shoestring.data.dataset import Dataset
 from shoestring.errors import InputError
@@ -13,6 +14,7 @@ from shoestring.settings.schedule import Schedule, resolve_schedule
 from shoestring.settings.units import parse_duration
 from shoestring.training.draft import Draft
 from shoestring.training.inherit import refuse_change
+from shoestring.training.phases import Phases
 
 log = logging.getLogger(__name__)
 _TOKENS_PER_PARAMETER = 20  # Hoffmann et al. 2022
@@ -22,7 +24,7 @@ _TUNING_EPOCHS, _MOST_TUNING_EPOCHS, _FEWEST_TUNING_STEPS = 3, 10, 50
 _STEPPING_SHARE = 0.9  # of `--time`; the rest is for evaluating and saving
 
 
-def resolve_steps(draft: Draft, windows: Callable[[float], int], step_s: Callable[[], float]) -> int:
+def resolve_steps(draft: Draft, windows: Callable[[float], int], step_s: Callable[[], float], start: int = 0) -> int:
     """`windows(wanted)` counts the samples in an epoch; exactly, if there are at most `wanted`."""
     settings, recipe, length = draft.settings, draft.recipe, draft.job.seq * draft.job.fill
     if settings.steps:
@@ -37,9 +39,21 @@ def resolve_steps(draft: Draft, windows: Callable[[float], int], step_s: Callabl
         enough = max(_TUNING_EPOCHS * epoch, min(_FEWEST_TUNING_STEPS, _MOST_TUNING_EPOCHS * epoch))
         return math.ceil(min(most, enough))
     if settings.time:
-        return int(most)
-    wanted = _TOKENS_PER_PARAMETER * recipe.shape.params / length
+        return Phases(draft, draft.floor()).steps_for(start, int(most))
+    wanted = _TOKENS_PER_PARAMETER * recipe.final_shape.params / length
     return max(_FEWEST_STEPS, math.ceil(min(wanted, _EPOCHS * windows(wanted)) / recipe.batch))
+
+
+def with_length(draft: Draft, schedule: Schedule, started: RunFolder | None) -> Draft:
+    """With what follows from the number of steps. Extending a run moves no growth and no review."""
+    reshaping = draft.recipe.reshaping.over(
+        started.record().get("first_steps", schedule.steps) if started else schedule.steps
+    )
+    if not started:
+        reshaping.check_times(schedule.steps)
+    return draft.changed(
+        recipe=replace(draft.recipe, reshaping=reshaping), ramp=default(schedule.ramp, draft.blueprint.ramp)
+    )
 
 
 def settle_schedule(
@@ -47,7 +61,7 @@ def settle_schedule(
 ) -> Schedule:
     """Also tokenizes as much as the run will need."""
     recipe, windows = draft.recipe, dataset.prepare
-    steps = resolve_steps(draft, windows, step_s) + (start.step if draft.settings.time else 0)
+    steps = resolve_steps(draft, windows, step_s, start.step) + (start.step if draft.settings.time else 0)
     schedule = resolve_schedule(draft.settings, recipe, steps)
     if folder.has_started and steps != (planned := default(folder.settings().steps, 0)):
         if steps < planned or (folder.record()["state"] != "finished" and start.step < planned):

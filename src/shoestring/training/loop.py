@@ -21,6 +21,7 @@ from shoestring.runs.metrics import Row
 from shoestring.training.caretaker import Caretaker
 from shoestring.training.observer import Observer
 from shoestring.training.probes import probe
+from shoestring.training.reshaper import change_due, reshaped
 from shoestring.training.run import Run
 from shoestring.training.saving import Saver
 
@@ -39,14 +40,20 @@ class RolledBack(Exception):
 
 class Loop:
     def __init__(self, run: Run, observer: Observer, care: Caretaker) -> None:
-        self._run, self._observer, self._care, self._progress = run, observer, care, run.start
+        self._observer, self._care, self._progress = observer, care, run.start
         self._schedule, self._saver = run.forecast.schedule, Saver(run, care)
-        self._governor = Governor(run.draft.job, run.forecast.plan, run.forecast.budget_bytes)
-        self._watchdog = Watchdog(row["loss"] for row in run.folder.metrics.rows() if "loss" in row)
+        self._enter(run)
         self._origin = run.folder.record()["origin"].get("step", 0)
         self._skipped: list[int] = run.folder.record().get("skipped", [])  # where those batches start
         self._turns_s = deque([run.forecast.step_s], maxlen=20)
-        self._evaluation_s = 0.0
+        self._evaluation_s, self._reviewed = 0.0, 0
+
+    def _enter(self, run: Run) -> None:
+        """Begin a phase."""
+        rows = (row for row in run.folder.metrics.rows() if "loss" in row and row["step"] > run.draft.form.grew_at)
+        self._run, self._watchdog = run, Watchdog(row["loss"] for row in rows)
+        self._governor = Governor(run.draft.job, run.engine.plan, run.forecast.budget_bytes)
+        self._saver.follow(run)
 
     def run(self, stop: StopRequest) -> None:
         """Train to the last step, to `--stop-at` or to the deadline, and leave the state in run.json."""
@@ -55,6 +62,7 @@ class Loop:
             try:
                 self._look_after()  # a stop may have come between a step and its evaluation
                 while self._progress.step < last and not self._is_out_of_time():
+                    self._reshape()
                     if self._step():
                         self._look_after()
             except Interrupted:
@@ -72,13 +80,21 @@ class Loop:
                 self._run.folder.note(state="stopped", reason=reason)
         self._care.finish_uploads()
 
+    def _reshape(self) -> None:
+        step = self._progress.step
+        if step > self._reviewed and (change := change_due(self._run, step)):
+            self._saver.save(self._progress)
+            self._enter(reshaped(self._run, change, self._progress, self._care.note))
+        self._reviewed = step
+
     def _step(self) -> bool:
         """Whether it was taken."""
         run, before, began = self._run, self._progress, time.perf_counter()
         recipe, step, waited, position = run.draft.recipe, before.step + 1, run.engine.store.disk.wait_s, before.samples
         while position in self._skipped:
             position += recipe.batch
-        batch, lr = run.data.dataset.batch(position, recipe.batch, recipe.seed), self._schedule.lr_at(step)
+        batch = run.data.dataset.batch(position, recipe.batch, recipe.seed)
+        lr = self._schedule.lr_at(step) * self._schedule.rewarming(step, run.draft.form.grew_at)
         outcome = self._with_room(lambda: run.engine.gradients(batch, step))
         if step <= (self._schedule.ramp or 0):  # the loss is meant to rise, and the steps to get faster
             self._watchdog.expect_change()
@@ -90,7 +106,9 @@ class Loop:
             outcome, count=before.updates + 1, lr=lr, decay=self._schedule.decay_at(step), clip=recipe.clip
         )
         tokens, step_s = before.tokens + batch.tokens, time.perf_counter() - began
-        self._progress = Progress(step, tokens, position + recipe.batch, before.updates + 1, run.engine.loss_scale)
+        self._progress = Progress(
+            step, tokens, position + recipe.batch, before.updates + 1, run.engine.loss_scale, run.draft.recorded_form
+        )
         self._record(
             tokens=tokens,
             loss=outcome.loss,

@@ -16,7 +16,7 @@ from shoestring.settings.schema import Settings
 from shoestring.training.draft import Draft, make_draft
 from shoestring.training.executing import executing
 from shoestring.training.forecast import Forecast, make_forecast, measure_step
-from shoestring.training.length import resolve_steps
+from shoestring.training.length import resolve_steps, with_length
 from shoestring.training.observer import Observer
 from shoestring.training.prepare import prepare_data, report_training_cuts
 
@@ -48,13 +48,14 @@ def plan_training(given: Settings) -> Forecast:
         Tracker(given.track)  # its library counts towards the floor
         draft = make_draft(given, started)
         floor, preparing = draft.floors()
-        draft.fit(floor, preparing=preparing)
+        draft.for_all_phases(floor, preparing=preparing)
         draft, epoch = _with_data(draft, started)
+        draft = draft.for_all_phases(floor)
         probe = existing_parent(folder.scratch(draft.settings).parent) / f".shoestring-{uuid.uuid4().hex}"
         steps = resolve_steps(draft, lambda _: epoch, lambda: measure_step(draft, floor, probe, 0.3))
         taken = min(steps, max(started.checkpoints.steps() if started else [], default=0))
         schedule = resolve_schedule(draft.settings, draft.recipe, steps)
-        draft = draft.with_ramp(schedule.ramp)
+        draft = with_length(draft, schedule, started)
         forecast = make_forecast(draft, schedule, floor, folder, taken, probe=probe, patience=0.7)
         if forecast.plan.on_disk and (choices := draft.choices_where(lambda job: _fits_in_ram(draft, job, floor))):
             log.info("It would need no disk with %s, which changes what is learned.", choices)

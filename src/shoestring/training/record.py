@@ -71,6 +71,7 @@ def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, data
             "recomputed_stages": plan.replayed,
             "keep": forecast.keep,
         },
+        first_steps=forecast.recipe.reshaping.span,
         time=time or before.get("time"),
         **data.as_record(),
     )

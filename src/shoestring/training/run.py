@@ -8,25 +8,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shoestring.care.signals import StopRequest
-from shoestring.engine.sharing import RESIDUAL_MARK
+from shoestring.engine.snapshot import Snapshot
 from shoestring.engine.step import Engine
 from shoestring.engine.team import Team
 from shoestring.models.build import build_model
-from shoestring.models.loading import adopt_weights, tensors_in
+from shoestring.models.loading import weight_sources
 from shoestring.runs import formats
 from shoestring.runs.checkpoints import STATE, WEIGHTS, Checkpoint, Progress
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.recipe import updating_of
 from shoestring.settings.schema import Settings
-from shoestring.store.store import Store
-from shoestring.store.tensor_files import Stored
+from shoestring.store.tensor_files import Source
 from shoestring.training.base import inherit_base, install_base
-from shoestring.training.crew import Leader
 from shoestring.training.draft import Draft, make_draft
 from shoestring.training.executing import executing
+from shoestring.training.factorizing import factorize
 from shoestring.training.forecast import Forecast, make_forecast
 from shoestring.training.inherit import split_origin, with_absolute_paths
-from shoestring.training.length import settle_schedule
+from shoestring.training.length import settle_schedule, with_length
+from shoestring.training.mount import Mount, checkpoint_sources
 from shoestring.training.observer import Observer
 from shoestring.training.prepare import Prepared, prepare_data, report_training_cuts
 from shoestring.training.record import record_start, resolved_settings
@@ -44,6 +44,8 @@ class Run:
     data: Prepared
     engine: Engine
     start: Progress
+    mount: Mount
+    floor: int  # bytes; as the process was measured before the first step
 
 
 def _branch(draft: Draft, parent: RunFolder, data: Prepared, start: Progress) -> Progress:
@@ -80,31 +82,17 @@ def _starting_point(draft: Draft, folder: RunFolder, data: Prepared) -> Checkpoi
         return found
 
 
-def _adopt(draft: Draft, store: Store, base_files: list[Path], checkpoint: Checkpoint | None) -> dict[str, Stored]:
-    """Return all the checkpoint's state. The store gets this process's part."""
-    model = draft.job.model
+def _snapshot(
+    draft: Draft, folder: RunFolder, mount: Mount, base_files: list[Path], checkpoint: Checkpoint | None
+) -> Snapshot:
+    tensors: dict[str, Source] = {}
     if draft.base and base_files:
         own = build_model(draft.base.config, weight_bits=draft.recipe.weight_bits).weights
-        adopt_weights(own, base_files, draft.base.config, store, draft.base.name)
-    if checkpoint:
-        adopt_weights(model.trained, checkpoint.files(WEIGHTS), draft.config, store, checkpoint.path)
-    state, holders = tensors_in(checkpoint.files(STATE) if checkpoint else ()), draft.job.holders
-    for stored in state.values():
-        if 0 in holders.get(stored.spec, ()):
-            store.adopt(stored.spec, stored.read)
-    if any(RESIDUAL_MARK in name and stored.spec not in holders for name, stored in state.items()):
-        log.warning("The number of processes has changed, so the residuals of gradient compression start from zero.")
-    return state
-
-
-def _remove_in_time(scratch: Path, stop: StopRequest) -> None:
-    """Deleting gigabytes can take longer than SIGTERM allows. What is left goes at the next start."""
-    with contextlib.suppress(OSError):
-        for file in scratch.iterdir():
-            if stop.seconds_left() < 2:
-                return
-            file.unlink()
-        scratch.rmdir()
+        tensors = weight_sources(own, base_files, draft.base.config, draft.base.name)
+    snapshot = mount.snapshot(tensors | (checkpoint_sources(checkpoint, draft.blueprint) if checkpoint else {}))
+    if tensors and draft.form.factors:
+        factorize(snapshot, draft, folder, 0, mount.stop.check)
+    return snapshot
 
 
 def _clear_leftovers(given: Settings, folder: RunFolder) -> None:
@@ -127,22 +115,24 @@ def open_run(
         draft = make_draft(given, folder, team)
         scratch = folder.scratch(draft.settings)
         floor, preparing = draft.floors()
-        draft.fit(floor, preparing=preparing)  # only to refuse early
+        draft.for_all_phases(floor, preparing=preparing)  # only to refuse early
         cache = Path(draft.settings.cache).expanduser() if draft.settings.cache else folder.cache
         data = prepare_data(draft, folder if folder.has_started else None, cache, observer)
         draft = draft.for_samples(data.dataset.longest(draft.recipe.seq), data.dataset.mean_length(draft.recipe.seq))
         observer.progress("Checking", 0, 0)
         checkpoint = _starting_point(draft, folder, data)
         start = checkpoint.progress if checkpoint else Progress()
+        draft = draft.at(start.form).for_all_phases(draft.floor())
         schedule = settle_schedule(
             draft, folder, data.dataset, start, lambda: timed_step(draft, data.dataset, scratch, stop.check)
         )
         report_training_cuts(data.dataset, draft.recipe.seq)
-        draft = draft.with_ramp(schedule.ramp)
+        draft = with_length(draft, schedule, folder if folder.has_started else None)
         if draft.base and not draft.earlier:
             install_base(draft.base, folder)
         base_files = folder.base_files() if draft.base and (draft.recipe.lora or not checkpoint) else []
-        forecast = make_forecast(draft, schedule, draft.floor(), folder, start.step, probe=scratch, patience=0.2)
+        floor = draft.floor()
+        forecast = make_forecast(draft, schedule, floor, folder, start.step, probe=scratch, patience=0.2)
         settings = resolved_settings(draft, folder, forecast)
 
         folder.checkpoints.clear_after(start.step)
@@ -150,19 +140,8 @@ def open_run(
         record_start(folder, settings, forecast, data, draft.settings.time)
         observer.started(forecast)
 
-        shutil.rmtree(scratch, ignore_errors=True)
-        stack.callback(_remove_in_time, scratch, stop)
-        store = stack.enter_context(contextlib.closing(Store(scratch)))
-        state, plan = _adopt(draft, store, base_files, checkpoint), forecast.plan
-        engine = (
-            Leader(draft.blueprint, settings, store, plan, team, stop)
-            if team
-            else Engine(draft.job, store, plan, stop.check)
-        )
-        if not checkpoint:
-            engine.initialise(draft.recipe.seed)
-        if isinstance(engine, Leader):
-            engine.hand_out(state)
-        if draft.blueprint.precision == "fp16" and start.loss_scale > 1:
-            engine.loss_scale = start.loss_scale
-        yield Run(folder, draft, settings, forecast, data, engine, start)
+        mount = stack.enter_context(contextlib.closing(Mount(scratch, settings, team, stop)))
+        snapshot = _snapshot(draft, folder, mount, base_files, checkpoint)
+        engine = mount.engine(draft.blueprint, forecast.plan, snapshot, start.loss_scale)
+        draft = draft.with_micro_batch(forecast.plan.micro_batch)
+        yield Run(folder, draft, settings, forecast, data, engine, start, mount, floor)

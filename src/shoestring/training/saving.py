@@ -21,10 +21,16 @@ class Saver:
         self._run, self._care, self._checkpoints = run, care, run.folder.checkpoints
         self.val_losses = run.folder.metrics.val_losses()
         self.step, self._saved_at = run.start.step, time.monotonic()
-        self.checkpoint_bytes = sum(spec.nbytes for spec in run.draft.job.checkpoint_specs)
         self.seconds = 3 * self.checkpoint_bytes / Rates.disk  # until a save has been timed
         self._needed: tuple[object, int] = None, 0
         self._announce()
+
+    def follow(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self._run.draft.job.checkpoint_specs)
 
     @property
     def needed_bytes(self) -> int:
@@ -55,7 +61,14 @@ class Saver:
         if (needed := self.needed_bytes) > (free := shutil.disk_usage(run.folder.path).free):
             raise OSError(errno.ENOSPC, f"a checkpoint needs {format_size(needed)}, and {format_size(free)} is free")
         run.folder.metrics.sync()
-        save(run.engine.store, run.engine.for_saving, run.draft.job.checkpoint_kinds, self._checkpoints, progress)
+        save(
+            run.engine.store,
+            run.engine.for_saving,
+            run.draft.job.checkpoint_kinds,
+            self._checkpoints,
+            progress,
+            run.mount.carried,
+        )
         self.step, self._saved_at, self.seconds = progress.step, time.monotonic(), time.monotonic() - began
         self._announce()
 

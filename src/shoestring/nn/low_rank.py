@@ -1,0 +1,132 @@
+"""Matrices held and trained as U diag(S) V, perhaps plus a sparse part (SLTrain, Han et al. 2024).
+
+Shapes: T = tokens, K = inputs, N = outputs, R = rank, M = sparse entries of a row.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from shoestring.kernels import sparse
+from shoestring.kernels.arithmetic import Arithmetic
+from shoestring.kernels.buffers import empty
+from shoestring.kernels.device import here
+from shoestring.nn.factors import spreads
+from shoestring.nn.linear import DenseLinear, Linear, LinearBytes, Saved
+from shoestring.nn.weights import Bench, Weight
+from shoestring.settings.form import Factors
+from shoestring.settings.randomness import derive_seed
+from shoestring.store.tensor_files import Spec
+
+
+@dataclass(frozen=True)
+class Factored:
+    """The weights that stand for one matrix, which is itself never stored."""
+
+    matrix: Weight
+    u: Weight
+    s: Weight
+    v: Weight
+    sparse: Weight | None
+    seed: int
+
+    @classmethod
+    def of(cls, matrix: Weight, factors: Factors) -> "Factored":
+        (outputs, inputs), module = matrix.spec.shape, matrix.spec.name.removesuffix(".weight")
+        rank = factors.rank_of(matrix.spec.name, matrix.spec.shape)
+        u_std, size, v_std = spreads(outputs, inputs, rank, matrix.std)
+        count = sparse.entries_per_row(inputs, factors.sparse)
+        return cls(
+            matrix,
+            replace(matrix, spec=Spec(f"{module}.U", (outputs, rank), matrix.spec.dtype), std=u_std),
+            Weight(Spec(f"{module}.S", (rank,)), "gain", start=size),
+            replace(matrix, spec=Spec(f"{module}.V", (rank, inputs), matrix.spec.dtype), std=v_std),
+            Weight(Spec(f"{module}.sparse", (outputs, count)), "sparse") if count else None,
+            # Alike in every block, so that a block may move when the model is deepened.
+            derive_seed(factors.seed, "sparse", *module.split(".")[-2:]),
+        )
+
+    @property
+    def triple(self) -> tuple[Weight, Weight, Weight]:
+        return self.u, self.s, self.v
+
+    def places(self) -> Tensor:
+        assert self.sparse
+        return sparse.draw_places(*self.matrix.spec.shape, self.sparse.spec.shape[1], self.seed)
+
+
+class FactoredLinear(Linear):
+    """The V's are one joined product. Its narrow result is made again for the backward pass, rather than kept."""
+
+    def __init__(self, matrices: Sequence[Weight], factors: Factors, arithmetic: Arithmetic) -> None:
+        super().__init__(matrices)
+        self.factored = [Factored.of(matrix, factors) for matrix in matrices]
+        self._down = DenseLinear([each.v for each in self.factored], arithmetic)
+        self._ups = [DenseLinear([each.u], arithmetic) for each in self.factored]
+        wide, narrow = ([columns for _, columns in linear.columns()] for linear in (self, self._down))
+        self._each = list(zip(self.factored, self._ups, narrow, wide, strict=True))
+        self.weights = (*self._down.weights, *(w for each in self.factored for w in (each.s, each.u, each.sparse) if w))
+
+    def _sparse_shapes(self) -> list[tuple[int, ...]]:
+        return [each.sparse.spec.shape for each in self.factored if each.sparse]
+
+    def flops(self, tokens: int) -> int:
+        entries = sum(rows * count for rows, count in self._sparse_shapes())
+        slowed = 20 * tokens * entries  # a sparse product runs at about a tenth of a dense one's rate
+        return sum(linear.flops(tokens) for linear in (self._down, *self._ups)) + slowed
+
+    def memory(self, tokens: int) -> LinearBytes:
+        parts, shapes = [linear.memory(tokens) for linear in (self._down, *self._ups)], self._sparse_shapes()
+        chunks = max((sparse.work_bytes(rows, self.inputs, count) for rows, count in shapes), default=0)
+        work = 16 * tokens * self._down.outputs + max(part.work for part in parts) + chunks
+        places = sum(4 * rows * count for rows, count in shapes)
+        return LinearBytes(4 * tokens * self.inputs, work, 3 * places, places, sum(part.cached for part in parts))
+
+    def prepare(self, x_TK: Tensor) -> Saved:
+        return (x_TK,)
+
+    def _scales(self, bench: Bench) -> Tensor:
+        return torch.cat([bench.value(each.s, each.s.spec.rows) for each in self.factored])
+
+    @staticmethod
+    def _places(each: Factored, bench: Bench) -> Tensor:
+        return bench.derived((each, "places"), lambda: here(each.places()))
+
+    def product(self, saved: Saved, bench: Bench, onto_TN: Tensor | None = None) -> Tensor:
+        h_TR, y_TN = self._down.product(saved, bench).mul_(self._scales(bench)), empty(len(saved[0]), self.outputs)
+        for each, up, narrow, wide in self._each:
+            up.product_into((h_TR[:, narrow],), bench, y_TN[:, wide], None if onto_TN is None else onto_TN[:, wide])
+            for rows in each.sparse.spec.tiles if each.sparse else ():
+                assert each.sparse
+                span, values_NM = slice(rows.start, rows.stop), bench.value(each.sparse, rows)
+                sparse.add_product(saved[0], self._places(each, bench)[span], values_NM, y_TN[:, wide][:, span])
+        return y_TN
+
+    def product_onto(self, saved: Saved, bench: Bench, onto_TN: Tensor) -> Tensor:
+        return self.product(saved, bench, onto_TN)
+
+    def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
+        h_TR, s_R = self._down.product(saved, bench), self._scales(bench)
+        g_TR = torch.mul(h_TR, s_R, out=empty(*h_TR.shape))  # each part gives way to its gradient
+        for _, up, narrow, wide in self._each:
+            g_TR[:, narrow] = up.differentiate((g_TR[:, narrow],), dy_TN[:, wide], bench)
+        ds_R = h_TR.mul_(g_TR).sum(0)
+        dx_TK = self._down.differentiate(saved, g_TR.mul_(s_R), bench)
+        for each, _, narrow, wide in self._each:
+            bench.add_gradient(each.s, ds_R[narrow])
+            if each.sparse:
+                self._sparse_gradients(each, each.sparse, saved[0], dy_TN[:, wide], dx_TK, bench)
+        return dx_TK
+
+    def _sparse_gradients(
+        self, each: Factored, values: Weight, x_TK: Tensor, dy_TN: Tensor, dx_TK: Tensor, bench: Bench
+    ) -> None:
+        for rows in values.spec.tiles:
+            places_NM, part_TN = self._places(each, bench)[rows.start : rows.stop], dy_TN[:, rows.start : rows.stop]
+            columns = bench.derived((each, rows), functools.partial(sparse.by_column, places_NM, self.inputs))
+            dvalues_NM = sparse.add_gradients(x_TK, places_NM, columns, bench.value(values, rows), part_TN, dx_TK)
+            with bench.gradient(values, rows) as (total, begun):
+                (total.add_ if begun else total.copy_)(dvalues_NM)

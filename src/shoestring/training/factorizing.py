@@ -1,0 +1,26 @@
+"""Turning trained matrices into factors, and saying what that cost."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+
+from shoestring.engine import ranks
+from shoestring.engine.snapshot import Snapshot
+from shoestring.kernels.device import CPU, using
+from shoestring.runs.folder import RunFolder
+from shoestring.training.draft import Draft
+
+log = logging.getLogger(__name__)
+
+
+def factorize(snapshot: Snapshot, draft: Draft, folder: RunFolder, step: int, check: Callable[[], None]) -> None:
+    log.info("Factorizing. The error of each matrix, as a share of its norm:")
+    with using(CPU):
+        errors = ranks.factorize(snapshot, draft.job, check, transposed=draft.config.family == "gpt2")
+    layers = defaultdict[str, list[str]](list)
+    for name, error in errors.items():
+        *_, layer, half, matrix, _ = name.split(".")
+        layers[layer].append(f"{f'{half}.' * (matrix == 'c_proj')}{matrix} {error:.2f}")
+    for layer, parts in layers.items():
+        log.info("  layer %s: %s", layer, ", ".join(parts))
+    folder.note(factorized={"step": step, "errors": errors})

@@ -1,0 +1,88 @@
+"""The engine and the store of a run's present phase. A change of the model's form replaces them."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from shoestring.care.signals import StopRequest
+from shoestring.engine.plan import Plan
+from shoestring.engine.sharing import RESIDUAL_MARK
+from shoestring.engine.snapshot import Snapshot, write_together
+from shoestring.engine.step import Engine
+from shoestring.engine.team import Team
+from shoestring.kernels.buffers import POOL, tighten_allocator
+from shoestring.models.loading import tensors_in, weight_sources
+from shoestring.runs.checkpoints import ASLEEP, STATE, WEIGHTS, Checkpoint
+from shoestring.runs.files import sync
+from shoestring.settings.schema import Settings
+from shoestring.store.store import Store
+from shoestring.store.tensor_files import Source
+from shoestring.training.blueprint import Blueprint
+from shoestring.training.crew import Leader
+
+log = logging.getLogger(__name__)
+
+
+def checkpoint_sources(checkpoint: Checkpoint, blueprint: Blueprint) -> dict[str, Source]:
+    weights = weight_sources(blueprint.job.model.trained, checkpoint.files(WEIGHTS), blueprint.config, checkpoint.path)
+    return weights | {name: Source(each.spec, each.read) for name, each in tensors_in(checkpoint.files(STATE)).items()}
+
+
+class Mount:
+    def __init__(self, scratch: Path, settings: Settings, team: Team | None, stop: StopRequest) -> None:
+        self._scratch, self._settings, self._team, self.stop = scratch, settings, team, stop
+        self._store: Store | None = None
+        self.carried: dict[Path, str] = {}  # files that go into each checkpoint as they are, and their checksums
+
+    def snapshot(self, tensors: Mapping[str, Source]) -> Snapshot:
+        """Take down what there is, and begin from these tensors."""
+        self._close_store()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        POOL.set_limit(0)
+        tighten_allocator()
+        return Snapshot(tensors, self._scratch)
+
+    def engine(self, blueprint: Blueprint, plan: Plan, snapshot: Snapshot, loss_scale: float) -> Engine:
+        """Weights that the snapshot lacks are initialised."""
+        job, tensors, self.carried = blueprint.job, snapshot.tensors, {}
+        tighten_allocator()
+        if snapshot.sleepers:
+            self._scratch.mkdir(parents=True, exist_ok=True)
+            self.carried[self._scratch / ASLEEP] = write_together(snapshot.sleepers, self._scratch / ASLEEP)
+            sync(self._scratch / ASLEEP)
+        self._store, weights = (store := Store(self._scratch)), {weight.spec for weight in job.model.weights}
+        for spec, read in tensors.values():
+            if spec in weights or 0 in job.holders.get(spec, ()):
+                store.adopt(spec, read)
+        if any(RESIDUAL_MARK in name and source.spec not in job.holders for name, source in tensors.items()):
+            log.warning(
+                "The number of processes has changed, so the residuals of gradient compression start from zero."
+            )
+        engine = (
+            Leader(blueprint, self._settings, store, plan, self._team, self.stop)
+            if self._team
+            else Engine(job, store, plan, self.stop.check)
+        )
+        engine.initialise(job.seed)
+        if isinstance(engine, Leader):
+            engine.hand_out(tensors)
+        if blueprint.precision == "fp16" and loss_scale > 1:
+            engine.loss_scale = loss_scale
+        return engine
+
+    def _close_store(self) -> None:
+        if self._store:
+            self._store.close()
+        self._store = None
+
+    def close(self) -> None:
+        """Deleting gigabytes can take longer than SIGTERM allows. What is left goes at the next start."""
+        self._close_store()
+        with contextlib.suppress(OSError):
+            for file in self._scratch.iterdir():
+                if self.stop.seconds_left() < 2:
+                    return
+                file.unlink()
+            self._scratch.rmdir()

@@ -1,0 +1,156 @@
+"""Growth and changes of rank, as events between steps.
+
+Each is decided from the log and the checkpoint of that step, and made from that checkpoint, which it leaves alone.
+So a run that is killed before its next save makes the same change again.
+"""
+
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from shoestring.data.batches import Batch
+from shoestring.engine import growing, ranks
+from shoestring.engine.ranks import Review, Tally
+from shoestring.engine.snapshot import Snapshot
+from shoestring.engine.step import Engine
+from shoestring.errors import InputError
+from shoestring.kernels.device import CPU, using
+from shoestring.models.stage import Context
+from shoestring.nn.weights import Bench
+from shoestring.runs.checkpoints import Progress
+from shoestring.settings.form import Form
+from shoestring.settings.reshaping import with_rank
+from shoestring.training.factorizing import factorize
+from shoestring.training.mount import checkpoint_sources
+from shoestring.training.run import Run
+
+_PLATEAU = 0.01  # the loss has fallen by less than this share from one review to the next
+_HARM = 0.01  # nats
+_PROBED, _COMPARED = 64, 8  # tokens
+
+
+@dataclass(frozen=True)
+class Change:
+    grown: Form
+    review: Review | None = None
+    is_adaptive: bool = False
+
+
+def _is_on_a_plateau(run: Run, step: int) -> bool:
+    """Both intervals must lie after the last growth, which is the cooldown."""
+    every = run.draft.recipe.reshaping.interval
+    since = max(step - 2 * every, run.draft.form.grew_at)
+    losses = [row["loss"] for row in run.folder.metrics.rows() if "loss" in row and since < row["step"] <= step]
+    return len(losses) == 2 * every and statistics.fmean(losses[every:]) > (1 - _PLATEAU) * statistics.fmean(
+        losses[:every]
+    )
+
+
+def change_due(run: Run, step: int) -> Change | None:
+    """After that step. A growth takes the place of a review."""
+    form, reshaping = run.draft.form, run.draft.recipe.reshaping
+    if (grown := reshaping.scheduled_growth(form, step)) != form:
+        return Change(grown)
+    is_review = reshaping.is_review(step)
+    adapts = is_review and step not in run.folder.record().get("declined", ())
+    has_stalled = adapts and _is_on_a_plateau(run, step)
+    for growth in reshaping.growths if has_stalled else ():
+        if growth.after(1) is None and (grown := reshaping.grown(form, growth, step)) != form:
+            return Change(grown, is_adaptive=True)
+    if form.factors is None:
+        return None
+    rank = reshaping.scheduled_rank(form, step) if is_review else form.factors.rank
+    if has_stalled and reshaping.rank_schedule == "plateau":
+        rank = max(rank, min(2 * rank, reshaping.final_rank))
+    review = Review(
+        with_rank(form.factors, rank),
+        refactors=bool(step and reshaping.refactor_every and step % reshaping.refactor_every == 0),
+        sleeps=is_review and reshaping.elastic,
+        flat_up_to=reshaping.final_rank * (adapts and reshaping.rank_schedule == "spectrum"),
+    )
+    is_adaptive = adapts and reshaping.rank_schedule in ("plateau", "spectrum")
+    return None if review == Review(form.factors) else Change(form, review, is_adaptive)
+
+
+@torch.no_grad()
+def _logits(engine: Engine, batch: Batch) -> Tensor:
+    x, bench = torch.from_numpy(batch[0].ids_S[:_PROBED]), Bench(engine.store, engine.check)
+    context = Context(bench, torch.arange(len(x)), engine.seq)
+    for stage, held in zip(engine.model.stages, engine.plan.held, strict=True):
+        bench.hold = held
+        x = stage(x[-_COMPARED:] if stage is engine.model.head else x, context)
+        bench.release()
+    return x.cpu().clone()
+
+
+def _reshape(snapshot: Snapshot, run: Run, change: Change, step: int) -> tuple[Form, Tally]:
+    draft, old, new, check = run.draft, run.draft.form, change.grown, run.mount.stop.check
+    if change.review:
+        tally, factors = ranks.review(snapshot, draft.job, change.review, step, check), change.review.target
+        sides = {each.matrix.spec.name: each.matrix.spec.shape for each in draft.job.model.factored}
+        if any(factors.rank_of(name, sides[name]) != rank for name, rank in tally.ranks.items()):
+            factors = replace(factors, ranks=tuple(tally.ranks.items()))
+        return replace(old, factors=factors, grew_at=step if tally.made + tally.revived else old.grew_at), tally
+    if new.shape != old.shape:
+        larger = draft.in_form(new if old.factors else replace(new, factors=None))
+        growing.grow(snapshot, draft.job, larger.job, (old.shape, new.shape), step, check)
+    if new.factors and not old.factors:
+        factorize(snapshot, draft.in_form(new), run.folder, step, check)
+    return new, Tally()
+
+
+def _made(run: Run, change: Change, progress: Progress) -> tuple[Run, Tally]:
+    if not change.review:
+        run.draft.in_form(change.grown).fit(run.floor, factorizes=not run.draft.form.factors)
+    with run.folder.checkpoints.reading(progress.step) as checkpoint, using(CPU):
+        snapshot = run.mount.snapshot(checkpoint_sources(checkpoint, run.draft.blueprint))
+        form, tally = _reshape(snapshot, run, change, progress.step)
+    if form != run.draft.form or (change.review and change.review.refactors):
+        snapshot.drop_residuals()
+    draft = run.draft.in_form(form)
+    engine = run.mount.engine(draft.blueprint, draft.fit(run.floor).plan(run.floor), snapshot, progress.loss_scale)
+    return replace(run, draft=draft, engine=engine), tally
+
+
+def _account(change: Change, form: Form, tally: Tally) -> str:
+    counts: Mapping[str, int] = {
+        "new": tally.made,
+        "revived": tally.revived,
+        "put to sleep": tally.slept,
+        "dropped": tally.dropped,
+    }
+    directions = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+    parts = [f"now {form}" * bool(directions or not change.review), directions and f"directions: {directions}"]
+    return "; ".join(filter(None, [*parts, "refactorized" * bool(change.review and change.review.refactors)]))
+
+
+def reshaped(run: Run, change: Change, progress: Progress, note: Callable[[int, str, str], None]) -> Run:
+    """The step must have been saved. The run's engine is then no longer of use."""
+    step, recipe = progress.step, run.draft.recipe
+    batch = run.data.dataset.batch(progress.samples, recipe.batch, recipe.seed)
+    logits = _logits(run.engine, batch)
+    nats = run.engine.loss(batch, step=step) if change.review and change.review.sleeps else 0.0
+    while True:
+        try:
+            new, tally = _made(run, change, progress)
+        except InputError as refusal:
+            if not change.is_adaptive:
+                raise
+            run.folder.note(declined=[*run.folder.record().get("declined", ()), step])
+            note(step, "declined", f"there is no room to grow: {str(refusal).splitlines()[0]}")
+            change = change_due(run, step) or Change(run.draft.form)
+            continue
+        harm = (new.engine.loss(batch, step=step) - nats) / len(batch.targets) if tally.slept else 0.0
+        if not (change.review and harm > _HARM):
+            break
+        note(step, "undone", f"without {tally.slept:,} directions the loss rose by {harm:.3f}, so they stay")
+        change = replace(change, review=replace(change.review, sleeps=False))
+    account = _account(change, new.draft.form, tally)
+    if account and (change.review or change.grown != run.draft.form):
+        moved = float((_logits(new.engine, batch) - logits).abs().max())
+        parameters = f"{new.draft.job.model.parameters:,} parameters"
+        note(step, "rank" if change.review else "growth", f"{account}; {parameters}; the logits moved by {moved:.1e}")
+    return new
