@@ -1,4 +1,4 @@
-// Causal attention with rotary positions, straight from and to the joined Q, K, V rows.
+// Attention with rotary positions, causal or in both directions, straight from and to the joined Q, K, V rows.
 //
 // A thread takes one head of one sample, and 48 queries at a time against all the keys that they may
 // see. Whole rows of scores are at hand, so the backward pass needs nothing saved but its input.
@@ -100,14 +100,17 @@ struct Head {
         transpose(k, k_transposed);
     }
 
-    // Fills scores[query - start][0..stop) with the softmax, which is zero for later keys.
-    void weigh(Size start, Size stop) {
-        float_product(q + start * wide, wide, 1, k_transposed, pitch, stop - start, round_up(stop, LANES), size, false, scores, pitch);
+    // Fills scores[query - start][0..keys) with the softmax, which is zero for keys that the query may not see. Returns keys.
+    Size weigh(Size start, Size stop, bool causal) {
+        const Size keys = causal ? stop : length;
+        float_product(q + start * wide, wide, 1, k_transposed, pitch, stop - start, round_up(keys, LANES), size, false, scores, pitch);
         for (Size t = start; t < stop; t++) {
             float *row = scores + (t - start) * pitch, top;
-            scale_row(row, t + 1, 1.0f / exponentiate(row, t + 1, top));
-            memset(row + t + 1, 0, (stop - t - 1) * sizeof(float));
+            const Size seen = causal ? t + 1 : keys;
+            scale_row(row, seen, 1.0f / exponentiate(row, seen, top));
+            memset(row + seen, 0, (keys - seen) * sizeof(float));
         }
+        return keys;
     }
 };
 
@@ -116,9 +119,9 @@ struct Head {
 EXPORT Size KERNEL(attention_scratch)(Size length, Size size) { return Head::floats(length, size); }
 
 // qkv[tokens][heads + 2 kv_heads][size] gives y[tokens][heads][size].
-// Sample i is the tokens from starts[i] to starts[i + 1], and a token sees only those before it in its sample.
+// Sample i is the tokens from starts[i] to starts[i + 1], and a token sees only its own sample.
 EXPORT void KERNEL(attention)(Size threads, const float* qkv, const int64_t* starts, const float* rotation, Size samples, Size longest,
-                              Size heads, Size kv_heads, Size size, float* y, float* scratch) {
+                              Size heads, Size kv_heads, Size size, Size causal, float* y, float* scratch) {
     const Size stride = (heads + 2 * kv_heads) * size;
 #pragma omp parallel for num_threads(int(threads)) schedule(dynamic)
     for (Size job = 0; job < samples * heads; job++) {
@@ -130,8 +133,8 @@ EXPORT void KERNEL(attention)(Size threads, const float* qkv, const int64_t* sta
         for (Size start = 0; start < length; start += QUERIES) {
             const Size stop = least(length, start + QUERIES), wide = head.wide;
             for (Size t = start; t < stop; t++) prefetch(y + ((first + t) * heads + h) * size, size);
-            head.weigh(start, stop);
-            float_product(head.scores, head.pitch, 1, head.v, wide, stop - start, wide, stop, false, head.block, wide);
+            const Size keys = head.weigh(start, stop, causal);
+            float_product(head.scores, head.pitch, 1, head.v, wide, stop - start, wide, keys, false, head.block, wide);
             for (Size t = start; t < stop; t++) head.copy(head.block + (t - start) * wide, y + ((first + t) * heads + h) * size);
         }
     }
@@ -139,7 +142,7 @@ EXPORT void KERNEL(attention)(Size threads, const float* qkv, const int64_t* sta
 
 // dqkv[tokens][3][heads][size]: heads that share a key and a value each report their own part.
 EXPORT void KERNEL(attention_backward)(Size threads, const float* qkv, const int64_t* starts, const float* rotation, const float* dy,
-                                       Size samples, Size longest, Size heads, Size kv_heads, Size size, float* dqkv, float* scratch) {
+                                       Size samples, Size longest, Size heads, Size kv_heads, Size size, Size causal, float* dqkv, float* scratch) {
     const Size stride = (heads + 2 * kv_heads) * size, third = heads * size;
 #pragma omp parallel for num_threads(int(threads)) schedule(dynamic)
     for (Size job = 0; job < samples * heads; job++) {
@@ -157,8 +160,7 @@ EXPORT void KERNEL(attention_backward)(Size threads, const float* qkv, const int
             const Size stop = least(length, start + QUERIES), count = stop - start;
             for (Size t = start; t < stop; t++)
                 for (Size part = 0; part < 3; part++) prefetch(out + (t * 3 + part) * third, size);
-            head.weigh(start, stop);
-            const Size keys = stop;
+            const Size keys = head.weigh(start, stop, causal);
             float *weights = head.scores, *dscores = head.dscores;
             float_product(head.dy + start * wide, wide, 1, head.v_transposed, pitch, count, round_up(keys, LANES), size, false, dscores, pitch);
             for (Size r = 0; r < count; r++) {

@@ -14,6 +14,7 @@
 
 // These build on the ones above.
 #include "coded.h"
+#include "hadamard.h"
 #include "muon.h"
 #include "ternary.h"
 #include "weight_gradient.h"

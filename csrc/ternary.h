@@ -64,6 +64,23 @@ EXPORT void KERNEL(ternarize)(Size threads, const float* w, Size n, double inver
         });
 }
 
+// The same for each group of `size` weights, with their mean magnitude as its scale. Either output may be null; `rounded` may be w.
+EXPORT void KERNEL(ternarize_groups)(Size threads, const float* w, Size groups, Size size, double floor, int8_t* codes, float* rounded,
+                                     float* scales) {
+#pragma omp parallel for num_threads(int(threads)) if (groups * size > WORTH_THREADS)
+    for (Size g = 0; g < groups; g++) {
+        const Size at = g * size;
+        Floats total = splat(0);
+        each_vector(size, [&](Size i, Size left) { total = add(total, from_bits(magnitude(load(w + at + i, left)))); });
+        const float mean = sum_of(total) / float(size), scale = scales[g] = mean < float(floor) ? float(floor) : mean;
+        each_vector(size, [&](Size i, Size left) {
+            const Ints value = to_ints(smaller(larger(mul(load(w + at + i, left), splat(1.0f / scale)), splat(-1)), splat(1)));
+            if (codes) store_bytes(codes + at + i, add32(value, splat_int(1)), left);
+            if (rounded) store(rounded + at + i, mul(to_floats(value), splat(scale)), left);
+        });
+    }
+}
+
 // Packs codes[outputs][depth], or with `transposed` codes[depth][outputs], as [outputs / PANEL][depth / 4][PANEL][4].
 EXPORT void KERNEL(pack_ternary)(Size threads, const int8_t* codes, Size outputs, Size depth, Size transposed, uint8_t* packed) {
     const Size padded = round_up(depth, 4);
@@ -104,39 +121,42 @@ EXPORT void KERNEL(quantize_rows)(Size threads, const float* x, const float* col
     }
 }
 
-// y[tokens][outputs] = (q . weights) * scales[token] * output_scales[output] + onto.
-// depth is a multiple of 4; output_scales and onto may be null.
-EXPORT void KERNEL(ternary_product)(Size threads, const int8_t* q, const float* scales, const uint8_t* packed,
-                                    const float* output_scales, Size tokens, Size outputs, Size depth, const float* onto, float* y) {
-    const Size panels = ceil_div(outputs, PANEL), groups = ceil_div(panels, PANEL_GROUP);
-    const Size jobs = ceil_div(tokens, TOKEN_BLOCK) * groups;
+// y[tokens][outputs] = onto + the sum over groups of `span` inputs of (q . weights) * scales[token] * output_scales[output][group].
+// span is a multiple of 4 that divides depth; output_scales and onto may be null.
+EXPORT void KERNEL(ternary_product)(Size threads, const int8_t* q, const float* scales, const uint8_t* packed, const float* output_scales,
+                                    Size tokens, Size outputs, Size depth, Size span, const float* onto, float* y) {
+    const Size panels = ceil_div(outputs, PANEL), strips = ceil_div(panels, PANEL_GROUP), groups = depth / span;
+    const Size jobs = ceil_div(tokens, TOKEN_BLOCK) * strips;
 #pragma omp parallel for num_threads(int(threads)) schedule(dynamic) if (jobs > 1)
-    for (Size job = 0; job < jobs; job++) {
-        const Size start = job / groups * TOKEN_BLOCK, stop = least(tokens, start + TOKEN_BLOCK), group = job % groups;
-        int32_t row_sums[TOKEN_BLOCK];
-        for (Size t = start; t < stop; t++) row_sums[t - start] = sum_of_bytes(q + t * depth, depth);
-        for (Size n = group * PANEL_GROUP * PANEL; n < least(outputs, (group + 1) * PANEL_GROUP * PANEL); n += PANEL) {
-            // All the block's tokens pass over one short run of the panel while it is in the first cache.
-            Ints sums[TOKEN_BLOCK * TILE_VECTORS];
-            const Size wide = least(PANEL, outputs - n);
-            float column_scales[PANEL] = {};
-            for (Size i = 0; i < wide; i++) column_scales[i] = output_scales ? output_scales[n + i] : 1;
-            for (Size k = 0; k < depth; k += SHORT_RUN)
-                for (Size t = start; t < stop; t += TILE_ROWS) {
-                    const Size count = least(TILE_ROWS, stop - t), corner = t * outputs + n;
-                    Ints* const tile = sums + (t - start) * TILE_VECTORS;
-                    const int8_t* rows[TILE_ROWS];
-                    UNROLL for (int r = 0; r < TILE_ROWS; r++) {
-                        const Size row = least(t + r, stop - 1);
-                        rows[r] = q + row * depth;
-                        if (k == 0) UNROLL for (int v = 0; v < TILE_VECTORS; v++) tile[r * TILE_VECTORS + v] = splat_int(-row_sums[row - start]);
+    for (Size job = 0; job < jobs; job++)
+        for (Size group = 0; group < groups; group++) {
+            const Size start = job / strips * TOKEN_BLOCK, stop = least(tokens, start + TOKEN_BLOCK), strip = job % strips;
+            const Size from = group * span, to = from + span;
+            const float* const before = group ? y : onto;
+            int32_t row_sums[TOKEN_BLOCK];
+            for (Size t = start; t < stop; t++) row_sums[t - start] = sum_of_bytes(q + t * depth + from, span);
+            for (Size n = strip * PANEL_GROUP * PANEL; n < least(outputs, (strip + 1) * PANEL_GROUP * PANEL); n += PANEL) {
+                // All the block's tokens pass over one short run of the panel while it is in the first cache.
+                Ints sums[TOKEN_BLOCK * TILE_VECTORS];
+                const Size wide = least(PANEL, outputs - n);
+                float column_scales[PANEL] = {};
+                for (Size i = 0; i < wide; i++) column_scales[i] = output_scales ? output_scales[(n + i) * groups + group] : 1;
+                for (Size k = from; k < to; k += SHORT_RUN)
+                    for (Size t = start; t < stop; t += TILE_ROWS) {
+                        const Size count = least(TILE_ROWS, stop - t), corner = t * outputs + n;
+                        Ints* const tile = sums + (t - start) * TILE_VECTORS;
+                        const int8_t* rows[TILE_ROWS];
+                        UNROLL for (int r = 0; r < TILE_ROWS; r++) {
+                            const Size row = least(t + r, stop - 1);
+                            rows[r] = q + row * depth;
+                            if (k == from) UNROLL for (int v = 0; v < TILE_VECTORS; v++) tile[r * TILE_VECTORS + v] = splat_int(-row_sums[row - start]);
+                        }
+                        const bool is_last = k + SHORT_RUN >= to;
+                        if (is_last) prefetch_tile(y + corner, outputs, count, wide);
+                        if (is_last && before) prefetch_tile(before + corner, outputs, count, wide);
+                        ternary_tile(rows, packed + n * depth, k, least(to, k + SHORT_RUN), tile);
+                        if (is_last) finish_tile(tile, scales + t, column_scales, count, wide, before ? before + corner : nullptr, y + corner, outputs);
                     }
-                    const bool is_last = k + SHORT_RUN >= depth;
-                    if (is_last) prefetch_tile(y + corner, outputs, count, wide);
-                    if (is_last && onto) prefetch_tile(onto + corner, outputs, count, wide);
-                    ternary_tile(rows, packed + n * depth, k, least(depth, k + SHORT_RUN), tile);
-                    if (is_last) finish_tile(tile, scales + t, column_scales, count, wide, onto ? onto + corner : nullptr, y + corner, outputs);
-                }
+            }
         }
-    }
 }

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from shoestring.export.entry import Exported, export_model
     from shoestring.inference.evaluate import Evaluation
     from shoestring.inference.model import LanguageModel, load
+    from shoestring.inference.predict import Prediction
     from shoestring.training.entry import TrainResult
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Interrupted",
     "LanguageModel",
     "MirrorError",
+    "Prediction",
     "ShoestringError",
     "TrainResult",
     "export_model",
@@ -38,6 +40,7 @@ _HOMES = {
     "Evaluation": "inference.evaluate",
     "LanguageModel": "inference.model",
     "load": "inference.model",
+    "Prediction": "inference.predict",
     "TrainResult": "training.entry",
     "resume": "api",
     "train": "api",

@@ -15,7 +15,7 @@ def plain_attention(qkv, positions, heads):
     q, k = (torch.view_as_real(torch.complex(x[..., :half], x[..., half:]) * turn).flatten(-2) for x in (q, k))
     k, v = (x.repeat_interleave(heads.queries // heads.kv, dim=2) for x in (k, v))
     document = (positions == 0).cumsum(1)
-    sees = (document[:, :, None] == document[:, None, :]).tril()[:, None]
+    sees = (document[:, :, None] == document[:, None, :]).tril(0 if heads.causal else len(qkv))[:, None]
     scores = (torch.einsum("bqhe,bkhe->bhqk", q, k) / heads.size**0.5).masked_fill(~sees, -torch.inf)
     return torch.einsum("bhqk,bkhe->bqhe", scores.softmax(-1), v).reshape(len(qkv), -1)
 
@@ -24,10 +24,12 @@ def plain_attention(qkv, positions, heads):
     st.lists(st.integers(1, 70), min_size=1, max_size=3),
     st.sampled_from([(1, 1), (4, 4), (4, 2), (3, 1)]),
     st.sampled_from([2, 6, 16, 40, 64, 80]),
+    st.booleans(),
 )
-@example([256], (2, 2), 64)
-def test_attention_and_its_gradient_stay_inside_each_document(kernel, documents, counts, size):
-    heads, chance = Heads(*counts, size), torch.Generator().manual_seed(size)
+@example([256], (2, 2), 64, True)
+@example([130, 7], (2, 2), 64, False)
+def test_attention_and_its_gradient_stay_inside_each_document(kernel, documents, counts, size, causal):
+    heads, chance = Heads(*counts, size, causal), torch.Generator().manual_seed(size)
     positions = torch.stack([torch.cat([torch.arange(n) for n in order]) for order in (documents, documents[::-1])])
     qkv = torch.randn(positions.numel(), (heads.queries + 2 * heads.kv) * size, generator=chance)
     dy = torch.randn(len(qkv), heads.queries * size, generator=chance)

@@ -119,7 +119,7 @@ def test_tied_linears_stay_tied_and_the_saving_is_as_estimated():
     before, saving = sum(p.nbytes for p in model.parameters()), ours.memory_saved(model, 5, bytes_per_parameter=4)
     spectrum = torch.linalg.svdvals(model[1].weight.detach())
     assert ours.factorize(model, 5) == pytest.approx(
-        dict.fromkeys("12", spectrum[5:].norm() / spectrum.norm()), abs=1e-4
+        dict.fromkeys("12", float(spectrum[5:].norm() / spectrum.norm())), abs=1e-4
     )
     assert before - sum(p.nbytes for p in model.parameters()) == saving > 0
     ours.set_rank(model, 7)

@@ -16,7 +16,7 @@ _COMMANDS = {
     "resume": ("train", "resume"),
     **{name: (name, name) for name in ("plan", "data", "status", "plot")},
     "eval": ("evaluate", "evaluate"),
-    **{name: (name, name) for name in ("generate", "chat", "export")},
+    **{name: (name, name) for name in ("generate", "chat", "predict", "export")},
     **{name: ("measure", name) for name in ("hardware", "benchmark", "autotune")},
 }
 

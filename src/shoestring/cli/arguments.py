@@ -16,6 +16,12 @@ Window = Annotated[
     int | None,
     Parameter(help="Tokens that the model sees. Default: its context, at most 2,048 if published.", metavar="N"),
 ]
+Attended = Annotated[
+    int | None,
+    Parameter(
+        help="Go past the model's context, attending to this many first, recent and retrieved tokens.", metavar="N"
+    ),
+]
 Temperature = Annotated[float | None, Parameter(help="0 is greedy. Default: 0.8.")]
 TopK = Annotated[int | None, Parameter(help="Choose among this many tokens. Default: 0, all.")]
 TopP = Annotated[float | None, Parameter(help="Choose within this much probability. Default: 0.95.")]

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from shoestring.cli.arguments import CheckpointChoice, ModelPath, Seed, Temperature, TopK, TopP, Window
+from shoestring.cli.arguments import Attended, CheckpointChoice, ModelPath, Seed, Temperature, TopK, TopP, Window
 from shoestring.cli.console import say
 from shoestring.cli.flags import takes_settings
+from shoestring.errors import InputError
 
 
 def _typed_lines() -> Iterator[str]:
@@ -24,7 +25,7 @@ def _typed_lines() -> Iterator[str]:
             yield input("> ")
 
 
-@takes_settings(["memory", "threads"])
+@takes_settings(["memory", "scratch", "threads"])
 def chat(
     model: ModelPath,
     /,
@@ -37,6 +38,7 @@ def chat(
     top_p: TopP = None,
     seed: Seed = None,
     seq: Window = None,
+    window: Attended = None,
     checkpoint: CheckpointChoice = None,
     **settings: Any,
 ) -> None:
@@ -44,10 +46,12 @@ def chat(
     from shoestring.inference.generate import Sampling
     from shoestring.inference.model import load
 
+    if seq and window:
+        raise InputError("--seq has no effect with --window, which lets the text have any length.\nLeave it out.")
     options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     Sampling.parse(options)
     opening = [{"role": "system", "content": system}] if system else []
-    with load(model, checkpoint=checkpoint, seq=seq, **settings) as loaded:
+    with load(model, checkpoint=checkpoint, seq=seq, window=window, **settings) as loaded:
         messages = opening
         for line in filter(str.strip, _typed_lines() if prompt is None else [prompt]):
             if line.strip() == "/exit":

@@ -28,11 +28,14 @@ _SHOWN = 600  # characters of a text
 
 
 def _print_records(survey: "Survey", system: str | None) -> None:
-    from shoestring.data.records import Conversation
+    from shoestring.data.records import Conversation, Labelled
 
     with contextlib.suppress(AttributeError):
         sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     for document in survey.documents():
+        if isinstance(document, Labelled):
+            print(document.as_json())
+            continue
         if isinstance(document, Conversation):
             opening = [{"role": "system", "content": system}] * bool(
                 system and document.messages[0]["role"] != "system"
@@ -55,11 +58,15 @@ def _tokenizer(settings: Settings) -> "Tokenizer":
 
 def _marked(survey: "Survey", settings: Settings) -> Iterator[str]:
     from shoestring.data.chat import Chat
-    from shoestring.data.records import BadRecord, Conversation
+    from shoestring.data.records import BadRecord, Conversation, Labelled
 
     tokenizer, seq = _tokenizer(settings), settings.seq or 2**30
     chat = functools.cache(lambda: Chat(tokenizer, settings.system))
     for document in survey.documents():
+        if isinstance(document, Labelled):
+            more = "..." * (len(document.text) > _SHOWN)
+            yield f"--- {document.place}\n{document.text[:_SHOWN]}{more} ⟦{document.label}⟧"
+            continue
         if not isinstance(document, Conversation):
             text = document if isinstance(document, str) else next(document)
             yield f"--- text: every token is supervised\n⟦{text[:_SHOWN]}{'...' * (len(text) > _SHOWN)}⟧"
@@ -78,7 +85,7 @@ def _marked(survey: "Survey", settings: Settings) -> Iterator[str]:
             yield f"--- {document.place}: {len(kept)} tokens, {sum(flag for _, flag in kept)} supervised{cut}\n{text}"
 
 
-@takes_settings(["columns", "system", "skip_bad", "model", "tokenizer", "seq"])
+@takes_settings(["columns", "system", "skip_bad", "model", "objective", "tokenizer", "seq"])
 def data(
     *files: Files,
     jsonl: Annotated[bool, Parameter(help="Print the records as they were understood.")] = False,
@@ -98,9 +105,9 @@ def data(
         raise InputError("--jsonl, --json and --show N each choose what is printed.\nGive one, with N from 1.")
     if show is None and (given.model or given.tokenizer or given.seq):
         show = 3 * (not jsonl and not as_json)
-    sources = find_sources(files)
+    sources, labelled = find_sources(files), given.objective == "classify"
     with Display() as display:
-        survey = Survey(sources, Reading.of(given), hold_out=True, progress=display.progress)
+        survey = Survey(sources, Reading.of(given, labelled=labelled), hold_out=True, progress=display.progress)
     survey.require_columns_used()
     if jsonl:
         _print_records(survey, given.system)
@@ -121,9 +128,11 @@ def data(
         return
     rows = {"Text": f"{text:,} characters"} if text else {}
     if counts:
-        rows["Conversations"] = (
+        rows["Labelled texts" if survey.tally.labels else "Conversations"] = (
             f"{counts['conversations']:,}, of which {counts['held_out']:,} are held out without --val"
         )
+    if survey.tally.labels:
+        rows["Labels"] = f"{len(survey.tally.labels):,}"
     print_table(
         rows | {"Skipped": "; ".join(f"{count:,} ({reason})" for reason, count in skipped.items()) or "nothing"}
     )

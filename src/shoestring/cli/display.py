@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from shoestring.training.forecast import Forecast
 
 
+def described_score(bpb: float | None, accuracy: float | None) -> str:
+    return f"accuracy {accuracy:.1%}" if accuracy is not None else f"{bpb:.3f} bits per byte"
+
+
 def _notebook_line() -> Callable[[str], None] | None:
     """A line of a cell's output that can be rewritten, if this is a notebook."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
@@ -86,7 +90,8 @@ class Display(Observer):
     def recorded(self, row: Row) -> None:
         step, forecast = row["step"], self._forecast
         if "val_loss" in row:
-            say(f"step {step}  validation loss {row['val_loss']:.4f}  {row['val_bpb']:.3f} bits per byte")
+            score = described_score(row.get("val_bpb"), row.get("val_accuracy"))
+            say(f"step {step}  validation loss {row['val_loss']:.4f}  {score}")
             return
         self._recent.append(row)
         steps = forecast.schedule.steps

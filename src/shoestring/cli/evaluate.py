@@ -6,14 +6,14 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from shoestring.cli.arguments import CheckpointChoice, Files, Json, ModelPath, Window
+from shoestring.cli.arguments import Attended, CheckpointChoice, Files, Json, ModelPath, Window
 from shoestring.cli.console import print_table
 from shoestring.cli.display import Display
 from shoestring.cli.flags import takes_settings
 from shoestring.settings.schema import Settings
 
 
-@takes_settings(["columns", "system", "skip_bad", "memory", "threads"])
+@takes_settings(["columns", "system", "skip_bad", "memory", "scratch", "threads"])
 def evaluate(
     model: ModelPath,
     /,
@@ -21,19 +21,23 @@ def evaluate(
     checkpoint: CheckpointChoice = None,
     eval_tokens: Annotated[str | None, Parameter(help="Score about this many tokens. Default: all.")] = None,
     seq: Window = None,
+    window: Attended = None,
     as_json: Json = False,
     **settings: object,
 ) -> None:
-    """Measure a model's loss, perplexity and bits per byte on text, or on the answers in conversations."""
+    """Measure loss, perplexity and bits per byte on text or on the answers in conversations, or accuracy on labels."""
     given = Settings.parse(settings | {"seq": seq})
     from shoestring.inference.model import LanguageModel
 
-    with Display() as display, LanguageModel(model, checkpoint, given, display.progress) as loaded:
+    with Display() as display, LanguageModel(model, checkpoint, given, display.progress, window) as loaded:
         result = loaded.evaluate(
             *data, eval_tokens=eval_tokens, columns=given.columns, system=given.system, skip_bad=given.skip_bad
         )
     if as_json:
         print(json.dumps(asdict(result)))
+        return
+    if result.accuracy is not None:
+        print_table({"Accuracy": f"{result.accuracy:.2%}", "Loss": f"{result.loss:.4f}", "Texts": f"{result.tokens:,}"})
         return
     print_table(
         {

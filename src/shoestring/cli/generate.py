@@ -5,31 +5,40 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from shoestring.cli.arguments import CheckpointChoice, ModelPath, Seed, Temperature, TopK, TopP, Window
+from shoestring.cli.arguments import Attended, CheckpointChoice, ModelPath, Seed, Temperature, TopK, TopP, Window
 from shoestring.cli.flags import takes_settings
+from shoestring.errors import InputError
 
 
-@takes_settings(["memory", "threads"])
+@takes_settings(["memory", "scratch", "threads"])
 def generate(
     model: ModelPath,
     /,
     *,
     prompt: Annotated[str, Parameter(help="The text to continue.", allow_leading_hyphen=True)] = "",
+    prompt_file: Annotated[
+        str | None, Parameter(help="Read that text from a file, and print only what follows.")
+    ] = None,
     max_tokens: Annotated[int | None, Parameter(help="Default: 200.")] = None,
     temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
     seed: Seed = None,
     seq: Window = None,
+    window: Attended = None,
     checkpoint: CheckpointChoice = None,
     **settings: Any,
 ) -> None:
     """Print the prompt and the model's continuation of it."""
+    from shoestring.data.encoding import read_text
     from shoestring.inference.model import load
 
-    with load(model, checkpoint=checkpoint, seq=seq, **settings) as loaded:
-        texts = loaded.stream(
-            prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
-        )
-        for text in itertools.chain([prompt], texts, ["\n"]):
-            print(text, end="", flush=True)
+    if seq and window:
+        raise InputError("--seq has no effect with --window, which lets the text have any length.\nLeave it out.")
+    if prompt and prompt_file:
+        raise InputError("--prompt and --prompt-file each give the text.\nGive only one.")
+    text = read_text(prompt_file) if prompt_file else prompt
+    with load(model, checkpoint=checkpoint, seq=seq, window=window, **settings) as loaded:
+        texts = loaded.stream(text, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+        for part in itertools.chain([prompt], texts, ["\n"]):
+            print(part, end="", flush=True)

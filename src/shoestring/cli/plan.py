@@ -37,20 +37,26 @@ def _summary(forecast: "Forecast") -> dict[str, str]:
     length = f"{'about ' * (forecast.step_tokens < recipe.batch * recipe.seq)}{forecast.step_tokens / recipe.batch:.0f}"
     if factors := forecast.phases[0].draft.form.factors:
         adapters = f" (factors of rank {factors.rank}{f', and {factors.sparse:.0%} sparse' * bool(factors.sparse)})"
+    kind = ", fully ternary" if recipe.fully_ternary else ", ternary" * recipe.ternary
+    kind += f", Hadamard at {recipe.hadamard} bits" * bool(recipe.hadamard) + f", {recipe.objective}" * (
+        recipe.objective != "causal"
+    )
+    lead = forecast.phases[0].draft.job.model.lead
     rank = f" at rank {recipe.updating.rank}" if recipe.updating.rank else ""
     bits = {"state": recipe.updating.state_bits, "weights": recipe.weight_bits, "activations": recipe.activation_bits}
     narrow = "".join(f", {count}-bit {name}" for name, count in bits.items() if count != 32)
     place = f"{format_size(plan.scratch_bytes)} on disk" if plan.on_disk else "all in RAM"
-    replay = f", {plan.replayed} of {len(plan.held)} stages recomputed" if plan.replayed else ""
+    replay = f", {plan.replayed - lead} of {len(plan.held) - lead} stages recomputed" * (plan.replayed > lead)
     end = datetime.now() + timedelta(seconds=min(forecast.seconds, 1e11))
     until = f", until {end:%Y-%m-%d %H:%M}" if forecast.seconds > 600 else ""
     hardware = f"{forecast.kernel} kernels" if forecast.device == "cpu" else forecast.device
     processes = f"; {forecast.processes} processes" if forecast.processes > 1 else ""
     narrow += f", gradients sent as {recipe.compressing.kind}" if recipe.compressing and processes else ""
+    narrow += ", with a teacher" * bool(lead)
     if plan.on_device:
         place = f"{format_size(sum(plan.on_device.values()))} on the GPU" + f", {place}" * bool(plan.on_disk)
     return {
-        "Model": f"{recipe.model}{', ternary' * recipe.ternary}, "
+        "Model": f"{recipe.model}{kind}, "
         f"{format_count(forecast.parameters)} parameters{adapters}; "
         f"{hardware}, precision {forecast.precision}{processes}",
         "Recipe": f"{schedule.steps:,} steps of {recipe.batch} x {length} ({tokens} tokens); "

@@ -36,6 +36,8 @@ def status(run: RunPath, /, *, as_json: Json = False) -> None:
         rows["Peak memory"] = format_size(found["peak_bytes"])
     if found["val_loss"] is not None:
         rows["Validation"] = f"{found['val_loss']:.4f}; best {found['best_val_loss']:.4f} at step {found['best_step']}"
+    if found["val_accuracy"] is not None:
+        rows["Accuracy"] = f"{found['val_accuracy']:.1%}"
     if found["seconds_left"]:
         rows["Time left"] = format_duration(found["seconds_left"])
     rows["Checkpoints"] = ", ".join(map(str, found["checkpoints"])) or "none"

@@ -4,7 +4,7 @@ import sys
 
 from shoestring.cli.arguments import Config, RunPath
 from shoestring.cli.console import say
-from shoestring.cli.display import Display
+from shoestring.cli.display import Display, described_score
 from shoestring.cli.flags import Data, takes_settings
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.schema import EXECUTION, LENGTHS, Settings, gather
@@ -20,15 +20,15 @@ def _run(settings: Settings) -> int:
     if result.state == "stopped":
         say(f"Stopped at step {result.step}. Continue with: shoestring resume {result.out}")
         return 75
-    score = (
-        "" if result.val_bpb is None else f": validation loss {result.val_loss:.4f}, {result.val_bpb:.3f} bits per byte"
-    )
+    score = ""
+    if result.val_loss is not None:
+        score = f": validation loss {result.val_loss:.4f}, {described_score(result.val_bpb, result.val_accuracy)}"
     if result.model_step != result.step:
         say(f"Validation was best at step {result.model_step}, so that is the model. For the last: --checkpoint last")
-    chats = RunFolder(result.out).record().get("tokenizer_config", {}).get("chat_template")
-    say(
-        f"Try it: shoestring chat {result.out}" if chats else f'Try it: shoestring generate {result.out} --prompt "..."'
-    )
+    record = RunFolder(result.out).record()
+    talk = "chat {}" if record.get("tokenizer_config", {}).get("chat_template") else 'generate {} --prompt "..."'
+    uses = {"classify": "predict {} FILE", "masked": "train LABELLED.csv --model {} --objective classify --out NEW"}
+    say("Try it: shoestring " + uses.get(record["recipe"]["objective"], talk).format(result.out))
     say(f"Finished at step {result.step}{score}. The model is in {result.out / 'model'}.", sys.stdout)
     return 0
 

@@ -58,12 +58,12 @@ def _entry(cache: Path, kind: str, *labels: object) -> Path:
     return folder
 
 
-def cached_bpe(cache: Path, texts: Texts, vocab: int, progress: OnProgress) -> Tokenizer:
-    path = _entry(cache, "bpe", texts.train.fingerprint, texts.val is None, vocab) / "tokenizer.json"
+def cached_bpe(cache: Path, texts: Texts, vocab: int, progress: OnProgress, kind: str = "bpe") -> Tokenizer:
+    path = _entry(cache, kind, texts.train.fingerprint, texts.val is None, vocab) / "tokenizer.json"
     with FileLock(path.with_name(".lock")):
         if read_json(path) is None:
             progress("Training the tokenizer", 0, 0)
-            write_text(path, train_bpe(texts.train.pieces(), texts.train.characters, vocab).json)
+            write_text(path, train_bpe(texts.train.pieces(), texts.train.characters, vocab, kind).json)
     return read_tokenizer(path)
 
 

@@ -3,7 +3,7 @@
 import codecs
 import re
 
-from shoestring.data.files import open_bytes
+from shoestring.data.files import TextFile, open_bytes
 from shoestring.data.records import NotData
 from shoestring.errors import InputError
 
@@ -64,3 +64,13 @@ def guess_encoding(path: str) -> str:
     if best is None:
         raise binary(path)
     return best.encoding
+
+
+def read_text(path: str) -> str:
+    """A whole file."""
+    with open_bytes(path) as file:
+        encoding = declared_encoding(path, file.read(8192))
+    try:
+        return "".join(TextFile(path, encoding).chunks(2**16))
+    except UnicodeError:
+        raise InputError(f"{path} is not in UTF-8.\nSave it again as UTF-8.") from None

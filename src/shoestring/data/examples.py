@@ -14,8 +14,8 @@ from shoestring.data.survey import Piece
 from shoestring.errors import InputError
 from shoestring.settings.units import counted
 
-_TAUGHT, _LAST = 1 << 31, 1 << 30
-_TYPE = np.dtype("<u4")
+TAUGHT, LAST = 1 << 31, 1 << 30
+WORD = np.dtype("<u4")
 _SCAN = 2**18  # tokens looked through at once
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 class ChatCodec:
     def __init__(self, chat: Chat, seq: int, *, skip_bad: bool) -> None:
         self._chat, self._seq, self._skip_bad = chat, seq, skip_bad
-        self.dtype: np.dtype[np.unsignedinteger] = _TYPE
+        self.dtype: np.dtype[np.unsignedinteger] = WORD
         names = sorted((key, value) for key, value in chat.tokenizer.config.items() if key.endswith("_token"))
         self.labels: tuple[object, ...] = (chat.tokenizer.fingerprint, chat.source, chat.stop_ids, names, seq, skip_bad)
 
@@ -33,8 +33,8 @@ class ChatCodec:
             words: list[int] = []
             try:
                 for example in self._chat.examples(piece.conversation, self._seq):
-                    words += (index | _TAUGHT * taught for index, taught in zip(*example, strict=True))
-                    words[-1] |= _LAST
+                    words += (index | TAUGHT * taught for index, taught in zip(*example, strict=True))
+                    words[-1] |= LAST
             except BadRecord as bad:
                 if not self._skip_bad:
                     raise bad.at(piece.conversation.place) from None
@@ -46,14 +46,14 @@ class ChatCodec:
         return Examples(path, self._seq)
 
 
-def _scan(path: Path) -> np.ndarray:
+def scan(path: Path) -> np.ndarray:
     """For each example: where it starts, where its first taught token is, and where it stops."""
     stops, taught = [np.zeros(1, np.int64)], [np.zeros(0, np.int64)]
-    for at in range(0, path.stat().st_size // _TYPE.itemsize, _SCAN):
-        words = np.fromfile(path, _TYPE, _SCAN, offset=at * _TYPE.itemsize)
-        stops.append(at + 1 + np.flatnonzero(words & _LAST))
-        is_taught = words >= _TAUGHT
-        follows_on = np.concatenate([[False], is_taught[:-1] & (words[:-1] & _LAST == 0)])
+    for at in range(0, path.stat().st_size // WORD.itemsize, _SCAN):
+        words = np.fromfile(path, WORD, _SCAN, offset=at * WORD.itemsize)
+        stops.append(at + 1 + np.flatnonzero(words & LAST))
+        is_taught = words >= TAUGHT
+        follows_on = np.concatenate([[False], is_taught[:-1] & (words[:-1] & LAST == 0)])
         taught.append(at + np.flatnonzero(is_taught & ~follows_on))
     bounds, firsts = np.concatenate(stops), np.concatenate(taught)
     return np.stack([bounds[:-1], firsts[np.searchsorted(firsts, bounds[:-1])], bounds[1:]])
@@ -64,7 +64,7 @@ class Examples:
 
     def __init__(self, path: Path, seq: int) -> None:
         self.path, self._seq = path, seq
-        starts, firsts, stops = _scan(path)
+        starts, firsts, stops = scan(path)
         lengths, usable = stops - starts - 1, firsts - starts <= seq
         self.samples, self.tokens = int(usable.sum()), int(np.minimum(lengths[usable], seq).sum())
         self.cut, self.lost = int((lengths[usable] > seq).sum()), int((~usable).sum())
@@ -73,15 +73,15 @@ class Examples:
 
     def sample(self, index: int, key: int = 0) -> Sample:
         start, count = map(int, _index(self)[:, index])
-        words = np.fromfile(self.path, _TYPE, count, offset=start * _TYPE.itemsize).astype(np.int64)
-        ids = words & (_LAST - 1)
-        return Sample(ids[:-1], np.where(words[1:] >= _TAUGHT, ids[1:], IGNORED))
+        words = np.fromfile(self.path, WORD, count, offset=start * WORD.itemsize).astype(np.int64)
+        ids = words & (LAST - 1)
+        return Sample(ids[:-1], np.where(words[1:] >= TAUGHT, ids[1:], IGNORED))
 
     def spread(self, share: float) -> Iterator[Sample]:
         return map(self.sample, spread_indices(self.samples, round(share * self.samples)))
 
     def locate(self) -> np.ndarray:
-        starts, firsts, stops = _scan(self.path)
+        starts, firsts, stops = scan(self.path)
         return np.stack([starts, np.minimum(stops - starts, self._seq + 1)])[:, firsts - starts <= self._seq]
 
 

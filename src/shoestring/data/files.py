@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import IO, Any, cast
 
+from shoestring.data import programs
 from shoestring.errors import InputError
 
 LONGEST_RECORD = 8 * 2**20  # characters
@@ -59,6 +60,8 @@ def naming_failures(path: str) -> Iterator[None]:
 
 def file_system(url: str) -> tuple[Any, str]:
     """The fsspec file system of a URL, and the path within it."""
+    if url.startswith(programs.SCHEME):
+        return programs.Programs(), url
     import fsspec
 
     found: tuple[Any, str] = fsspec.core.url_to_fs(url)

@@ -6,14 +6,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shoestring.data.records import BadRecord, Conversation, Message, Record
+from shoestring.data.records import BadRecord, Conversation, Labelled, Message, Record
 from shoestring.data.turns import answer, as_structure, as_text, messages_of, taught_turns
 from shoestring.settings.units import COLUMN_PARTS
 
 Columns = tuple[tuple[str, str], ...]  # each part's column, as `--columns` names it
 
+FIND_LABEL = ("label", "")  # among the columns: wanted, under any of its usual names
+
 _NAMES = {
     "text": ("text",),
+    "label": ("label", "labels", "category", "class", "intent", "sentiment", "target"),
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("question", "questions", "prompt", "instruction", "query", "problem", "user", "q"),
     "response": ("answer", "answers", "best answer", "response", "completion", "output", "solution", "assistant", "a"),
@@ -41,7 +44,12 @@ class Layout:
         if "text" in values:
             if not isinstance(values["text"], str | BadRecord | None):
                 raise BadRecord(f'"{self.keys["text"]}" is not a string', "Write it in double quotes.")
-            return as_text(values["text"], "text")
+            text = as_text(values["text"], "text")
+            if "label" not in values or not text.strip():
+                return text
+            if not (label := self._text(values, "label").strip()):
+                raise BadRecord(f'"{self.keys["label"]}" is empty', "Fill it in.")
+            return Labelled.of(text, label)
         if all(value is None or (isinstance(value, str) and not value.strip()) for value in values.values()):
             return ""
         if "messages" in values:
@@ -95,10 +103,12 @@ def _matching(keys: Iterable[str], names: Iterable[str]) -> list[str]:
 @functools.lru_cache(maxsize=256)
 def recognise(keys: tuple[str, ...], columns: Columns) -> Layout | None:
     """None if the keys mean nothing. Raises `BadRecord` if they could mean two things."""
-    given = {part: [key for key in keys if key == name] or _matching(keys, [name]) for part, name in columns}
-    if given and all(given.values()):
-        return _layout(given, keys, is_given=True)
+    given = {part: [key for key in keys if key == name] or _matching(keys, [name]) for part, name in columns if name}
     found = {part: _matching(keys, names) for part, names in _NAMES.items()}
+    found["label"] = (_matching(keys, ["label"]) or found["label"]) * (FIND_LABEL in columns)
+    if given and all(given.values()):
+        label = {"label": found["label"]} if "text" in given and found["label"] else {}
+        return _layout(given | label, keys, is_given=True)
     found["text"] = ["text"] if "text" in keys else found["text"][:1]
     if not found["prompt"]:
         found["prompt"] = _matching(keys, ["input"])
@@ -112,8 +122,10 @@ def recognise(keys: tuple[str, ...], columns: Columns) -> Layout | None:
 def advice(keys: Iterable[str], columns: Columns) -> str:
     """How to have unrecognised columns read."""
     keys = [key for key in keys if key]
-    if missing := [name for _, name in columns if not _matching(keys, [name])]:
+    if missing := [name for _, name in columns if name and not _matching(keys, [name])]:
         return f"--columns names {', '.join(missing)}; correct that."
+    if "label" in dict(columns) and len(keys) > 1:
+        return "Name them, as in --columns text=A,label=B."
     if len(keys) < 2:
         return f"Name it with --columns text={keys[0]}." if keys else 'Put its text under the key "text".'
     first, second = [key for key in keys if _plain(key) != "id"][:2] if len(keys) > 2 else keys

@@ -10,8 +10,8 @@ from typing import Literal
 from shoestring.data.encoding import binary, declared_encoding
 from shoestring.data.files import PACKINGS, MissingLibrary, TextFile, is_compressed, is_url, need, open_bytes
 from shoestring.data.json_rows import json_rows
-from shoestring.data.layouts import Columns, Layout, advice, recognise
-from shoestring.data.records import BadRecord, Conversation, NotData, Record, Tally
+from shoestring.data.layouts import FIND_LABEL, Columns, Layout, advice, recognise
+from shoestring.data.records import MOST_LABELS, BadRecord, Conversation, Labelled, NotData, Record, Tally
 from shoestring.data.tables import Row, csv_rows, parquet_rows, xlsx_rows
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
@@ -35,8 +35,9 @@ class Reading:
     text_only: bool = False  # as runs of format 1 read: nothing but plain text and JSON with "text"
 
     @classmethod
-    def of(cls, settings: Settings) -> "Reading":
-        return cls(parse_columns(settings.columns) if settings.columns else (), bool(settings.skip_bad))
+    def of(cls, settings: Settings, *, labelled: bool = False) -> "Reading":
+        columns = parse_columns(settings.columns) if settings.columns else ()
+        return cls(columns + (FIND_LABEL,) * (labelled and "label" not in dict(columns)), bool(settings.skip_bad))
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +83,8 @@ def _layout(row: object, reading: Reading) -> Layout | None:
         return recognise(tuple(key for key in row if key.strip().lower() == "text"), ())
     # Where records of several layouts were merged, each has the keys of the others, set to null.
     filled = tuple(key for key, value in row.items() if value is not None)
+    if "label" in dict(reading.columns):  # a null there is a missing label
+        return recognise(tuple(row), reading.columns)
     return recognise(filled, reading.columns) or recognise(tuple(row), reading.columns)
 
 
@@ -166,6 +169,8 @@ def records(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Record]:
         elif not record.strip():
             tally.skip("without text", place)
             continue
+        if isinstance(record, Labelled) and len(tally.labels) <= MOST_LABELS:
+            tally.labels.add(record.label)
         has_room = len(tally.layouts) < 8 or layout.description in tally.layouts
         tally.layouts[layout.description if has_room else "others"] += 1
         yield record

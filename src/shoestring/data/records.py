@@ -1,4 +1,4 @@
-"""What a record of a data file is understood to be: a text, or a conversation."""
+"""What a record of a data file is understood to be: a text, a conversation, or a text with a label."""
 
 import json
 from collections import Counter
@@ -7,6 +7,7 @@ from typing import Any
 
 from shoestring.errors import InputError
 
+MOST_LABELS = 10_000
 # `role` and `content`; where they apply `reasoning`, `tool_calls`, `tool_call_id`, `name` and a `weight` of 0.
 Message = dict[str, Any]
 
@@ -30,6 +31,25 @@ class Conversation:
         """Conversations that open with the same question are held out together."""
         first = next((m["content"] for m in self.messages if m["role"] == "user"), self.text)
         return " ".join(first.casefold().split())
+
+
+class Labelled(Conversation):
+    """A text and its label, which go through reading and holding out as a question and its answer do."""
+
+    @classmethod
+    def of(cls, text: str, label: str) -> "Labelled":
+        return cls([{"role": "user", "content": text}, {"role": "assistant", "content": label}])
+
+    @property
+    def text(self) -> str:
+        return str(self.messages[0]["content"])
+
+    @property
+    def label(self) -> str:
+        return str(self.messages[1]["content"])
+
+    def as_json(self) -> str:
+        return json.dumps({"text": self.text, "label": self.label}, ensure_ascii=False)
 
 
 Record = str | Conversation
@@ -62,6 +82,7 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)  # by reason
     examples: dict[str, str] = field(default_factory=dict)  # of each reason
     used_columns: bool = False
+    labels: set[str] = field(default_factory=set)  # only until there are too many
 
     def skip(self, reason: str, example: str) -> None:
         self.skipped[reason] += 1
@@ -71,4 +92,5 @@ class Tally:
         self.layouts += other.layouts
         self.skipped += other.skipped
         self.examples = other.examples | self.examples
+        self.labels |= other.labels
         self.used_columns |= other.used_columns

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.data import hub
-from shoestring.data.tokenizer import Tokenizer, bytes_tokenizer, read_tokenizer
+from shoestring.data.tokenizer import TRAINED, Tokenizer, bytes_tokenizer, read_tokenizer
 from shoestring.errors import InputError
 from shoestring.runs.files import read_json
 from shoestring.runs.folder import RunFolder, is_run
@@ -14,14 +14,14 @@ _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 def given_tokenizer(name: str) -> Tokenizer | None:
     """For a model trained from scratch; None for a tokenizer that is still to be trained."""
-    if name in ("bpe", "bytes"):
+    if name in (*TRAINED, "bytes"):
         return bytes_tokenizer() if name == "bytes" else None
     path = Path(name).expanduser()
     if not path.exists():
         if not hub.looks_like_a_name(name):
             raise InputError(
                 f"--tokenizer {name} does not exist.\n"
-                "Give bpe, bytes, the path of a tokenizer.json, or a Hub name such as openai-community/gpt2."
+                "Give bpe, code, bytes, the path of a tokenizer.json, or a Hub name such as openai-community/gpt2."
             )
         path = hub.fetch(name, hub.TOKENIZER_FILES)
     return read_tokenizer(path / "tokenizer.json" if path.is_dir() else path)

@@ -1,5 +1,6 @@
 """Which files the DATA arguments stand for."""
 
+import contextlib
 import glob
 import os
 import re
@@ -8,11 +9,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
+from typing import Any
 
 from shoestring.data.files import PACKINGS, file_system, is_url, naming_failures, stamp
 from shoestring.errors import InputError
 from shoestring.runs.folder import is_run
 
+Rules = tuple[tuple[Path, Any], ...]  # the .gitignore files above an entry, nearest first
 CACHE_TAG = "CACHEDIR.TAG"  # https://bford.info/cachedir/
 STANDARD_LIBRARY = "Python's standard library"
 _HUB_ADDRESS = re.compile(r"hf://(datasets/|spaces/)?(?!buckets/)")
@@ -62,7 +65,29 @@ def _why_not_data(path: Path) -> str | None:
     return None if path.is_file() else "not a regular file"
 
 
-def _walk(path: Path, source: Source, above: tuple[str, ...] = ()) -> Iterator[str]:
+def _with_rules(folder: Path, rules: Rules | None) -> Rules | None:
+    if rules is None or not (file := folder / ".gitignore").is_file():
+        return rules
+    import pathspec
+
+    patterns = list[Any]()
+    with naming_failures(str(file)):
+        lines = file.read_text("utf-8-sig", "replace").splitlines()
+    for line in lines:
+        with contextlib.suppress(ValueError):  # git, too, passes over a pattern that makes no sense
+            patterns += pathspec.GitIgnoreSpec.from_lines([line]).patterns
+    return ((folder, pathspec.GitIgnoreSpec(patterns)), *rules)
+
+
+def _is_ignored(path: Path, rules: Rules | None) -> bool:
+    """The nearest file that has a say decides."""
+    verdicts = (
+        spec.check_file(path.relative_to(top).as_posix() + "/" * path.is_dir()).include for top, spec in rules or ()
+    )
+    return next((bool(verdict) for verdict in verdicts if verdict is not None), False)
+
+
+def _walk(path: Path, source: Source, above: tuple[str, ...] = (), rules: Rules | None = None) -> Iterator[str]:
     """Files in the order of their names, so that a moved folder reads the same."""
     if not path.is_dir():
         yield str(path)
@@ -74,15 +99,17 @@ def _walk(path: Path, source: Source, above: tuple[str, ...] = ()) -> Iterator[s
         entries = sorted(path.iterdir(), key=lambda entry: entry.name)
     except OSError as error:
         raise InputError(f"cannot list {path}: {error.strerror}.\nAllow reading it, or leave it out.") from None
-    yield from _visit(entries, source, (*above, real))
+    yield from _visit(entries, source, (*above, real), _with_rules(path, rules))
 
 
-def _visit(entries: list[Path], source: Source, above: tuple[str, ...] = ()) -> Iterator[str]:
+def _visit(
+    entries: list[Path], source: Source, above: tuple[str, ...] = (), rules: Rules | None = None
+) -> Iterator[str]:
     for entry in entries:
-        if reason := _why_not_data(entry):
+        if reason := _why_not_data(entry) or "ignored by .gitignore" * _is_ignored(entry, rules):
             source.skipped[reason].append(str(entry))
         else:
-            yield from _walk(entry, source, above)
+            yield from _walk(entry, source, above, rules)
 
 
 def _standard_library() -> Source:
@@ -129,7 +156,7 @@ def _remote(name: str) -> Source:
     return source
 
 
-def _source(name: str) -> Source:
+def _source(name: str, *, ignoring: bool) -> Source:
     if is_url(name):
         return _remote(name)
     path = Path(name).expanduser()
@@ -137,7 +164,9 @@ def _source(name: str) -> Source:
     if path.is_dir() and is_run(path):
         raise InputError(f"{name} is a run folder, not data.\nTo continue it: shoestring resume {name}")
     if path.is_file() or path.is_dir():
-        source.paths = list(_walk(path, source))
+        source.paths = list(_walk(path, source, rules=() if ignoring else None))
+        if ignoring and not source.paths:  # a folder of data that is kept out of git as a whole
+            return _source(name, ignoring=False)
     elif path.exists():
         raise InputError(f"{name} is a pipe or a device, and data is read more than once.\nSave it to a file.")
     elif matches := sorted(glob.glob(str(path), recursive=True)):
@@ -148,5 +177,6 @@ def _source(name: str) -> Source:
     return source
 
 
-def find_sources(names: Sequence[str]) -> list[Source]:
-    return [_source(name) for name in names] or [_standard_library()]
+def find_sources(names: Sequence[str], *, ignoring: bool = True) -> list[Source]:
+    """Runs of format 1 are not `ignoring` what a .gitignore names."""
+    return [_source(name, ignoring=ignoring) for name in names] or [_standard_library()]

@@ -121,7 +121,7 @@ class Survey:
         self._reading, self.tally = reading, Tally()
         digest, done, total = xxhash.xxh3_128(), 0, sum(source.size() for source in sources)
         for number, source in enumerate(sources):
-            files, tally = list[_File](), Tally()
+            files, tally, seen = list[_File](), Tally(), set[bytes]()
             for path in source.paths:
                 progress("Reading", done, total)
                 done += text_size(path)
@@ -132,6 +132,10 @@ class Survey:
                         raise
                     source.skipped[error.reason].append(path)
                     continue
+                if file.digest in seen and not reading.text_only:
+                    source.skipped["a copy of another file"].append(path)
+                    continue
+                seen.add(file.digest)
                 files.append(file)
                 tally.add(noticed)
             _report(source, files, tally)
@@ -143,8 +147,8 @@ class Survey:
         self._share = min(_SHARE, _MOST_HELD_OUT / self.characters) if hold_out else 0.0
 
     def require_columns_used(self, *others: "Survey") -> None:
-        if self._reading.columns and not any(survey.tally.used_columns for survey in (self, *others)):
-            names = " and ".join(name for _, name in self._reading.columns)
+        names = " and ".join(name for _, name in self._reading.columns if name)
+        if names and not any(survey.tally.used_columns for survey in (self, *others)):
             raise InputError(f"--columns has no effect: no file has {names}.\nCorrect it, or leave it out.")
 
     def size(self, part: Part | None) -> int:

@@ -25,6 +25,12 @@ SPLIT_RULE = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# A line break with the indentation after it; a part of an identifier, with what leads to it; a number; an operator.
+CODE_RULE = (
+    r"(?:\r?\n)+[ \t]*|[ .(]?_*(?:\p{Lu}?\p{Ll}[\p{Ll}\p{M}]*|\p{Lu}+(?!\p{Ll})|[\p{L}\p{M}]+)"
+    r"| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]+|[ \t]+(?![^ \t])|[ \t]+(?= )|\s"
+)
+TRAINED = {"bpe": SPLIT_RULE, "code": CODE_RULE}
 _WORD = re.compile(rb"[A-Za-z\x80-\xff]+|[!-/:-@\[-`{-~]+")
 _LONG_RUN = re.compile(r"\S{256}|\s{256}")
 
@@ -50,6 +56,10 @@ class Tokenizer:
         # What the model expects before every text: nothing, or its start token.
         self.start: list[int] = first if first == [self.controls.get(self.config.get("bos_token", ""))] else []
         self.fingerprint = xxhash.xxh3_128_hexdigest((self.json + end + "".join(map(str, self.start))).encode())
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
 
     @property
     def stop_ids(self) -> list[int]:
@@ -107,11 +117,11 @@ class Tokenizer:
         return counts
 
 
-def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
+def _byte_level(model: models.BPE, rule: str = SPLIT_RULE) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(tokenizers.Regex(SPLIT_RULE), "isolated"),
+            pre_tokenizers.Split(tokenizers.Regex(rule), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
@@ -154,8 +164,8 @@ def _sample(pieces: Iterable[Piece], characters: int, vocab: int) -> Iterator[st
         yield _LONG_RUN.sub(r"\g<0>0", text.decode())  # a digit ends a word; merging is quadratic in its length
 
 
-def train_bpe(pieces: Iterable[Piece], characters: int, vocab: int) -> Tokenizer:
-    backend = _byte_level(models.BPE())
+def train_bpe(pieces: Iterable[Piece], characters: int, vocab: int, kind: str = "bpe") -> Tokenizer:
+    backend = _byte_level(models.BPE(), TRAINED[kind])
     trainer = trainers.BpeTrainer(
         vocab_size=vocab,
         min_frequency=2,

@@ -6,12 +6,12 @@ many of them stay in RAM. Shapes: S = stages, P = placements.
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from shoestring.engine.plan import Job, Plan, carry_name, input_name
+from shoestring.engine.plan import Job, Plan, carry_name, input_name, lesson_name
 from shoestring.store.disk import family
 from shoestring.store.tensor_files import TILE_BYTES
 
@@ -64,6 +64,9 @@ class Ledger:
         self.job, self.micro_batch = job, micro_batch
         stages = job.model.stages
         self._costs = [stage.cost(micro_batch, job.seq) for stage in stages]
+        self._learns_S = np.arange(len(stages)) >= job.model.lead
+        for index, cost in enumerate(self._costs[: job.model.lead]):
+            self._costs[index] = replace(cost, kept=0, work=cost.kept + cost.work, cached=cost.cached // 2)
         self._turns = max(1.0, job.own_batch / micro_batch)
         self._items, self._work_S = self._list_items(), self._list_work()
         self._working: dict[tuple[int, int], np.ndarray] = {}
@@ -76,6 +79,7 @@ class Ledger:
         for index, item in enumerate(self._items):
             for stage in item.stages:
                 uses = (_FIRST_USE if stage == item.stages[0] else _LATER_USE)[item.purpose]
+                uses = uses if self._learns_S[stage] else (*uses[:2], 0, 0)
                 row = (item.purpose in ("weights", "frozen"), item.purpose == "gradients", *uses)
                 table[:, stage, index] = np.array(row) * item.size
         self._from_SP = table[:, :, ::-1].cumsum(axis=2)[:, :, ::-1]
@@ -109,7 +113,7 @@ class Ledger:
 
     def _list_items(self) -> list[_Item]:
         job, stages = self.job, self.job.model.stages
-        boundary = 4 * job.own_batch * job.seq * job.model.width
+        boundary, lesson = (4 * job.own_batch * job.seq * width for width in (job.model.width, job.model.lead_width))
         users, rank = defaultdict(list), {}
         for index, stage in enumerate(stages):
             for place, weight in enumerate(stage.weights):
@@ -118,7 +122,8 @@ class Ledger:
                     rank[weight] = (place, index % 2, index * 0.618034 % 1)
         weights = sorted(users, key=rank.__getitem__)  # spread over the stages, so that each can hide its share
         return [
-            _Item("carry", carry_name(0), boundary, tuple(range(len(stages)))),
+            _Item("carry", carry_name(0), max(boundary, lesson), tuple(range(len(stages)))),
+            *[_Item("stage inputs", lesson_name(0), lesson, (len(stages) - 1,))] * bool(lesson),
             *(_Item("weights", w.spec.name, w.spec.nbytes, tuple(users[w])) for w in weights if not w.frozen),
             *(
                 _Item("optimizer state", s.name, s.nbytes, (users[w][0],))
@@ -129,7 +134,12 @@ class Ledger:
             *(_Item("gradients", w.gradient.name, w.spec.nbytes, tuple(users[w])) for w in weights if not w.frozen),
             *(_Item("frozen", w.spec.name, w.spec.nbytes, tuple(users[w])) for w in weights if w.frozen),
             *(
-                _Item("stage inputs", input_name(stage, 0), int(boundary * job.inputs.size), (stage,))
+                _Item(
+                    "stage inputs",
+                    input_name(stage, 0),
+                    int(boundary * job.inputs.size) * (stage > job.model.lead),
+                    (stage,),
+                )
                 for stage in range(1, len(stages) - 1)
             ),
         ]
@@ -189,7 +199,9 @@ class Ledger:
         linear, closing, floats = self._work_S[:3]
         replay_S = (np.arange(len(linear)) < choice.replayed) * (linear - closing) / np.maximum(linear, 1)
         uses_S = np.ceil(self._turns * self.job.fill) * np.array([cost.uses for cost in self._costs])
-        backward_S = uses_S * (replay_S + (linear + floats > 0))  # a look-up has no use for its table there
+        backward_S = (
+            uses_S * (replay_S + (linear + floats > 0)) * self._learns_S
+        )  # a look-up has no use for its table there
         sums_S = (uses_S - 1) * gradients_S
         unheld = [uses_S * weights_S, 0 * weights_S, (backward_S - 1) * weights_S + sums_S, sums_S]
         total: np.ndarray = np.array(traffic) + (self.weight_bytes_S > choice.hold_limit) * np.array(unheld)
@@ -206,7 +218,7 @@ class Ledger:
         turns = self._turns * self.job.fill * (1 + 32 / (self.micro_batch * self.job.seq))
         once = (self.weight_bytes_S + 3 * derived) / rates.stream
         update = rule_flops / rates.floats + 7 * updated / rates.stream
-        return turns * forward + update + once * (derived > 0), turns * backward + once
+        return turns * forward + update + once * (derived > 0), (turns * backward + once) * self._learns_S
 
     def step_s(self, choice: Choice, resident: int, rates: Rates, *, wear: float = 0.0) -> float:
         """The disk works beside the cores for as long as the window lasts. `wear` charges for it even then."""

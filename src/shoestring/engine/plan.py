@@ -48,8 +48,8 @@ class Job:
     def flops_per_token(self) -> float:
         """As MFU counts them: nothing for recomputing or the optimizer, and attention in full."""
         total = 0.0
-        for stage in self.model.stages:
-            cost, passes = stage.cost(1, self.seq), 2 if any(weight.frozen for weight in stage.weights) else 3
+        for stage in self.model.stages[self.model.lead :]:
+            cost, passes = stage.cost(1, self.seq), 2 if stage.weights[0].frozen else 3
             total += passes * (cost.linear_flops + cost.float_flops) + 3 * self.fill * cost.attention_flops
         return total / self.seq
 
@@ -96,6 +96,7 @@ class Plan:
     written_bytes: int = 0  # each step
     pinned: frozenset[str] = frozenset()  # in RAM, while a GPU computes
     on_device: Mapping[str, int] = field(default_factory=dict)  # bytes on that GPU, by purpose
+    keeps_packed: bool = False  # for inference: ternary matrices are read once, and live on as their packed copies
 
     @property
     def peak_bytes(self) -> int:
@@ -105,6 +106,11 @@ class Plan:
 def carry_name(micro_batch: int) -> str:
     """What passes from one stage to the next: activations forward, and their gradient back."""
     return f"carry#{micro_batch}"
+
+
+def lesson_name(micro_batch: int) -> str:
+    """What a teacher's body leaves for the head."""
+    return f"lesson#{micro_batch}"
 
 
 def input_name(stage: int, micro_batch: int) -> str:

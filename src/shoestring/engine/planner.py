@@ -10,6 +10,7 @@ from shoestring.engine.ledger import GPU_RATES, Choice, Ledger, Rates
 from shoestring.engine.plan import Job, Plan
 from shoestring.kernels.device import HERE
 from shoestring.models.stage import Model
+from shoestring.nn.ternary import TernaryLinear
 from shoestring.store.tensor_files import TILE_BYTES
 
 _MICRO_TOKENS = 2048  # enough for the products to run at full speed
@@ -41,7 +42,7 @@ def _micro_batches(job: Job) -> Iterator[int]:
 
 def _choices(ledger: Ledger, room: int) -> Iterator[Choice]:
     body, limits = len(ledger.job.model.body), sorted({0, *map(int, ledger.weight_bytes_S)}, reverse=True)
-    least = body * ledger.job.recomputes
+    least = body if ledger.job.recomputes else ledger.job.model.lead
     in_ram = (Choice(replayed, limits[0], 0) for replayed in range(least, body + 1))
     if best_in_ram := next((choice for choice in in_ram if ledger.pooled_P(choice)[-1] <= room), None):
         yield best_in_ram
@@ -72,7 +73,7 @@ def fastest_within(job: Job, room: int, micro_batch: int | None) -> Candidate | 
         # The micro-batch changes rounding, so a smaller one must be clearly faster.
         if found and (best is None or found[0] < 0.95 * best[0]):
             best = found
-        if found and found[1].choice.replayed == 0 and not found[1].plan(0).on_disk:
+        if found and found[1].choice.replayed == job.model.lead and not found[1].plan(0).on_disk:
             break
     return best[1] if best else None
 
@@ -82,20 +83,25 @@ def least_room(job: Job, micro_batch: int | None) -> int:
     return int(ledger.pooled_P(Choice(len(job.model.body), 0, 0)).min()) + ledger.unpooled
 
 
-def plan_inference(model: Model, seq: int, limit: int, floor: int) -> Plan:
+def plan_inference(model: Model, seq: int, limit: int, floor: int, *, windowed: bool = False) -> Plan:
     """For evaluating and generating: as many weights in RAM as fit. If none do, its peak is past the limit."""
     specs = sorted((weight.spec for weight in model.weights), key=lambda spec: spec.nbytes)
-    for sequences in (max(1, _MICRO_TOKENS // seq), 1):
+    linears = (part for stage in model.stages for part in stage.modules() if isinstance(part, TernaryLinear))
+    packed = {matrix.spec for linear in linears for matrix in linear.matrices} - {w.spec for w in model.body[0].weights}
+    buffers = {"disk buffers": 2 * max(spec.tile_bytes for spec in specs)}
+    for sequences in (1 if windowed else max(1, _MICRO_TOKENS // seq), 1):
         costs = [stage.cost(sequences, seq) for stage in model.stages]
         unpooled = floor + max(cost.unpooled for cost in costs)
         pooled = {
-            "KV cache": seq * model.cache_bytes_per_token,
+            "KV cache": seq * model.cache_bytes_per_token * (not windowed),
             "one stage at work": max(cost.kept + cost.work + cost.derived for cost in costs),
         }
-        whole = pooled | {"weights": sum(spec.nbytes for spec in specs) + sum(cost.packed for cost in costs)}
+        size = sum(spec.nbytes for spec in specs if spec not in packed) + sum(cost.packed for cost in costs)
+        whole = pooled | {"weights": size} | (buffers if packed else {})
         if unpooled + sum(whole.values()) <= limit:
-            return Plan(sequences, 0, (True,) * len(costs), frozenset(), 0, whole, unpooled)
-    pooled |= {"disk buffers": 2 * max(spec.tile_bytes for spec in specs), "weights": 0}
+            held, on_disk = (not packed,) * len(costs), frozenset(spec.name for spec in packed)
+            return Plan(sequences, 0, held, on_disk, 0, whole, unpooled, keeps_packed=True)
+    pooled |= buffers | {"weights": 0}
     while len(specs) > 1 and unpooled + sum(pooled.values()) + specs[0].nbytes <= limit:
         pooled["weights"] += specs.pop(0).nbytes
     return Plan(1, 0, (False,) * len(costs), frozenset(spec.name for spec in specs), 0, pooled, unpooled)

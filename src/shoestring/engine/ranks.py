@@ -33,7 +33,7 @@ def factorize(snapshot: Snapshot, new: Job, check: Callable[[], None], *, transp
         check()
         w, name = snapshot.whole(each.matrix.spec.name), each.matrix.spec.name
         places = each.places() if each.sparse else None
-        triple, values, errors[name] = factors.approximate(w.T if transposed else w, *each.s.spec.shape, places)
+        triple, values, errors[name] = factors.approximate(w.T if transposed else w, each.s.spec.shape[0], places)
         del w
         snapshot.tensors = {key: source for key, source in snapshot.tensors.items() if key.partition("@")[0] != name}
         for weight, tensor in zip((*each.triple, each.sparse), (*triple, values), strict=True):

@@ -3,13 +3,14 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shoestring.data.batches import Batch
-from shoestring.engine.plan import Job, Plan, carry_name, input_name
+from shoestring.engine.plan import Job, Plan, carry_name, input_name, lesson_name
 from shoestring.engine.stopwatch import Stopwatch
 from shoestring.engine.updater import Updater
 from shoestring.kernels.arithmetic import ARITHMETICS
@@ -59,12 +60,13 @@ class Passes:
         )
         self.stopwatch = Stopwatch(lambda: store.disk.wait_s)
         self._stages = model.stages
-        self._head = len(self._stages) - 1
+        self._first, self._head = model.lead, len(self._stages) - 1
         self.follow(plan)
 
     def follow(self, plan: Plan) -> None:
         self.plan = plan
         POOL.set_limit(sum(plan.pooled.values()))
+        self.bench.keeps_derived = plan.keeps_packed
         self.store.place(plan.on_disk, plan.window, plan.pinned)
 
     def _split(self, batch: Batch) -> list[Micro]:
@@ -98,19 +100,35 @@ class Passes:
             yield micro
 
     def _input(self, index: int, micro: Micro) -> Tensor:
-        return self.store.take(carry_name(micro.number)) if index else micro.ids_T
+        return self.store.take(carry_name(micro.number)) if index not in (0, self._first) else micro.ids_T
 
     @torch.no_grad()
     def loss(self, batch: Batch, *, step: int | None = None) -> float:
         """The summed loss of the batch's supervised tokens, by the model as shipped or as it acts in that step."""
         micros, self.bench.step = self._split(batch), step
-        for index in range(self._head):
-            with self._turn(index, range(index + 1, self._head + 1)) as stage:
-                for micro in self._each(micros):
-                    self.store.put(carry_name(micro.number), stage(self._input(index, micro), micro.context))
+        self._run(range(self._first, self._head), micros, carry_name)
         with self._turn(self._head, range(0)):
             head = self.model.head
             return sum(head.loss(self._input(self._head, m), m.targets_T, m.context) for m in self._each(micros))
+
+    @torch.no_grad()
+    def logits(self, batch: Batch) -> Tensor:
+        """At its supervised tokens, all at once, and by this process alone: so for few labels or few tokens."""
+        micros, self.bench.step = Passes._split(self, batch), None
+        self._run(range(self._first, self._head), micros, carry_name)
+        with self._turn(self._head, range(0)) as head:
+            return torch.cat(
+                [head(self._input(self._head, m)[m.targets_T >= 0], m.context).cpu() for m in self._each(micros)]
+            )
+
+    @torch.no_grad()
+    def _run(self, indices: range, micros: list[Micro], output_name: Callable[[int], str]) -> None:
+        """Stages that keep nothing for a backward pass."""
+        for index in indices:
+            name = output_name if index == indices[-1] else carry_name
+            with self._turn(index, range(index + 1, self._head + 1)) as stage:
+                for micro in self._each(micros):
+                    self.store.put(name(micro.number), stage(self._input(index, micro), micro.context))
 
 
 class Engine(Passes):
@@ -207,16 +225,17 @@ class Engine(Passes):
         return parts + [(spec, spec.rows) for name in names if (spec := self.store.specs.get(name))]
 
     def _forward(self, micros: list[Micro], tapes: dict[tuple[int, int], Tape]) -> None:
-        for index in range(self._head):
-            replayed = index < self.plan.replayed
+        self._run(range(self._first), micros, lesson_name)
+        for index in range(self._first, self._head):
+            replayed, has_input = index < self.plan.replayed, index > self._first
             with (
                 self._turn(index, range(index + 1, self._head + 1)) as stage,
                 torch.set_grad_enabled(not replayed),
             ):
                 for micro in self._each(micros):
                     x = self._input(index, micro)
-                    kept, x, lost = self._inputs.split(x) if index else (x, x, None)
-                    if replayed and index:
+                    kept, x, lost = self._inputs.split(x) if has_input else (x, x, None)
+                    if replayed and has_input:
                         self.store.put(input_name(index, micro.number), kept)
                     y = stage(x := _leaf(x), micro.context)
                     if not replayed:
@@ -227,18 +246,21 @@ class Engine(Passes):
 
     def _learn(self, micros: list[Micro], scale: float) -> float:
         total = 0.0
-        with self._turn(self._head, range(self._head - 1, -1, -1)):
+        with self._turn(self._head, range(self._head - 1, self._first - 1, -1)):
             for micro in self._each(micros):
-                loss, dx = self.model.head.learn(self._input(self._head, micro), micro.targets_T, micro.context, scale)
+                context = replace(
+                    micro.context, lesson_TD=self.store.take(lesson_name(micro.number)) if self._first else None
+                )
+                loss, dx = self.model.head.learn(self._input(self._head, micro), micro.targets_T, context, scale)
                 self.store.put(carry_name(micro.number), dx)
                 total += loss
-                del dx
+                del dx, context
         self._left(self._head)
         return total
 
     def _backward(self, micros: list[Micro], tapes: dict[tuple[int, int], Tape]) -> None:
-        for index in reversed(range(self._head)):
-            with self._turn(index, range(index - 1, -1, -1)):
+        for index in reversed(range(self._first, self._head)):
+            with self._turn(index, range(index - 1, self._first - 1, -1)):
                 for micro in self._each(micros):
                     tape = tapes.pop((index, micro.number), None) or self._replay(index, micro)
                     dx = tape.backward(self.store.take(carry_name(micro.number)))
@@ -249,7 +271,7 @@ class Engine(Passes):
 
     def _replay(self, index: int, micro: Micro) -> Tape:
         name, width = input_name(index, micro.number), self.model.width
-        x = _leaf(self._inputs.restore(self.store.take(name), width) if index else micro.ids_T)
+        x = _leaf(self._inputs.restore(self.store.take(name), width) if index > self._first else micro.ids_T)
         with self.bench.replay():
             return Tape(x, self._stages[index](x, micro.context))
 

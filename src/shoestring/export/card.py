@@ -4,6 +4,11 @@ import json
 
 from shoestring.models.saved import Saved
 
+_TASKS = {
+    "causal": ("CausalLM", "text-generation"),
+    "masked": ("MaskedLM", "fill-mask"),
+    "classify": ("SequenceClassification", "text-classification"),
+}
 _USE = """\
 ## Use
 
@@ -19,8 +24,9 @@ tokenizer = transformers.AutoTokenizer.from_pretrained("path/to/this/folder")
 def model_card(saved: Saved, parameters: str, *, adapter: bool) -> str:
     config, facts = saved.config, saved.facts
     base = facts.get("base") if facts.get("commit") else None  # only one from the Hub has a name that others know
-    library, loader = ("peft", "AutoPeftModelForCausalLM") if adapter else ("transformers", "AutoModelForCausalLM")
-    front = {"library_name": library, "pipeline_tag": "text-generation", "base_model": base, "tags": ["shoestring"]}
+    task, tag = _TASKS[config.objective]
+    library, loader = ("peft", f"AutoPeftModelFor{task}") if adapter else ("transformers", f"AutoModelFor{task}")
+    front = {"library_name": library, "pipeline_tag": tag, "base_model": base, "tags": ["shoestring"]}
     kind = f"{'ternary ' * config.ternary}{config.family} model of {parameters} parameters"
     origin = f"fine-tuned from {base or 'another model'}" if facts.get("base") else "trained from scratch"
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items() if value), "---", ""]

@@ -100,7 +100,27 @@ def _write_modelfile(out: Path, text: str) -> Path:
     return path
 
 
+def _require_runnable(saved: Saved, request: Request) -> None:
+    """By the program that the format is for."""
+    config, own = saved.config, "Use it through Shoestring."
+    if config.hadamard:
+        raise InputError(
+            f"neither transformers nor llama.cpp has the Hadamard transform that {saved.name} needs.\n{own}"
+        )
+    if config.fully_ternary and request.format == "hf":
+        raise InputError(
+            f"transformers has one scale for a ternary matrix, and {saved.name} one for each group.\nUse --format gguf."
+        )
+    if request.format == "gguf" and (config.is_encoder or config.labels):
+        raise InputError(
+            f"GGUF is written only for decoders that write text, and {saved.name} is none.\nUse --format hf."
+        )
+    if request.adapter and config.labels:
+        raise InputError("a classifier's new head is no part of an adapter.\nLeave out --adapter to merge it.")
+
+
 def _export(saved: Saved, request: Request, out: Path) -> Exported:
+    _require_runnable(saved, request)
     chats = bool(saved.tokenizer.config.get("chat_template"))
     if request.format == "gguf":
         quant, config = gguf.choose_quant(saved.config, request.quant), saved.config

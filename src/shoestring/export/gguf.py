@@ -19,6 +19,7 @@ from shoestring.export.tensors import Tensors
 from shoestring.models.config import ModelConfig
 from shoestring.models.rope import Rope
 from shoestring.models.saved import Saved
+from shoestring.nn.ternary import round_groups
 from shoestring.nn.weights import Weight
 from shoestring.runs.files import sync
 from shoestring.runs.uncached import write_at
@@ -104,7 +105,9 @@ def _blocks(tensors: Tensors, weight: Weight, config: ModelConfig) -> Iterator[T
         yield from (block.contiguous() for block in torch.cat([*tensors.blocks(weight)]).T.split(size))
         return
     blocks = tensors.blocks(weight, size)
-    if tensors.is_ternary(weight):
+    if config.fully_ternary and not weight.is_vector:
+        blocks = map(round_groups, blocks)
+    elif tensors.is_ternary(weight):
         scale = tensors.scale(weight)
         blocks = (codes.float().sub_(1).mul_(scale) for codes in tensors.codes(weight, scale, size))
     # Its `llama` turns neighbouring values together, where transformers pairs the two halves of a head.
@@ -113,10 +116,10 @@ def _blocks(tensors: Tensors, weight: Weight, config: ModelConfig) -> Iterator[T
         yield block.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).reshape(block.shape) if pairs_up else block
 
 
-def _type_of(weight: Weight, inputs: int, quant: str) -> str:
+def _type_of(weight: Weight, inputs: int, quant: str, config: ModelConfig) -> str:
     if weight.is_vector or weight.spec.name.endswith("wpe.weight"):
         return "f32"
-    if quant.startswith("tq") and weight.role != "matrix":
+    if quant.startswith("tq") and weight.role != "matrix" and not config.fully_ternary:
         quant = "q8_0"
     return quant if inputs % BLOCKS[quant] == 0 else "f16"
 
@@ -149,7 +152,7 @@ def write_gguf(path: Path, saved: Saved, quant: str, name: str) -> None:
         narrow = list[int]()
         for weight in tensors.weights:
             shape = weight.spec.shape[:: -1 if tensors.is_transposed(weight) else 1]
-            kind = _type_of(weight, shape[-1], quant)
+            kind = _type_of(weight, shape[-1], quant, config)
             narrow += [shape[-1]] * (weight.role == "matrix" and kind != quant)
             theirs = names.get_name(weight.spec.name, try_suffixes=(".weight", ".bias"))
             contents.append((theirs, shape, kind, _blocks(tensors, weight, config)))

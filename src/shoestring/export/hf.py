@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shoestring.data.hub import CONFIG, INDEX, SINGLE
+from shoestring.data.masking import encoder_roles, framing_json
 from shoestring.data.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.export.tensors import Tensors
@@ -41,7 +42,10 @@ def special_tokens(tokenizer: Tokenizer) -> dict[str, str]:
 def _write_tokenizer(folder: Path, saved: Saved) -> dict[str, Any]:
     """Return the ids that belong in a model's config."""
     tokenizer, names = saved.tokenizer, special_tokens(saved.tokenizer)
-    write_text(folder / "tokenizer.json", tokenizer.json)
+    is_framed = saved.config.is_encoder and saved.config.objective != "causal"
+    if saved.config.is_encoder:
+        names = {"pad_token": tokenizer.end, "eos_token": tokenizer.end} | encoder_roles(tokenizer)
+    write_text(folder / "tokenizer.json", framing_json(tokenizer) if is_framed else tokenizer.json)
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         **names,
@@ -57,8 +61,11 @@ def _write_tokenizer(folder: Path, saved: Saved) -> dict[str, Any]:
         "eos_token_id": stops if stops[1:] else stops[0],
     }
     pad = tokenizer.controls.get(names["pad_token"], tokenizer.end_id)
-    write_json(folder / "generation_config.json", ids | {"pad_token_id": pad})
-    return ids
+    if saved.config.objective == "causal":
+        write_json(folder / "generation_config.json", ids | {"pad_token_id": pad})
+    # A decoder's classifier finds the last token by it. RoBERTa counts its positions from its own.
+    needs_pad = (saved.config.labels or saved.config.is_encoder) and saved.config.family != "roberta"
+    return ids | ({"pad_token_id": pad} if needs_pad else {})
 
 
 def rounded(block: Tensor, dtype: torch.dtype, name: str) -> Tensor:

@@ -1,8 +1,12 @@
-"""Loss, perplexity and bits per byte."""
+"""Loss, perplexity, and bits per byte or accuracy."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch.nn import functional
 
 from shoestring.data.batches import Batch
 from shoestring.data.tokenizer import Tokenizer
@@ -13,11 +17,25 @@ from shoestring.engine.step import Passes
 class Evaluation:
     loss: float  # nats per token
     perplexity: float
-    bpb: float  # bits per byte of UTF-8 text, which compares across tokenizers
-    tokens: int
+    bpb: float | None  # bits per byte of UTF-8 text, which compares across tokenizers; None for a classifier
+    tokens: int  # that were predicted; for a classifier, texts
+    accuracy: float | None = None  # of a classifier
 
 
-def evaluate(passes: Passes, batches: Iterable[Batch], tokenizer: Tokenizer, step: int | None = None) -> Evaluation:
+class Scorer(Protocol):
+    def loss(self, batch: Batch, *, step: int | None = None) -> float: ...
+
+
+def accuracy(passes: Passes, batches: Iterable[Batch]) -> Evaluation:
+    nats, right, texts = 0.0, 0, 0
+    for batch in batches:
+        logits, labels = passes.logits(batch), torch.from_numpy(batch.targets)
+        nats += float(functional.cross_entropy(logits.double(), labels, reduction="sum"))
+        right, texts = right + int((logits.argmax(1) == labels).sum()), texts + len(labels)
+    return Evaluation(nats / texts, math.exp(min(nats / texts, 700)), None, texts, right / texts)
+
+
+def evaluate(passes: Scorer, batches: Iterable[Batch], tokenizer: Tokenizer, step: int | None = None) -> Evaluation:
     nats, tokens, size = 0.0, 0, 0
     for batch in batches:
         nats += passes.loss(batch, step=step)

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import operator
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from typing import Annotated
 
@@ -10,11 +11,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from shoestring.data.batches import Batch
 from shoestring.data.tokenizer import Tokenizer
 from shoestring.engine.step import Passes
+from shoestring.inference.long_context import WindowCache
 from shoestring.models.kv_cache import KVCache
 from shoestring.models.stage import Context
-from shoestring.nn.weights import Bench
 from shoestring.settings.schema import Amount, Checked, Natural, Positive, Rate
 
 _PREFILL = 128  # tokens of the prompt taken at once
@@ -41,33 +43,56 @@ def sample(logits_V: Tensor, sampling: Sampling, generator: torch.Generator) -> 
 class Continuation:
     """A sequence and its KV cache. Given ids that begin as the last ones did, it takes in only the rest."""
 
-    def __init__(self, passes: Passes, vocab: int, seq: int | None = None, *, frugal: bool = False) -> None:
-        """With everything in RAM, and unless `frugal`, packed weights are kept to serve every token."""
-        self._passes, self._vocab, self._seq = passes, vocab, seq or passes.seq
-        self._releases = frugal or bool(passes.plan.on_disk)
-        self._bench, self._cache, self._known = Bench(passes.store, passes.check), KVCache(self._seq), list[int]()
+    def __init__(self, passes: Passes, vocab: int, seq: int | None = None, cache: WindowCache | None = None) -> None:
+        """With a `cache` of that kind, the sequence may have any length."""
+        self._passes, self._vocab, self._seq, self._known = passes, vocab, seq or passes.seq, list[int]()
+        self._cache, self._limit = cache or KVCache(self._seq), sys.maxsize if cache else self._seq
+        self._chunk = cache.window.chunk if cache else _PREFILL
+
+    def _through(self, stages: range, x: Tensor, first: int) -> tuple[Tensor, Context]:
+        passes = self._passes
+        context = Context(passes.bench, torch.arange(first, first + len(x)), self._seq, self._cache)
+        passes.bench.step = None
+        for index in stages:
+            passes.bench.hold = passes.plan.held[index]
+            x = passes.model.stages[index](x, context)
+            passes.bench.release()
+        return x, context
+
+    @property
+    def _body(self) -> range:
+        return range(self._passes.model.lead, len(self._passes.model.body))
+
+    @torch.no_grad()
+    def loss(self, batch: Batch, *, step: int | None = None) -> float:
+        """The summed loss, taking each sample in as if it were being generated."""
+        self._known, nats = [], 0.0
+        for ids_S, targets_S in (map(torch.from_numpy, sample) for sample in batch):
+            for first in range(0, len(ids_S), self._chunk):
+                x, context = self._through(self._body, ids_S[first : first + self._chunk], first)
+                nats += self._passes.model.head.loss(x, targets_S[first : first + self._chunk], context)
+                context.bench.release()
+        return nats
 
     @torch.no_grad()
     def _next_logits(self, ids: list[int]) -> Tensor:
-        passes, bench = self._passes, self._bench
         start = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, self._known, ids[:-1])))
         self._known = ids[:start]  # in case this is interrupted
-        for first in range(start, len(ids), _PREFILL):
-            x = torch.tensor(ids[first : first + _PREFILL])
-            context = Context(bench, torch.arange(first, first + len(x)), self._seq, self._cache)
-            for stage, held in zip(passes.model.stages, passes.plan.held, strict=True):
-                bench.hold = held
-                x = stage(x[-1:] if stage is passes.model.head else x, context)
-                if self._releases:
-                    bench.release()
+        for first in range(start, len(ids), self._chunk):
+            x, _ = self._through(self._body, torch.tensor(ids[first : first + self._chunk]), first)
         self._known = ids
-        return x[0, : self._vocab].cpu()  # the embedding may have rows that no token uses
+        logits, _ = self._through(range(self._body.stop, self._body.stop + 1), x[-1:], len(ids) - 1)
+        return logits[0, : self._vocab].cpu()  # the embedding may have rows that no token uses
 
     def tokens(self, ids: list[int], sampling: Sampling, stops: Collection[int]) -> Iterator[int]:
-        generator, seq = torch.Generator(), self._seq
+        generator, seq = torch.Generator(), self._limit
         generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
         if len(ids) > seq:
-            log.warning("The prompt has %d tokens, and the model takes %d: it sees only the last.", len(ids), seq)
+            log.warning(
+                "The prompt has %d tokens, and the model takes %d: it sees only the last. --window goes further.",
+                len(ids),
+                seq,
+            )
         ids = ids[-seq:]
         for _ in range(sampling.max_tokens):
             if len(ids) > seq:  # the model never learned later positions, so begin again from the recent half

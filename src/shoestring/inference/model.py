@@ -3,60 +3,39 @@
 import contextlib
 import logging
 import os
+import sys
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from shoestring.data import OnProgress
 from shoestring.data.batches import Batch, Samples, evaluation_batches
 from shoestring.data.chat import Chat
-from shoestring.data.examples import ChatCodec, report_cuts
-from shoestring.data.readers import Reading
+from shoestring.data.labels import Framing
+from shoestring.data.objectives import Task, report_all_cuts
+from shoestring.data.readers import Reading, pieces
 from shoestring.data.records import BadRecord, Message
 from shoestring.data.sources import find_sources
-from shoestring.data.survey import Part, Survey
-from shoestring.data.token_files import Codec, TextCodec, write_token_files
+from shoestring.data.survey import Part, Piece, Survey
+from shoestring.data.token_files import write_token_files
 from shoestring.engine import machine
-from shoestring.engine.budget import Budget
-from shoestring.engine.planner import plan_inference
 from shoestring.engine.step import Passes
 from shoestring.errors import InputError
-from shoestring.inference.evaluate import Evaluation, evaluate
+from shoestring.inference.evaluate import Evaluation, accuracy, evaluate
 from shoestring.inference.generate import Continuation, Sampling, as_text
+from shoestring.inference.opening import Opened
+from shoestring.inference.predict import Prediction, predict, texts_of
 from shoestring.kernels.buffers import POOL
 from shoestring.kernels.library import announce_twin
-from shoestring.models.build import build_model
-from shoestring.models.loading import adopt_weights
-from shoestring.models.saved import Saved, open_saved
+from shoestring.models.saved import open_saved
 from shoestring.settings.recipe import default
 from shoestring.settings.schema import Settings, StrPath
-from shoestring.store.store import Store
 
-_TOKENIZING_BYTES = 20_000_000
-_WINDOW = 2048  # tokens; the whole context of a published model may take gigabytes
 _REPLY = 1024  # tokens
 log = logging.getLogger(__name__)
-
-
-def _window(saved: Saved, seq: int | None) -> int:
-    config, trained = saved.config, getattr(saved.facts.get("settings"), "seq", 0)
-    if seq:
-        config.for_seq(seq)
-        return seq
-    if "transformers_version" not in (config.source or {}):  # trained from scratch here
-        return config.reach
-    return max(trained, min(config.reach, _WINDOW))
-
-
-def _open_passes(saved: Saved, store: Store, settings: Settings) -> Passes:
-    model, seq, budget = build_model(saved.config), _window(saved, settings.seq), Budget.of(settings.memory)
-    adopt_weights(model.weights, saved.files, saved.config, store, saved.name)
-    plan = plan_inference(model, seq, budget.limit, machine.floor_bytes(model.width) + _TOKENIZING_BYTES)
-    if plan.peak_bytes > budget.limit:
-        raise budget.refusal(plan.peak_bytes, "give a smaller --seq")
-    return Passes(model, seq, store, plan)
 
 
 def _require_unicode(text: str) -> None:
@@ -67,12 +46,16 @@ def _require_unicode(text: str) -> None:
 class LanguageModel:
     """What `shoestring.load` returns. `step` is the checkpoint's, or None for a model folder."""
 
-    def __init__(self, name: str, checkpoint: str | None, settings: Settings, progress: OnProgress) -> None:
+    def __init__(
+        self, name: str, checkpoint: str | None, settings: Settings, progress: OnProgress, window: int | None = None
+    ) -> None:
         self._threads, self._progress = settings.threads, progress
         with contextlib.ExitStack() as stack, machine.computing(self._threads):
             announce_twin()
             saved = stack.enter_context(open_saved(name, checkpoint))
-            self._passes = _open_passes(saved, stack.enter_context(contextlib.closing(Store())), settings)
+            self._opened = Opened(saved, settings, window, stack)
+            self._passes, self._config = self._opened.passes, saved.config
+            self._caches = stack.enter_context(contextlib.ExitStack())
             self._close = weakref.finalize(self, stack.pop_all().close)
         self._tokenizer, self._trained_with = saved.tokenizer, saved.facts.get("settings", Settings())
         self._chat: Chat | None = None
@@ -86,6 +69,26 @@ class LanguageModel:
         with machine.computing(self._threads):
             POOL.set_limit(sum(self._passes.plan.pooled.values()))
             yield self._passes
+
+    def _require(self, objective: str) -> None:
+        uses = {"causal": "generate or chat", "classify": "predict", "masked": "eval, or train --objective classify"}
+        if (own := self._config.objective) != objective:
+            cannot = "has no labels to give" if objective == "classify" else "cannot write text"
+            raise InputError(f"this model's objective is {own}, so it {cannot}.\nUse it with {uses[own]}.")
+
+    def _forget(self) -> None:
+        self._spare = None
+        self._caches.close()
+
+    def _new_continuation(self) -> Continuation:
+        self._forget()
+        cache = self._caches.enter_context(self._opened.cache(peeks=True))
+        return Continuation(self._passes, self._tokenizer.size, cache=cache)
+
+    def _encode(self, text: str) -> list[int]:
+        """In pieces, as tokenizing takes some hundred bytes a character."""
+        parts = (Piece(part, False, number == 0, False) for number, part in enumerate(pieces([text])))
+        return [index for part in parts for index in self._tokenizer.encode_pieces([part])[0]]
 
     def stream(
         self,
@@ -106,14 +109,14 @@ class LanguageModel:
             "seed": seed,
         }
         sampling = Sampling.parse(options)
+        self._require("causal")
         _require_unicode(prompt)
-        ids = self._tokenizer.start + self._tokenizer.encode(prompt)
+        ids = self._tokenizer.start + self._encode(prompt)
         return self._stream(ids or [self._tokenizer.end_id], sampling)
 
     def _stream(self, ids: list[int], sampling: Sampling) -> Iterator[str]:
-        with self._computing() as passes:
-            self._spare = None
-            tokens = Continuation(passes, self._tokenizer.size).tokens(ids, sampling, self._tokenizer.stop_ids)
+        with self._computing():
+            tokens = self._new_continuation().tokens(ids, sampling, self._tokenizer.stop_ids)
             yield from as_text(self._tokenizer, ids, tokens)
 
     def generate(self, prompt: str = "", **options: float | None) -> str:
@@ -142,6 +145,7 @@ class LanguageModel:
     def stream_chat(self, messages: Sequence[Mapping[str, Any]], **options: float | None) -> Iterator[str]:
         """Yield the assistant's reply to `[{"role": ..., "content": ...}, ...]`. Takes the options of `stream`."""
         sampling = Sampling.parse(options | {"max_tokens": default(options.get("max_tokens"), _REPLY)})
+        self._require("causal")
         turns = [dict(turn) if isinstance(turn, Mapping) else {} for turn in messages]
         if not turns or not all(isinstance(turn.get(key), str) for turn in turns for key in ("role", "content")):
             raise InputError('the messages are not a conversation.\nGive [{"role": "user", "content": "..."}].')
@@ -150,12 +154,14 @@ class LanguageModel:
             if not self._tokenizer.config.get("chat_template"):
                 log.warning("This model was not trained on conversations, and may not answer like an assistant.")
             self._chat = Chat(self._tokenizer)
-        room = self._passes.seq - min(sampling.max_tokens, self._passes.seq // 4)
+        room = (
+            sys.maxsize if self._opened.window else self._passes.seq - min(sampling.max_tokens, self._passes.seq // 4)
+        )
         return self._reply(self._chat_prompt(self._chat, turns, room), sampling, self._chat.stop_ids)
 
     def _reply(self, ids: list[int], sampling: Sampling, stops: list[int]) -> Iterator[str]:
-        with self._computing() as passes:
-            continuation, self._spare = self._spare or Continuation(passes, self._tokenizer.size), None
+        with self._computing():
+            continuation, self._spare = self._spare or self._new_continuation(), None
             yield from as_text(self._tokenizer, ids, continuation.tokens(ids, sampling, stops))
             self._spare = continuation
 
@@ -175,24 +181,66 @@ class LanguageModel:
         given = {"data": data, "eval_tokens": eval_tokens, "columns": columns, "system": system, "skip_bad": skip_bad}
         if not (settings := Settings.parse(given)).data:
             raise InputError("there is nothing to evaluate.\nName files or folders.")
-        reading = Reading.of(settings.changed(columns=settings.columns or self._trained_with.columns))
-        survey = Survey(find_sources(settings.data), reading, hold_out=False, progress=self._progress)
-        if settings.columns:
-            survey.require_columns_used()
+        if settings.system and self._config.objective != "causal":
+            raise InputError("--system has no effect on this model, which holds no conversations.\nLeave it out.")
+        survey, config = (
+            self._survey(settings, settings.columns or self._trained_with.columns, labelled=bool(self._config.labels)),
+            self._config,
+        )
+        task = Task(config.objective, config.is_encoder, config.labels, self._opened.seq)
         with tempfile.TemporaryDirectory(prefix="shoestring-") as folder, self._computing() as passes:
             self._progress("Tokenizing", 0, 0)
-            self._spare, parts = None, [part for part in (Part(False), Part(True)) if survey.size(part)]
-            files = [self._tokenize(survey, part, settings, Path(folder)) for part in parts]
-            report_cuts(files, passes.seq, "evaluation")
-            return evaluate(passes, self._batches(files, settings.eval_tokens), self._tokenizer)
+            self._forget()
+            parts = [part for part in (Part(False), Part(True)) if survey.size(part)]
+            files = [self._tokenize(survey, part, task, settings, Path(folder)) for part in parts]
+            report_all_cuts(files, task.seq, "evaluation")
+            if not any(file.tokens for file in files):
+                raise InputError("every record was left out, so there is nothing to evaluate.\nGive other data.")
+            batches = self._batches(files, settings.eval_tokens)
+            if config.labels:
+                return accuracy(passes, batches)
+            with self._opened.cache(peeks=False) as cache:
+                return evaluate(Continuation(passes, 0, cache=cache) if cache else passes, batches, self._tokenizer)
 
-    def _tokenize(self, survey: Survey, part: Part, settings: Settings, folder: Path) -> Samples:
-        seq, name = self._passes.seq, "chat" if part.is_chat else "text"
-        codec: Codec = TextCodec(self._tokenizer, seq)
-        if part.is_chat:
-            codec = ChatCodec(Chat(self._tokenizer, settings.system), seq, skip_bad=bool(settings.skip_bad))
+    def _survey(self, settings: Settings, columns: str | None, *, labelled: bool) -> Survey:
+        reading = Reading.of(settings.changed(columns=columns), labelled=labelled)
+        if not labelled:
+            reading = replace(reading, columns=tuple(pair for pair in reading.columns if pair[0] != "label"))
+        survey = Survey(find_sources(settings.data or ()), reading, hold_out=False, progress=self._progress)
+        if settings.columns:
+            survey.require_columns_used()
+        return survey
+
+    def _tokenize(self, survey: Survey, part: Part, task: Task, settings: Settings, folder: Path) -> Samples:
+        name = "chat" if part.is_chat else "text"
+        codec = task.codec(part, self._tokenizer, settings.system, skip_bad=bool(settings.skip_bad))
         write_token_files(folder, [name], ((name, piece) for piece in survey.pieces(part)), codec)
         return codec.open(folder / name)
+
+    def _predictions(self, texts: Iterable[str]) -> Iterator[Prediction]:
+        framing = Framing(self._tokenizer, self._opened.seq, is_encoder=self._config.is_encoder)
+        with self._computing() as passes:
+            yield from predict(passes, self._tokenizer, framing, self._config.labels, texts)
+
+    def predict(self, texts: Iterable[str]) -> list[Prediction]:
+        """A classifier's label for each text."""
+        self._require("classify")
+        each = list(texts)
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in each):
+            raise InputError('predict takes a list of strings.\nGive ["..."].')
+        _require_unicode("".join(each))
+        return list(self._predictions(each))
+
+    def predict_files(
+        self, *data: StrPath, columns: str | Mapping[str, str] | None = None, skip_bad: bool | None = None
+    ) -> Iterator[Prediction]:
+        """The same for each record of a table, or each line of a text file. The files are checked first."""
+        self._require("classify")
+        if not (settings := Settings.parse({"data": data, "columns": columns, "skip_bad": skip_bad})).data:
+            raise InputError("there is nothing to label.\nName files or folders.")
+        return self._predictions(
+            texts_of(self._survey(settings, settings.columns or self._trained_with.columns, labelled=False))
+        )
 
     def _batches(self, files: list[Samples], limit: int | None) -> Iterator[Batch]:
         total, done, room = sum(file.tokens for file in files), 0, self._passes.plan.micro_batch * self._passes.seq
@@ -220,7 +268,11 @@ def load(
     memory: str | int | None = None,
     threads: int | None = None,
     seq: int | None = None,
+    window: int | None = None,
+    scratch: StrPath | None = None,
 ) -> LanguageModel:
     """Open a run, a Hugging Face folder or a Hub name. For a run, `checkpoint` is "last", "best" or a step."""
-    settings = Settings.parse({"memory": memory, "threads": threads, "seq": seq})
-    return LanguageModel(os.fspath(model), None if checkpoint is None else str(checkpoint), settings, lambda *_: None)
+    settings = Settings.parse({"memory": memory, "threads": threads, "seq": seq, "scratch": scratch})
+    return LanguageModel(
+        os.fspath(model), None if checkpoint is None else str(checkpoint), settings, lambda *_: None, window
+    )

@@ -1,4 +1,4 @@
-"""Causal attention with rotary positions, on joined Q, K, V rows.
+"""Attention with rotary positions, on joined Q, K, V rows.
 
 Shapes: T = tokens, B = samples, S = their length, H = heads, E = a head's size, D = H E, J = the joined width,
 P = positions. Samples lie end to end; positions count up from 0 in each, and a token sees only its own sample.
@@ -21,6 +21,7 @@ class Heads(NamedTuple):
     queries: int
     kv: int
     size: int
+    causal: bool = True
 
 
 def rotation_table(positions: int, frequencies: Tensor, amplitude: float = 1.0) -> Tensor:
@@ -29,15 +30,19 @@ def rotation_table(positions: int, frequencies: Tensor, amplitude: float = 1.0) 
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(amplitude)
 
 
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    """By those rows of the table, which broadcast against x."""
+    (cos, sin), (a, b) = rotation.chunk(2, dim=-1), x.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+
 def split_and_rotate(
     qkv_TJ: Tensor, positions_BS: Tensor, rotation_PE: Tensor, heads: Heads
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return rotated queries, rotated keys and values, each as [B, heads, S, E]."""
     joined = qkv_TJ.view(*positions_BS.shape, -1, heads.size).transpose(1, 2)
     turned, v = joined.split([heads.queries + heads.kv, heads.kv], dim=1)
-    cos, sin = rotation_PE[positions_BS][:, None].chunk(2, dim=-1)
-    a, b = turned.chunk(2, dim=-1)
-    q, k = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).split([heads.queries, heads.kv], dim=1)
+    q, k = rotate(turned, rotation_PE[positions_BS][:, None]).split([heads.queries, heads.kv], dim=1)
     return q, k, v
 
 
@@ -52,7 +57,7 @@ def _twin(qkv_TJ: Tensor, lengths: list[int], rotation_PE: Tensor, heads: Heads,
         if not HERE.is_cpu:  # the kernel that serves cards before Ampere cannot share keys
             k, v = (x.repeat_interleave(heads.queries // heads.kv, dim=1) for x in (k, v))
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-        y = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=HERE.is_cpu).float()
+        y = functional.scaled_dot_product_attention(q, k, v, is_causal=heads.causal, enable_gqa=HERE.is_cpu).float()
         outputs.append(y.transpose(1, 2).reshape(len(rows), -1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 

@@ -3,6 +3,7 @@
 Shapes: T = tokens, N = outputs, K = inputs. A code is a ternary weight plus one: 0, 1 or 2.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -51,6 +52,31 @@ def ternarize(weight_NK: Tensor, scale: float, codes_NK: Tensor) -> None:
         codes_NK.copy_(scaled_NK.round_().clamp_(-1, 1).add_(1))
 
 
+def group_size(inputs: int) -> int:
+    """Weights of a row that share a scale: 256, as in GGUF's ternary types, or what else divides the row."""
+    return span if (span := math.gcd(inputs, 256)) >= 32 else inputs
+
+
+def ternarize_groups(
+    weight_NK: Tensor, floor: float, *, codes_NK: Tensor | None = None, rounded_NK: Tensor | None = None
+) -> Tensor:
+    """Return the [N, groups] scales. Fill in the codes or the rounded weights, which may be the weights themselves."""
+    require_shape(weight_NK.shape, codes_NK, rounded_NK)
+    span = group_size(weight_NK.shape[1])
+    scales_NG = empty(len(weight_NK), weight_NK.shape[1] // span)
+    if is_native():
+        call("ternarize_groups", weight_NK, scales_NG.numel(), span, floor, codes_NK, rounded_NK, scales_NG)
+        return scales_NG
+    grouped, values = weight_NK.view(-1, span), empty(scales_NG.numel(), span)
+    scales = torch.mean(torch.abs(grouped, out=values), 1, keepdim=True, out=scales_NG.view(-1, 1)).clamp_(min=floor)
+    torch.mul(grouped, scales.reciprocal(), out=values).round_().clamp_(-1, 1)
+    if rounded_NK is not None:
+        torch.mul(values, scales, out=rounded_NK.view(-1, span))
+    if codes_NK is not None:
+        codes_NK.copy_(values.add_(1).view_as(codes_NK))
+    return scales_NG
+
+
 def pack(codes: Tensor, *, transposed: bool = False) -> Packed:
     """Pack codes of shape [N, K], or with `transposed` of shape [K, N]."""
     codes_NK = codes.T if transposed else codes
@@ -83,20 +109,30 @@ def as_floats(values: Tensor) -> Tensor:
 
 
 def product(x: Quantized, weight: Packed, scales_N: Tensor | None = None, onto_TN: Tensor | None = None) -> Tensor:
-    """Return x times the transposed weight, plus `onto_TN`. The sums are exact; only the scaling rounds."""
+    """Return x times the transposed weight, plus `onto_TN`. The sums are exact; only the scaling rounds.
+
+    The scales may be [N, groups], for equal groups of inputs.
+    """
     tokens, depth = len(x.scales_T), _round_up(weight.inputs, 4)
     require_shape((tokens, depth), x.values_TK)
-    require_shape((weight.outputs,), scales_N)
+    groups = 1 if scales_N is None or scales_N.ndim == 1 else scales_N.shape[1]
+    require_shape((weight.outputs * groups,), None if scales_N is None else scales_N.view(-1))
+    if groups > 1 and weight.inputs % (4 * groups):
+        raise ValueError(f"{weight.inputs} inputs do not make {groups} groups of whole words")
     require_shape((tokens, weight.outputs), onto_TN)
     y_TN = empty(tokens, weight.outputs)
     if is_native():
         require_shape((_round_up(weight.outputs, size("panel_width")) * depth,), weight.codes)
-        call("ternary_product", *x, weight.codes, scales_N, tokens, weight.outputs, depth, onto_TN, y_TN)
+        call(
+            "ternary_product", *x, weight.codes, scales_N, tokens, weight.outputs, depth, depth // groups, onto_TN, y_TN
+        )
         return y_TN
     # float32 holds these sums exactly, up to 131,072 inputs.
-    torch.mm(as_floats(x.values_TK[:, : weight.inputs]), as_floats(weight.codes).sub_(1).T, out=y_TN)
-    y_TN.mul_(x.scales_T[:, None])
-    y_TN = y_TN if scales_N is None else y_TN.mul_(scales_N)
+    w_NK = as_floats(weight.codes).sub_(1)
+    if scales_N is not None and scales_N.ndim == 2:
+        w_NK.view(*scales_N.shape, -1).mul_(scales_N[:, :, None])
+    torch.mm(as_floats(x.values_TK[:, : weight.inputs]), w_NK.T, out=y_TN).mul_(x.scales_T[:, None])
+    y_TN = y_TN if scales_N is None or scales_N.ndim == 2 else y_TN.mul_(scales_N)
     return y_TN if onto_TN is None else y_TN.add_(onto_TN)
 
 

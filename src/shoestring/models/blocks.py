@@ -1,39 +1,49 @@
-"""The stages that every family of decoder is made of. Shapes: T = tokens, D = width."""
+"""The stages that every family is made of. Shapes: T = tokens, D = width."""
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
-from shoestring.kernels.attention import Heads, scratch_floats, split_and_rotate
+from shoestring.kernels.attention import Heads, scratch_floats
 from shoestring.kernels.library import is_native
 from shoestring.models.rope import Rope, rotation
 from shoestring.models.stage import Context, Cost, Stage
 from shoestring.nn.layers import attention, lookup
 from shoestring.nn.linear import Inlet, Linear
 from shoestring.nn.norms import Norm, norm_heads
+from shoestring.nn.ternary import round_groups
 from shoestring.nn.weights import Weight
 
 
 class Embedding(Stage):
-    """With a second table, each position has a vector too."""
+    """With a second table, each position has a vector too. Of a third, every token takes the first row."""
 
-    def __init__(self, *tables: Weight) -> None:
+    def __init__(self, *tables: Weight, first_position: int = 0, ternary: bool = False) -> None:
         super().__init__()
-        self.weights = tables
+        self.weights, self._first_position, self._ternary = tables, first_position, ternary
 
     def cost(self, sequences: int, seq: int) -> Cost:
         size = 4 * sequences * seq * self.weights[0].spec.shape[1]
-        return Cost(work=(1 + len(self.weights)) * size, row_bytes=3 * size)
+        return Cost(work=(1 + len(self.weights) + self._ternary) * size, row_bytes=3 * size)
 
     def forward(self, ids_T: Tensor, context: Context) -> Tensor:
         x_TD = lookup(ids_T, self.weights[0], context.bench)
-        for table in self.weights[1:]:
-            x_TD = x_TD.add_(lookup(context.positions_T, table, context.bench))
+        if self._ternary:  # behind autograd's back, so the gradient passes straight through
+            round_groups(x_TD.detach())
+        indices = context.positions_T + self._first_position, torch.zeros_like(ids_T)
+        for table, index_T in zip(self.weights[1:], indices, strict=False):
+            x_TD = x_TD.add_(lookup(index_T, table, context.bench))
         return x_TD
 
 
 class _HalfBlock(Stage):
-    """x + closing(mix(opening(norm(x))))"""
+    """x + closing(mix(opening(norm(x))))
+
+    BERT norms after each sum. Here that norm opens the next stage, whose residual then `is_normed` too.
+    """
+
+    is_normed = False
 
     def __init__(self, norm: Norm, opening: Linear, closing: Linear, between: Sequence[Weight] = ()) -> None:
         super().__init__()
@@ -45,6 +55,7 @@ class _HalfBlock(Stage):
 
     def forward(self, x_TD: Tensor, context: Context) -> Tensor:
         h, skip_TD = self.norm(x_TD, context.bench, inlet := self.opening.inlet())
+        skip_TD = h if self.is_normed else skip_TD
         h = self.opening.forward(h, context.bench, inlet)
         h = self.mix(h, context, inlet := self.closing.inlet())
         return self.closing.forward(h, context.bench, inlet, onto=skip_TD)
@@ -60,7 +71,7 @@ class _HalfBlock(Stage):
             derived=opening.derived + closing.derived,
             packed=opening.packed + closing.packed,
             cached=opening.cached + closing.cached,
-            unpooled=unpooled,
+            unpooled=unpooled + x * self.is_normed,
             linear_flops=self.opening.flops(tokens) + self.closing.flops(tokens),
             closing_flops=self.closing.flops(tokens),
             attention_flops=attention_flops,
@@ -87,8 +98,7 @@ class Attention(_HalfBlock):
             qkv = norm_heads(qkv, self.heads, self.head_norms, context.bench)
         if context.cache is None:
             return attention(qkv, context.positions_T, table, self.heads, context.dtype)
-        q, k, v = split_and_rotate(qkv, context.positions_T[None], table, self.heads)
-        return context.cache.attend(self, q, k, v, int(context.positions_T[0]))
+        return context.cache.attend(self, qkv, int(context.positions_T[0]), table, self.heads)
 
     def cost(self, sequences: int, seq: int) -> Cost:
         tokens, width = sequences * seq, self.closing.inputs

@@ -1,6 +1,7 @@
 """From a config to a model."""
 
 from shoestring.errors import InputError
+from shoestring.models.bert import bert_stages
 from shoestring.models.config import ModelConfig
 from shoestring.models.gpt2 import gpt2_stages
 from shoestring.models.llama import llama_stages
@@ -9,10 +10,17 @@ from shoestring.models.stage import Model
 
 
 def build_model(
-    config: ModelConfig, precision: str = "fp32", ramp: int = 0, weight_bits: int = 32, std: float = 0.02
+    config: ModelConfig,
+    precision: str = "fp32",
+    ramp: int = 0,
+    weight_bits: int = 32,
+    std: float = 0.02,
+    prefix: str = "",
 ) -> Model:
-    parts, shape = Parts(config, precision, ramp, weight_bits, std), config.shape
-    body, head = (gpt2_stages if config.family == "gpt2" else llama_stages)(parts)
+    parts, shape = Parts(config, precision, ramp, weight_bits, std, prefix), config.shape
+    body, head = {"gpt2": gpt2_stages, "bert": bert_stages, "roberta": bert_stages}.get(config.family, llama_stages)(
+        parts
+    )
     if config.lora and (unknown := [name for name in config.lora.targets if name not in parts.matrix_names]):
         raise InputError(
             f"--lora-targets names {unknown[0]!r}, and the model has no such matrix.\n"

@@ -9,6 +9,7 @@ from shoestring.models.rope import Rope
 from shoestring.settings.form import Factors, Form
 from shoestring.settings.presets import Shape
 from shoestring.settings.recipe import Lora
+from shoestring.settings.schema import Objective
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,22 @@ class ModelConfig:
     limit: int | None = None  # tokens past which it would not compute what transformers does
     lora: Lora | None = None
     factors: Factors | None = None
+    fully_ternary: bool = False  # embedding and head too, and all with a scale for each group of weights
+    hadamard: int = 0  # bits of the activations, if the blocks' last products transform theirs
+    objective: Objective = "causal"
+    labels: tuple[str, ...] = ()  # of a classifier
+    token_types: int = 2  # an encoder's; only the first is used
+    first_position: int = 0  # RoBERTa keeps the rows before it for padding
     source: Mapping[str, Any] | None = field(default=None, compare=False)  # a published model's config.json
 
     @property
     def reach(self) -> int:
         """Tokens that it was made for, and that it can be run on."""
         return min(self.context, self.limit or self.context)
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.family in ("bert", "roberta")
 
     @property
     def is_standard(self) -> bool:

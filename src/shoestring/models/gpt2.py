@@ -5,7 +5,7 @@ import functools
 from shoestring.errors import InputError
 from shoestring.kernels.attention import Heads
 from shoestring.models.blocks import MLP, Attention, Embedding
-from shoestring.models.head import LanguageHead
+from shoestring.models.head import decoder_head
 from shoestring.models.parts import Parts
 from shoestring.models.stage import Head, Stage
 from shoestring.nn.layers import gelu
@@ -37,5 +37,4 @@ def gpt2_stages(parts: Parts) -> tuple[list[Stage], Head]:
                 functools.partial(gelu, approximate=config.gelu),
             ),
         ]
-    output = embedding if shape.tied else parts.table("lm_head", shape.vocab)
-    return body, LanguageHead(norm("transformer.ln_f"), parts.dense([output]))
+    return body, decoder_head(parts, norm("transformer.ln_f"), embedding)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from shoestring.errors import InputError
@@ -23,11 +24,14 @@ _SHAPE_KEYS = {
 # What transformers assumes where a family's config is silent.
 _KIN = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, "hidden_act": "silu"}
 _QWEN = _KIN | {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
+_ENCODER = {"max_position_embeddings": 512, "type_vocab_size": 2, "layer_norm_eps": 1e-12, "hidden_act": "gelu"}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": _KIN | {"max_position_embeddings": 2048},
     "mistral": _KIN | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
+    "bert": _ENCODER | {"pad_token_id": 0},
+    "roberta": _ENCODER | {"pad_token_id": 1},
     "gpt2": {
         "n_positions": 1024,
         "layer_norm_epsilon": 1e-5,
@@ -41,27 +45,75 @@ _CLASSES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "gpt2": "GPT2LMHeadModel",
+    "bert": "BertLMHeadModel",
+    "roberta": "RobertaForCausalLM",
 }
+_OWN_TYPE = "shoestring_llama"  # so that transformers refuses what it would run wrongly
 _GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
-_DROPOUTS = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop")
+_DROPOUTS = (
+    "attention_dropout",
+    "attn_pdrop",
+    "embd_pdrop",
+    "resid_pdrop",
+    "attention_probs_dropout_prob",
+    "hidden_dropout_prob",
+)
 _QKV = ("q_proj", "k_proj", "v_proj")
+
+
+def _class(family: str, objective: str) -> str:
+    stem = _CLASSES[family].removesuffix("ForCausalLM").removesuffix("LMHeadModel")
+    return {"masked": f"{stem}ForMaskedLM", "classify": f"{stem}ForSequenceClassification"}.get(
+        objective, _CLASSES[family]
+    )
+
+
+def encoder_config(shape: Shape, context: int, family: str = "bert") -> ModelConfig:
+    biased = frozenset({"query", "key", "value", "dense"})
+    return ModelConfig(shape, context, rope=Rope(kind="none"), family=family, biased=biased, gelu="none", limit=context)
 
 
 def to_hf_config(config: ModelConfig, *, dtype: str = "float32", packed: bool = False) -> dict[str, Any]:
     """Unless `packed`, a ternary model holds float weights, which transformers rounds exactly as training did."""
-    if config.source is None:
+    if config.source is None and config.is_encoder:
+        values = {
+            key: getattr(config.shape, name)
+            for name, key in _SHAPE_KEYS.items()
+            if "kv" not in name and "dim" not in name
+        }
+        values |= _ENCODER | {
+            "model_type": config.family,
+            "layer_norm_eps": config.eps,
+            "max_position_embeddings": config.context,
+        }
+    elif config.source is None:
         sizes = {key: getattr(config.shape, name) for name, key in _SHAPE_KEYS.items()}
         values = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False, **sizes}
         values |= {"head_dim": config.shape.head_size, "rms_norm_eps": config.eps}
     else:
-        outdated = ("quantization_config", "torch_dtype", "auto_map", "_name_or_path")
+        outdated = (
+            "quantization_config",
+            "torch_dtype",
+            "auto_map",
+            "_name_or_path",
+            "id2label",
+            "label2id",
+            "problem_type",
+        )
         values = {key: value for key, value in config.source.items() if key not in outdated}
         values["tie_word_embeddings"] = config.shape.tied
-    if config.family != "gpt2":  # rope_theta stands here too for transformers 4 and mlx-lm
+    if config.is_encoder:
+        values["is_decoder"] = config.objective == "causal"
+    elif config.family != "gpt2":  # rope_theta stands here too for transformers 4 and mlx-lm
         values |= {"max_position_embeddings": config.context, "rope_theta": config.rope.theta}
+    if config.labels:
+        values |= {"id2label": dict(enumerate(config.labels)), "label2id": {n: i for i, n in enumerate(config.labels)}}
+    if config.fully_ternary or config.hadamard:
+        values |= {"model_type": _OWN_TYPE, "fully_ternary": config.fully_ternary, "hadamard": config.hadamard}
     if config.ternary:
         values["quantization_config"] = _BITNET | {"quantization_mode": "offline" if packed else "online"}
-    return values | {"architectures": [_CLASSES[config.family]], "dtype": dtype}
+        values["quantization_config"] |= {"modules_to_not_convert": ["score"]} if config.labels else {}
+    return values | {"architectures": [_class(config.family, config.objective)], "dtype": dtype}
 
 
 def dropouts(config: ModelConfig) -> list[str]:
@@ -102,7 +154,7 @@ def _is_ternary(values: Mapping[str, Any]) -> bool:
     if quantization := values.get("quantization_config"):
         _require("quant_method", quantization.get("quant_method"), "bitnet")
         _require("use_rms_norm", bool(quantization.get("use_rms_norm")), False)
-        _require("modules_to_not_convert", quantization.get("modules_to_not_convert"), None, ["lm_head"])
+        _require("modules_to_not_convert", quantization.get("modules_to_not_convert"), None, ["lm_head"], ["score"])
     return bool(quantization)
 
 
@@ -148,14 +200,57 @@ def _gpt2(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfig:
     )
 
 
+def _encoder(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfig:
+    _require("hidden_act", values["hidden_act"], *_GELUS)
+    _require("position_embedding_type", values.get("position_embedding_type"), "absolute", None)
+    _require("tie_word_embeddings", values.get("tie_word_embeddings", True), True)
+    for key in ("add_cross_attention", "pruned_heads", "quantization_config"):
+        _require(key, values.get(key) or False, False)
+    width, layers, heads, ff, vocab = (
+        values[_SHAPE_KEYS[name]] for name in ("width", "layers", "heads", "ff", "vocab")
+    )
+    family, first = values["model_type"], (values["pad_token_id"] + 1 if values["model_type"] == "roberta" else 0)
+    return replace(
+        encoder_config(
+            Shape(width, layers, heads, heads, ff, vocab, True), values["max_position_embeddings"] - first, family
+        ),
+        eps=values["layer_norm_eps"],
+        gelu=_GELUS[values["hidden_act"]],
+        token_types=values["type_vocab_size"],
+        first_position=first,
+        source=source,
+    )
+
+
+def _with_objective(config: ModelConfig, source: Mapping[str, Any]) -> ModelConfig:
+    family, classifier = config.family, _class(config.family, "classify")
+    known = [_CLASSES[family], classifier, *["LLaMAForCausalLM"] * (family == "llama")]
+    if config.is_encoder:
+        known += [
+            _class(family, "masked").replace("ForMaskedLM", end) for end in ("ForMaskedLM", "ForPreTraining", "Model")
+        ]
+    for name in (names := source.get("architectures") or ()):
+        _require("architectures", name, *known)
+    if classifier not in names:
+        return replace(config, objective="masked" if config.is_encoder and not source.get("is_decoder") else "causal")
+    _require("is_decoder", config.is_encoder and bool(source.get("is_decoder")), False)
+    _require("problem_type", source.get("problem_type"), None, "single_label_classification")
+    labels = {int(index): str(name) for index, name in source.get("id2label", {0: "LABEL_0", 1: "LABEL_1"}).items()}
+    _require("more than one label", len(labels) > 1, True)
+    return replace(config, objective="classify", labels=tuple(labels[index] for index in range(len(labels))))
+
+
 def from_hf_config(source: Mapping[str, Any], where: object) -> ModelConfig:
     """Refuses by name whatever would change the result and is not implemented."""
     try:
-        _require("model_type", family := source.get("model_type"), *_DEFAULTS)
-        for name in source.get("architectures") or ():
-            _require("architectures", name, _CLASSES[str(family)], "LLaMAForCausalLM")
+        is_own = source.get("model_type") == _OWN_TYPE
+        _require("model_type", family := "llama" if is_own else source.get("model_type"), *_DEFAULTS)
         _require("is_causal", source.get("is_causal", True), True)
-        config = (_gpt2 if family == "gpt2" else _llama)(_DEFAULTS[str(family)] | dict(source), source)
+        read = {"gpt2": _gpt2, "bert": _encoder, "roberta": _encoder}.get(str(family), _llama)
+        config = _with_objective(read(_DEFAULTS[str(family)] | dict(source) | {"model_type": family}, source), source)
+        if is_own:
+            _require("hadamard", source["hadamard"], 0, 4, 8)
+            config = replace(config, fully_ternary=bool(source["fully_ternary"]), hadamard=source["hadamard"])
         for name in ("width", "layers", "heads", "kv_heads", "ff", "vocab"):
             if not isinstance(size := getattr(config.shape, name), int) or not 0 < size <= (
                 1024 if name == "layers" else 2**20

@@ -1,12 +1,27 @@
-"""The keys and values of one sequence that is being continued."""
+"""The keys and values of one sequence that is being continued. Shapes: T = new tokens, J = Q, K and V joined."""
 
 from collections.abc import Hashable
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shoestring.kernels.attention import Heads, split_and_rotate
 from shoestring.kernels.buffers import empty
+
+
+class Cache(Protocol):
+    def attend(self, layer: Hashable, qkv_TJ: Tensor, start: int, rotation: Tensor, heads: Heads) -> Tensor:
+        """Take in tokens from position `start` on, in place of any that were there, and return their attention."""
+
+
+def attend_last(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """The queries are those of the last keys. All are [1, heads, tokens, head size]."""
+    stop = keys.shape[2]
+    visible = torch.arange(stop) <= torch.arange(stop - q.shape[2], stop)[:, None]
+    y = functional.scaled_dot_product_attention(q, keys, values, visible.to(q.device), enable_gqa=True)
+    return y[0].transpose(0, 1).flatten(1).contiguous()
 
 
 class KVCache:
@@ -14,13 +29,11 @@ class KVCache:
         self._capacity = capacity
         self._layers: dict[Hashable, Tensor] = {}
 
-    def attend(self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
-        """Store tokens from position `start` on, and attend. q, k and v are [1, heads, tokens, head size]."""
+    def attend(self, layer: Hashable, qkv_TJ: Tensor, start: int, rotation: Tensor, heads: Heads) -> Tensor:
         if layer not in self._layers:
-            self._layers[layer] = empty(2, 1, k.shape[1], self._capacity, k.shape[3])
-        stop = start + k.shape[2]
+            self._layers[layer] = empty(2, 1, heads.kv, self._capacity, heads.size)
+        stop = start + len(qkv_TJ)
+        q, k, v = split_and_rotate(qkv_TJ, torch.arange(start, stop)[None], rotation, heads)
         keys, values = self._layers[layer][:, :, :, :stop]
         keys[:, :, start:], values[:, :, start:] = k, v
-        visible = torch.arange(stop) <= torch.arange(start, stop)[:, None]
-        y = functional.scaled_dot_product_attention(q, keys, values, visible.to(q.device), enable_gqa=True)
-        return y[0].transpose(0, 1).flatten(1).contiguous()
+        return attend_last(q, keys, values)

@@ -2,7 +2,7 @@
 
 from shoestring.kernels.attention import Heads
 from shoestring.models.blocks import MLP, Attention, Embedding
-from shoestring.models.head import LanguageHead
+from shoestring.models.head import decoder_head
 from shoestring.models.parts import Parts
 from shoestring.models.stage import Head, Stage
 from shoestring.nn.layers import swiglu
@@ -13,7 +13,7 @@ def llama_stages(parts: Parts) -> tuple[list[Stage], Head]:
     heads, width = Heads(shape.heads, shape.kv_heads, shape.head_size), shape.width
     queries, shared = heads.queries * heads.size, heads.kv * heads.size
     embedding = parts.table("model.embed_tokens", shape.vocab)
-    body: list[Stage] = [Embedding(embedding)]
+    body: list[Stage] = [Embedding(embedding, ternary=config.fully_ternary)]
     for layer in (f"model.layers.{index}" for index in range(shape.layers)):
         attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
         head_norms = parts.norm(f"{attention}.q_norm", heads.size), parts.norm(f"{attention}.k_norm", heads.size)
@@ -33,5 +33,4 @@ def llama_stages(parts: Parts) -> tuple[list[Stage], Head]:
                 swiglu,
             ),
         ]
-    output = embedding if shape.tied else parts.table("lm_head", shape.vocab)
-    return body, LanguageHead(parts.norm("model.norm", width), parts.dense([output]))
+    return body, decoder_head(parts, parts.norm("model.norm", width), embedding)

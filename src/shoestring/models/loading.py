@@ -1,6 +1,7 @@
 """Matching a model's weights to the tensors in safetensors files, whoever wrote them."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -10,16 +11,29 @@ from torch import Tensor
 
 from shoestring.errors import InputError
 from shoestring.models.config import ModelConfig
+from shoestring.models.parts import HEADS
 from shoestring.nn.weights import Weight
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import FLOATS, Reader, Source, Stored, read_header
 
-_BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq", ".weight_scale")  # derived, or read with their matrix
+_BUFFERS = (
+    ".attn.bias",
+    ".attn.masked_bias",
+    ".inv_freq",
+    ".weight_scale",
+    ".position_ids",
+)  # derived, or read with their matrix
 _BLOCK = 256  # packed rows handled at once
 
 
 def tensors_in(files: Iterable[Path]) -> dict[str, Stored]:
     return {stored.spec.name: stored for file in files for stored in read_header(file)}
+
+
+def _spellings(name: str) -> list[str]:
+    """GPT-2 and bare encoders were published without the prefix, and BERT with TensorFlow's names for a norm."""
+    older = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
+    return [name, older, *(re.sub(r"^(transformer|bert|roberta)\.", "", each) for each in (name, older))]
 
 
 def _codes(packed: Stored, rows: range) -> np.ndarray:
@@ -69,8 +83,7 @@ def _narrowing(read: Reader) -> Reader:
 
 def _reader(weight: Weight, found: dict[str, Stored], config: ModelConfig, where: object) -> Reader:
     name, shape = weight.spec.name, weight.spec.shape
-    # GPT-2 was published without the prefix.
-    stored = found.pop(name, None) or found.pop(name.removeprefix("transformer."), None)
+    stored, *_ = *(found.pop(spelling) for spelling in _spellings(name) if spelling in found), None
     if stored and stored.spec.shape == shape and stored.spec.dtype in FLOATS:
         return stored.read if weight.spec.dtype in (torch.float32, stored.spec.dtype) else _narrowing(stored.read)
     scale = found.get(f"{name}_scale")
@@ -88,13 +101,16 @@ def _reader(weight: Weight, found: dict[str, Stored], config: ModelConfig, where
 
 
 def weight_sources(
-    weights: Iterable[Weight], files: Iterable[Path], config: ModelConfig, where: object
+    weights: Iterable[Weight], files: Iterable[Path], config: ModelConfig, where: object, *, may_lack_head: bool = False
 ) -> dict[str, Source]:
     """Each is read in the weight's own type."""
     found = tensors_in(files)
+    if may_lack_head:
+        weights = (w for w in weights if not w.spec.name.startswith(HEADS) or found.keys() & _spellings(w.spec.name))
     sources = {weight.spec.name: Source(weight.spec, _reader(weight, found, config, where)) for weight in weights}
-    # A tied head may have been saved as a copy of the embedding.
-    if strangers := [name for name in found if not name.endswith(_BUFFERS) and name != "lm_head.weight"]:
+    # A tied head may have been saved as a copy of the embedding, and a model may come with heads for other work.
+    unused = HEADS if config.is_encoder or config.labels or may_lack_head else ("lm_head.weight",)
+    if strangers := [name for name in found if not name.endswith(_BUFFERS) and not name.startswith(unused)]:
         raise InputError(
             f"{where} holds {strangers[0]}, for which its config.json has no place.\n"
             "Give a whole model with its own config.json."

@@ -13,9 +13,19 @@ from shoestring.nn.linear import Biased, DenseLinear, Linear, TransposedLinear
 from shoestring.nn.lora import LoraLinear
 from shoestring.nn.low_rank import FactoredLinear
 from shoestring.nn.norms import Norm
-from shoestring.nn.ternary import BlendedLinear, TernaryLinear
+from shoestring.nn.ternary import BlendedLinear, GroupedLinear, Rounding, TernaryLinear
 from shoestring.nn.weights import Weight
 from shoestring.store.tensor_files import Spec
+
+HEADS = (
+    "cls.",
+    "lm_head",
+    "bert.pooler.",
+    "roberta.pooler.",
+    "pooler.",
+    "classifier",
+    "score",
+)  # how their names begin
 
 
 @dataclass(frozen=True)
@@ -25,15 +35,17 @@ class Parts:
     ramp: int = 0  # steps over which ternary rounding is blended in
     weight_bits: int = 32  # of matrices and embeddings
     std: float = 0.02  # of their initial values
+    prefix: str = ""  # of a teacher's names; its weights are frozen
     matrix_names: dict[str, None] = field(default_factory=dict)  # the last parts of those made so far
 
     def _weight(
         self, name: str, shape: tuple[int, ...], role: Literal["matrix", "embedding", "gain", "bias"], std: float = 0.0
     ) -> Weight:
-        spec = Spec(f"{name}.{'bias' if role == 'bias' else 'weight'}", shape)
+        spec = Spec(f"{self.prefix}{name}.{'bias' if role == 'bias' else 'weight'}", shape)
         if self.weight_bits == 16 and len(shape) > 1:
             spec = replace(spec, dtype=torch.bfloat16)
-        return Weight(spec, role, std, frozen=self.config.lora is not None)
+        is_new = self.config.objective == "classify" and name.startswith(HEADS)
+        return Weight(spec, role, std, frozen=bool(self.prefix or (self.config.lora and not is_new)))
 
     def table(self, name: str, rows: int) -> Weight:
         return self._weight(name, (rows, self.config.shape.width), "embedding", self.std)
@@ -45,12 +57,20 @@ class Parts:
     def dense(self, matrices: Sequence[Weight]) -> Linear:
         return DenseLinear(matrices, ARITHMETICS[self.precision])
 
-    def product(self, matrices: Sequence[Weight]) -> Linear:
+    def output(self, table: Weight, bias: str | None = None) -> Linear:
+        """A product outside the blocks. `bias` is the name of the module that has one."""
+        arithmetic = ARITHMETICS[self.precision]
+        linear = GroupedLinear([table], arithmetic) if self.config.fully_ternary else self.dense([table])
+        return Biased(linear, [self._weight(bias, table.spec.shape[:1], "bias")]) if bias else linear
+
+    def product(self, matrices: Sequence[Weight], *, closing: bool = False) -> Linear:
         if self.config.factors:
             return FactoredLinear(matrices, self.config.factors, ARITHMETICS[self.precision])
         if not self.config.ternary:
             return self.dense(matrices)
-        ternary = TernaryLinear(matrices, ARITHMETICS[self.precision])
+        rounding = Rounding(self.config.hadamard or 8, turned=closing and bool(self.config.hadamard))
+        kind = GroupedLinear if self.config.fully_ternary else TernaryLinear
+        ternary = kind(matrices, ARITHMETICS[self.precision], rounding)
         return BlendedLinear(ternary, self.ramp) if self.ramp else ternary
 
     def linear(
@@ -65,7 +85,11 @@ class Parts:
         }
         self.matrix_names.update(dict.fromkeys(matrices))
         weights = [*matrices.values()]
-        linear = TransposedLinear(weights, ARITHMETICS[self.precision]) if transposed else self.product(weights)
+        linear = (
+            TransposedLinear(weights, ARITHMETICS[self.precision])
+            if transposed
+            else self.product(weights, closing=closing)
+        )
         if lora and (targets := [matrix for name, matrix in matrices.items() if name in (lora.targets or matrices)]):
             linear = LoraLinear(linear, targets, lora)
         if self.config.biased & outputs.keys():

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,12 @@ from shoestring.data.saved_tokenizers import model_tokenizer, run_tokenizer
 from shoestring.data.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.models.config import ModelConfig
-from shoestring.models.hf_config import from_hf_config
+from shoestring.models.hf_config import encoder_config, from_hf_config
 from shoestring.runs.checkpoints import WEIGHTS
 from shoestring.runs.files import read_json
 from shoestring.runs.folder import RunFolder, is_run
 from shoestring.settings.form import Form
-from shoestring.settings.recipe import lora_of, resolve_recipe
+from shoestring.settings.recipe import Recipe, Trained, resolve_recipe
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +37,29 @@ def base_config(folder: RunFolder) -> ModelConfig:
     return from_hf_config(folder.record()["base"]["config"], folder.path)
 
 
+def recipe_config(recipe: Recipe, base: ModelConfig | None, labels: Sequence[str]) -> ModelConfig:
+    """As the run begins, but for its factors."""
+    scratch = encoder_config(recipe.shape, recipe.seq) if recipe.is_encoder else ModelConfig(recipe.shape, recipe.seq)
+    config = (
+        base.for_seq(recipe.seq)
+        if base
+        else replace(scratch, fully_ternary=recipe.fully_ternary, hadamard=recipe.hadamard)
+    )
+    return replace(config, ternary=recipe.ternary, lora=recipe.lora, objective=recipe.objective, labels=tuple(labels))
+
+
+def trained_model(config: ModelConfig) -> Trained:
+    is_plain = not (config.fully_ternary or config.hadamard)
+    return Trained(config.shape, config.ternary, config.reach, config.is_encoder, config.objective, is_plain)
+
+
 def run_config(folder: RunFolder, step: int | None = None) -> ModelConfig:
     """At that checkpoint, or at the newest."""
-    settings = folder.settings()
-    if folder.is_tuning:
-        config = replace(base_config(folder), ternary=bool(settings.ternary), lora=lora_of(settings))
-        config = config.for_seq(settings.seq or 0)
-    else:
-        recipe = resolve_recipe(settings, data_bytes=0, tokenizer_size=None)
-        config = ModelConfig(recipe.shape, recipe.seq, recipe.ternary)
+    base = base_config(folder) if folder.is_tuning else None
+    recipe = resolve_recipe(
+        folder.settings(), data_bytes=0, tokenizer_size=None, base=trained_model(base) if base else None
+    )
+    config = recipe_config(recipe, base, folder.record().get("labels") or ())
     return config.in_form(Form.from_json(form)) if (form := folder.checkpoints.form(step)) else config
 
 

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from shoestring.models.kv_cache import KVCache
+from shoestring.models.kv_cache import Cache
 from shoestring.nn.low_rank import Factored, FactoredLinear
 from shoestring.nn.weights import Bench, Weight
+
+TEACHER = "teacher."  # how the names of its weights begin
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,9 @@ class Context:
     bench: Bench
     positions_T: Tensor  # a 0 starts a new sample, which sees nothing before it
     seq: int  # no position reaches this
-    cache: KVCache | None = None
+    cache: Cache | None = None
     dtype: torch.dtype = torch.float32  # of attention, where it is PyTorch's
+    lesson_TD: Tensor | None = None  # for the head: what a teacher's body made of the same tokens
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,8 @@ class Model:
     width: int
     cache_bytes_per_token: int
     precision: str
+    lead: int = 0  # the first stages are a teacher's: they run only in training, and only forward
+    lead_width: int = 0
 
     @property
     def stages(self) -> list[Stage]:
@@ -94,4 +99,6 @@ class Model:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(weight.spec.shape) for weight in self.weights)
+        """Without a teacher's."""
+        own = (weight for weight in self.weights if not (self.lead and weight.spec.name.startswith(TEACHER)))
+        return sum(math.prod(weight.spec.shape) for weight in own)

@@ -25,7 +25,7 @@ class Triple(NamedTuple):
 
     def strengths(self) -> Tensor:
         """The norm of each direction's part of the matrix."""
-        return self.s_R.abs() * self.u_NR.norm(dim=0) * self.v_RK.norm(dim=1)
+        return torch.mul(self.u_NR.norm(dim=0), self.v_RK.norm(dim=1)) * self.s_R.abs()
 
     def take(self, directions: Sequence[int]) -> "Triple":
         index = torch.tensor(directions, dtype=torch.long, device=self.s_R.device)

@@ -55,7 +55,8 @@ class Factored:
 
     def places(self) -> Tensor:
         assert self.sparse
-        return sparse.draw_places(*self.matrix.spec.shape, self.sparse.spec.shape[1], self.seed)
+        outputs, count = self.sparse.spec.shape
+        return sparse.draw_places(outputs, self.matrix.spec.shape[1], count, self.seed)
 
 
 class FactoredLinear(Linear):

@@ -3,25 +3,39 @@
 Shapes: T = tokens, K = inputs, N = outputs, R = rows of one tile.
 """
 
+import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from shoestring.kernels import ternary
+from shoestring.kernels import hadamard, ternary
 from shoestring.kernels.arithmetic import Arithmetic, ShortArithmetic
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.library import is_native
 from shoestring.nn.linear import DenseLinear, Extended, Inlet, Linear, LinearBytes, Saved, float_gradients
 from shoestring.nn.weights import Bench, Weight
 
-_FLOOR = 1e-5  # of both scales
+FLOOR = 1e-5  # of both scales
 
 
 def ternary_scale(matrix: Weight, bench: Bench) -> float:
     total = sum(ternary.absolute_sum(bench.value(matrix, rows)) for rows in matrix.spec.tiles)
-    return max(total / math.prod(matrix.spec.shape), _FLOOR)
+    return max(total / math.prod(matrix.spec.shape), FLOOR)
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Of a linear's input."""
+
+    bits: int = 8
+    turned: bool = False  # by the Hadamard transform, first
+
+
+PLAIN = Rounding()
 
 
 class TernaryLinear(Linear):
@@ -31,9 +45,10 @@ class TernaryLinear(Linear):
     gradient, and to 16 bits for the weight's.
     """
 
-    def __init__(self, weights: Sequence[Weight], arithmetic: Arithmetic) -> None:
+    def __init__(self, weights: Sequence[Weight], arithmetic: Arithmetic, rounding: Rounding = PLAIN) -> None:
         super().__init__(weights)
         self.arithmetic, self.integer_gradients = arithmetic, isinstance(arithmetic, ShortArithmetic)
+        self.rounding = rounding
 
     def memory(self, tokens: int) -> LinearBytes:
         size, x_bytes = self.outputs * self.inputs, 4 * tokens * self.inputs
@@ -42,49 +57,101 @@ class TernaryLinear(Linear):
             work += DenseLinear(self.matrices, self.arithmetic).memory(tokens).work
         if not is_native():
             work += 4 * size + 4 * tokens * max(self.inputs, self.outputs)
-        return LinearBytes(tokens * (self.inputs + 8), work, size * (3 if self.integer_gradients else 6), 2 * size)
+        work += x_bytes * (self.rounding != PLAIN)
+        packed = (self.outputs + 64) * (self.inputs + 8)
+        return LinearBytes(tokens * (self.inputs + 8), work, size * (3 if self.integer_gradients else 6), packed)
+
+    def _round(self, bench: Bench) -> tuple[Tensor, Tensor]:
+        """The codes of all the matrices, and each output's scale."""
+        codes_NK, scales_N = empty(self.outputs, self.inputs, dtype=torch.int8), empty(self.outputs)
+        for weight, rows, columns in self.tiles():
+            if rows.start == 0:
+                scale = ternary_scale(weight, bench)
+            ternary.ternarize(bench.value(weight, rows), scale, codes_NK[columns])
+            scales_N[columns] = scale
+        return codes_NK, scales_N
 
     def _rounded(self, bench: Bench) -> tuple[Tensor, Tensor]:
-        """The codes of all the matrices, and each output's scale."""
+        return bench.derived((self, "codes"), lambda: self._round(bench))
 
-        def make() -> tuple[Tensor, Tensor]:
-            codes_NK, scales_N = empty(self.outputs, self.inputs, dtype=torch.int8), empty(self.outputs)
-            for weight, rows, columns in self.tiles():
-                if rows.start == 0:
-                    scale = ternary_scale(weight, bench)
-                ternary.ternarize(bench.value(weight, rows), scale, codes_NK[columns])
-                scales_N[columns] = scale
-            return codes_NK, scales_N
-
-        return bench.derived((self, "codes"), make)
+    def _pack(self, bench: Bench) -> tuple[ternary.Packed, Tensor]:
+        """The codes themselves are kept only if a backward pass follows."""
+        codes_NK, scales = self._rounded(bench) if bench.replaying and self.integer_gradients else self._round(bench)
+        return ternary.pack(codes_NK), scales
 
     def prepare(self, x_TK: Tensor) -> Saved:
-        return ternary.quantize(x_TK, floor=_FLOOR)
+        if self.rounding == PLAIN:
+            return ternary.quantize(x_TK, floor=FLOOR)
+        return hadamard.rounded(x_TK, turned=self.rounding.turned, bits=self.rounding.bits, floor=FLOOR)
 
-    def inlet(self) -> Inlet:
-        return Inlet(_FLOOR)
+    def inlet(self) -> Inlet | None:
+        return Inlet(FLOOR) if self.rounding == PLAIN else None
 
     def product(self, saved: Saved, bench: Bench, onto_TN: Tensor | None = None) -> Tensor:
-        codes_NK, scales_N = self._rounded(bench)
-        packed = bench.derived((self, "packed"), lambda: ternary.pack(codes_NK))
-        return ternary.product(ternary.Quantized(*saved), packed, scales_N, onto_TN)
+        packed, scales = bench.derived((self, "packed"), lambda: self._pack(bench))
+        return ternary.product(ternary.Quantized(*saved), packed, scales, onto_TN)
 
     def product_onto(self, saved: Saved, bench: Bench, onto_TN: Tensor) -> Tensor:
         return self.product(saved, bench, onto_TN)
 
-    def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
-        x, (codes_NK, scales_N) = ternary.Quantized(*saved), self._rounded(bench)
+    def _as_floats(self, weight: Weight, rows: range, columns: slice, bench: Bench) -> Any:
+        """A tile as the forward pass had it, in the arithmetic's form."""
+        codes_NK, scales_N = self._rounded(bench)
+        w_NK = bench.derived((self, "floats"), lambda: ternary.as_floats(codes_NK).sub_(1).mul_(scales_N[:, None]))
+        return self.arithmetic.right(w_NK[columns])
+
+    def _gradients(self, x: ternary.Quantized, dy_TN: Tensor, bench: Bench) -> Tensor:
         if not self.integer_gradients:
             x_TK = ternary.as_floats(x.values_TK[:, : self.inputs]).mul_(x.scales_T[:, None])
-            w_NK = bench.derived((self, "floats"), lambda: ternary.as_floats(codes_NK).sub_(1).mul_(scales_N[:, None]))
-            return float_gradients(
-                self, self.arithmetic, x_TK, dy_TN, bench, lambda _, __, columns: self.arithmetic.right(w_NK[columns])
-            )
+            right = functools.partial(self._as_floats, bench=bench)
+            return float_gradients(self, self.arithmetic, x_TK, dy_TN, bench, right)
         for weight, rows, columns in self.tiles():
             with bench.gradient(weight, rows) as (dw_RK, begun):
                 ternary.weight_gradient(dy_TN[:, columns], x, dw_RK, accumulate=begun)
+        codes_NK, scales_N = self._rounded(bench)
         packed = bench.derived((self, "transposed"), lambda: ternary.pack(codes_NK, transposed=True))
         return ternary.product(ternary.quantize(dy_TN, floor=ternary.TINY, scales_K=scales_N), packed)
+
+    def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
+        dx_TK = self._gradients(ternary.Quantized(*saved), dy_TN, bench)
+        return hadamard.transform(dx_TK) if self.rounding.turned else dx_TK
+
+
+def round_groups(w_NK: Tensor) -> Tensor:
+    """In place."""
+    ternary.ternarize_groups(w_NK, FLOOR, rounded_NK=w_NK)
+    return w_NK
+
+
+class GroupedLinear(TernaryLinear):
+    """A scale for each group of a row's weights. They vary along both sides, so gradients take float products."""
+
+    def __init__(self, weights: Sequence[Weight], arithmetic: Arithmetic, rounding: Rounding = PLAIN) -> None:
+        super().__init__(weights, arithmetic, rounding)
+        self.integer_gradients = False
+
+    def memory(self, tokens: int) -> LinearBytes:
+        own, size = super().memory(tokens), self.outputs * self.inputs
+        packed = own.packed + 4 * size // ternary.group_size(self.inputs)
+        tile = max(4 * len(rows) * self.inputs for _, rows, _ in self.tiles())
+        cached = DenseLinear(self.matrices, self.arithmetic).memory(tokens).cached // 2 or 4 * size
+        return LinearBytes(own.saved, own.work + max(size, 2 * tile), packed, packed, cached)
+
+    def _round(self, bench: Bench) -> tuple[Tensor, Tensor]:
+        codes_NK = empty(self.outputs, self.inputs, dtype=torch.int8)
+        scales_NG = empty(self.outputs, self.inputs // ternary.group_size(self.inputs))
+        for weight, rows, columns in self.tiles():
+            scales_NG[columns] = ternary.ternarize_groups(bench.value(weight, rows), FLOOR, codes_NK=codes_NK[columns])
+        return codes_NK, scales_NG
+
+    def _as_floats(self, weight: Weight, rows: range, columns: slice, bench: Bench) -> Any:
+        def make() -> Any:
+            ternary.ternarize_groups(
+                bench.value(weight, rows), FLOOR, rounded_NK=(tile := empty(len(rows), self.inputs))
+            )
+            return self.arithmetic.right(tile)
+
+        return bench.cached((weight.spec.name, rows, "rounded"), make)
 
 
 class BlendedLinear(Extended):

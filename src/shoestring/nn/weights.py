@@ -72,6 +72,7 @@ class Bench:
         self.store, self._check = store, check
         self.hold = True
         self.replaying = False
+        self.keeps_derived = False  # for weights that never change
         self.step: int | None = None  # of the run; None for the model as it is shipped
         self._values: dict[tuple[str, range], Tensor] = {}
         self._gradients: dict[tuple[Spec, range], Tensor] = {}
@@ -136,7 +137,8 @@ class Bench:
     def release(self) -> None:
         """End the stage's turn."""
         self._values.clear()
-        self._derived.clear()
+        if not self.keeps_derived:
+            self._derived.clear()
         self._hand_over()
 
     def take_gradient_norm(self) -> float:

@@ -43,6 +43,7 @@ class RunFolder:
         self.model = path / "model"
         self.cache = path / "cache"
         self.base = path / "base"
+        self.teacher = path / "teacher"
         self.metrics = Metrics(path / "metrics.jsonl")
         self.events = Events(path)
         self.checkpoints = Checkpoints(path / "checkpoints")
@@ -93,7 +94,10 @@ class RunFolder:
         from shoestring.settings.schema import Settings
 
         record = self.record()
-        implied = dict.fromkeys(("state_bits", "weight_bits", "activation_bits"), 32) if record["format"] == 1 else {}
+        implied: dict[str, object] = (
+            dict.fromkeys(("state_bits", "weight_bits", "activation_bits"), 32) if record["format"] == 1 else {}
+        )
+        implied |= {"objective": "causal"} if record.get("recipe") else {}
         return Settings.parse(implied | record.get("recipe", {})).over(self.written_settings())
 
     def written_settings(self) -> "Settings":
@@ -153,7 +157,7 @@ class RunFolder:
             raise
 
     def _take_back(self, created: list[Path]) -> None:
-        for folder in (self.cache, self.base, self.checkpoints.folder):
+        for folder in (self.cache, self.base, self.teacher, self.checkpoints.folder):
             shutil.rmtree(folder, ignore_errors=True)
         for file in (self.config, self.tokenizer, self.path / _RECORD, self.path / _LOCK):
             file.unlink(missing_ok=True)

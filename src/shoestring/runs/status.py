@@ -47,6 +47,7 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         "loss": last.get("loss"),
         "val_loss": latest.get("val_loss"),
         "val_bpb": latest.get("val_bpb"),
+        "val_accuracy": latest.get("val_accuracy"),
         "best_val_loss": best.get("val_loss"),
         "best_step": best.get("step"),
         "tokens_per_s": speed,

@@ -55,6 +55,7 @@ class Preset:
     shape: Shape
     batch: int
     seq: int
+    is_encoder: bool = False
 
 
 PRESETS = {
@@ -65,6 +66,10 @@ PRESETS = {
     "500m": Preset(Shape(1280, 24, 20, 4, 3584, 32000, tied=False), batch=16, seq=512),
     "1b": Preset(Shape(2048, 22, 32, 4, 5632, 32000, tied=False), batch=16, seq=512),
     "7b": Preset(Shape(4096, 32, 32, 32, 11008, 32000, tied=False), batch=16, seq=512),
+    "encoder-small": Preset(Shape(512, 4, 8, 8, 2048, 8192, tied=True), batch=32, seq=128, is_encoder=True),
+    "encoder-base": Preset(Shape(768, 12, 12, 12, 3072, 32000, tied=True), batch=16, seq=512, is_encoder=True),
+    "encoder-large": Preset(Shape(1024, 24, 16, 16, 4096, 32000, tied=True), batch=16, seq=512, is_encoder=True),
+    "encoder-1b": Preset(Shape(1536, 34, 24, 24, 6144, 32000, tied=True), batch=16, seq=512, is_encoder=True),
 }
 
 _SMALL_DATA = 4_000_000  # bytes
@@ -79,5 +84,5 @@ def preset_for(data_bytes: int, flops: float | None = None) -> str:
         shape = preset.shape
         has_data = data_bytes >= (_SMALL_DATA if name == "6m" else _BYTES_PER_PARAMETER * shape.params)
         has_time = flops is None or flops >= _TOKENS_PER_PARAMETER * shape.params * shape.flops_per_token(preset.seq)
-        chosen = name if has_data and has_time else chosen
+        chosen = name if has_data and has_time and not preset.is_encoder else chosen
     return chosen

@@ -9,8 +9,8 @@ from shoestring.settings.form import Form
 from shoestring.settings.growth import parse_growth
 from shoestring.settings.presets import PRESETS, Shape, preset_for
 from shoestring.settings.reshaping import Reshaping, reshaping_of
-from shoestring.settings.schema import LENGTHS, Compression, Optimizer, Settings, flag
-from shoestring.settings.units import counted, parse_weights
+from shoestring.settings.schema import LENGTHS, Compression, Objective, Optimizer, Settings, flag
+from shoestring.settings.units import counted, parse_columns, parse_weights
 
 T = TypeVar("T")
 SHAPE_SETTINGS = ("width", "layers", "heads", "kv_heads", "ff", "vocab")
@@ -46,6 +46,9 @@ class Trained(NamedTuple):
     shape: Shape
     ternary: bool
     context: int
+    is_encoder: bool = False
+    objective: Objective = "causal"
+    is_plain: bool = True  # neither fully ternary nor with the Hadamard transform
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,10 @@ class Recipe:
     compressing: Compressing | None = None
     init_std: float = 0.02
     reshaping: Reshaping = field(default_factory=Reshaping)
+    is_encoder: bool = False
+    objective: Objective = "causal"
+    fully_ternary: bool = False  # this and the next are for a run from scratch; a trained model has its own
+    hadamard: int = 0
 
     @property
     def final_shape(self) -> Shape:
@@ -80,7 +87,8 @@ class Recipe:
 
     def as_settings(self) -> dict[str, Any]:
         values = {
-            name: getattr(self, name) for name in ("model", "ternary", "batch", "seq", "optimizer", "clip", "seed")
+            name: getattr(self, name)
+            for name in ("model", "ternary", "batch", "seq", "optimizer", "clip", "seed", "objective")
         }
         values |= {name: getattr(self, name) for name in ("weight_bits", "activation_bits")}
         values |= {"state_bits": self.updating.state_bits, "optimizer_rank": self.updating.rank}
@@ -124,6 +132,11 @@ def check_consistent(settings: Settings) -> None:
     for name in ("eval_tokens", "probe"):
         if getattr(settings, name) and settings.eval_every == 0:
             raise InputError(f"{flag(name)} has no effect with --eval-every 0.\nLeave one of them out.")
+    for name in ("teacher_temperature", "teacher_weight"):
+        if getattr(settings, name) and not settings.teacher:
+            raise InputError(f"{flag(name)} has no effect without --teacher.\nAdd --teacher MODEL, or leave it out.")
+    if settings.ternary is False and (settings.fully_ternary or settings.hadamard):
+        raise InputError("--fully-ternary and --hadamard are kinds of --ternary.\nLeave out --no-ternary.")
     for name in ("lora_alpha", "lora_targets"):
         if getattr(settings, name) and not settings.lora:
             raise InputError(f"{flag(name)} has no effect without --lora.\nAdd --lora RANK, or leave it out.")
@@ -169,7 +182,7 @@ def compressing_of(settings: Settings) -> Compressing | None:
 def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | None) -> Recipe:
     if settings.lora:
         raise InputError("--lora adapts a trained model, and this run is from scratch.\nName one with --model.")
-    model = default(settings.model, preset_for(data_bytes))
+    model = default(settings.model, "encoder-small" if settings.objective == "masked" else preset_for(data_bytes))
     preset = PRESETS[model]
     changes = {name: value for name, value in settings.given().items() if name in SHAPE_SETTINGS}
     if tokenizer_size:
@@ -177,7 +190,7 @@ def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | Non
     if settings.heads and preset.shape.heads == preset.shape.kv_heads:
         changes.setdefault("kv_heads", settings.heads)
     shape = replace(preset.shape, **changes)
-    needed = tokenizer_size or 257
+    needed = tokenizer_size or 257 + 2 * preset.is_encoder
     if shape.vocab < needed:
         raise InputError(
             f"--vocab {shape.vocab} is too small: the tokenizer needs {needed:,} tokens.\nRaise it, or leave it out."
@@ -192,13 +205,27 @@ def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | Non
     # Nguyen & Salazar 2019. Adam learns far faster from this in a narrow model; Muon does a little better without.
     std = default(settings.init_std, 0.02 if optimizer == "muon" else float(f"{(0.4 / shape.width) ** 0.5:.2g}"))
     return Recipe(
-        model, shape, bool(settings.ternary), batch, seq, updating_of(settings, optimizer, shape), init_std=std
+        model,
+        shape,
+        bool(settings.ternary or settings.fully_ternary or settings.hadamard),
+        batch,
+        seq,
+        updating_of(settings, optimizer, shape),
+        init_std=std,
+        is_encoder=preset.is_encoder,
+        objective=settings.objective or ("masked" if preset.is_encoder else "causal"),
+        fully_ternary=bool(settings.fully_ternary),
+        hadamard=settings.hadamard or 0,
     )
 
 
 def _tuning(settings: Settings, base: Trained) -> Recipe:
     model, ternary = str(settings.model), default(settings.ternary, base.ternary)
-    if fixed := [flag(name) for name in (*SHAPE_SETTINGS, "tokenizer", "init_std") if getattr(settings, name)]:
+    if fixed := [
+        flag(name)
+        for name in (*SHAPE_SETTINGS, "tokenizer", "init_std", "fully_ternary", "hadamard")
+        if getattr(settings, name)
+    ]:
         raise InputError(f"{' and '.join(fixed)} cannot change {model}, which has its own.\nLeave that out.")
     if settings.lora and (ternary or base.ternary):
         raise InputError("--lora cannot be merged into ternary weights.\nFine-tune the whole model instead.")
@@ -218,7 +245,34 @@ def _tuning(settings: Settings, base: Trained) -> Recipe:
         is_tuning=True,
         blends=blends,
         lora=lora_of(settings),
+        is_encoder=base.is_encoder,
+        objective=settings.objective or base.objective,
     )
+
+
+def _check_kind(settings: Settings, recipe: Recipe, base: Trained | None) -> None:
+    """Refuse what a kind of model or an objective cannot do."""
+    if recipe.objective == "masked" and not recipe.is_encoder:
+        raise InputError(
+            f"--objective masked needs an encoder, and {recipe.model} is none.\nTry --model encoder-small."
+        )
+    encoder = {
+        "--ternary": recipe.ternary,
+        "--grow": settings.grow,
+        "--activation-bits 8": settings.activation_bits == 8,
+    }
+    encoder["fewer --kv-heads than --heads"] = recipe.shape.kv_heads != recipe.shape.heads
+    encoder["a --seq below 3"] = recipe.seq < 3
+    if recipe.is_encoder and (used := [name for name, value in encoder.items() if value]):
+        raise InputError(f"an encoder cannot be trained with {used[0]}.\nLeave that out.")
+    if recipe.objective != "causal" and (used := [n for n in ("teacher", "probe", "system") if getattr(settings, n)]):
+        raise InputError(f"{flag(used[0])} has no effect with --objective {recipe.objective}.\nLeave it out.")
+    if recipe.objective == "classify" and (recipe.fully_ternary or recipe.hadamard or (base and not base.is_plain)):
+        raise InputError("a classifier cannot be fully ternary or have the Hadamard transform.\nUse plain --ternary.")
+    if recipe.lora and base and recipe.objective not in ("classify", base.objective):
+        raise InputError(f"--lora cannot give {recipe.model} a new head.\nFine-tune the whole model instead.")
+    if settings.columns and "label" in dict(parse_columns(settings.columns)) and recipe.objective != "classify":
+        raise InputError("a label in --columns has no effect without --objective classify.\nAdd that.")
 
 
 def resolve_recipe(
@@ -226,6 +280,7 @@ def resolve_recipe(
 ) -> Recipe:
     """`tokenizer_size` is None while the tokenizer is still to be trained."""
     recipe = _tuning(settings, base) if base else _from_scratch(settings, data_bytes, tokenizer_size)
+    _check_kind(settings, recipe, base)
     if default(settings.micro_batch, 0) > recipe.batch:
         raise InputError(
             f"--micro-batch {settings.micro_batch} is larger than the batch of {recipe.batch}.\n"

@@ -125,7 +125,7 @@ def _refuse_unless(holds: object, cause: str, fix: str = "Leave one of them out.
         raise InputError(f"{cause}.\n{fix}")
 
 
-def _check_growths(settings: Settings, growths: tuple[Growth, ...], shape: Shape) -> None:
+def _check_growths(settings: Settings, growths: tuple[Growth, ...], shape: Shape, *, ternary: bool) -> None:
     waiting = [growth.after(1) is None for growth in growths]
     _refuse_unless(waiting == sorted(waiting), "a --grow with a time follows one on a plateau", "Give it first.")
     ranks = bool(settings.factor_rank) + sum(bool(growth.rank) for growth in growths)
@@ -147,7 +147,7 @@ def _check_growths(settings: Settings, growths: tuple[Growth, ...], shape: Shape
         _refuse_unless(form.shape != old or growth.rank, f"{where} would change nothing", "Give a larger size.")
         if (form.shape.width, form.shape.ff) != (old.width, old.ff):
             only = "Grow only in layers."
-            _refuse_unless(not settings.ternary, f"{where} would change the scale of every ternary matrix", only)
+            _refuse_unless(not ternary, f"{where} would change the scale of every ternary matrix", only)
             _refuse_unless(not has_sparse, f"{where} would move the entries of --sparse", only)
         has_sparse |= bool(settings.sparse and growth.rank)
 
@@ -179,7 +179,7 @@ def reshaping_of(settings: Settings, shape: Shape, optimizer: str, *, ternary: b
     _refuse_unless(
         not (growths and is_tuning), "--grow cannot change a published model", "Grow a run of your own with --from."
     )
-    _check_growths(settings, growths, shape)
+    _check_growths(settings, growths, shape, ternary=ternary)
     reshaping = Reshaping(
         Factors(rank, settings.sparse or 0.0, settings.seed or 0) if rank else None,
         growths,

@@ -67,6 +67,7 @@ def default_lr(recipe: Recipe) -> float:
     """From scratch it falls with the root of the width. A trained model takes far less, unless it must be rebuilt."""
     width = recipe.final_shape.width
     scratch = _BASE_LR[recipe.optimizer][recipe.ternary] * (128 / width) ** 0.5
+    scratch /= 1 + recipe.is_encoder  # norms after the sums are less forgiving
     if not recipe.is_tuning:
         return float(f"{scratch:.2g}")
     tuning = (0.015 / width**0.5 if recipe.lora else 0.1 / width) * (4 if recipe.optimizer.startswith("galore") else 1)

@@ -80,6 +80,7 @@ Budget = Annotated[int, BeforeValidator(parse_size), AfterValidator(_budget)]
 Extent = Annotated[Positive, Field(le=2**20)]  # far beyond any model, and keeps planning quick
 Optimizer = Literal["adamw", "muon", "adam-mini", "galore", "galore-mini", "apollo", "apollo-mini"]
 Compression = Literal["bf16", "int8", "sign", "top-k", "random-k", "powersgd"]
+Objective = Literal["causal", "masked", "classify"]
 RankSchedule = Literal["constant", "linear", "cosine", "doubling", "plateau", "spectrum"]
 ScheduleKind = Literal["cosine", "linear", "constant", "wsd"]
 
@@ -121,9 +122,9 @@ class Settings(Checked):
 
     data: Paths | None = _setting("Data", "Files, folders, globs and URLs. Default: Python's own source.")
     val: Paths | None = _setting("Data", "Validation data. Default: a share of every source is held out.")
-    tokenizer: Text | None = _setting("Data", "bpe (default: train one), bytes, a path or a Hub name.")
+    tokenizer: Text | None = _setting("Data", "bpe (default: train one), code, bytes, a path or a Hub name.")
     columns: Annotated[Listed, _readable_by(parse_columns)] | None = _setting(
-        "Data", "prompt=A,response=B or text=A. Default: recognised by their names."
+        "Data", "prompt=A,response=B or text=A or text=A,label=B. Default: recognised by their names."
     )
     system: Text | None = _setting(
         "Data", "The system prompt of conversations without one. It is saved with the model."
@@ -138,6 +139,7 @@ class Settings(Checked):
         f"To fine-tune: a Hub name, a model folder or a run. From scratch: {', '.join(PRESETS)}. "
         "Default: what suits the data and --time.",
     )
+    objective: Objective | None = _setting("Model", "causal, masked or classify. Default: the model's own.")
     width: Extent | None = _setting("Model", "Size of a token's vector. Default, as below: the preset's.")
     layers: Annotated[Positive, Field(le=256)] | None = _setting("Model", "Number of blocks.")
     heads: Extent | None = _setting("Model", "Attention heads.")
@@ -146,12 +148,19 @@ class Settings(Checked):
     vocab: Extent | None = _setting("Model", "Rows of the embedding.")
     init_std: Rate | None = _setting("Model", "Spread of the initial weights. Default: from optimizer and width.")
     ternary: bool | None = _setting("Model", "Ternary weights and 8-bit activations (BitNet b1.58).")
+    fully_ternary: bool | None = _setting("Model", "As --ternary, with embedding and head too, and group scales.")
+    hadamard: Annotated[Literal[8, 4], BeforeValidator(parse_count)] | None = _setting(
+        "Model", "As --ternary, with the Hadamard transform and activations of 8 or 4 bits."
+    )
     ternary_ramp: Natural | None = _setting("Model", "Steps over which a float model is rounded. Default: half.")
     lora: Annotated[Positive, Field(le=4096)] | None = _setting(
         "Model", "Freeze the model, and train adapters of this rank."
     )
     lora_alpha: Rate | None = _setting("Model", "An adapter is scaled by this over its rank. Default: twice the rank.")
     lora_targets: Listed | None = _setting("Model", "Such as q_proj,v_proj. Default: every matrix of the blocks.")
+    teacher: Text | None = _setting("Model", "A model with the same tokenizer, whose predictions are learned too.")
+    teacher_temperature: Rate | None = _setting("Model", "Softens both models' predictions. Default: 1.")
+    teacher_weight: Annotated[Rate, Field(le=1)] | None = _setting("Model", "Its share of the loss. Default: 0.5.")
     from_: Text | None = _setting("Model", "RUN or RUN@STEP: branch from that run's checkpoint.")
 
     factor_rank: Extent | None = _setting("Factors and growth", "Train the blocks' matrices as factors of this rank.")

@@ -7,7 +7,7 @@ _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 # The three layouts of a record, and what each may have beside its main column.
 COLUMN_PARTS = {
-    "text": (),
+    "text": ("label",),
     "messages": ("system", "tools"),
     "prompt": ("response", "reasoning", "context", "system", "history", "tools"),
 }

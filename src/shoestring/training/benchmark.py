@@ -56,8 +56,8 @@ def benchmark(given: Settings, seconds: float, observer: Observer | None = None)
         floor, preparing = draft.floors()
         draft.fit(floor, preparing=preparing)
         cache = Path(draft.settings.cache).expanduser() if draft.settings.cache else folder / "cache"
-        dataset = prepare_data(draft, started, cache, observer or Observer()).dataset
-        draft = draft.for_samples(dataset.longest(draft.recipe.seq), dataset.mean_length(draft.recipe.seq))
+        data = prepare_data(draft, started, cache, observer or Observer())
+        draft, dataset = draft.for_data(data.dataset, data.labels), data.dataset
         peak, floor, rows = float_peak(0.4), draft.floor(), list[dict[str, float]]()
         plan = draft.fit(floor).plan(floor)
         with trial_steps(draft, plan, dataset, folder / "scratch") as steps:

@@ -8,6 +8,8 @@ from shoestring.engine.plan import Job
 from shoestring.engine.sharing import Seat
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
+from shoestring.models.stage import TEACHER
+from shoestring.models.teaching import Teaching, taught
 from shoestring.nn.activations import InputCodec, Int8Codec
 from shoestring.settings.recipe import Recipe
 
@@ -22,11 +24,15 @@ class Blueprint:
     fill: float = 1.0  # the mean length of a sample, as a share of that
     recomputes: bool = False
     seat: Seat = field(default_factory=Seat)
+    teaching: Teaching | None = None
 
     @functools.cached_property
     def job(self) -> Job:
         recipe = self.recipe
         model = build_model(self.config, self.precision, self.ramp, recipe.weight_bits, recipe.init_std)
+        if self.teaching:
+            teacher = build_model(self.teaching.config, self.precision, weight_bits=recipe.weight_bits, prefix=TEACHER)
+            model = taught(model, teacher, self.teaching)
         return Job(
             model,
             recipe.updating,

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.care import mirror, trackers
+from shoestring.data.dataset import Dataset
+from shoestring.data.masking import with_encoder_tokens
 from shoestring.data.readers import load_libraries
 from shoestring.data.saved_tokenizers import given_tokenizer, run_tokenizer
 from shoestring.data.sources import Source, find_sources, pinned
@@ -23,13 +25,14 @@ from shoestring.errors import InputError
 from shoestring.kernels.arithmetic import ARITHMETICS
 from shoestring.kernels.library import announce_twin, kernel
 from shoestring.models.config import ModelConfig
+from shoestring.models.saved import recipe_config, trained_model
+from shoestring.models.teaching import Teaching
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.form import Form
-from shoestring.settings.presets import preset_for
+from shoestring.settings.presets import PRESETS, preset_for
 from shoestring.settings.recipe import (
     SHAPE_SETTINGS,
     Recipe,
-    Trained,
     check_consistent,
     default,
     is_tuning,
@@ -42,6 +45,7 @@ from shoestring.training.blueprint import Blueprint
 from shoestring.training.inherit import branching, continuing, split_origin
 from shoestring.training.leaner import leaner_choices
 from shoestring.training.room import Room
+from shoestring.training.teacher import find_teacher
 
 _TOKENIZING_BYTES, _LEFT_BY_TOKENIZING = 56_000_000, 18_000_000
 _RESHAPING_BYTES = 16_000_000  # LAPACK's code, and a second model's description
@@ -58,6 +62,7 @@ class Draft:
     data_bytes: int
     tokenizer: Tokenizer | None  # None if it is still to be trained
     base: Base | None  # the model that is fine-tuned
+    teacher: Base | None
     room: Room
     network_rate: float  # bytes a second
     first_form: Form
@@ -78,9 +83,10 @@ class Draft:
     def changed(self, **fields: Any) -> "Draft":
         return replace(self, blueprint=replace(self.blueprint, **fields))
 
-    def for_samples(self, longest: int, mean: float) -> "Draft":
+    def for_data(self, dataset: Dataset, labels: tuple[str, ...]) -> "Draft":
         """Conversations are mostly far shorter than `--seq`, so the plan need not allow for it."""
-        return self.changed(seq=longest, fill=mean / longest)
+        longest, mean = dataset.longest(self.recipe.seq), dataset.mean_length(self.recipe.seq)
+        return self.changed(seq=longest, fill=mean / longest, config=replace(self.config, labels=labels))
 
     def in_form(self, form: Form) -> "Draft":
         return self if form == self.form else replace(self.changed(config=self.config.in_form(form)), form=form)
@@ -142,13 +148,19 @@ class Draft:
         return floor + _LEFT_BY_TOKENIZING + tokenizer, before + training_bytes(shape.vocab, self.data_bytes)
 
 
+def _fitted(tokenizer: Tokenizer | None, settings: Settings) -> Tokenizer | None:
+    """For a run from scratch."""
+    is_encoder = PRESETS[settings.model].is_encoder if settings.model else settings.objective == "masked"
+    return with_encoder_tokens(tokenizer) if tokenizer and is_encoder else tokenizer
+
+
 def _tokenizer(settings: Settings, earlier: RunFolder | None) -> Tokenizer | None:
     name = settings.tokenizer or "bpe"
     if earlier is None:
-        return given_tokenizer(name)
+        return _fitted(given_tokenizer(name), settings)
     own = run_tokenizer(earlier)
-    if name != earlier.settings().tokenizer or (Path(name).is_absolute() and Path(name).exists()):
-        other = given_tokenizer(name)
+    if name != (earlier.settings().tokenizer or "bpe") or (Path(name).is_absolute() and Path(name).exists()):
+        other = _fitted(given_tokenizer(name), settings)
         if other is None or other.fingerprint != own.fingerprint:
             raise InputError(
                 f"--tokenizer {name} is not the tokenizer that {earlier.path} was trained with.\n"
@@ -200,7 +212,7 @@ def make_draft(given: Settings, folder: RunFolder | None, team: Team | None = No
     check_consistent(settings)
     settings = settings.changed(**{n: tuple(map(pinned, v)) for n in ("data", "val") if (v := getattr(settings, n))})
     try:
-        sources = find_sources(settings.data or ())
+        sources = find_sources(settings.data or (), ignoring=not folder or folder.record().get("format") != 1)
     except InputError:
         if earlier is not folder or earlier is None or given.data:
             raise
@@ -208,15 +220,21 @@ def make_draft(given: Settings, folder: RunFolder | None, team: Team | None = No
     load_libraries([*(path for source in sources or () for path in source.paths), *(settings.val or ())])
     base = find_base(str(settings.model), earlier) if is_tuning(settings) else None
     tokenizer = base.tokenizer if base else _tokenizer(settings, earlier)
+    teacher = find_teacher(settings, earlier, tokenizer)
+    tokenizer = tokenizer or _fitted(teacher.tokenizer if teacher else None, settings)
     data_bytes = sum(source.size() for source in sources or ())
-    trained = Trained(base.config.shape, base.config.ternary, base.config.reach) if base else None
+    trained = trained_model(base.config) if base else None
     size = tokenizer.size if tokenizer else None
-    if settings.time and not settings.model and not any(getattr(settings, name) for name in SHAPE_SETTINGS):
+    if (
+        settings.time
+        and not settings.model
+        and settings.objective != "masked"
+        and not any(getattr(settings, name) for name in SHAPE_SETTINGS)
+    ):
         settings = settings.changed(model=_preset_in_time(settings, data_bytes))
     recipe = resolve_recipe(settings, data_bytes=data_bytes, tokenizer_size=size, base=trained)
-    config = ModelConfig(recipe.shape, recipe.seq, recipe.ternary)
-    if base:
-        config = replace(base.config, ternary=recipe.ternary, lora=recipe.lora).for_seq(recipe.seq)
+    labels = (earlier and earlier.record().get("labels")) or ("", "") * (recipe.objective == "classify")  # until read
+    config = recipe_config(recipe, base.config if base else None, labels)
     form = Form(config.shape, config.eps, recipe.reshaping.first_factors)
     config = config.in_form(form)
     announce_twin()
@@ -224,7 +242,11 @@ def make_draft(given: Settings, folder: RunFolder | None, team: Team | None = No
     seat = Seat(0, team.size if team else 1)
     _check_processes(recipe, seat.size, is_new=folder is not None and not earlier)
     blueprint = Blueprint(recipe, config, precision, ramp, recipe.seq, recomputes=bool(settings.recompute), seat=seat)
+    if teacher:
+        temperature, weight = settings.teacher_temperature or 1.0, settings.teacher_weight or 0.5
+        settings = settings.changed(teacher=teacher.name, teacher_temperature=temperature, teacher_weight=weight)
+        blueprint = replace(blueprint, teaching=Teaching(teacher.config.for_seq(recipe.seq), temperature, weight))
     room, rate = Room.of(settings, team.neighbours if team else 1), team.rate if team else math.inf
-    draft = Draft(settings, blueprint, earlier, sources, data_bytes, tokenizer, base, room, rate, form, form)
+    draft = Draft(settings, blueprint, earlier, sources, data_bytes, tokenizer, base, teacher, room, rate, form, form)
     step = split_origin(given.from_)[1] if given.from_ and earlier is not folder else None
     return draft.at(earlier.checkpoints.form(step)) if earlier else draft

@@ -30,11 +30,12 @@ class TrainResult:
     val_loss: float | None  # of the latest evaluation
     val_bpb: float | None
     model_step: int | None = None  # of the checkpoint in `model/`
+    val_accuracy: float | None = None  # of a classifier
 
 
 def _result(folder: RunFolder) -> TrainResult:
     status = read_status(folder)
-    fields = {name: status[name] for name in ("state", "step", "tokens", "loss", "val_loss", "val_bpb")}
+    fields = {name: status[name] for name in ("state", "step", "tokens", "loss", "val_loss", "val_bpb", "val_accuracy")}
     return TrainResult(folder.path, **fields, model_step=folder.record().get("model_step"))
 
 

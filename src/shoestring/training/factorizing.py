@@ -1,6 +1,7 @@
 """Turning trained matrices into factors, and saying what that cost."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -19,8 +20,9 @@ def factorize(snapshot: Snapshot, draft: Draft, folder: RunFolder, step: int, ch
         errors = ranks.factorize(snapshot, draft.job, check, transposed=draft.config.family == "gpt2")
     layers = defaultdict[str, list[str]](list)
     for name, error in errors.items():
-        *_, layer, half, matrix, _ = name.split(".")
-        layers[layer].append(f"{f'{half}.' * (matrix == 'c_proj')}{matrix} {error:.2f}")
+        _, layer, matrix = re.split(r"\.(\d+)\.", name.removesuffix(".weight"), maxsplit=1)
+        short = matrix if matrix.endswith(("c_proj", "dense")) else matrix.rpartition(".")[2]
+        layers[layer].append(f"{short} {error:.2f}")
     for layer, parts in layers.items():
         log.info("  layer %s: %s", layer, ", ".join(parts))
     folder.note(factorized={"step": step, "errors": errors})

@@ -7,6 +7,7 @@ from shoestring.data.files import is_url
 from shoestring.data.sources import unpinned
 from shoestring.errors import InputError
 from shoestring.runs.folder import RunFolder
+from shoestring.settings.presets import PRESETS
 from shoestring.settings.recipe import SHAPE_SETTINGS, is_tuning
 from shoestring.settings.schema import EXECUTION, LENGTHS, RECIPE, Settings, flag
 from shoestring.settings.units import parse_duration
@@ -29,7 +30,11 @@ def with_absolute_paths(settings: Settings) -> Settings:
         if name in ("data", "val"):
             changes[name] = tuple(map(_absolute, value))
         elif name in ("out", "scratch", "cache", "mirror") or (
-            ((name == "tokenizer" and value not in ("bpe", "bytes")) or (name == "model" and is_tuning(settings)))
+            (
+                (name == "tokenizer" and value not in ("bpe", "code", "bytes"))
+                or (name == "model" and is_tuning(settings))
+                or name == "teacher"
+            )
             and os.path.exists(_absolute(value))
         ):
             changes[name] = _absolute(value)
@@ -54,9 +59,11 @@ def refuse_change(folder: RunFolder, differences: list[str]) -> InputError:
 
 def _as_stored(given: Settings, stored: Settings) -> Settings:
     """Leave out what the run has recorded more exactly: a model's full path, and the commit of data on the Hub."""
-    has_moved = os.path.isabs(own := stored.model or "") and not os.path.exists(own)
-    if given.model and (_absolute(given.model) == own or (has_moved and Path(given.model).name == Path(own).name)):
-        given = given.changed(model=None)
+    for name in ("model", "teacher"):
+        model, own = getattr(given, name), getattr(stored, name) or ""
+        has_moved = os.path.isabs(own) and not os.path.exists(own)
+        if model and (_absolute(model) == own or (has_moved and Path(model).name == Path(own).name)):
+            given = given.changed(**{name: None})
     for name in ("data", "val"):
         asked, known = getattr(given, name) or (), getattr(stored, name) or ()
         if any(map(is_url, asked)) and [_absolute(a).rstrip("/") for a in asked] == [unpinned(k) for k in known]:
@@ -88,7 +95,19 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
     """The parent's recipe with the given changes, less whatever was derived from a value that changed."""
     stored = parent.settings()
     given = _as_stored(given, stored)
-    structure = ["init_std", "lora", "lora_alpha", "lora_targets", "factor_rank"]
+    structure = [
+        "init_std",
+        "lora",
+        "lora_alpha",
+        "lora_targets",
+        "factor_rank",
+        "objective",
+        "fully_ternary",
+        "hadamard",
+    ]
+    structure += ["seq"] * (
+        stored.model in PRESETS and PRESETS[str(stored.model)].is_encoder
+    )  # a row for each position
     structure += ["sparse"] * bool((parent.checkpoints.form() or {}).get("factors"))
     fixed = _differences(given, stored, ["model", *SHAPE_SETTINGS, *structure])
     if fixed:

@@ -15,7 +15,7 @@ from shoestring.care.watchdog import Alarm, Watchdog
 from shoestring.engine import machine
 from shoestring.engine.governor import Governor
 from shoestring.errors import DiskError, Interrupted, ShoestringError
-from shoestring.inference.evaluate import evaluate
+from shoestring.inference.evaluate import accuracy, evaluate
 from shoestring.runs.checkpoints import Progress
 from shoestring.runs.metrics import Row
 from shoestring.training.caretaker import Caretaker
@@ -192,7 +192,8 @@ class Loop:
     def _evaluate(self) -> None:
         run, step, began = self._run, self._progress.step, time.monotonic()
         batches = functools.partial(run.data.dataset.evaluation, run.draft.recipe.batch, run.settings.eval_tokens)
-        result = self._with_room(lambda: evaluate(run.engine, batches(), run.data.tokenizer, step=None if step else 0))
+        score = functools.partial(evaluate, run.engine, tokenizer=run.data.tokenizer, step=None if step else 0)
+        result = self._with_room(lambda: accuracy(run.engine, batches()) if run.data.labels else score(batches()))
         if not math.isfinite(result.loss):
             self._care.raise_alarm(step, Alarm("non-finite", f"the validation loss is {result.loss}"))
             raise ShoestringError(
@@ -200,7 +201,8 @@ class Loop:
                 f"{self._lower_rate()}."
             )
         self._saver.val_losses[step] = result.loss
-        self._record(val_loss=result.loss, val_bpb=result.bpb)
+        scores = {"val_bpb": result.bpb, "val_accuracy": result.accuracy}
+        self._record(val_loss=result.loss, **{name: value for name, value in scores.items() if value is not None})
         prompts, chats = run.settings.probe or (), run.data.dataset.has_conversations
         for prompt, text in zip(
             prompts, probe(run.engine, run.draft.config, run.data.tokenizer, prompts, chats=chats), strict=True

@@ -31,7 +31,10 @@ def checkpoint_sources(checkpoint: Checkpoint, blueprint: Blueprint) -> dict[str
 
 
 class Mount:
-    def __init__(self, scratch: Path, settings: Settings, team: Team | None, stop: StopRequest) -> None:
+    def __init__(
+        self, scratch: Path, settings: Settings, team: Team | None, stop: StopRequest, teacher: Mapping[str, Source]
+    ) -> None:
+        self._teacher = teacher
         self._scratch, self._settings, self._team, self.stop = scratch, settings, team, stop
         self._store: Store | None = None
         self.carried: dict[Path, str] = {}  # files that go into each checkpoint as they are, and their checksums
@@ -53,7 +56,7 @@ class Mount:
             self.carried[self._scratch / ASLEEP] = write_together(snapshot.sleepers, self._scratch / ASLEEP)
             sync(self._scratch / ASLEEP)
         self._store, weights = (store := Store(self._scratch)), {weight.spec for weight in job.model.weights}
-        for spec, read in tensors.values():
+        for spec, read in (*tensors.values(), *self._teacher.values()):
             if spec in weights or 0 in job.holders.get(spec, ()):
                 store.adopt(spec, read)
         if any(RESIDUAL_MARK in name and source.spec not in job.holders for name, source in tensors.items()):

@@ -25,15 +25,19 @@ log = logging.getLogger(__name__)
 
 def _with_data(draft: Draft, started: RunFolder | None) -> tuple[Draft, int]:
     """Return the samples in an epoch too. Plain text is not read, but estimated from its size."""
-    settings, seq, reading = draft.settings, draft.recipe.seq, Reading.of(draft.settings)
+    settings, seq, reading = (
+        draft.settings,
+        draft.recipe.seq,
+        Reading.of(draft.settings, labelled=draft.recipe.objective == "classify"),
+    )
     if not any(
         opens_with_a_conversation(path, reading) for source in draft.sources or () for path in source.paths[:20]
     ):
         return draft, math.ceil(draft.data_bytes / (seq * (1 if settings.tokenizer == "bytes" else 3.5)))
     with tempfile.TemporaryDirectory(prefix="shoestring-") as cache:
-        dataset = prepare_data(draft, started, Path(cache), Observer()).dataset
-        report_training_cuts(dataset, seq)
-        return draft.for_samples(dataset.longest(seq), dataset.mean_length(seq)), dataset.prepare(0)
+        data = prepare_data(draft, started, Path(cache), Observer())
+        report_training_cuts(data.dataset, seq)
+        return draft.for_data(data.dataset, data.labels), data.dataset.prepare(0)
 
 
 def _fits_in_ram(draft: Draft, job: Job, floor: int) -> bool:

@@ -9,11 +9,12 @@ from typing import Any
 from shoestring.data.chat import Chat
 from shoestring.data.corpus import Corpus, Texts, cached_bpe
 from shoestring.data.dataset import Dataset
-from shoestring.data.examples import ChatCodec, report_cuts
+from shoestring.data.masking import with_encoder_tokens
+from shoestring.data.objectives import Task, report_all_cuts, require_labels
 from shoestring.data.readers import Reading
+from shoestring.data.records import MOST_LABELS
 from shoestring.data.sources import find_sources
 from shoestring.data.survey import Part, Survey
-from shoestring.data.token_files import Codec, TextCodec
 from shoestring.data.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.runs.folder import RunFolder
@@ -31,6 +32,7 @@ class Prepared:
     dataset: Dataset
     tokenizer: Tokenizer
     fingerprint: str
+    labels: tuple[str, ...]
 
     def as_record(self) -> dict[str, Any]:
         return {
@@ -38,13 +40,14 @@ class Prepared:
             "data_parts": [corpus.part for corpus in self.dataset.corpora],
             "tokenizer_fingerprint": self.tokenizer.fingerprint,
             "tokenizer_config": self.tokenizer.config,
+            "labels": self.labels,
             "end_token": self.tokenizer.end,
         }
 
 
 def report_training_cuts(dataset: Dataset, seq: int) -> None:
     """Of all that has been tokenized."""
-    report_cuts([shard for corpus in dataset.corpora for shard in corpus.shards], seq, "training")
+    report_all_cuts([shard for corpus in dataset.corpora for shard in corpus.shards], seq, "training")
 
 
 def _check(dataset: Dataset, draft: Draft) -> None:
@@ -63,7 +66,7 @@ def _check(dataset: Dataset, draft: Draft) -> None:
             log.warning("Only the conversations are used: %s.", cause)
     if settings.eval_every == 0:
         return
-    report_cuts(dataset.validation, seq, "validation")
+    report_all_cuts(dataset.validation, seq, "validation")
     if not any(file.tokens for file in dataset.validation):
         raise InputError(
             "the data has too few different questions to hold any out.\n"
@@ -78,10 +81,25 @@ def _check(dataset: Dataset, draft: Draft) -> None:
         )
 
 
+def _labels(texts: Texts, draft: Draft) -> tuple[str, ...]:
+    """A classifier that is fine-tuned keeps its own, unless the data has others."""
+    found, own = texts.train.tally.labels, draft.base.config.labels if draft.base else ()
+    require_labels(not found or texts.train.size(Part()))
+    if found <= set(own):
+        return own
+    if not 1 < len(found) <= MOST_LABELS:
+        count = f"over {MOST_LABELS:,} labels" if len(found) > 1 else f"only the label {min(found)!r}"
+        raise InputError(f"the data has {count}.\nCheck which column has them, and name it: --columns text=A,label=B.")
+    labels = tuple(sorted(found, key=lambda label: (len(label) * label.isdecimal(), label)))
+    log.info("The data has %d labels: %s%s", len(labels), ", ".join(labels[:8]), ", ..." if labels[8:] else ".")
+    return labels
+
+
 def prepare_data(draft: Draft, started: RunFolder | None, cache: Path, observer: Observer) -> Prepared:
     """`started` is the run, if it is being continued."""
     settings, seq, record = draft.settings, draft.recipe.seq, started.record() if started else {}
-    reading = replace(Reading.of(settings), text_only=record.get("format") == 1)
+    recipe, is_old = draft.recipe, record.get("format") == 1
+    reading = replace(Reading.of(settings, labelled=recipe.objective == "classify"), text_only=is_old)
 
     @functools.cache
     def texts() -> Texts:
@@ -91,7 +109,7 @@ def prepare_data(draft: Draft, started: RunFolder | None, cache: Path, observer:
                 f"Say where it is now: shoestring train DATA --out {settings.out}"
             )
         survey = functools.partial(Survey, reading=reading, progress=observer.progress)
-        val = survey(find_sources(settings.val), hold_out=False) if settings.val else None
+        val = survey(find_sources(settings.val, ignoring=not is_old), hold_out=False) if settings.val else None
         train = survey(draft.sources, hold_out=val is None)
         train.require_columns_used(*filter(None, [val]))
         return Texts(train, val)
@@ -105,15 +123,19 @@ def prepare_data(draft: Draft, started: RunFolder | None, cache: Path, observer:
         fingerprint, parts = record["data_fingerprint"], [Part(*part) for part in record.get("data_parts", [()])]
     else:
         fingerprint, parts = texts().fingerprint, texts().parts(range(len(mix)) if mix else [None])
-    tokenizer = draft.tokenizer or cached_bpe(cache, texts(), draft.recipe.shape.vocab, observer.progress)
-    codecs: dict[bool, Codec] = {False: TextCodec(tokenizer, seq)}
-    if any(part.is_chat for part in parts):
-        chat = Chat(tokenizer, settings.system)
-        tokenizer.config, codecs[True] = chat.saved_config(), ChatCodec(chat, seq, skip_bad=reading.skip_bad)
+    labels = draft.config.labels if draft.earlier or not draft.config.labels else _labels(texts(), draft)
+    if (tokenizer := draft.tokenizer) is None:
+        vocab = recipe.shape.vocab - 2 * recipe.is_encoder
+        tokenizer = cached_bpe(cache, texts(), vocab, observer.progress, settings.tokenizer or "bpe")
+        tokenizer = with_encoder_tokens(tokenizer) if recipe.is_encoder else tokenizer
+    task, has_chats = Task(recipe.objective, recipe.is_encoder, labels, seq), any(part.is_chat for part in parts)
+    codecs = {part.is_chat: task.codec(part, tokenizer, settings.system, skip_bad=reading.skip_bad) for part in parts}
+    if has_chats and not labels:
+        tokenizer.config = Chat(tokenizer, settings.system).saved_config()
     elif settings.system:
         raise InputError("--system has no effect, as the data has no conversations.\nLeave it out.")
     dataset = Dataset(
         [Corpus(cache, fingerprint, part, codecs[part.is_chat], texts, observer.progress) for part in parts], mix
     )
     _check(dataset, draft)
-    return Prepared(dataset, tokenizer, fingerprint)
+    return Prepared(dataset, tokenizer, fingerprint, labels)

@@ -21,5 +21,5 @@ def probe(
         if chats:
             ids = Chat(tokenizer).prompt([{"role": "user", "content": prompt}])
         seq = min(config.reach, len(ids) + _GREEDY.max_tokens)
-        tokens = Continuation(engine, tokenizer.size, seq, frugal=True).tokens(ids, _GREEDY, stops)
+        tokens = Continuation(engine, tokenizer.size, seq).tokens(ids, _GREEDY, stops)
         yield "".join(as_text(tokenizer, ids, tokens))

@@ -26,11 +26,13 @@ def resolved_settings(draft: Draft, folder: RunFolder, forecast: Forecast) -> Se
     eval_every = default(settings.eval_every, min(max(steps // 10, 10), 1000))
     # A forward pass costs a third of a step, so this is a fifteenth of the time.
     eval_tokens = min(max(1, min(eval_every, steps) // 5) * round(forecast.step_tokens), 2**18)
+    if recipe.objective == "classify":  # an accuracy means little on fewer than some hundred texts
+        eval_tokens = max(eval_tokens, round(500 * forecast.step_tokens / recipe.batch))
     origin, settings = folder.record()["origin"], with_absolute_paths(settings)
     return settings.changed(
         **recipe.as_settings() | {"model": draft.base.name if draft.base else recipe.model},
         **forecast.schedule.as_settings(),
-        tokenizer=None if draft.base else settings.tokenizer or "bpe",
+        tokenizer=settings.tokenizer or (None if draft.base or draft.teacher else "bpe"),
         from_=f"{origin['run']}@{origin['step']}" if origin else None,
         micro_batch=forecast.plan.micro_batch,
         precision=settings.precision or "auto",

@@ -8,18 +8,16 @@ import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from shoestring.data.batches import Batch
+from shoestring.data.batches import IGNORED, Batch, Sample
 from shoestring.engine import growing, ranks
 from shoestring.engine.ranks import Review, Tally
 from shoestring.engine.snapshot import Snapshot
 from shoestring.engine.step import Engine
 from shoestring.errors import InputError
 from shoestring.kernels.device import CPU, using
-from shoestring.models.stage import Context
-from shoestring.nn.weights import Bench
 from shoestring.runs.checkpoints import Progress
 from shoestring.settings.form import Form
 from shoestring.settings.reshaping import with_rank
@@ -75,15 +73,9 @@ def change_due(run: Run, step: int) -> Change | None:
     return None if review == Review(form.factors) else Change(form, review, is_adaptive)
 
 
-@torch.no_grad()
 def _logits(engine: Engine, batch: Batch) -> Tensor:
-    x, bench = torch.from_numpy(batch[0].ids_S[:_PROBED]), Bench(engine.store, engine.check)
-    context = Context(bench, torch.arange(len(x)), engine.seq)
-    for stage, held in zip(engine.model.stages, engine.plan.held, strict=True):
-        bench.hold = held
-        x = stage(x[-_COMPARED:] if stage is engine.model.head else x, context)
-        bench.release()
-    return x.cpu().clone()
+    ids_S = batch[0].ids_S[:_PROBED]
+    return engine.logits(Batch([Sample(ids_S, np.where(np.arange(len(ids_S))[::-1] < _COMPARED, 0, IGNORED))]))
 
 
 def _reshape(snapshot: Snapshot, run: Run, change: Change, step: int) -> tuple[Form, Tally]:

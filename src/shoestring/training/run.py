@@ -11,15 +11,13 @@ from shoestring.care.signals import StopRequest
 from shoestring.engine.snapshot import Snapshot
 from shoestring.engine.step import Engine
 from shoestring.engine.team import Team
-from shoestring.models.build import build_model
-from shoestring.models.loading import weight_sources
 from shoestring.runs import formats
 from shoestring.runs.checkpoints import STATE, WEIGHTS, Checkpoint, Progress
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.recipe import updating_of
 from shoestring.settings.schema import Settings
 from shoestring.store.tensor_files import Source
-from shoestring.training.base import inherit_base, install_base
+from shoestring.training.base import base_sources, inherit_base, install_base
 from shoestring.training.draft import Draft, make_draft
 from shoestring.training.executing import executing
 from shoestring.training.factorizing import factorize
@@ -30,6 +28,7 @@ from shoestring.training.mount import Mount, checkpoint_sources
 from shoestring.training.observer import Observer
 from shoestring.training.prepare import Prepared, prepare_data, report_training_cuts
 from shoestring.training.record import record_start, resolved_settings
+from shoestring.training.teacher import teacher_sources
 from shoestring.training.trial import timed_step
 
 log = logging.getLogger(__name__)
@@ -87,8 +86,7 @@ def _snapshot(
 ) -> Snapshot:
     tensors: dict[str, Source] = {}
     if draft.base and base_files:
-        own = build_model(draft.base.config, weight_bits=draft.recipe.weight_bits).weights
-        tensors = weight_sources(own, base_files, draft.base.config, draft.base.name)
+        tensors = base_sources(draft.base, base_files, draft.config, draft.recipe.weight_bits)[0]
     snapshot = mount.snapshot(tensors | (checkpoint_sources(checkpoint, draft.blueprint) if checkpoint else {}))
     if tensors and draft.form.factors:
         factorize(snapshot, draft, folder, 0, mount.stop.check)
@@ -100,7 +98,7 @@ def _clear_leftovers(given: Settings, folder: RunFolder) -> None:
         shutil.rmtree(folder.scratch(folder.settings()), ignore_errors=True)
     else:
         shutil.rmtree(folder.checkpoints.folder, ignore_errors=True)  # of a branch that was cut off as it began
-        folder.note(origin={}, base=None, format=formats.RUN)
+        folder.note(origin={}, base=None, teacher=None, format=formats.RUN)
         folder.write_settings(with_absolute_paths(given))
 
 
@@ -118,7 +116,7 @@ def open_run(
         draft.for_all_phases(floor, preparing=preparing)  # only to refuse early
         cache = Path(draft.settings.cache).expanduser() if draft.settings.cache else folder.cache
         data = prepare_data(draft, folder if folder.has_started else None, cache, observer)
-        draft = draft.for_samples(data.dataset.longest(draft.recipe.seq), data.dataset.mean_length(draft.recipe.seq))
+        draft = draft.for_data(data.dataset, data.labels)
         observer.progress("Checking", 0, 0)
         checkpoint = _starting_point(draft, folder, data)
         start = checkpoint.progress if checkpoint else Progress()
@@ -129,7 +127,8 @@ def open_run(
         report_training_cuts(data.dataset, draft.recipe.seq)
         draft = with_length(draft, schedule, folder if folder.has_started else None)
         if draft.base and not draft.earlier:
-            install_base(draft.base, folder)
+            install_base(draft.base, folder, draft.config)
+        teacher = teacher_sources(draft.teacher, folder, draft.recipe.weight_bits) if draft.teacher else {}
         base_files = folder.base_files() if draft.base and (draft.recipe.lora or not checkpoint) else []
         floor = draft.floor()
         forecast = make_forecast(draft, schedule, floor, folder, start.step, probe=scratch, patience=0.2)
@@ -140,7 +139,7 @@ def open_run(
         record_start(folder, settings, forecast, data, draft.settings.time)
         observer.started(forecast)
 
-        mount = stack.enter_context(contextlib.closing(Mount(scratch, settings, team, stop)))
+        mount = stack.enter_context(contextlib.closing(Mount(scratch, settings, team, stop, teacher)))
         snapshot = _snapshot(draft, folder, mount, base_files, checkpoint)
         engine = mount.engine(draft.blueprint, forecast.plan, snapshot, start.loss_scale)
         draft = draft.with_micro_batch(forecast.plan.micro_batch)
