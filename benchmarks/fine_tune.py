@@ -58,6 +58,7 @@ def main() -> None:
     results = {"transformers": (peer.peak_bytes, [json.loads(line) for line in peer.stdout.splitlines()])}
     recipe = [f"--{name}={getattr(options, name)}" for name in ("model", "batch", "steps")]
     recipe += [f"--lr={LR}", "--schedule=constant", "--warmup=0", "--eval-every=0", f"--val={options.data}"]
+    recipe += ["--precision=fp32"]
     for variant in options.variants:
         with tempfile.TemporaryDirectory(dir=".") as folder:
             ours = shoestring("train", options.data, *recipe, *variant.split(), "--out", folder)

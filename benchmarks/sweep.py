@@ -13,7 +13,7 @@ import shoestring
 def _loss(settings: Mapping[str, Any]) -> float:
     with tempfile.TemporaryDirectory() as out:
         loss = shoestring.train(
-            out=out, threads=1, eval_every=settings["steps"], eval_tokens=65536, **settings
+            out=out, threads=1, eval_every=settings["steps"], **{"eval_tokens": 65536, **settings}
         ).val_loss
     assert loss is not None
     return loss

@@ -140,8 +140,8 @@ def test_a_classifier_learns_and_labels_as_it_does_in_transformers(masked, table
         publish_encoder(tmp_path / "base", "roberta", "classify")
     elif origin != "masked":
         publish(tmp_path / "base", "gpt2" if origin == "gpt2" else "qwen2", noise=0.02)
-    settings |= {"objective": "classify", "steps": 60, "lr": 0.004, "batch": 8, "val": table, "eval_every": 30}
-    result = shoestring.train(table, out=tmp_path / "run", **settings)
+    settings |= {"objective": "classify", "steps": 60, "lr": 0.015, "batch": 16, "val": table, "eval_every": 30}
+    result = shoestring.train(table, out=tmp_path / "run", **settings, optimizer="muon")
     assert (result.val_accuracy > 0.9, result.val_bpb) == (True, None)
 
     theirs, tokenizer = reopened(shoestring.export_model(result.out, format="hf", out=tmp_path / "hf").path, "classify")

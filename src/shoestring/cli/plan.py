@@ -29,7 +29,7 @@ def _phase(forecast: "Forecast", phase: "Phase") -> str:
 
 
 def _summary(forecast: "Forecast") -> dict[str, str]:
-    recipe, schedule, plan = forecast.recipe, forecast.schedule, forecast.plan
+    recipe, schedule, plan = forecast.recipe, forecast.schedule, forecast.largest_plan
     tokens = format_count(schedule.steps * forecast.step_tokens)
     adapters = (
         f", {format_count(forecast.trained)} of them trained (LoRA rank {recipe.lora.rank})" if recipe.lora else ""
@@ -83,7 +83,7 @@ def plan(*data: Data, config: Config = None, as_json: Json = False, **settings: 
     from shoestring.training.planning import plan_training
 
     forecast = plan_training(given)
-    largest = max((phase.plan for phase in forecast.phases), key=lambda plan: plan.peak_bytes)
+    largest = forecast.largest_plan
     parts = {"Python and PyTorch": largest.unpooled, **largest.pooled}
     if as_json:
         names = (

@@ -42,7 +42,7 @@ class Window:
     @property
     def chunk(self) -> int:
         """Tokens taken in at once. They share one choice of spans."""
-        return min(128, self.size // 8)
+        return min(128, self.size // 4)
 
     def work_bytes(self, config: ModelConfig) -> int:
         """Each layer's unfinished page and last queries, and one layer's scores and copies of its window."""

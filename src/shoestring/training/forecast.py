@@ -52,8 +52,12 @@ class Forecast:
     phases: list[Phase]  # all else is of the first, but for the disk
 
     @property
+    def largest_plan(self) -> Plan:
+        return max((phase.plan for phase in self.phases), key=lambda plan: plan.peak_bytes)
+
+    @property
     def peak_bytes(self) -> int:
-        return max(phase.plan.peak_bytes for phase in self.phases)
+        return self.largest_plan.peak_bytes
 
     @property
     def tokens_per_s(self) -> float:
