@@ -12,11 +12,13 @@ def main() -> None:
     parser.add_argument("--model", default="1m")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--rates", type=float, nargs="+", default=[0.002, 0.005, 0.012])
-    shared = vars(parser.parse_args()) | {"batch": 16, "seq": 128}
+    shared = vars(parser.parse_args()) | {"batch": 16, "seq": 128, "init_std": 0.02}
     rates, kinds = shared.pop("rates"), list(itertools.product(("adamw", "muon"), ("dense", "ternary")))
     print(f"| Run | {' | '.join(f'lr {rate:g}' for rate in rates)} |\n|{'---|' * (1 + len(rates))}")
     losses = final_losses(
-        shared | {"optimizer": optimizer, "ternary": kind == "ternary", "lr": rate}
+        shared
+        | {"optimizer": optimizer, "ternary": kind == "ternary", "lr": rate}
+        | ({"precision": "fp32"} if kind == "dense" else {})
         for optimizer, kind in kinds
         for rate in rates
     )

@@ -36,6 +36,7 @@ VARIANTS = (
 def validation_loss(options: argparse.Namespace, cache: Path, recipe: str, rate: float, seed: int = 0) -> float:
     """On one thread, so that several can run at once. Nothing is timed."""
     flags = [f"--steps={options.steps}", f"--eval-every={options.steps}", "--eval-tokens=65536", "--model=1m"]
+    flags += ["--precision=fp32", "--init-std=0.02"]  # the same for every rule
     flags += ["--threads=1", f"--cache={cache}", f"--lr={rate}", f"--seed={seed}", "--optimizer", *recipe.split()]
     with tempfile.TemporaryDirectory(dir=".") as run:
         shoestring("train", options.data, *flags, "--out", run)
@@ -72,6 +73,7 @@ def steady(options: argparse.Namespace, cache: Path) -> None:
 def costs(options: argparse.Namespace, cache: Path) -> None:
     print("| Optimizer | State, bytes a parameter | Peak (MB) | Step (s) |\n|---|---|---|---|")
     flags = ["--model=135m", "--batch=1", "--seq=256", "--steps=3", "--eval-every=0", f"--cache={cache}"]
+    flags += ["--precision=fp32"]
     for recipe in (*RATES, *VARIANTS):
         with tempfile.TemporaryDirectory(dir=".") as run:
             peak = shoestring("train", options.data, *flags, "--optimizer", *recipe.split(), "--out", run).peak_bytes

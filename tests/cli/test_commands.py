@@ -31,7 +31,13 @@ def test_a_first_session(command, text_file, tmp_path):
     assert code == 0
     assert out.startswith("[red]-{x}")
     assert "last checkpoint" in err
-    assert json.loads(command("eval", run, text_file, "--json")[1]).keys() == {"loss", "perplexity", "bpb", "tokens"}
+    assert json.loads(command("eval", run, text_file, "--json")[1]).keys() == {
+        "loss",
+        "perplexity",
+        "bpb",
+        "tokens",
+        "accuracy",
+    }
     assert "Bits per byte" in command("eval", run / "model", text_file, "--eval-tokens", "1k")[1]
 
 

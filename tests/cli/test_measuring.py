@@ -13,7 +13,7 @@ import shoestring
 from shoestring.engine import hardware, precision
 from shoestring.errors import InputError
 from shoestring.kernels import library
-from shoestring.settings.presets import PRESETS, preset_for
+from shoestring.settings.presets import preset_for
 from shoestring.settings.schema import RECIPE, Settings
 from shoestring.training import benchmark, run
 from shoestring.training.trial import PHASES
@@ -112,7 +112,7 @@ def test_the_preset_grows_with_data_and_time_and_needs_both():
     day = 86400 * 1e11
     assert [preset_for(10**10, days * day) for days in (0.01, 1, 10, 300)] == ["1m", "6m", "30m", "135m"]
     assert [preset_for(size, 300 * day) for size in (10**6, 10**7, 3 * 10**8)] == ["1m", "6m", "30m"]
-    assert (preset_for(10**12), preset_for(10**12, 1e30)) == ("6m", list(PRESETS)[-1])
+    assert (preset_for(10**12), preset_for(10**12, 1e30)) == ("6m", "7b")
 
 
 def test_time_becomes_steps_once_and_the_choice_is_said(command, text_file, tmp_path, monkeypatch):

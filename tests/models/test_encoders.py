@@ -9,7 +9,7 @@ import torch
 import transformers
 from launching import together
 from published import byte_level_tokenizer, our_logits, publish, their_logits
-from support import TINY, all_on_disk, assert_same_run, flags, metrics, prose, started_engine, stored
+from support import TINY, all_on_disk, assert_same_run, flags, metrics, prose, started_engine, stored, tensors_in
 
 import shoestring
 from shoestring import InputError
@@ -131,16 +131,23 @@ def test_an_encoder_resumes_on_disk_to_the_same_bits(text_file, tmp_path, more):
         assert ours.generate("The", max_tokens=50, temperature=0)
 
 
-@pytest.mark.parametrize("origin", ["masked", "roberta", "gpt2", "lora", "scratch", "ternary"])
-def test_a_classifier_learns_and_labels_as_it_does_in_transformers(masked, table, tmp_path, origin):
-    settings = {"model": masked if origin == "masked" else tmp_path / "base", "lora": 4 if origin == "lora" else None}
-    if origin in ("scratch", "ternary"):
-        settings = TINY | {"ternary": origin == "ternary"}
+@pytest.mark.parametrize("origin", ["encoder", "roberta", "gpt2", "lora", "scratch", "ternary"])
+def test_a_classifier_learns_and_labels_as_it_does_in_transformers(table, tmp_path, origin):
+    settings = {"model": tmp_path / "base", "lora": 4 if origin == "lora" else None}
+    if origin in ("encoder", "scratch", "ternary"):
+        settings = ENCODER if origin == "encoder" else TINY | {"ternary": origin == "ternary"}
     elif origin == "roberta":
         publish_encoder(tmp_path / "base", "roberta", "classify")
-    elif origin != "masked":
+    else:
         publish(tmp_path / "base", "gpt2" if origin == "gpt2" else "qwen2", noise=0.02)
-    settings |= {"objective": "classify", "steps": 60, "lr": 0.015, "batch": 16, "val": table, "eval_every": 30}
+    settings = settings | {
+        "objective": "classify",
+        "steps": 60,
+        "lr": 0.015,
+        "batch": 16,
+        "val": table,
+        "eval_every": 30,
+    }
     result = shoestring.train(table, out=tmp_path / "run", **settings, optimizer="muon")
     assert (result.val_accuracy > 0.9, result.val_bpb) == (True, None)
 
@@ -159,6 +166,16 @@ def test_a_classifier_learns_and_labels_as_it_does_in_transformers(masked, table
 def classifier(masked, table, tmp_path_factory):
     settings = {"model": masked, "objective": "classify", "steps": 6, "lr": 0.003, "eval_every": 3, "precision": "fp32"}
     return settings, shoestring.train(table, out=tmp_path_factory.mktemp("classifier") / "run", **settings).out
+
+
+def test_a_classifier_takes_over_all_but_the_head(masked, classifier):
+    before, after = (tensors_in(run / "model") for run in (masked, classifier[1]))
+    assert {name.split(".")[-2] for name in after.keys() - before} == {"dense", "classifier"}
+    assert all(
+        0 < (after[name] - before[name]).abs().max() < 0.03
+        for name in before
+        if name.endswith("dense.weight") and name in after
+    )
 
 
 def test_a_classifier_resumes_and_trains_on_two_processes(classifier, table, tmp_path):

@@ -107,7 +107,7 @@ def test_the_plan_covers_the_memory_that_a_step_takes(kernel, tmp_path, variant,
     ("change", "message"),
     [
         ({"model_type": "gemma2"}, "model_type = 'gemma2'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "architectures"),
         ({"hidden_act": "relu2"}, "hidden_act = 'relu2'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type = 'longrope'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -132,7 +132,7 @@ class Survey:
                         raise
                     source.skipped[error.reason].append(path)
                     continue
-                if file.digest in seen and not reading.text_only:
+                if file.digest in seen and file.data.kind == "text" and not reading.text_only:
                     source.skipped["a copy of another file"].append(path)
                     continue
                 seen.add(file.digest)

@@ -39,8 +39,9 @@ def by_column(places_NM: Tensor, inputs: int) -> ByColumn:
     return ByColumn(order_E.int(), (order_E // places_NM.shape[1]).int(), starts_K.int())
 
 
-def work_bytes(outputs: int, inputs: int, count: int) -> int:
-    return 12 * max(_CHUNK, 64 * max(outputs, inputs)) + 40 * outputs * count
+def work_bytes(tokens: int, outputs: int, inputs: int, count: int) -> int:
+    longer = max(outputs, inputs)
+    return 12 * longer * min(tokens, max(64, _CHUNK // longer)) + 40 * outputs * count
 
 
 def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:

@@ -71,7 +71,7 @@ class _HalfBlock(Stage):
             derived=opening.derived + closing.derived,
             packed=opening.packed + closing.packed,
             cached=opening.cached + closing.cached,
-            unpooled=unpooled + x * self.is_normed,
+            unpooled=unpooled + x * self.is_normed + opening.unpooled + closing.unpooled,
             linear_flops=self.opening.flops(tokens) + self.closing.flops(tokens),
             closing_flops=self.closing.flops(tokens),
             attention_flops=attention_flops,

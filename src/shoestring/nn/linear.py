@@ -37,6 +37,7 @@ class LinearBytes(NamedTuple):
     derived: int  # copies of the weights, for the stage's turn
     packed: int  # the part of those that the forward pass needs
     cached: int = 0  # more such copies, kept only while the bench holds its weights
+    unpooled: int = 0  # that torch allocates itself
 
 
 class Linear(nn.Module, ABC):

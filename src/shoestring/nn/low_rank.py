@@ -81,10 +81,11 @@ class FactoredLinear(Linear):
 
     def memory(self, tokens: int) -> LinearBytes:
         parts, shapes = [linear.memory(tokens) for linear in (self._down, *self._ups)], self._sparse_shapes()
-        chunks = max((sparse.work_bytes(rows, self.inputs, count) for rows, count in shapes), default=0)
-        work = 16 * tokens * self._down.outputs + max(part.work for part in parts) + chunks
+        chunks = max((sparse.work_bytes(tokens, rows, self.inputs, count) for rows, count in shapes), default=0)
+        work = 16 * tokens * self._down.outputs + max(part.work for part in parts)
         places = sum(4 * rows * count for rows, count in shapes)
-        return LinearBytes(4 * tokens * self.inputs, work, 3 * places, places, sum(part.cached for part in parts))
+        cached = sum(part.cached for part in parts)
+        return LinearBytes(4 * tokens * self.inputs, work + chunks // 2, 0, places, cached, chunks + 3 * places)
 
     def prepare(self, x_TK: Tensor) -> Saved:
         return (x_TK,)

@@ -1,0 +1,66 @@
+"""A number hidden in real text, asked for through a window an eighth as long; the memory at ten times the length."""
+
+import argparse
+import random
+import tempfile
+from pathlib import Path
+
+import weigh
+
+import shoestring
+from shoestring.data.saved_tokenizers import given_tokenizer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEEDLE, QUESTION = (
+    "\n\nThe pass key is {0}. Remember it. {0} is the pass key.\n\n",
+    "\n\nWhat is the pass key? The pass key is",
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("book", type=Path)
+    parser.add_argument("--window", type=int, default=256)
+    parser.add_argument("--trials", type=int, default=10)
+    parser.add_argument("--memory", default="1GB")
+    options = parser.parse_args()
+    tokenizer, chance = given_tokenizer(MODEL), random.Random(0)
+    book = tokenizer.encode(options.book.read_text(encoding="utf-8"))
+
+    def prompt(tokens: int, depth: float) -> tuple[str, str]:
+        key, start = str(chance.randrange(10_000, 100_000)), chance.randrange(len(book) - tokens)
+        filler = book[start : start + tokens - len(tokenizer.encode(NEEDLE.format(key) + QUESTION))]
+        cut = int(depth * len(filler))
+        return tokenizer.decode(filler[:cut]) + NEEDLE.format(key) + tokenizer.decode(filler[cut:]) + QUESTION, key
+
+    trials = [prompt(8 * options.window, (n + 0.5) / options.trials) for n in range(options.trials)]
+    for name, settings in (
+        ("recent tokens alone", {"seq": options.window + 8}),
+        ("window", {"window": options.window}),
+    ):
+        with shoestring.load(MODEL, **settings) as model:
+            # Recent tokens alone are the last of a window, with room to answer.
+            texts = (
+                text if "window" in settings else tokenizer.decode(tokenizer.encode(text)[-options.window :])
+                for text, _ in trials
+            )
+            answers = [model.generate(text, max_tokens=7, temperature=0) for text in texts]
+        found = [key in answer for (_, key), answer in zip(trials, answers, strict=True)]
+        print(
+            f"{name}: {sum(found)} of {len(found)}; by depth {''.join('.x'[hit] for hit in found)} {answers}",
+            flush=True,
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        for tokens in (8 * options.window, 80 * options.window):
+            text, key = prompt(tokens, 0.5)
+            (file := Path(folder, "prompt.txt")).write_text(text, encoding="utf-8")
+            flags = [f"--window={options.window}", f"--memory={options.memory}", "--temperature=0", "--max-tokens=7"]
+            done = weigh.shoestring("generate", MODEL, "--prompt-file", file, *flags)
+            print(
+                f"{tokens} tokens: {done.peak_bytes / 1e6:.0f} MB, {done.seconds:.0f} s, found: {key in done.stdout}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
