@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shoestring import loop, optim
 from shoestring.engine.compression import compressor_for
-from shoestring.nn import Checkpoint8bit
+from shoestring.nn import Checkpoint8bit, LowRankLinear
 from shoestring.settings.recipe import Compressing
 
 KINDS = {"bf16": 0.01, "int8": 0.02, "sign": 0.7, "top-k": 0.8, "random-k": 2.0, "powersgd": 0.95}  # error in one step
@@ -57,9 +57,10 @@ def compressors(rank):
         assert not spoiled.isfinite().all(), kind
 
 
-def network():
+def network(*, low_rank=False):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(16, 64), nn.Tanh(), Checkpoint8bit(nn.Linear(64, 64)), nn.Linear(64, 16))
+    layers = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), Checkpoint8bit(nn.Linear(64, 64)), nn.Linear(64, 16))
+    return layers.append(LowRankLinear(16, 16, 8, sparse=0.2)) if low_rank else layers
 
 
 def fit(model, optimizer, steps, rows=slice(None)):
@@ -89,7 +90,8 @@ def optimizers(rank):
 
     for name in optim.__all__:
         make, rows = getattr(optim, name), slice(rank, None, 2)
-        alone, shared, sharded = network(), DistributedDataParallel(network()), network()
+        alone, shared, sharded = (network(low_rank=True) for _ in range(3))
+        shared = DistributedDataParallel(shared)
         fully_shard(sharded, mesh=dist.init_device_mesh("cpu", (2,)))
         fit(alone, make(alone.parameters()), range(2))
         fit(shared, make(shared.parameters()), range(2), rows)
