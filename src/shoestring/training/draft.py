@@ -28,12 +28,12 @@ from shoestring.models.config import ModelConfig
 from shoestring.models.saved import recipe_config, trained_model
 from shoestring.models.teaching import Teaching
 from shoestring.runs.folder import RunFolder
+from shoestring.settings.checks import check_consistent, check_kind
 from shoestring.settings.form import Form
 from shoestring.settings.presets import PRESETS, preset_for
 from shoestring.settings.recipe import (
     SHAPE_SETTINGS,
     Recipe,
-    check_consistent,
     default,
     is_tuning,
     resolve_recipe,
@@ -233,6 +233,7 @@ def make_draft(given: Settings, folder: RunFolder | None, team: Team | None = No
     ):
         settings = settings.changed(model=_preset_in_time(settings, data_bytes))
     recipe = resolve_recipe(settings, data_bytes=data_bytes, tokenizer_size=size, base=trained)
+    check_kind(settings, recipe, trained)
     labels = (earlier and earlier.record().get("labels")) or ("", "") * (recipe.objective == "classify")  # until read
     config = recipe_config(recipe, base.config if base else None, labels)
     form = Form(config.shape, config.eps, recipe.reshaping.first_factors)

@@ -1,0 +1,56 @@
+"""Settings that do not go together."""
+
+from shoestring.errors import InputError
+from shoestring.settings.recipe import Recipe, Trained
+from shoestring.settings.schema import LENGTHS, Settings, flag
+from shoestring.settings.units import counted, parse_columns, parse_weights
+
+
+def check_consistent(settings: Settings) -> None:
+    """Refuse settings that contradict each other or would have no effect."""
+    lengths = [flag(name) for name in LENGTHS if getattr(settings, name)]
+    if len(lengths) > 1:
+        raise InputError(f"{' and '.join(lengths)} each set the length of the run.\nGive only one.")
+    if settings.min_lr is not None and settings.schedule == "constant":
+        raise InputError("--min-lr has no effect with --schedule constant.\nLeave one of them out.")
+    for name in ("eval_tokens", "probe"):
+        if getattr(settings, name) and settings.eval_every == 0:
+            raise InputError(f"{flag(name)} has no effect with --eval-every 0.\nLeave one of them out.")
+    for name in ("teacher_temperature", "teacher_weight"):
+        if getattr(settings, name) and not settings.teacher:
+            raise InputError(f"{flag(name)} has no effect without --teacher.\nAdd --teacher MODEL, or leave it out.")
+    if settings.ternary is False and (settings.fully_ternary or settings.hadamard):
+        raise InputError("--fully-ternary and --hadamard are kinds of --ternary.\nLeave out --no-ternary.")
+    for name in ("lora_alpha", "lora_targets"):
+        if getattr(settings, name) and not settings.lora:
+            raise InputError(f"{flag(name)} has no effect without --lora.\nAdd --lora RANK, or leave it out.")
+    if settings.mix and not 1 < (count := len(parse_weights(settings.mix))) == len(settings.data or ()):
+        raise InputError(
+            f"--mix has {counted(count, 'weight')} for {counted(len(settings.data or ()), 'source')}.\n"
+            "Give two or more DATA, and a weight for each. Quote a glob to make it one source."
+        )
+
+
+def check_kind(settings: Settings, recipe: Recipe, base: Trained | None) -> None:
+    """Refuse what a kind of model or an objective cannot do."""
+    if recipe.objective == "masked" and not recipe.is_encoder:
+        raise InputError(
+            f"--objective masked needs an encoder, and {recipe.model} is none.\nTry --model encoder-small."
+        )
+    encoder = {
+        "--ternary": recipe.ternary,
+        "--grow": settings.grow,
+        "--activation-bits 8": settings.activation_bits == 8,
+    }
+    encoder["fewer --kv-heads than --heads"] = recipe.shape.kv_heads != recipe.shape.heads
+    encoder["a --seq below 3"] = recipe.seq < 3
+    if recipe.is_encoder and (used := [name for name, value in encoder.items() if value]):
+        raise InputError(f"an encoder cannot be trained with {used[0]}.\nLeave that out.")
+    if recipe.objective != "causal" and (used := [n for n in ("teacher", "probe", "system") if getattr(settings, n)]):
+        raise InputError(f"{flag(used[0])} has no effect with --objective {recipe.objective}.\nLeave it out.")
+    if recipe.objective == "classify" and (recipe.fully_ternary or recipe.hadamard or (base and not base.is_plain)):
+        raise InputError("a classifier cannot be fully ternary or have the Hadamard transform.\nUse plain --ternary.")
+    if recipe.lora and base and recipe.objective not in ("classify", base.objective):
+        raise InputError(f"--lora cannot give {recipe.model} a new head.\nFine-tune the whole model instead.")
+    if settings.columns and "label" in dict(parse_columns(settings.columns)) and recipe.objective != "classify":
+        raise InputError("a label in --columns has no effect without --objective classify.\nAdd that.")
