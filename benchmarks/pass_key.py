@@ -22,7 +22,8 @@ def main() -> None:
     parser.add_argument("book", type=Path)
     parser.add_argument("--window", type=int, default=256)
     parser.add_argument("--trials", type=int, default=10)
-    parser.add_argument("--memory", default="1GB")
+    parser.add_argument("--memory", default="950MB")
+    parser.add_argument("--lengths", type=int, nargs="*", default=[1000, 10_000], help="at which to weigh it")
     options = parser.parse_args()
     tokenizer, chance = given_tokenizer(MODEL), random.Random(0)
     book = tokenizer.encode(options.book.read_text(encoding="utf-8"))
@@ -51,13 +52,13 @@ def main() -> None:
             flush=True,
         )
     with tempfile.TemporaryDirectory() as folder:
-        for tokens in (8 * options.window, 80 * options.window):
+        for tokens in options.lengths:
             text, key = prompt(tokens, 0.5)
             (file := Path(folder, "prompt.txt")).write_text(text, encoding="utf-8")
             flags = [f"--window={options.window}", f"--memory={options.memory}", "--temperature=0", "--max-tokens=7"]
             done = weigh.shoestring("generate", MODEL, "--prompt-file", file, *flags)
             print(
-                f"{tokens} tokens: {done.peak_bytes / 1e6:.0f} MB, {done.seconds:.0f} s, found: {key in done.stdout}",
+                f"{tokens} tokens: {done.peak_bytes / 1e6:.0f} MB, found: {key in done.stdout}",
                 flush=True,
             )
 

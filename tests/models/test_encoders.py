@@ -135,7 +135,7 @@ def test_an_encoder_resumes_on_disk_to_the_same_bits(text_file, tmp_path, more):
 def test_a_classifier_learns_and_labels_as_it_does_in_transformers(table, tmp_path, origin):
     settings = {"model": tmp_path / "base", "lora": 4 if origin == "lora" else None}
     if origin in ("encoder", "scratch", "ternary"):
-        settings = ENCODER if origin == "encoder" else TINY | {"ternary": origin == "ternary"}
+        settings = ENCODER | {"init_std": 0.15} if origin == "encoder" else TINY | {"ternary": origin == "ternary"}
     elif origin == "roberta":
         publish_encoder(tmp_path / "base", "roberta", "classify")
     else:

@@ -236,7 +236,7 @@ def test_kills_before_during_and_after_changes_lose_nothing(unbroken, tmp_path):
     """Every change to the file system is a moment to die at, and most of them belong to a change of form."""
     out, caught = tmp_path / "run", set()
     for attempt in range(1, 99):
-        (process := forked([*unbroken[0], "--out", out], die_at=37 * attempt)).join(120)
+        (process := forked([*unbroken[0], "--out", out], die_at=37 * attempt - 20)).join(120)
         if process.exitcode == 0:
             break
         assert process.exitcode == -signal.SIGKILL

@@ -18,6 +18,7 @@ from shoestring.training.forecast import measure_step
 
 PHASES = ("data", "forward", "head", "backward", "update", "disk_wait")
 _TRIAL_SHARE, _LONGEST_TRIAL_S = 0.05, 120  # of `--time`
+_MOST_TRIAL_STEPS = 50
 
 
 @contextlib.contextmanager
@@ -62,6 +63,8 @@ def timed_step(draft: Draft, dataset: Dataset, scratch: Path, check: Callable[[]
         return forecast_s
     end, seconds = time.perf_counter() + allowed_s, list[float]()
     with trial_steps(draft, plan, dataset, scratch, check) as steps:
-        while len(seconds) < warming_steps(plan) + 2 or time.perf_counter() + seconds[-1] < end:
+        while len(seconds) < warming_steps(plan) + 2 or (
+            len(seconds) < _MOST_TRIAL_STEPS and time.perf_counter() + seconds[-1] < end
+        ):
             seconds.append(next(steps)["step_s"])
     return statistics.mean(seconds[warming_steps(plan) :])
