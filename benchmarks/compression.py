@@ -15,12 +15,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a folder of text")
     parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--optimizer", default="muon")
     parser.add_argument("--kinds", nargs="+", default=KINDS, help="'' for none; each may have more flags after it")
     options = parser.parse_args()
     print("| `--compression` | kB a step | Times less | Validation loss |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, two_hosts() as hosts:
         command = ["-m", "shoestring", "train", options.data, "--model=1m", "--threads=1", f"--cache={folder}/cache"]
         command += [f"--steps={options.steps}", f"--eval-every={options.steps}", "--eval-tokens=65536"]
+        command += [f"--optimizer={options.optimizer}"]
         sizes = []
         for number, kind in enumerate(options.kinds):
             flags, before = ["--compression", *kind.split()] * bool(kind), sum(host.sent_bytes() for host in hosts)
