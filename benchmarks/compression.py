@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hosts import two_hosts
 
-KINDS = ["", "bf16", "int8", "sign", "top-k", "random-k", "powersgd"]
+KINDS = ["", "bf16", "int8", "2-bit", "sign", "top-k", "random-k", "powersgd"]
 
 
 def main() -> None:

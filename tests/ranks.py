@@ -13,7 +13,15 @@ from shoestring.engine.compression import compressor_for
 from shoestring.nn import Checkpoint8bit, LowRankLinear
 from shoestring.settings.recipe import Compressing
 
-KINDS = {"bf16": 0.01, "int8": 0.02, "sign": 0.7, "top-k": 0.8, "random-k": 2.0, "powersgd": 0.95}  # error in one step
+KINDS = {
+    "bf16": 0.01,
+    "int8": 0.02,
+    "2-bit": 0.4,
+    "sign": 0.7,
+    "top-k": 0.8,
+    "random-k": 2.0,
+    "powersgd": 0.95,
+}  # error in one step
 
 
 def joined(name):

@@ -87,8 +87,22 @@ class _Gathered(Compressor):
             self.add_decoded([piece.view(part.dtype).view(part.shape) for piece, part in pieces], x, 1)
 
 
-def _blocks(x: Tensor) -> Tensor:
-    return torch.nn.functional.pad(x, (0, -len(x) % _BLOCK)).view(-1, _BLOCK)
+def _blocks(x: Tensor, size: int = _BLOCK) -> Tensor:
+    return torch.nn.functional.pad(x, (0, -len(x) % size)).view(-1, size)
+
+
+def _counts(x: Tensor, size: int = _BLOCK) -> Tensor:
+    """How many values of each block are no padding, as a column."""
+    return (len(x) - torch.arange(0, len(x), size, device=x.device)).clamp_(max=size)[:, None]
+
+
+def _pack(codes: Tensor, bits: int) -> Tensor:
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
+    return (codes.view(-1, len(shifts)) << shifts).sum(1, keepdim=True, dtype=torch.uint8)
+
+
+def _unpack(packed: Tensor, bits: int) -> Tensor:
+    return packed >> torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device) & 2**bits - 1
 
 
 class Int8(_Gathered):
@@ -110,13 +124,39 @@ class Sign(_Gathered):
         return -(-rows * columns // _BLOCK) * (_BLOCK // 8 + 4)
 
     def encode(self, x: Tensor) -> list[Tensor]:
-        blocks, counts_B = _blocks(x), (len(x) - torch.arange(0, len(x), _BLOCK, device=x.device)).clamp_(max=_BLOCK)
-        bits = (blocks >= 0).view(-1, 8).to(torch.uint8) << torch.arange(8, dtype=torch.uint8, device=x.device)
-        return [(blocks.abs().sum(1) / counts_B)[:, None], bits.sum(1, keepdim=True, dtype=torch.uint8)]
+        blocks = _blocks(x)
+        return [blocks.abs().sum(1, keepdim=True) / _counts(x), _pack((blocks >= 0).to(torch.uint8), 1)]
 
     def add_decoded(self, parts: Sequence[Tensor], x: Tensor, sign: int) -> None:
-        bits = parts[1] >> torch.arange(8, dtype=torch.uint8, device=x.device) & 1
+        bits = _unpack(parts[1], 1)
         x.add_(bits.view(-1, _BLOCK).float().mul_(2).sub_(1).mul_(parts[0]).view(-1)[: len(x)], alpha=sign)
+
+
+class TwoBits(_Gathered):
+    """A sign for each value, and which of its block's two magnitudes is nearer. Lloyd's algorithm picks those."""
+
+    block = 128
+    rounds = 3
+
+    def sent_bytes(self, rows: int, columns: int) -> int:
+        return -(-rows * columns // self.block) * (self.block // 4 + 4)
+
+    def encode(self, x: Tensor) -> list[Tensor]:
+        blocks, counts_B1 = _blocks(x, self.block), _counts(x, self.block)
+        total_B1 = (sizes := blocks.abs()).sum(1, keepdim=True)
+        between_B1 = total_B1 / counts_B1
+        for _ in range(self.rounds):
+            large = sizes > between_B1
+            many_B1, sum_B1 = large.sum(1, keepdim=True), (sizes * large).sum(1, keepdim=True)
+            means_B2 = torch.cat([total_B1 - sum_B1, sum_B1], 1) / torch.cat([counts_B1 - many_B1, many_B1], 1).clamp_(
+                min=1
+            )
+            between_B1 = means_B2.mean(1, keepdim=True)
+        return [means_B2.bfloat16(), _pack(large.to(torch.uint8) + 2 * (blocks < 0).to(torch.uint8), 2)]
+
+    def add_decoded(self, parts: Sequence[Tensor], x: Tensor, sign: int) -> None:
+        levels_B4, codes = torch.cat([parts[0], -parts[0]], 1).float(), _unpack(parts[1], 2).view(-1, self.block)
+        x.add_(levels_B4.gather(1, codes.long()).view(-1)[: len(x)], alpha=sign)
 
 
 class TopK(_Gathered):
@@ -153,5 +193,13 @@ class PowerSGD(Compressor):
 
 
 def compressor_for(compressing: Compressing) -> Compressor:
-    kinds = {"bf16": Bfloat16, "int8": Int8, "sign": Sign, "top-k": TopK, "random-k": RandomK, "powersgd": PowerSGD}
+    kinds = {
+        "bf16": Bfloat16,
+        "int8": Int8,
+        "2-bit": TwoBits,
+        "sign": Sign,
+        "top-k": TopK,
+        "random-k": RandomK,
+        "powersgd": PowerSGD,
+    }
     return kinds[compressing.kind](compressing.share or 1.0, compressing.rank or 1)  # type: ignore[abstract]

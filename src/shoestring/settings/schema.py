@@ -79,7 +79,7 @@ Rate = Annotated[Amount, Field(gt=0)]
 Budget = Annotated[int, BeforeValidator(parse_size), AfterValidator(_budget)]
 Extent = Annotated[Positive, Field(le=2**20)]  # far beyond any model, and keeps planning quick
 Optimizer = Literal["adamw", "muon", "adam-mini", "galore", "galore-mini", "apollo", "apollo-mini"]
-Compression = Literal["bf16", "int8", "sign", "top-k", "random-k", "powersgd"]
+Compression = Literal["bf16", "int8", "2-bit", "sign", "top-k", "random-k", "powersgd"]
 Objective = Literal["causal", "masked", "classify"]
 RankSchedule = Literal["constant", "linear", "cosine", "doubling", "plateau", "spectrum"]
 ScheduleKind = Literal["cosine", "linear", "constant", "wsd"]
