@@ -12,10 +12,14 @@ def main() -> None:
     parser.add_argument("data", help="a folder of text")
     parser.add_argument("--model", default="1m")
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--optimizer", default="muon")
+    parser.add_argument("--warmup", type=int)
+    parser.add_argument("--precisions", nargs="+", default=["fp32", "int", "int8"])
     options = parser.parse_args()
-    kinds = list(itertools.product((False, True), ("fp32", "int")))
+    kinds = list(itertools.product((False, True), options.precisions))
+    settings = {name: value for name, value in vars(options).items() if name != "precisions" and value is not None}
     losses = final_losses(
-        vars(options) | {"ternary": ternary, "precision": precision, "seed": seed}
+        settings | {"ternary": ternary, "precision": precision, "seed": seed}
         for ternary, precision in kinds
         for seed in range(3)
     )

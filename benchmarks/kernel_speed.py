@@ -10,8 +10,12 @@ from collections.abc import Callable
 
 import torch
 
-from shoestring.kernels import library, shorts, ternary
+from shoestring.kernels import blocked, library, ternary
 from shoestring.kernels.buffers import POOL, empty
+
+
+def product(form: blocked.Format, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    blocked.multiply(a, blocked.pack(form, b), out)
 
 
 def main() -> None:
@@ -29,12 +33,15 @@ def main() -> None:
     forward, backward, flops = ternary.pack(codes), ternary.pack(codes, transposed=True), 2 * tokens * inputs * outputs
     floats = [lambda: torch.mm(x, w.T, out=y), lambda: torch.mm(dy, w, out=dx), lambda: torch.mm(dy.T, x, out=dw)]
     rows = {  # the product, which float product it replaces, and its kind of inner loop
-        "int16, forward": (lambda: shorts.multiply(x, shorts.pack(w.T), y), 0, 1),
-        "int16, input gradient": (lambda: shorts.multiply(dy, shorts.pack(w), dx), 1, 1),
-        "int16, weight gradient": (lambda: shorts.multiply(dy.T, shorts.pack(x), dw), 2, 1),
+        "int16, forward": (lambda: product(blocked.SHORTS, x, w.T, y), 0, 1),
+        "int16, input gradient": (lambda: product(blocked.SHORTS, dy, w, dx), 1, 1),
+        "int16, weight gradient": (lambda: product(blocked.SHORTS, dy.T, x, dw), 2, 1),
+        "int8, input gradient": (lambda: product(blocked.BYTES, dy, w, dx), 1, 2),
+        "int8, weight gradient": (lambda: product(blocked.BYTES, dy.T, x, dw), 2, 2),
         "ternary, forward": (lambda: ternary.product(ternary.quantize(x, floor=1e-5), forward), 0, 2),
         "ternary, input gradient": (lambda: ternary.product(ternary.quantize(dy, floor=1e-5), backward), 1, 2),
-        "ternary, weight gradient": (lambda: ternary.weight_gradient(dy, q, dw, accumulate=False), 2, 1),
+        "ternary, weight gradient in int16": (lambda: ternary.weight_gradient(dy, q, dw, accumulate=False), 2, 1),
+        "ternary, weight gradient in int8": (lambda: blocked.multiply(dy.T, blocked.repack(*q), dw), 2, 2),
     }
 
     def seconds(work: Callable[[], object]) -> float:

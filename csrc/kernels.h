@@ -8,15 +8,18 @@
 #include "vector.h"
 
 #include "attention.h"
+#include "bands.h"
 #include "rows.h"
-#include "shorts.h"
 #include "update.h"
 
 // These build on the ones above.
+#include "bytes.h"
 #include "coded.h"
 #include "hadamard.h"
-#include "muon.h"
+#include "shorts.h"
 #include "ternary.h"
-#include "weight_gradient.h"
 
+// And these on those.
 #include "ceilings.h"
+#include "muon.h"
+#include "weight_gradient.h"

@@ -74,6 +74,8 @@ inline void narrow_to_bytes(int8_t* p, Ints v) {
 }
 
 inline void add_byte_products(Ints& run, Ints codes, Ints x) { run = vdotq_s32(run, vreinterpretq_s8_s32(codes), vreinterpretq_s8_s32(x)); }
+inline Ints add_runs(Ints a, Ints b) { return add32(a, b); }
+inline Ints negated_run(Ints run) { return add32(xor_bits(run, splat_int(-1)), splat_int(1)); }
 inline Ints run_total(Ints run) { return run; }
 
 // NEON has no 16-bit dot product. With the words' low halves gathered before their high ones, two widening products do.

@@ -10,9 +10,10 @@ namespace {
 constexpr Size SHORT_RUN = 256;
 constexpr Size TOKEN_BLOCK = 16 * TILE_ROWS;
 constexpr Size PANEL_GROUP = 512 / PANEL;
+constexpr Size SHARE = SHORT_RUN / 4 * PANEL / 16;  // words
 
 // sums[6][PANEL] += rows[6][from..to) . panel, which is packed [depth / 4][PANEL][4].
-NOINLINE void ternary_tile(const int8_t* const* rows, const uint8_t* panel, Size from, Size to, Ints* sums) {
+NOINLINE void ternary_tile(const int8_t* const* rows, const uint8_t* panel, Size from, Size to, const Wish* wishes, Ints* sums) {
     Ints run[TILE_ROWS][TILE_VECTORS];
     UNROLL for (int r = 0; r < TILE_ROWS; r++)
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) run[r][v] = splat_int(0);
@@ -24,6 +25,7 @@ NOINLINE void ternary_tile(const int8_t* const* rows, const uint8_t* panel, Size
             const Ints x = splat_word(rows[r] + k);
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) add_byte_products(run[r][v], codes[v], x);
         }
+        prefetch_line(*wishes++);
     } while ((k += 4) < to);
     UNROLL for (int r = 0; r < TILE_ROWS; r++)
         UNROLL for (int v = 0; v < TILE_VECTORS; v++)
@@ -133,6 +135,7 @@ EXPORT void KERNEL(ternary_product)(Size threads, const int8_t* q, const float* 
             const Size start = job / strips * TOKEN_BLOCK, stop = least(tokens, start + TOKEN_BLOCK), strip = job % strips;
             const Size from = group * span, to = from + span;
             const float* const before = group ? y : onto;
+            Wishes wishes;
             int32_t row_sums[TOKEN_BLOCK];
             for (Size t = start; t < stop; t++) row_sums[t - start] = sum_of_bytes(q + t * depth + from, span);
             for (Size n = strip * PANEL_GROUP * PANEL; n < least(outputs, (strip + 1) * PANEL_GROUP * PANEL); n += PANEL) {
@@ -143,7 +146,8 @@ EXPORT void KERNEL(ternary_product)(Size threads, const int8_t* q, const float* 
                 for (Size i = 0; i < wide; i++) column_scales[i] = output_scales ? output_scales[(n + i) * groups + group] : 1;
                 for (Size k = from; k < to; k += SHORT_RUN)
                     for (Size t = start; t < stop; t += TILE_ROWS) {
-                        const Size count = least(TILE_ROWS, stop - t), corner = t * outputs + n;
+                        const Size count = least(TILE_ROWS, stop - t), at = t * outputs + n;
+                        const Corner corner{count, wide, before ? before + at : nullptr, y + at, outputs};
                         Ints* const tile = sums + (t - start) * TILE_VECTORS;
                         const int8_t* rows[TILE_ROWS];
                         UNROLL for (int r = 0; r < TILE_ROWS; r++) {
@@ -152,10 +156,11 @@ EXPORT void KERNEL(ternary_product)(Size threads, const int8_t* q, const float* 
                             if (k == from) UNROLL for (int v = 0; v < TILE_VECTORS; v++) tile[r * TILE_VECTORS + v] = splat_int(-row_sums[row - start]);
                         }
                         const bool is_last = k + SHORT_RUN >= to;
-                        if (is_last) prefetch_tile(y + corner, outputs, count, wide);
-                        if (is_last && before) prefetch_tile(before + corner, outputs, count, wide);
-                        ternary_tile(rows, packed + n * depth, k, least(to, k + SHORT_RUN), tile);
-                        if (is_last) finish_tile(tile, scales + t, column_scales, count, wide, before ? before + corner : nullptr, y + corner, outputs);
+                        // A sixteenth of the run that comes next, which after a panel's last is the next panel's first.
+                        wishes.clear(), wishes.add(packed + n * depth + least(k + SHORT_RUN, depth) * PANEL + (t - start) / TILE_ROWS * SHARE * 4, SHARE);
+                        if (is_last) corner.expect(wishes);
+                        ternary_tile(rows, packed + n * depth, k, least(to, k + SHORT_RUN), wishes.lines, tile);
+                        if (is_last) corner.put_scaled(tile, scales + t, column_scales);
                     }
             }
         }

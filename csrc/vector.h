@@ -13,7 +13,7 @@
 #define UNROLL
 #define NOINLINE __declspec(noinline)
 #else
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 24")
 #define NOINLINE __attribute__((noinline))
 #endif
 

@@ -60,16 +60,17 @@ EXPORT void KERNEL(weight_gradient)(Size threads, const float* dy, Size stride, 
             const Size width = least(STRIP, outputs - n);
             alignas(64) int32_t strip[GRADIENT_BLOCK / 2 * STRIP];
             float scales[STRIP];
+            Wishes wishes;
             const auto quantize = width == STRIP && count % 2 == 0 ? quantize_strip<true> : quantize_strip<false>;
             quantize(dy + start * stride + n, stride, token_scales + start, count, width, strip, scales);
             for (Size k = 0; k < inputs; k += PANEL)
                 for (Size j = 0; j < width; j += TILE_ROWS) {
-                    const Size rows = least(TILE_ROWS, width - j), columns = least(PANEL, inputs - k);
-                    float* const corner = dw + (n + j) * inputs + k;
-                    prefetch_tile(corner, inputs, rows, columns);
-                    Ints sums[TILE_ROWS * TILE_VECTORS];
-                    short_tile<1, STRIP>(strip + j, scratch + k * pairs, pairs, sums);
-                    finish_tile(sums, scales + j, nullptr, rows, columns, accumulate || start ? corner : nullptr, corner, inputs);
+                    float* const at = dw + (n + j) * inputs + k;
+                    const Corner corner{least(TILE_ROWS, width - j), least(PANEL, inputs - k), accumulate || start ? at : nullptr, at, inputs};
+                    wishes.clear(), corner.expect(wishes);
+                    Ints sums[TILE];
+                    short_tile<1, STRIP>(strip + j, scratch + k * pairs, pairs, wishes.lines, sums);
+                    corner.put([&](Size r, int v) { return mul(to_floats(sums[r * TILE_VECTORS + v]), splat(scales[j + r])); });
                 }
         }
     }

@@ -12,12 +12,16 @@ inline void add_to16(Ints& sum, Ints x) { sum = add16(sum, x); }
 inline void add_to32(Ints& sum, Ints x) { sum = add32(sum, x); }
 #endif
 
-// A run gathers the products of codes (0 to 2) and signed bytes, four to a word. `run_total` gives each word's sum.
+// A run gathers the products of codes (0 to 127) and signed bytes, four to a word. `run_total` gives each word's sum.
 #ifndef VNNI
 inline void add_byte_products(Ints& run, Ints codes, Ints x) { add_to16(run, dot_bytes(codes, x)); }
+inline Ints add_runs(Ints a, Ints b) { return add16(a, b); }
+inline Ints negated_run(Ints run) { return add16(xor_bits(run, splat_int(-1)), splat_int(0x00010001)); }
 inline Ints run_total(Ints run) { return dot_shorts(run, splat_int(0x00010001)); }
 inline void add_short_products(Ints& sum, Ints a, Ints b) { add_to32(sum, dot_shorts(a, b)); }
 #else
+inline Ints add_runs(Ints a, Ints b) { return add32(a, b); }
+inline Ints negated_run(Ints run) { return add32(xor_bits(run, splat_int(-1)), splat_int(1)); }
 inline Ints run_total(Ints run) { return run; }
 #if defined(__GNUC__) && !defined(VNNI_EMULATED)
 inline void add_byte_products(Ints& run, Ints codes, Ints x) { asm(VNNI_ENCODING "vpdpbusd %2, %1, %0" : "+v"(run) : "v"(codes), "v"(x)); }

@@ -42,6 +42,8 @@ def test_every_plan_fits_and_more_memory_is_never_much_slower(name):
         (True, 4, {"precision": "fp32", "optimizer": "muon"}),
         (False, 4, {"precision": "bf16", "optimizer": "muon"}),
         (False, 1, {"optimizer": "muon", "ternary": True}),
+        (True, 2, {"precision": "int8"}),
+        (False, 4, {"precision": "int8", "ternary": True}),
         (False, 2, {"factors": Factors(32, 0.03)}),
         (True, 2, {"ternary": True, "precision": "fp32"}),
         (True, 4, {"state_bits": 8, "weight_bits": 16, "activation_bits": 8}),

@@ -83,13 +83,21 @@ def test_integer_gradients_stay_within_three_percent_of_float_ones(kernel):
     assert 1e-4 < max(errors) < 0.03
 
 
-@pytest.mark.parametrize(("precision", "most"), [("int", 1e-3), ("bf16", 0.02)])
+@pytest.mark.parametrize(("precision", "most"), [("int", 1e-3), ("int8", 0.05), ("bf16", 0.02)])
 def test_dense_mixed_precision_stays_near_float32(kernel, small_tiles, precision, most):
     jobs = [small_job(precision=name)[1] for name in ("fp32", precision)]
     (exact, expected), (rounded, found) = (gradients_of(started_engine(job), random_batch(job, 0)) for job in jobs)
     assert rounded == pytest.approx(exact, rel=most / 4)
     errors = [float((found[name] - expected[name]).norm() / expected[name].norm()) for name in expected]
     assert most / 50 < max(errors) < most
+
+
+def test_int8_leaves_the_loss_and_the_heads_gradient_as_int_has_them(kernel):
+    jobs = [small_job(precision=name, tied=False)[1] for name in ("int", "int8")]
+    (fine, expected), (coarse, found) = (gradients_of(started_engine(job), random_batch(job, 0)) for job in jobs)
+    assert coarse.loss == fine.loss
+    same = {name for name in found if torch.equal(found[name], expected[name])}
+    assert same == {"lm_head.weight@gradient", "model.norm.weight@gradient"}
 
 
 @pytest.mark.parametrize(
@@ -99,6 +107,8 @@ def test_dense_mixed_precision_stays_near_float32(kernel, small_tiles, precision
         {"optimizer": "muon", "tied": False},
         {"optimizer": "muon", "precision": "int"},
         {"optimizer": "muon", "ternary": True, "precision": "int"},
+        {"optimizer": "adamw", "precision": "int8"},
+        {"optimizer": "adamw", "ternary": True, "precision": "int8"},
         {"optimizer": "adamw", "ternary": True, "precision": "fp32"},
         {"optimizer": "adamw", "state_bits": 8, "weight_bits": 16, "activation_bits": 8},
         {"optimizer": "galore", "rank": 32, "state_bits": 8, "tied": False},

@@ -8,7 +8,7 @@ from support import use_kernel
 
 from shoestring import InputError
 from shoestring.engine.machine import computing
-from shoestring.kernels import attention, buffers, library, rows, ternary, update
+from shoestring.kernels import attention, blocked, buffers, library, rows, ternary, update
 from shoestring.kernels.arithmetic import ARITHMETICS
 
 
@@ -37,7 +37,9 @@ def test_the_number_of_threads_changes_no_bit(name, monkeypatch):
             )
             ternary.ternarize(w, ternary.absolute_sum(w) / w.numel(), codes)
             ternary.weight_gradient(x, q, dw, accumulate=False)
+            blocked.multiply(w, blocked.pack(blocked.BYTES, x.T), in_bytes := torch.empty(700, 600))
             return [
+                in_bytes,
                 ternary.product(q, ternary.pack(codes)),
                 dw,
                 update.orthogonalise(w.clone(), ARITHMETICS["int"]),

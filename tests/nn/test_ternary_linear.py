@@ -21,7 +21,8 @@ def error(found, expected):
 
 
 @pytest.mark.parametrize(
-    ("precision", "dx_error", "dw_error"), [("fp32", 1e-6, 1e-6), ("int", 0.02, 1e-4), ("bf16", 0.005, 0.005)]
+    ("precision", "dx_error", "dw_error"),
+    [("fp32", 1e-6, 1e-6), ("int", 0.02, 1e-4), ("int8", 0.02, 0.03), ("bf16", 0.005, 0.005)],
 )
 def test_joined_matrices_each_equal_the_formula(kernel, small_tiles, precision, dx_error, dw_error):
     weights = [Weight(Spec(name, (rows, 70)), "matrix", std) for name, rows, std in (("a", 150, 0.02), ("b", 21, 0.05))]

@@ -1,12 +1,13 @@
 """The ways to multiply float matrices: what `--precision` chooses. Shapes: M = rows, K = depth, N = columns."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from shoestring.kernels import shorts
+from shoestring.kernels import blocked
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.library import is_native
 
@@ -17,6 +18,16 @@ class Arithmetic:
 
     dtype: torch.dtype = torch.float32  # of PyTorch's attention
     packs: ClassVar[bool] = False  # whether `right` makes a copy
+
+    @property
+    def backward(self) -> "Arithmetic":
+        """For a linear's two gradients."""
+        return self
+
+    @property
+    def fine(self) -> "Arithmetic":
+        """The same, for a linear whose gradients need as many bits as its forward product."""
+        return self
 
     def right(self, b_KN: Tensor) -> Any:
         """The right-hand matrix in the form that `multiply` takes, any number of times."""
@@ -37,17 +48,28 @@ class Arithmetic:
         return 0
 
 
-class ShortArithmetic(Arithmetic):
+@dataclass(frozen=True)
+class IntegerArithmetic(Arithmetic):
+    form: blocked.Format = blocked.SHORTS
+    gradient_form: blocked.Format = blocked.SHORTS
     packs = True
 
-    def right(self, b_KN: Tensor) -> shorts.Shorts:
-        return shorts.pack(b_KN)
+    @functools.cached_property
+    def backward(self) -> "IntegerArithmetic":
+        return replace(self, form=self.gradient_form)
+
+    @property
+    def fine(self) -> "IntegerArithmetic":
+        return replace(self, gradient_form=self.form)
+
+    def right(self, b_KN: Tensor) -> blocked.Packed:
+        return blocked.pack(self.form, b_KN)
 
     def multiply(self, a_MK: Tensor, b: Any, out_MN: Tensor, onto_MN: Tensor | None = None) -> None:
-        shorts.multiply(a_MK, b, out_MN, onto_MN)
+        blocked.multiply(a_MK, b, out_MN, onto_MN)
 
     def right_bytes(self, depth: int, columns: int) -> int:
-        return shorts.packed_bytes(depth, columns)
+        return blocked.packed_bytes(self.form, depth, columns)
 
     def work_bytes(self, rows: int, depth: int, columns: int) -> int:
         return 0 if is_native() else 4 * rows * depth
@@ -80,7 +102,8 @@ class HalfArithmetic(Arithmetic):
 FLOAT = Arithmetic()
 ARITHMETICS = {
     "fp32": FLOAT,
-    "int": ShortArithmetic(),
+    "int": IntegerArithmetic(),
+    "int8": IntegerArithmetic(gradient_form=blocked.BYTES),
     "bf16": HalfArithmetic(torch.bfloat16),
     "fp16": HalfArithmetic(torch.float16),
 }

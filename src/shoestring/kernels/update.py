@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from shoestring.kernels.arithmetic import Arithmetic, ShortArithmetic
+from shoestring.kernels.arithmetic import Arithmetic, IntegerArithmetic
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.coded import decode, encode, require_coded
 from shoestring.kernels.library import call, is_native, require_shape
@@ -89,7 +89,7 @@ def orthogonalise(matrix: Tensor, arithmetic: Arithmetic) -> Tensor:
     norm = max(math.sqrt(square_sum(matrix)), 1e-7)
     spare, tall = empty(*matrix.shape), matrix.shape[0] > matrix.shape[1]
     gram_RR, poly_RR = (empty(min(matrix.shape), min(matrix.shape)) for _ in range(2))
-    if isinstance(arithmetic, ShortArithmetic) and is_native():  # in one call, which matters for small matrices
+    if isinstance(arithmetic, IntegerArithmetic) and is_native():  # in one call, which matters for small matrices
         size = max(arithmetic.right_bytes(*matrix.shape), arithmetic.right_bytes(*reversed(matrix.shape)))
         work = spare, gram_RR, poly_RR, empty(size // 4, dtype=torch.int32)
         call("newton_schulz", matrix, *matrix.shape, 1 / norm, a, b, c, *work)

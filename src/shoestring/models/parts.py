@@ -55,19 +55,20 @@ class Parts:
         return Norm(self._weight(name, (size,), "gain"), self.config.eps, bias)
 
     def dense(self, matrices: Sequence[Weight]) -> Linear:
-        return DenseLinear(matrices, ARITHMETICS[self.precision])
+        """Outside the blocks. In the gradient of logits, 8 bits would round most probabilities to zero."""
+        return DenseLinear(matrices, ARITHMETICS[self.precision].fine)
 
     def output(self, table: Weight, bias: str | None = None) -> Linear:
         """A product outside the blocks. `bias` is the name of the module that has one."""
-        arithmetic = ARITHMETICS[self.precision]
+        arithmetic = ARITHMETICS[self.precision].fine
         linear = GroupedLinear([table], arithmetic) if self.config.fully_ternary else self.dense([table])
         return Biased(linear, [self._weight(bias, table.spec.shape[:1], "bias")]) if bias else linear
 
     def product(self, matrices: Sequence[Weight], *, closing: bool = False) -> Linear:
         if self.config.factors:
-            return FactoredLinear(matrices, self.config.factors, ARITHMETICS[self.precision])
+            return FactoredLinear(matrices, self.config.factors, ARITHMETICS[self.precision].fine)
         if not self.config.ternary:
-            return self.dense(matrices)
+            return DenseLinear(matrices, ARITHMETICS[self.precision])
         rounding = Rounding(self.config.hadamard or 8, turned=closing and bool(self.config.hadamard))
         kind = GroupedLinear if self.config.fully_ternary else TernaryLinear
         ternary = kind(matrices, ARITHMETICS[self.precision], rounding)

@@ -142,19 +142,23 @@ class DenseLinear(Linear):
         self.arithmetic = arithmetic
 
     def memory(self, tokens: int) -> LinearBytes:
-        right, work = self.arithmetic.right_bytes, self.arithmetic.work_bytes
+        forward, backward = self.arithmetic, self.arithmetic.backward
         tiles = [(len(rows), weight.spec.shape[1]) for weight in self.matrices for rows in weight.spec.tiles]
-        copies = [(right(rows, columns), right(columns, rows)) for rows, columns in tiles]
-        r, c = max(tiles)
+        turned = self.sides(self.matrices[0]) != self.matrices[0].spec.shape
+        sides = [(c, r) if turned else (r, c) for r, c in tiles]
+        copies = [(forward.right_bytes(k, n), backward.right_bytes(n, k)) for n, k in sides]
+        (r, c), work = max(tiles), forward.work_bytes
         most = max(work(tokens, r, c), work(tokens, c, r), work(r, tokens, c)) + max(map(max, copies))
-        return LinearBytes(4 * tokens * self.inputs, most + right(tokens, c), 0, 0, sum(map(sum, copies)))
+        return LinearBytes(
+            4 * tokens * self.inputs, most + backward.right_bytes(tokens, c), 0, 0, sum(map(sum, copies))
+        )
 
-    def _right(self, weight: Weight, rows: range, bench: Bench, *, transposed: bool) -> Any:
+    def _right(self, arithmetic: Arithmetic, weight: Weight, rows: range, bench: Bench, *, transposed: bool) -> Any:
         def make() -> Any:
             tile = bench.value(weight, rows)
-            return self.arithmetic.right(tile.T if transposed else tile)
+            return arithmetic.right(tile.T if transposed else tile)
 
-        return bench.cached((weight.spec.name, rows, transposed), make) if self.arithmetic.packs else make()
+        return bench.cached((weight.spec.name, rows, transposed, arithmetic), make) if arithmetic.packs else make()
 
     def prepare(self, x_TK: Tensor) -> Saved:
         return (x_TK,)
@@ -165,9 +169,9 @@ class DenseLinear(Linear):
     def product_into(self, saved: Saved, bench: Bench, y_TN: Tensor, onto_TN: Tensor | None) -> Tensor:
         for weight, rows, columns in self.tiles():
             onto = None if onto_TN is None else onto_TN[:, columns]
-            self.arithmetic.multiply(
-                saved[0], self._right(weight, rows, bench, transposed=True), y_TN[:, columns], onto
-            )
+            w = self._right(self.arithmetic, weight, rows, bench, transposed=True)
+            self.arithmetic.multiply(saved[0], w, y_TN[:, columns], onto)
+            del w  # before the next tile's is made
         return y_TN
 
     def product_onto(self, saved: Saved, bench: Bench, onto_TN: Tensor) -> Tensor:
@@ -175,9 +179,9 @@ class DenseLinear(Linear):
 
     def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
         def right(weight: Weight, rows: range, _: slice) -> Any:
-            return self._right(weight, rows, bench, transposed=False)
+            return self._right(self.arithmetic.backward, weight, rows, bench, transposed=False)
 
-        return float_gradients(self, self.arithmetic, saved[0], dy_TN, bench, right)
+        return float_gradients(self, self.arithmetic.backward, saved[0], dy_TN, bench, right)
 
 
 class TransposedLinear(DenseLinear):
@@ -191,14 +195,18 @@ class TransposedLinear(DenseLinear):
         (weight,), y_TN = self.matrices, empty(len(saved[0]), self.outputs)
         for rows in weight.spec.tiles:
             x_TR, onto = saved[0][:, rows.start : rows.stop], y_TN if rows.start else onto_TN
-            self.arithmetic.multiply(x_TR, self._right(weight, rows, bench, transposed=False), y_TN, onto)
+            self.arithmetic.multiply(
+                x_TR, self._right(self.arithmetic, weight, rows, bench, transposed=False), y_TN, onto
+            )
         return y_TN
 
     def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
-        (weight,), dx_TK, multiply = self.matrices, empty(*saved[0].shape), self.arithmetic.multiply
-        dy = None if weight.frozen else self.arithmetic.right(dy_TN)
+        (weight,), dx_TK, backward = self.matrices, empty(*saved[0].shape), self.arithmetic.backward
+        dy, multiply = None if weight.frozen else backward.right(dy_TN), backward.multiply
         for rows in weight.spec.tiles:
-            multiply(dy_TN, self._right(weight, rows, bench, transposed=True), dx_TK[:, rows.start : rows.stop])
+            multiply(
+                dy_TN, self._right(backward, weight, rows, bench, transposed=True), dx_TK[:, rows.start : rows.stop]
+            )
             if not weight.frozen:
                 with bench.gradient(weight, rows) as (dw_RN, begun):
                     multiply(saved[0][:, rows.start : rows.stop].T, dy, dw_RN, dw_RN if begun else None)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoestring.kernels import hadamard, ternary
-from shoestring.kernels.arithmetic import Arithmetic, ShortArithmetic
+from shoestring.kernels import blocked, hadamard, ternary
+from shoestring.kernels.arithmetic import Arithmetic, IntegerArithmetic
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.library import is_native
 from shoestring.nn.linear import DenseLinear, Extended, Inlet, Linear, LinearBytes, Saved, float_gradients
@@ -42,17 +42,20 @@ class TernaryLinear(Linear):
     """One scale a matrix and one a token. The forward product is exact.
 
     In integer arithmetic the output's gradient is rounded too: to 8 bits a token for the input's
-    gradient, and to 16 bits for the weight's.
+    gradient, and for the weight's as the arithmetic rounds gradients.
     """
 
     def __init__(self, weights: Sequence[Weight], arithmetic: Arithmetic, rounding: Rounding = PLAIN) -> None:
         super().__init__(weights)
-        self.arithmetic, self.integer_gradients = arithmetic, isinstance(arithmetic, ShortArithmetic)
+        self.arithmetic, self.integer_gradients = arithmetic, isinstance(arithmetic, IntegerArithmetic)
         self.rounding = rounding
+        self._in_bytes = isinstance(arithmetic, IntegerArithmetic) and arithmetic.gradient_form == blocked.BYTES
 
     def memory(self, tokens: int) -> LinearBytes:
         size, x_bytes = self.outputs * self.inputs, 4 * tokens * self.inputs
         work = x_bytes + (tokens * self.outputs + 512 * self.inputs if self.integer_gradients else 0)
+        if self._in_bytes:
+            work = max(work, self.arithmetic.backward.right_bytes(tokens, self.inputs) + x_bytes * (not is_native()))
         if not self.integer_gradients:
             work += DenseLinear(self.matrices, self.arithmetic).memory(tokens).work
         if not is_native():
@@ -98,16 +101,23 @@ class TernaryLinear(Linear):
         """A tile as the forward pass had it, in the arithmetic's form."""
         codes_NK, scales_N = self._rounded(bench)
         w_NK = bench.derived((self, "floats"), lambda: ternary.as_floats(codes_NK).sub_(1).mul_(scales_N[:, None]))
-        return self.arithmetic.right(w_NK[columns])
+        return self.arithmetic.backward.right(w_NK[columns])
+
+    def _weight_gradients(self, x: ternary.Quantized, dy_TN: Tensor, bench: Bench) -> None:
+        packed = blocked.repack(x.values_TK[:, : self.inputs], x.scales_T) if self._in_bytes else None
+        for weight, rows, columns in self.tiles():
+            with bench.gradient(weight, rows) as (dw_RK, begun):
+                if packed:
+                    blocked.multiply(dy_TN[:, columns].T, packed, dw_RK, dw_RK if begun else None)
+                else:
+                    ternary.weight_gradient(dy_TN[:, columns], x, dw_RK, accumulate=begun)
 
     def _gradients(self, x: ternary.Quantized, dy_TN: Tensor, bench: Bench) -> Tensor:
         if not self.integer_gradients:
             x_TK = ternary.as_floats(x.values_TK[:, : self.inputs]).mul_(x.scales_T[:, None])
             right = functools.partial(self._as_floats, bench=bench)
-            return float_gradients(self, self.arithmetic, x_TK, dy_TN, bench, right)
-        for weight, rows, columns in self.tiles():
-            with bench.gradient(weight, rows) as (dw_RK, begun):
-                ternary.weight_gradient(dy_TN[:, columns], x, dw_RK, accumulate=begun)
+            return float_gradients(self, self.arithmetic.backward, x_TK, dy_TN, bench, right)
+        self._weight_gradients(x, dy_TN, bench)
         codes_NK, scales_N = self._rounded(bench)
         packed = bench.derived((self, "transposed"), lambda: ternary.pack(codes_NK, transposed=True))
         return ternary.product(ternary.quantize(dy_TN, floor=ternary.TINY, scales_K=scales_N), packed)
@@ -149,7 +159,7 @@ class GroupedLinear(TernaryLinear):
             ternary.ternarize_groups(
                 bench.value(weight, rows), FLOOR, rounded_NK=(tile := empty(len(rows), self.inputs))
             )
-            return self.arithmetic.right(tile)
+            return self.arithmetic.backward.right(tile)
 
         return bench.cached((weight.spec.name, rows, "rounded"), make)
 

@@ -229,7 +229,7 @@ class Settings(Checked):
     threads: Annotated[Positive, Field(le=1024)] | None = _setting("Place", "Default: one for each core.")
 
     micro_batch: Positive | None = _setting("Speed", "Sequences computed at once. Default: planned.")
-    precision: Literal["auto", "fp32", "int", "bf16", "fp16"] | None = _setting(
+    precision: Literal["auto", "fp32", "int", "int8", "bf16", "fp16"] | None = _setting(
         "Speed", "Of the matrix products: fp32, int, bf16 or fp16. Default: auto, the fastest on this hardware."
     )
     compile: bool | None = _setting("Speed", "On a GPU, fuse the work between the products with torch.compile.")

@@ -1,0 +1,108 @@
+"""Matrix products in block-scaled integers, for float matrices stored by rows or by columns.
+
+The depth is cut into blocks. Each row of `a` and column of `b` is scaled, block by block, and rounded; the sums are
+exact. Shapes: M = rows, K = depth, N = columns.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoestring.kernels.buffers import empty
+from shoestring.kernels.library import call, is_native, require_shape, size
+
+_DEPTH_BLOCK, _SHORTEST = 512, 1e-16
+
+
+class Format(NamedTuple):
+    """The name of its native kernels, and what their twin needs."""
+
+    name: str
+    block: Callable[[int], int]  # for a depth
+    scales: Callable[[Tensor, bool], Tensor]  # of one block of each row, and whether these are `b`'s columns
+
+
+def _short_block(depth: int) -> int:
+    return -(-depth // (32 * -(-depth // _DEPTH_BLOCK))) * 32
+
+
+def _short_scales(x_MK: Tensor, _is_right: bool) -> Tensor:
+    return torch.linalg.vector_norm(x_MK, dim=1, keepdim=True).clamp_(min=_SHORTEST) / 32000
+
+
+def _byte_scales(x_MK: Tensor, is_right: bool) -> Tensor:
+    quarters = [torch.linalg.vector_norm(x_MK[:, k : k + 32], dim=1, keepdim=True) for k in range(0, 128, 32)]
+    length_M1 = torch.maximum(quarters[0].hypot(quarters[2]), quarters[1].hypot(quarters[3])).clamp_(min=_SHORTEST)
+    top_M1 = torch.maximum(x_MK.amax(1, keepdim=True), -x_MK.amin(1, keepdim=True))
+    return torch.maximum(length_M1 / 177, top_M1 / (63 if is_right else 127))
+
+
+# csrc/shorts.h and csrc/bytes.h give the reasons for their scales.
+SHORTS = Format("shorts", _short_block, _short_scales)
+BYTES = Format("bytes", lambda _depth: 128, _byte_scales)
+
+
+class Packed(NamedTuple):
+    """A right-hand matrix, rounded and in the order in which the kernel in use reads it."""
+
+    form: Format
+    data: Tensor
+    depth: int
+    columns: int
+
+
+def packed_bytes(form: Format, depth: int, columns: int) -> int:
+    return 4 * (size(f"{form.name}_size", depth, columns) if is_native() else depth * columns)
+
+
+def _as_stored(matrix: Tensor) -> tuple[Tensor, int, bool]:
+    """Its first line, the distance between its lines, and whether they are its columns."""
+    by_columns = matrix.stride(1) != 1 and matrix.shape[1] > 1
+    lines = matrix.T if by_columns else matrix
+    return lines[0], lines.stride(0), by_columns
+
+
+def _rounded(form: Format, x_MK: Tensor, *, is_right: bool) -> Tensor:
+    rounded_MK, block = empty(*x_MK.shape), form.block(x_MK.shape[1])
+    for part, out in zip(x_MK.split(block, dim=1), rounded_MK.split(block, dim=1), strict=True):
+        scales_M1 = form.scales(part, is_right)
+        torch.div(part, scales_M1, out=out).round_().mul_(scales_M1)
+    return rounded_MK
+
+
+def pack(form: Format, b_KN: Tensor) -> Packed:
+    depth, columns = b_KN.shape
+    if not is_native():
+        return Packed(form, _rounded(form, b_KN.T, is_right=True).T, depth, columns)
+    packed = empty(packed_bytes(form, depth, columns) // 4, dtype=torch.int32)
+    call(f"pack_{form.name}", *_as_stored(b_KN), depth, columns, packed)
+    return Packed(form, packed, depth, columns)
+
+
+def repack(rows_KN: Tensor, scales_K: Tensor) -> Packed:
+    """Rows of int8 times their scales, as `BYTES`. They may be a slice of columns."""
+    depth, columns = rows_KN.shape
+    require_shape((depth,), scales_K)
+    if not is_native():
+        return pack(BYTES, empty(depth, columns).copy_(rows_KN).mul_(scales_K[:, None]))
+    packed = empty(packed_bytes(BYTES, depth, columns) // 4, dtype=torch.int32)
+    call("repack_bytes", rows_KN[0], rows_KN.stride(0), scales_K, depth, columns, packed)
+    return Packed(BYTES, packed, depth, columns)
+
+
+def multiply(a_MK: Tensor, b: Packed, out_MN: Tensor, onto_MN: Tensor | None = None) -> None:
+    """Set `out_MN` to a times b, plus `onto_MN`, which may be itself."""
+    rows = len(a_MK)
+    require_shape((rows, b.depth), a_MK)
+    require_shape((rows, b.columns), out_MN, onto_MN)
+    if onto_MN is not None and onto_MN.stride() != out_MN.stride():
+        raise ValueError("what is added must lie as the result does")
+    if not is_native():
+        rounded_MK = _rounded(b.form, a_MK, is_right=False)
+        torch.addmm(out_MN if onto_MN is None else onto_MN, rounded_MK, b.data, beta=onto_MN is not None, out=out_MN)
+        return
+    require_shape((packed_bytes(b.form, b.depth, b.columns) // 4,), b.data)
+    onto, shape = None if onto_MN is None else onto_MN[0], (rows, b.depth, b.columns)
+    call(f"{b.form.name}_product", *_as_stored(a_MK), b.data, *shape, False, onto, out_MN[0], out_MN.stride(0))
