@@ -40,20 +40,21 @@ def test_cards_are_found_and_emulated_bf16_does_not_count(monkeypatch, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("name", "features", "dense", "ternary"),
+    ("name", "features", "dense", "ternary", "tuning"),
     [
-        ("avx2", [], "int", "int"),
-        ("avx512vnni", ["avx512_bf16"], "int", "int"),
-        ("avx512vnni", ["amx_bf16"], "bf16", "int"),
-        ("neon", ["bf16"], "fp32", "int"),
-        ("torch", [], "fp32", "fp32"),
+        ("avx2", [], "int8", "int8", "int"),
+        ("avx512vnni", ["avx512_bf16"], "int8", "int8", "int"),
+        ("avx512vnni", ["amx_bf16"], "bf16", "int8", "bf16"),
+        ("neon", ["bf16"], "fp32", "int8", "fp32"),
+        ("torch", [], "fp32", "fp32", "fp32"),
     ],
 )
-def test_auto_follows_the_features(monkeypatch, name, features, dense, ternary):
+def test_auto_follows_the_features(monkeypatch, name, features, dense, ternary, tuning):
     monkeypatch.setattr(precision, "kernel", lambda: name)
     monkeypatch.setattr(precision, "is_native", lambda: name != "torch")
     monkeypatch.setattr(precision, "cpu_features", lambda: features)
     assert [precision.fastest_precision(ternary=kind) for kind in (False, True)] == [dense, ternary]
+    assert precision.fastest_precision(ternary=False, tuning=True) == tuning
 
 
 def test_bf16_without_the_hardware_trains_and_states_its_cost(command, text_file, tmp_path, monkeypatch):
@@ -85,7 +86,7 @@ def test_autotune_climbs_within_the_budget_and_leaves_what_was_given(tmp_path):
             raise InputError("too large")
         speed = size * (1.5 if settings.precision == "fp32" else 1) * (1.01 if settings.recompute else 1)
         found = {"precision": settings.precision or "bf16", "micro_batch": size, "recompute": bool(settings.recompute)}
-        found |= {"device": "cpu", "kernel": "avx2", "compile": False}
+        found |= {"device": "cpu", "kernel": "avx2", "compile": False, "is_tuning": False}
         return found | {"tokens_per_s": speed, "threads": 7, "batch": 24, "peak_bytes": size, "budget_bytes": 5}
 
     given = Settings.parse({"threads": 7, "batch": 24, "scratch": tmp_path})

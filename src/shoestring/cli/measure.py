@@ -54,7 +54,9 @@ def hardware(
         "Memory": f"{format_size(found['memory_bytes'])}, {format_size(found['free_memory_bytes'])} free; "
         + (f"the container's limit is {format_size(limit)}" if limit else "no container limit"),
         "Kernels": f"{found['kernel']}, of {', '.join(found['kernels'])}",
-        "Precision": "auto is {dense} for dense weights and {ternary} for ternary".format(**found["precision"]),
+        "Precision": "auto is {dense} for dense weights, {ternary} for ternary, and {tuning} for a fine-tune".format(
+            **found["precision"]
+        ),
         "Peak": f"{found['peak_flops'] / 1e9:,.0f} GFLOP/s in float32",
         "Ceilings": _rates(found["ceilings"]) if found["ceilings"] else "",
         "Products": _rates(found["product_flops"]),

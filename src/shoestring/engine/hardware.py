@@ -58,7 +58,7 @@ def accelerators(pci: Path = Path("/sys/bus/pci/devices")) -> list[dict[str, Any
 def describe(folder: Path) -> dict[str, Any]:
     """The disk is that of `folder`, which must exist. It is left as it was."""
     POOL.set_limit(2**26)
-    precisions = ["fp32", *["int"] * library.is_native(), *["bf16"] * has_bf16()]
+    precisions = ["fp32", *["int", "int8"] * library.is_native(), *["bf16"] * has_bf16()]
     probe = folder / f".shoestring-{uuid.uuid4().hex}"
     return {
         "cpu": torch.cpu.get_capabilities().get("cpu_name", "unknown"),
@@ -71,10 +71,14 @@ def describe(folder: Path) -> dict[str, Any]:
         "container_limit_bytes": machine.container_limit(),
         "kernel": library.kernel(),
         "kernels": list(library.available()),
-        "precision": {"dense": fastest_precision(ternary=False), "ternary": fastest_precision(ternary=True)},
+        "precision": {
+            "dense": fastest_precision(ternary=False),
+            "ternary": fastest_precision(ternary=True),
+            "tuning": fastest_precision(ternary=False, tuning=True),
+        },
         "peak_flops": rates.float_peak(1.0),
         "ceilings": rates.ceilings(0.3),
-        "product_flops": {name: rates.product_rate(ARITHMETICS[name], 0.3, side=1536) for name in precisions},
+        "product_flops": {name: rates.product_rate(ARITHMETICS[name].backward, 0.3, side=1536) for name in precisions},
         "disk_bytes_per_s": rates.disk_rate(probe, PRESETS["1b"].shape, 0.3) if os.access(folder, os.W_OK) else None,
         "disk_free_bytes": psutil.disk_usage(str(folder)).free,
         "disk_is_ram": machine.is_in_ram(folder),

@@ -22,22 +22,24 @@ def has_bf16() -> bool:
     return bool({"amx_bf16", "avx512_bf16", "bf16"} & {*cpu_features()})
 
 
-def fastest_precision(*, ternary: bool) -> str:
+def fastest_precision(*, ternary: bool, tuning: bool = False) -> str:
+    """A trained model has outliers that 8 bits serve less well, so a fine-tune takes them only when asked to."""
+    integers = "int" if tuning else "int8"
     if HERE.device.type == "cuda":
         return "bf16" if devices.has_bf16(HERE.device) else "fp16"
     if not HERE.is_cpu:  # Apple's GPU multiplies float32 nearly as fast as the narrower types
         return "fp32"
     if ternary and is_native():
-        return "int"
+        return integers
     if "amx_bf16" in cpu_features():  # AVX-512's own bf16 is no faster than VNNI, which is finer
         return "bf16"
-    return "int" if is_native() and kernel() != "neon" else "fp32"  # NEON multiplies floats as fast as shorts
+    return integers if is_native() and kernel() != "neon" else "fp32"  # NEON's floats are as fast as its shorts
 
 
 def check_precision(precision: str) -> None:
     """Refuse one that this device cannot do, and give the cost of one that it only emulates."""
-    if precision == "int" and not HERE.is_cpu:
-        raise InputError("--precision int is for CPUs.\nGive --precision auto, or --device cpu.")
+    if precision in ("int", "int8") and not HERE.is_cpu:
+        raise InputError(f"--precision {precision} is for CPUs.\nGive --precision auto, or --device cpu.")
     on_cpu = has_bf16() if precision == "bf16" else bool({"amx_fp16", "avx512_fp16", "fp16_arith"} & {*cpu_features()})
     is_real = on_cpu if HERE.is_cpu else precision == "fp16" or devices.has_bf16(HERE.device)
     if precision in ("bf16", "fp16") and not is_real:

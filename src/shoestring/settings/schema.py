@@ -230,7 +230,7 @@ class Settings(Checked):
 
     micro_batch: Positive | None = _setting("Speed", "Sequences computed at once. Default: planned.")
     precision: Literal["auto", "fp32", "int", "int8", "bf16", "fp16"] | None = _setting(
-        "Speed", "Of the matrix products: fp32, int, bf16 or fp16. Default: auto, the fastest on this hardware."
+        "Speed", "Of the matrix products: fp32, int, int8, bf16 or fp16. Default: auto, the fastest on this hardware."
     )
     compile: bool | None = _setting("Speed", "On a GPU, fuse the work between the products with torch.compile.")
     recompute: bool | None = _setting("Speed", "Recompute every stage for the backward pass. Default: as needed.")

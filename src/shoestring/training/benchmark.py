@@ -80,6 +80,7 @@ def benchmark(given: Settings, seconds: float, observer: Observer | None = None)
             "device": devices.name(),
             "compile": bool(draft.settings.compile),
             "precision": draft.blueprint.precision,
+            "is_tuning": draft.blueprint.recipe.is_tuning,
             "micro_batch": plan.micro_batch,
             "threads": torch.get_num_threads(),
             "recompute": plan.replayed == len(plan.held) - 1,
@@ -98,7 +99,8 @@ def _alternatives(name: str, best: Result) -> list[list[Any]]:
     is_native = best["device"] == "cpu" and best["kernel"] != TWIN
     if name == "precision":
         halves = ["bf16"] * has_bf16() if best["device"] == "cpu" else ["bf16", "fp16"]
-        return [[value] for value in ("fp32", *["int"] * is_native, *halves) if value != best[name]]
+        integers = "int" if best["is_tuning"] else "int8"  # as for auto
+        return [[value] for value in ("fp32", *[integers] * is_native, *halves) if value != best[name]]
     if name in ("recompute", "compile"):
         return [[True]] * (not best[name] and not (name == "compile" and is_native))
     cores = psutil.cpu_count(logical=False) or 1

@@ -181,7 +181,7 @@ def _precision(settings: Settings, recipe: Recipe, earlier: RunFolder | None) ->
         before = earlier.settings()
         if (before.precision, before.ternary) == ("auto", recipe.ternary):
             return str(earlier.record()["precision"])
-    return fastest_precision(ternary=recipe.ternary)
+    return fastest_precision(ternary=recipe.ternary, tuning=recipe.is_tuning)
 
 
 def _preset_in_time(settings: Settings, data_bytes: int) -> str:
