@@ -36,12 +36,12 @@ def main() -> None:
         "int16, forward": (lambda: product(blocked.SHORTS, x, w.T, y), 0, 1),
         "int16, input gradient": (lambda: product(blocked.SHORTS, dy, w, dx), 1, 1),
         "int16, weight gradient": (lambda: product(blocked.SHORTS, dy.T, x, dw), 2, 1),
-        "int8, input gradient": (lambda: product(blocked.BYTES, dy, w, dx), 1, 2),
-        "int8, weight gradient": (lambda: product(blocked.BYTES, dy.T, x, dw), 2, 2),
+        "int8, input gradient": (lambda: product(blocked.BYTES, dy, w, dx), 1, 3),
+        "int8, weight gradient": (lambda: product(blocked.BYTES, dy.T, x, dw), 2, 3),
         "ternary, forward": (lambda: ternary.product(ternary.quantize(x, floor=1e-5), forward), 0, 2),
         "ternary, input gradient": (lambda: ternary.product(ternary.quantize(dy, floor=1e-5), backward), 1, 2),
         "ternary, weight gradient in int16": (lambda: ternary.weight_gradient(dy, q, dw, accumulate=False), 2, 1),
-        "ternary, weight gradient in int8": (lambda: blocked.multiply(dy.T, blocked.repack(*q), dw), 2, 2),
+        "ternary, weight gradient in int8": (lambda: blocked.multiply(dy.T, blocked.repack(*q), dw), 2, 3),
     }
 
     def seconds(work: Callable[[], object]) -> float:

@@ -33,14 +33,26 @@ NOINLINE void float_tile(const float* a, Size row_step, Size depth_step, const f
         }
 }
 
+// Queries against keys make a triangle. A product skips what lies outside it: in c, in a, or in a's transpose.
+struct Triangle {
+    enum { RESULT, LEFT, LEFT_TRANSPOSED } in;
+    Size seen;  // keys that the first query may see; each next one sees one more
+};
+
 // The same for any number of rows, and columns in whole vectors.
 inline void float_product(const float* a, Size row_step, Size depth_step, const float* b, Size b_stride, Size rows, Size columns,
-                          Size depth, bool accumulate, float* c, Size c_stride) {
+                          Size depth, Triangle triangle, bool accumulate, float* c, Size c_stride) {
     for (Size n = 0; n < columns; n += PANEL) {
         const Size vectors = least(PANEL, columns - n) / LANES;
         const auto tile = vectors == TILE_VECTORS ? float_tile<TILE_VECTORS> : vectors == 1 ? float_tile<1> : vectors == 2 ? float_tile<2> : float_tile<3>;
-        for (Size r = 0; r < rows; r += TILE_ROWS)
-            tile(a + r * row_step, row_step, depth_step, b + n, b_stride, least(TILE_ROWS, rows - r), depth, accumulate, c + r * c_stride + n, c_stride);
+        for (Size r = 0; r < rows; r += TILE_ROWS) {
+            const Size keys = triangle.seen + r + TILE_ROWS - 1;
+            if (triangle.in == Triangle::RESULT && n >= keys) continue;
+            const Size from = triangle.in == Triangle::LEFT_TRANSPOSED && r >= triangle.seen ? r + 1 - triangle.seen : 0;
+            const Size to = triangle.in == Triangle::LEFT ? least(depth, keys) : depth;
+            tile(a + r * row_step + from * depth_step, row_step, depth_step, b + from * b_stride + n, b_stride, least(TILE_ROWS, rows - r), to - from, accumulate,
+                 c + r * c_stride + n, c_stride);
+        }
     }
 }
 
@@ -100,15 +112,19 @@ struct Head {
         transpose(k, k_transposed);
     }
 
+    Size seen_by(Size query, bool causal) const { return causal ? query + 1 : length; }
+
     // Fills scores[query - start][0..keys) with the softmax, which is zero for keys that the query may not see. Returns keys.
     Size weigh(Size start, Size stop, bool causal) {
-        const Size keys = causal ? stop : length;
-        float_product(q + start * wide, wide, 1, k_transposed, pitch, stop - start, round_up(keys, LANES), size, false, scores, pitch);
+        const Size keys = seen_by(stop - 1, causal);
+        float_product(q + start * wide, wide, 1, k_transposed, pitch, stop - start, round_up(keys, LANES), size, {Triangle::RESULT, seen_by(start, causal)}, false, scores, pitch);
         for (Size t = start; t < stop; t++) {
             float *row = scores + (t - start) * pitch, top;
-            const Size seen = causal ? t + 1 : keys;
-            scale_row(row, seen, 1.0f / exponentiate(row, seen, top));
-            memset(row + seen, 0, (keys - seen) * sizeof(float));
+            const Size seen = seen_by(t, causal);
+            const Size whole = round_up(seen, LANES);  // masked stores are slow on AMD
+            for (Size i = seen; i < whole; i++) row[i] = -INFINITY;
+            scale_row(row, whole, 1.0f / exponentiate(row, whole, top));
+            memset(row + whole, 0, (round_up(keys, LANES) - whole) * sizeof(float));
         }
         return keys;
     }
@@ -134,7 +150,7 @@ EXPORT void KERNEL(attention)(Size threads, const float* qkv, const int64_t* sta
             const Size stop = least(length, start + QUERIES), wide = head.wide;
             for (Size t = start; t < stop; t++) prefetch(y + ((first + t) * heads + h) * size, size);
             const Size keys = head.weigh(start, stop, causal);
-            float_product(head.scores, head.pitch, 1, head.v, wide, stop - start, wide, keys, false, head.block, wide);
+            float_product(head.scores, head.pitch, 1, head.v, wide, stop - start, wide, keys, {Triangle::LEFT, head.seen_by(start, causal)}, false, head.block, wide);
             for (Size t = start; t < stop; t++) head.copy(head.block + (t - start) * wide, y + ((first + t) * heads + h) * size);
         }
     }
@@ -160,17 +176,19 @@ EXPORT void KERNEL(attention_backward)(Size threads, const float* qkv, const int
             const Size stop = least(length, start + QUERIES), count = stop - start;
             for (Size t = start; t < stop; t++)
                 for (Size part = 0; part < 3; part++) prefetch(out + (t * 3 + part) * third, size);
-            const Size keys = head.weigh(start, stop, causal);
+            const Size keys = head.weigh(start, stop, causal), fewest = head.seen_by(start, causal);
             float *weights = head.scores, *dscores = head.dscores;
-            float_product(head.dy + start * wide, wide, 1, head.v_transposed, pitch, count, round_up(keys, LANES), size, false, dscores, pitch);
+            float_product(head.dy + start * wide, wide, 1, head.v_transposed, pitch, count, round_up(keys, LANES), size, {Triangle::RESULT, fewest}, false, dscores, pitch);
             for (Size r = 0; r < count; r++) {
                 float *p = weights + r * pitch, *d = dscores + r * pitch;
-                const Floats mean = splat(dot(p, d, keys));
-                each_vector(keys, [&](Size i, Size left) { store(d + i, mul(load(p + i, left), sub(load(d + i, left), mean)), left); });
+                const Size seen = head.seen_by(start + r, causal);
+                memset(d + seen, 0, (round_up(keys, LANES) - seen) * sizeof(float));
+                const Floats mean = splat(dot(p, d, round_up(seen, LANES)));
+                for (Size i = 0; i < seen; i += LANES) store(d + i, mul(load(p + i), sub(load(d + i), mean)));
             }
-            float_product(weights, 1, pitch, head.dy + start * wide, wide, keys, wide, count, true, head.dv, wide);
-            float_product(dscores, 1, pitch, head.q + start * wide, wide, keys, wide, count, true, head.dk, wide);
-            float_product(dscores, pitch, 1, head.k, wide, count, wide, keys, false, head.block, wide);
+            float_product(weights, 1, pitch, head.dy + start * wide, wide, keys, wide, count, {Triangle::LEFT_TRANSPOSED, fewest}, true, head.dv, wide);
+            float_product(dscores, 1, pitch, head.q + start * wide, wide, keys, wide, count, {Triangle::LEFT_TRANSPOSED, fewest}, true, head.dk, wide);
+            float_product(dscores, pitch, 1, head.k, wide, count, wide, keys, {Triangle::LEFT, fewest}, false, head.block, wide);
             for (Size t = start; t < stop; t++) head.rotate(head.block + (t - start) * wide, out + t * 3 * third, t, -1, head.scale());
         }
         for (Size t = 0; t < length; t++) {

@@ -18,6 +18,11 @@
 #include "hadamard.h"
 #include "shorts.h"
 #include "ternary.h"
+#ifdef SLOW_MULTIPLIER
+#include "ternary_tables.h"
+#else
+#include "ternary_tiles.h"
+#endif
 
 // And these on those.
 #include "ceilings.h"

@@ -46,6 +46,7 @@ inline Ints load_ints(const void* p) { return vreinterpretq_s32_s8(vld1q_s8(stat
 inline void store_ints(void* p, Ints v) { vst1q_s8(static_cast<int8_t*>(p), vreinterpretq_s8_s32(v)); }
 inline Ints splat_int(int32_t x) { return vdupq_n_s32(x); }
 inline uint32x4_t wrapping(Ints a) { return vreinterpretq_u32_s32(a); }
+inline Ints add16(Ints a, Ints b) { return vreinterpretq_s32_u16(vaddq_u16(vreinterpretq_u16_s32(a), vreinterpretq_u16_s32(b))); }
 inline Ints add32(Ints a, Ints b) { return vreinterpretq_s32_u32(vaddq_u32(wrapping(a), wrapping(b))); }
 inline Ints max32(Ints a, Ints b) { return vmaxq_s32(a, b); }
 inline Ints and_bits(Ints a, Ints b) { return vandq_s32(a, b); }

@@ -21,6 +21,12 @@ namespace {
 
 using Size = int64_t;
 
+#ifdef SLOW_MULTIPLIER
+constexpr bool IS_MULTIPLIER_SLOW = true;
+#else
+constexpr bool IS_MULTIPLIER_SLOW = false;
+#endif
+
 constexpr int TILE_ROWS = 6;
 constexpr int PANEL = TILE_VECTORS * LANES;  // columns of a tile
 constexpr Size WORTH_THREADS = 1 << 15;      // values; below this, waking the pool costs more than it saves
@@ -56,6 +62,13 @@ inline float sum_of(Floats v) {
     return x[0];
 }
 
+inline int32_t sum_of(Ints v) {
+    int32_t x[LANES], sum = 0;
+    store_ints(x, v);
+    for (int32_t lane : x) sum += lane;
+    return sum;
+}
+
 inline float max_of(Floats v) {
     float x[LANES];
     store(x, v);
@@ -83,6 +96,7 @@ inline Ints splat_word(const void* p) {
 }
 
 // Transposes a square of LANES x LANES words; strides count words. Interleaving its halves log2(LANES) times does it.
+#ifndef OWN_TRANSPOSE
 inline void transpose_words(const void* from, Size from_stride, void* to, Size to_stride) {
     Ints rows[LANES], next[LANES];
     UNROLL for (int i = 0; i < LANES; i++) rows[i] = load_ints(static_cast<const char*>(from) + 4 * i * from_stride);
@@ -92,6 +106,7 @@ inline void transpose_words(const void* from, Size from_stride, void* to, Size t
     }
     UNROLL for (int i = 0; i < LANES; i++) store_ints(static_cast<char*>(to) + 4 * i * to_stride, rows[i]);
 }
+#endif
 
 // Two 16-bit values to a word, which the 16-bit product multiplies and adds at once.
 inline Ints pair(Ints low, Ints high) { return or_bits(and_bits(low, splat_int(0xffff)), shift_left<16>(high)); }

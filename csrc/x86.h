@@ -7,7 +7,9 @@ namespace {
 #ifdef __GNUC__
 inline void add_to16(Ints& sum, Ints x) { asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(x)); }
 inline void add_to32(Ints& sum, Ints x) { asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(x)); }
+template <class T> inline T pinned(T x) { asm volatile("" : "+r"(x)); return x; }
 #else
+template <class T> inline T pinned(T x) { return x; }
 inline void add_to16(Ints& sum, Ints x) { sum = add16(sum, x); }
 inline void add_to32(Ints& sum, Ints x) { sum = add32(sum, x); }
 #endif

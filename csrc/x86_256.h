@@ -56,6 +56,22 @@ inline void interleave(Ints a, Ints b, Ints& low, Ints& high) {
     low = _mm256_permute2x128_si256(first, second, 0x20), high = _mm256_permute2x128_si256(first, second, 0x31);
 }
 
+// The loads do what crosses the halves of a register, which is slow on AMD.
+#define OWN_TRANSPOSE
+inline void transpose_words(const void* from, int64_t from_stride, void* to, int64_t to_stride) {
+    for (int half = 0; half < 2; half++) {
+        const auto rows = [=](int i) {
+            const auto row = [=](int r) { return reinterpret_cast<const __m128i*>(static_cast<const char*>(from) + 4 * r * from_stride + 16 * half); };
+            return _mm256_loadu2_m128i(row(i + 4), row(i));
+        };
+        const auto put = [=](int i, Ints v) { store_ints(static_cast<char*>(to) + 4 * (4 * half + i) * to_stride, v); };
+        const Ints a = rows(0), b = rows(1), c = rows(2), d = rows(3);
+        const Ints ab = _mm256_unpacklo_epi32(a, b), cd = _mm256_unpacklo_epi32(c, d), late_ab = _mm256_unpackhi_epi32(a, b), late_cd = _mm256_unpackhi_epi32(c, d);
+        put(0, _mm256_unpacklo_epi64(ab, cd)), put(1, _mm256_unpackhi_epi64(ab, cd));
+        put(2, _mm256_unpacklo_epi64(late_ab, late_cd)), put(3, _mm256_unpackhi_epi64(late_ab, late_cd));
+    }
+}
+
 inline Ints widen_bytes(const int8_t* p) { return _mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))); }
 inline void narrow_to_bytes(int8_t* p, Ints v) {
     const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1));

@@ -48,6 +48,14 @@ def test_the_worst_cases_do_not_overflow(kernel, depth, turned):
     torch.testing.assert_close(product(a, a.T), a @ a.T, rtol=1e-3, atol=0)
 
 
+@pytest.mark.parametrize("turned", [False, True])
+def test_outliers_at_any_two_places_do_not_overflow(kernel, turned):
+    """A kernel may add values of both sides before it multiplies."""
+    a = torch.cat([torch.eye(96), -torch.eye(96)]) + 0.01
+    a = a.T.contiguous().T if turned else a
+    torch.testing.assert_close(product(a, a.T), a @ a.T, rtol=0, atol=2e-4)
+
+
 def test_small_probabilities_survive_beside_a_target(kernel):
     """The gradient of the logits: with one scale a row and 12 bits, all of these would round to zero."""
     dy = torch.full((1, 8192), 1 / 8192).index_fill_(1, torch.tensor(5), -1.0)

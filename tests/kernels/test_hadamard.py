@@ -53,6 +53,5 @@ def test_a_product_with_group_scales_equals_the_rounded_weights(kernel, tokens, 
     assert torch.equal(rounded, ((codes - 1).view_as(groups) * scales[:, :, None]).view_as(w))
     x = ternary.quantize(normal(tokens, inputs), floor=1e-5)
     expected = (x.values_TK[:, :inputs] * x.scales_T[:, None]).double() @ rounded.double().T + onto
-    torch.testing.assert_close(
-        ternary.product(x, ternary.pack(codes), scales, onto), expected.float(), rtol=1e-4, atol=1e-3
-    )
+    found = ternary.product(x, ternary.pack(codes, groups=groups.shape[1]), scales, onto)
+    torch.testing.assert_close(found, expected.float(), rtol=1e-4, atol=1e-3)

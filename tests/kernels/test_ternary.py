@@ -19,6 +19,8 @@ def packed(weights, transposed):
 @given(tokens, sides, sides, st.booleans(), seeds)
 @example(97, 513, 259, True, 0)
 @example(192, 1100, 512, False, 0)
+@example(1, 2100, 530, False, 0)
+@example(40, 70, 37, True, 0)
 def test_the_product_equals_the_integer_product(kernel, count, outputs, inputs, transposed, seed):
     chance = torch.Generator().manual_seed(seed)
     x = torch.randint(-128, 128, (count, inputs), generator=chance, dtype=torch.int8)
@@ -26,9 +28,10 @@ def test_the_product_equals_the_integer_product(kernel, count, outputs, inputs, 
     assert torch.equal(ternary.product(unscaled(x), packed(w, transposed)).long(), x.long() @ w.long().T)
 
 
-@pytest.mark.parametrize("inputs", [255, 256, 257, 11008])
-def test_extreme_values_do_not_overflow(kernel, inputs):
-    x = torch.tensor([[-128], [127], [-127], [0]], dtype=torch.int8).repeat(2, inputs)
+@pytest.mark.parametrize("inputs", [252, 253, 255, 256, 257, 11008])
+@pytest.mark.parametrize("tokens", [8, 32])
+def test_extreme_values_do_not_overflow(kernel, tokens, inputs):
+    x = torch.tensor([[-128], [127], [-127], [0]], dtype=torch.int8).repeat(tokens // 4, inputs)
     w = torch.tensor([[1], [-1], [0]], dtype=torch.int8).repeat(23, inputs)
     assert torch.equal(ternary.product(unscaled(x), packed(w, False)).long(), x.long() @ w.long().T)
 

@@ -49,7 +49,7 @@ def ceilings(patience: float) -> dict[str, float]:
     return {
         name: call("spin_tiles", kind, 2000)
         / seconds_per_call(functools.partial(call, "spin_tiles", kind, 2000), patience)
-        for kind, name in enumerate(("float32", "int16", "ternary") if is_native() else ())
+        for kind, name in enumerate(("float32", "int16", "ternary", "int8") if is_native() else ())
     }
 
 

@@ -72,7 +72,7 @@ class IntegerArithmetic(Arithmetic):
         return blocked.packed_bytes(self.form, depth, columns)
 
     def work_bytes(self, rows: int, depth: int, columns: int) -> int:
-        return 0 if is_native() else 4 * rows * depth
+        return 0 if is_native() else 4 * rows * (depth + columns)
 
 
 class HalfArithmetic(Arithmetic):

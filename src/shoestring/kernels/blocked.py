@@ -28,15 +28,19 @@ def _short_block(depth: int) -> int:
     return -(-depth // (32 * -(-depth // _DEPTH_BLOCK))) * 32
 
 
+def _largest(x_MK: Tensor) -> Tensor:
+    return torch.maximum(x_MK.amax(1, keepdim=True), -x_MK.amin(1, keepdim=True))
+
+
 def _short_scales(x_MK: Tensor, _is_right: bool) -> Tensor:
-    return torch.linalg.vector_norm(x_MK, dim=1, keepdim=True).clamp_(min=_SHORTEST) / 32000
+    length_M1 = torch.linalg.vector_norm(x_MK, dim=1, keepdim=True).clamp_(min=_SHORTEST)
+    return torch.maximum(length_M1 / 32000, _largest(x_MK) / 16383)
 
 
 def _byte_scales(x_MK: Tensor, is_right: bool) -> Tensor:
     quarters = [torch.linalg.vector_norm(x_MK[:, k : k + 32], dim=1, keepdim=True) for k in range(0, 128, 32)]
     length_M1 = torch.maximum(quarters[0].hypot(quarters[2]), quarters[1].hypot(quarters[3])).clamp_(min=_SHORTEST)
-    top_M1 = torch.maximum(x_MK.amax(1, keepdim=True), -x_MK.amin(1, keepdim=True))
-    return torch.maximum(length_M1 / 177, top_M1 / (63 if is_right else 127))
+    return torch.maximum(length_M1 / 177, _largest(x_MK) / (63 if is_right else 127))
 
 
 # csrc/shorts.h and csrc/bytes.h give the reasons for their scales.
@@ -101,7 +105,10 @@ def multiply(a_MK: Tensor, b: Packed, out_MN: Tensor, onto_MN: Tensor | None = N
         raise ValueError("what is added must lie as the result does")
     if not is_native():
         rounded_MK = _rounded(b.form, a_MK, is_right=False)
-        torch.addmm(out_MN if onto_MN is None else onto_MN, rounded_MK, b.data, beta=onto_MN is not None, out=out_MN)
+        if onto_MN is None:
+            torch.mm(rounded_MK, b.data, out=out_MN)
+        else:  # addmm may add the product in many parts, and round after each
+            torch.add(onto_MN, torch.mm(rounded_MK, b.data, out=empty(rows, b.columns)), out=out_MN)
         return
     require_shape((packed_bytes(b.form, b.depth, b.columns) // 4,), b.data)
     onto, shape = None if onto_MN is None else onto_MN[0], (rows, b.depth, b.columns)

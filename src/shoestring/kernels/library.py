@@ -45,7 +45,7 @@ _KERNELS = {
     "newton_schulz": "v FnnxxxxFFFI",
     "pack_bytes": "v FnnnnI",
     "pack_shorts": "v FnnnnI",
-    "pack_ternary": "v BnnnB",
+    "pack_ternary": "v BnnnnB",
     "quantize_rows": "v FFnnxBF",
     "repack_bytes": "v BnFnnI",
     "rms_norm": "v FFnnxFxBF",
@@ -81,7 +81,7 @@ def available() -> tuple[str, ...]:
     library = _library()
     if isinstance(library, str):
         return (TWIN,)
-    built = (name for name in _INSTRUCTION_SETS if hasattr(library, f"shoestring_{name}_panel_width"))
+    built = (name for name in _INSTRUCTION_SETS if hasattr(library, f"shoestring_{name}_pack_ternary"))
     return (*(name for name in built if library[f"shoestring_has_{name}"]()), TWIN)
 
 

@@ -30,6 +30,7 @@ class Packed(NamedTuple):
     codes: Tensor
     outputs: int
     inputs: int
+    groups: int  # of a row's inputs, each with a scale
 
 
 def _round_up(n: int, multiple: int) -> int:
@@ -77,15 +78,21 @@ def ternarize_groups(
     return scales_NG
 
 
-def pack(codes: Tensor, *, transposed: bool = False) -> Packed:
+def packed_bytes(outputs: int, inputs: int, groups: int = 1) -> int:
+    return size("ternary_size", outputs, inputs, _round_up(inputs, 4) // groups) if is_native() else outputs * inputs
+
+
+def pack(codes: Tensor, *, transposed: bool = False, groups: int = 1) -> Packed:
     """Pack codes of shape [N, K], or with `transposed` of shape [K, N]."""
     codes_NK = codes.T if transposed else codes
     outputs, inputs = codes_NK.shape
+    if groups > 1 and inputs % (4 * groups):
+        raise ValueError(f"{inputs} inputs do not make {groups} groups of whole words")
     if not is_native():
-        return Packed(codes_NK, outputs, inputs)
-    packed = empty(_round_up(outputs, size("panel_width")) * _round_up(inputs, 4), dtype=torch.int8)
-    call("pack_ternary", codes, outputs, inputs, transposed, packed)
-    return Packed(packed, outputs, inputs)
+        return Packed(codes_NK, outputs, inputs, groups)
+    packed = empty(packed_bytes(outputs, inputs, groups), dtype=torch.int8)
+    call("pack_ternary", codes, outputs, inputs, _round_up(inputs, 4) // groups, transposed, packed)
+    return Packed(packed, outputs, inputs, groups)
 
 
 def quantize(x_TK: Tensor, *, floor: float, scales_K: Tensor | None = None) -> Quantized:
@@ -113,16 +120,13 @@ def product(x: Quantized, weight: Packed, scales_N: Tensor | None = None, onto_T
 
     The scales may be [N, groups], for equal groups of inputs.
     """
-    tokens, depth = len(x.scales_T), _round_up(weight.inputs, 4)
+    tokens, depth, groups = len(x.scales_T), _round_up(weight.inputs, 4), weight.groups
     require_shape((tokens, depth), x.values_TK)
-    groups = 1 if scales_N is None or scales_N.ndim == 1 else scales_N.shape[1]
     require_shape((weight.outputs * groups,), None if scales_N is None else scales_N.view(-1))
-    if groups > 1 and weight.inputs % (4 * groups):
-        raise ValueError(f"{weight.inputs} inputs do not make {groups} groups of whole words")
     require_shape((tokens, weight.outputs), onto_TN)
     y_TN = empty(tokens, weight.outputs)
     if is_native():
-        require_shape((_round_up(weight.outputs, size("panel_width")) * depth,), weight.codes)
+        require_shape((packed_bytes(weight.outputs, weight.inputs, groups),), weight.codes)
         call(
             "ternary_product", *x, weight.codes, scales_N, tokens, weight.outputs, depth, depth // groups, onto_TN, y_TN
         )

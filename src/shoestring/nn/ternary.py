@@ -48,7 +48,7 @@ class TernaryLinear(Linear):
     def __init__(self, weights: Sequence[Weight], arithmetic: Arithmetic, rounding: Rounding = PLAIN) -> None:
         super().__init__(weights)
         self.arithmetic, self.integer_gradients = arithmetic, isinstance(arithmetic, IntegerArithmetic)
-        self.rounding = rounding
+        self.rounding, self._groups = rounding, 1
         self._in_bytes = isinstance(arithmetic, IntegerArithmetic) and arithmetic.gradient_form == blocked.BYTES
 
     def memory(self, tokens: int) -> LinearBytes:
@@ -61,8 +61,9 @@ class TernaryLinear(Linear):
         if not is_native():
             work += 4 * size + 4 * tokens * max(self.inputs, self.outputs)
         work += x_bytes * (self.rounding != PLAIN)
-        packed = (self.outputs + 64) * (self.inputs + 8)
-        return LinearBytes(tokens * (self.inputs + 8), work, size * (3 if self.integer_gradients else 6), packed)
+        packed = ternary.packed_bytes(self.outputs, self.inputs, self._groups) + 4 * self.outputs * self._groups
+        turned = ternary.packed_bytes(self.inputs, self.outputs) if self.integer_gradients else 4 * size
+        return LinearBytes(tokens * (self.inputs + 8), work, size + packed + turned, packed)
 
     def _round(self, bench: Bench) -> tuple[Tensor, Tensor]:
         """The codes of all the matrices, and each output's scale."""
@@ -80,7 +81,7 @@ class TernaryLinear(Linear):
     def _pack(self, bench: Bench) -> tuple[ternary.Packed, Tensor]:
         """The codes themselves are kept only if a backward pass follows."""
         codes_NK, scales = self._rounded(bench) if bench.replaying and self.integer_gradients else self._round(bench)
-        return ternary.pack(codes_NK), scales
+        return ternary.pack(codes_NK, groups=self._groups), scales
 
     def prepare(self, x_TK: Tensor) -> Saved:
         if self.rounding == PLAIN:
@@ -138,18 +139,17 @@ class GroupedLinear(TernaryLinear):
 
     def __init__(self, weights: Sequence[Weight], arithmetic: Arithmetic, rounding: Rounding = PLAIN) -> None:
         super().__init__(weights, arithmetic, rounding)
-        self.integer_gradients = False
+        self.integer_gradients, self._groups = False, self.inputs // ternary.group_size(self.inputs)
 
     def memory(self, tokens: int) -> LinearBytes:
         own, size = super().memory(tokens), self.outputs * self.inputs
-        packed = own.packed + 4 * size // ternary.group_size(self.inputs)
         tile = max(4 * len(rows) * self.inputs for _, rows, _ in self.tiles())
         cached = DenseLinear(self.matrices, self.arithmetic).memory(tokens).cached // 2 or 4 * size
-        return LinearBytes(own.saved, own.work + max(size, 2 * tile), packed, packed, cached)
+        return LinearBytes(own.saved, own.work + max(size, 2 * tile), own.packed, own.packed, cached)
 
     def _round(self, bench: Bench) -> tuple[Tensor, Tensor]:
         codes_NK = empty(self.outputs, self.inputs, dtype=torch.int8)
-        scales_NG = empty(self.outputs, self.inputs // ternary.group_size(self.inputs))
+        scales_NG = empty(self.outputs, self._groups)
         for weight, rows, columns in self.tiles():
             scales_NG[columns] = ternary.ternarize_groups(bench.value(weight, rows), FLOOR, codes_NK=codes_NK[columns])
         return codes_NK, scales_NG
