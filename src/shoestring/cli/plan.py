@@ -8,7 +8,7 @@ from shoestring.cli.arguments import Config, Json
 from shoestring.cli.console import print_table
 from shoestring.cli.flags import Data, takes_settings
 from shoestring.settings.schema import Settings, gather
-from shoestring.settings.units import format_count, format_duration, format_size
+from shoestring.settings.units import counted, format_count, format_duration, format_size
 
 if TYPE_CHECKING:
     from shoestring.training.forecast import Forecast
@@ -59,7 +59,7 @@ def _summary(forecast: "Forecast") -> dict[str, str]:
         "Model": f"{recipe.model}{kind}, "
         f"{format_count(forecast.parameters)} parameters{adapters}; "
         f"{hardware}, precision {forecast.precision}{processes}",
-        "Recipe": f"{schedule.steps:,} steps of {recipe.batch} x {length} ({tokens} tokens); "
+        "Recipe": f"{counted(schedule.steps, 'step')} of {recipe.batch} x {length} ({tokens} tokens); "
         f"{recipe.optimizer}{rank}, lr {schedule.lr:g}{narrow}",
         "Memory": f"{format_size(forecast.peak_bytes)} of {format_size(forecast.budget_bytes)}; "
         f"micro-batch {plan.micro_batch}, {place}{replay}",

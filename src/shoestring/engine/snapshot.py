@@ -1,7 +1,7 @@
 """A run's weights and optimizer state at rest in files, read and replaced in rows. No file is ever changed."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -23,15 +23,6 @@ def read(source: Source, rows: range | None = None) -> Tensor:
     return tensor
 
 
-def write_together(sources: Sequence[Source], path: Path) -> str:
-    """Return the file's checksum."""
-    writer = TensorWriter([source.spec for source in sources], lambda _: path)
-    for source in sources:
-        for rows in source.spec.tiles:
-            writer.append(read(source, rows))
-    return writer.checksum
-
-
 class Snapshot:
     def __init__(self, tensors: Mapping[str, Source], scratch: Path) -> None:
         self.tensors, self._scratch, self._numbers = dict(tensors), scratch, itertools.count()
@@ -39,6 +30,9 @@ class Snapshot:
     def rows_of(self, name: str) -> Rows:
         source = self.tensors[name]
         return lambda rows: widened(read(source, rows))
+
+    def stored(self, spec: Spec, rows: range) -> Tensor:
+        return read(self.tensors[spec.name], rows)
 
     def whole(self, name: str) -> Tensor:
         return widened(read(self.tensors[name]))

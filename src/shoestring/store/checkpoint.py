@@ -14,7 +14,8 @@ from shoestring.store.tensor_files import Spec, TensorWriter
 Read = Callable[[Spec, range], Tensor]
 
 
-def _write(read: Read, specs: Sequence[Spec], path: Path) -> str:
+def write_together(read: Read, specs: Sequence[Spec], path: Path) -> str:
+    """Return the file's checksum."""
     writer = TensorWriter(specs, lambda _: path)
     for spec in specs:
         for rows in spec.tiles:
@@ -47,4 +48,4 @@ def save(
                     rest.append(spec)
             if rest:
                 rest.sort(key=lambda spec: spec.nbytes % ALIGNMENT > 0)  # keeps the large ones aligned
-                checksums[f"{kind}.safetensors"] = _write(read, rest, folder / f"{kind}.safetensors")
+                checksums[f"{kind}.safetensors"] = write_together(read, rest, folder / f"{kind}.safetensors")

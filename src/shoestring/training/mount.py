@@ -9,13 +9,13 @@ from pathlib import Path
 from shoestring.care.signals import StopRequest
 from shoestring.engine.plan import Plan
 from shoestring.engine.sharing import RESIDUAL_MARK
-from shoestring.engine.snapshot import Snapshot, write_together
+from shoestring.engine.snapshot import Snapshot
 from shoestring.engine.step import Engine
 from shoestring.engine.team import Team
 from shoestring.kernels.buffers import POOL, tighten_allocator
 from shoestring.models.loading import tensors_in, weight_sources
 from shoestring.runs.checkpoints import ASLEEP, STATE, WEIGHTS, Checkpoint
-from shoestring.runs.files import sync
+from shoestring.store.checkpoint import write_together
 from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Source
@@ -53,8 +53,8 @@ class Mount:
         tighten_allocator()
         if snapshot.sleepers:
             self._scratch.mkdir(parents=True, exist_ok=True)
-            self.carried[self._scratch / ASLEEP] = write_together(snapshot.sleepers, self._scratch / ASLEEP)
-            sync(self._scratch / ASLEEP)
+            specs, path = [source.spec for source in snapshot.sleepers], self._scratch / ASLEEP
+            self.carried[path] = write_together(snapshot.stored, specs, path)
         self._store, weights = (store := Store(self._scratch)), {weight.spec for weight in job.model.weights}
         for spec, read in (*tensors.values(), *self._teacher.values()):
             if spec in weights or 0 in job.holders.get(spec, ()):

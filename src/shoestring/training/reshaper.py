@@ -54,9 +54,10 @@ def change_due(run: Run, step: int) -> Change | None:
         return Change(grown)
     is_review = reshaping.is_review(step)
     adapts = is_review and step not in run.folder.record().get("declined", ())
-    has_stalled = adapts and _is_on_a_plateau(run, step)
-    for growth in reshaping.growths if has_stalled else ():
-        if growth.after(1) is None and (grown := reshaping.grown(form, growth, step)) != form:
+    waiting = [growth for growth in reshaping.growths if growth.after(1) is None]
+    has_stalled = adapts and bool(waiting or reshaping.rank_schedule == "plateau") and _is_on_a_plateau(run, step)
+    for growth in waiting if has_stalled else ():
+        if (grown := reshaping.grown(form, growth, step)) != form:
             return Change(grown, is_adaptive=True)
     if form.factors is None:
         return None
