@@ -15,8 +15,8 @@ from shoestring.engine.team import Team
 from shoestring.kernels.buffers import POOL, tighten_allocator
 from shoestring.models.loading import tensors_in, weight_sources
 from shoestring.runs.checkpoints import ASLEEP, STATE, WEIGHTS, Checkpoint
-from shoestring.store.checkpoint import write_together
 from shoestring.settings.schema import Settings
+from shoestring.store.checkpoint import write_together
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Source
 from shoestring.training.blueprint import Blueprint
