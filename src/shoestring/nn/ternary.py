@@ -57,7 +57,7 @@ class TernaryLinear(Linear):
         if self._in_bytes:
             work = max(work, self.arithmetic.backward.right_bytes(tokens, self.inputs) + x_bytes * (not is_native()))
         if not self.integer_gradients:
-            work += DenseLinear(self.matrices, self.arithmetic).memory(tokens).work
+            work += x_bytes + DenseLinear(self.matrices, self.arithmetic).memory(tokens).work  # x as floats
         if not is_native():
             work += 4 * size + 4 * tokens * max(self.inputs, self.outputs)
         work += x_bytes * (self.rounding != PLAIN)
