@@ -57,6 +57,24 @@ def test_auto_follows_the_features(monkeypatch, name, features, dense, ternary, 
     assert precision.fastest_precision(ternary=False, tuning=True) == tuning
 
 
+@pytest.mark.parametrize(
+    ("then", "name", "features", "is_kept"),
+    [
+        (("int", "avx512", "cpu"), "avx2", [], True),
+        (("int8", "avx2", "cpu"), "avx512vnni", ["amx_bf16"], True),
+        (("int8", "avx2", "cpu"), "torch", [], False),
+        (("fp32", "neon", "cpu"), "avx2", [], False),
+        (("bf16", "avx512vnni", "cpu"), "avx512vnni", ["amx_bf16"], True),
+        (("bf16", "avx512vnni", "cpu"), "avx512vnni", [], False),
+        (("fp16", "avx2", "Tesla T4"), "avx2", [], False),
+    ],
+)
+def test_a_moved_run_keeps_what_auto_meant_where_that_is_sound(monkeypatch, then, name, features, is_kept):
+    monkeypatch.setattr(precision, "kernel", lambda: name)
+    monkeypatch.setattr(precision, "cpu_features", lambda: features)
+    assert precision.still_suits(*then) == is_kept
+
+
 def test_bf16_without_the_hardware_trains_and_states_its_cost(command, text_file, tmp_path, monkeypatch):
     monkeypatch.setattr(precision, "cpu_features", list)
     code, _, err = command("train", text_file, *flags(TINY), "--steps", 2, "--precision", "bf16", "--out", tmp_path)

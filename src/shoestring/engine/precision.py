@@ -36,6 +36,17 @@ def fastest_precision(*, ternary: bool, tuning: bool = False) -> str:
     return integers if is_native() and kernel() != "neon" else "fp32"  # NEON's floats are as fast as its shorts
 
 
+def still_suits(precision: str, its_kernel: str, its_device: str) -> bool:
+    """Whether what `auto` meant on other hardware is sound here too. Then a run that has moved keeps it."""
+    if its_device != devices.name():
+        return False
+    if not HERE.is_cpu:
+        return True
+    if precision == "bf16":
+        return "amx_bf16" in cpu_features()
+    return its_kernel == kernel() or all(name.startswith("avx") for name in (its_kernel, kernel()))
+
+
 def check_precision(precision: str) -> None:
     """Refuse one that this device cannot do, and give the cost of one that it only emulates."""
     if precision in ("int", "int8") and not HERE.is_cpu:

@@ -17,7 +17,7 @@ from shoestring.data.tokenizer import Tokenizer, training_bytes
 from shoestring.engine import devices, machine, ranks
 from shoestring.engine.plan import Job
 from shoestring.engine.planner import Candidate
-from shoestring.engine.precision import check_precision, fastest_precision
+from shoestring.engine.precision import check_precision, fastest_precision, still_suits
 from shoestring.engine.rates import product_rate
 from shoestring.engine.sharing import Seat
 from shoestring.engine.team import Team
@@ -174,13 +174,11 @@ def _precision(settings: Settings, recipe: Recipe, earlier: RunFolder | None) ->
     if settings.precision not in (None, "auto"):
         check_precision(str(settings.precision))
         return str(settings.precision)
-    if earlier and (earlier.record()["kernel"], earlier.record().get("device_name", "cpu")) == (
-        kernel(),
-        devices.name(),
-    ):
-        before = earlier.settings()
-        if (before.precision, before.ternary) == ("auto", recipe.ternary):
-            return str(earlier.record()["precision"])
+    if earlier:
+        record, before = earlier.record(), earlier.settings()
+        was_auto = (before.precision, before.ternary) == ("auto", recipe.ternary)
+        if was_auto and still_suits(record["precision"], record["kernel"], record.get("device_name", "cpu")):
+            return str(record["precision"])
     return fastest_precision(ternary=recipe.ternary, tuning=recipe.is_tuning)
 
 
