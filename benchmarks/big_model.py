@@ -116,7 +116,12 @@ def main() -> None:
     parser.add_argument(
         "--runs",
         nargs="+",
-        default=["--precision fp32 --memory 1.9GB", "--precision fp32 --memory 1GB"],
+        default=[
+            "--batch 16 --memory 1.9GB",
+            "--batch 16 --ternary --memory 1.9GB",
+            "--precision fp32 --memory 1.9GB",
+            "--precision fp32 --memory 1GB",
+        ],
         help="Shoestring's flags for each row. They may raise the batch; the peer's has no room to grow.",
     )
     parser.add_argument("--peer", type=Path, help=argparse.SUPPRESS)

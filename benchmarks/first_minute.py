@@ -47,7 +47,7 @@ def run_peer(train: str, val: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--time", default="22s")
+    parser.add_argument("--time", nargs="+", default=["22s"])
     parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     text = options.text.read_text(encoding="utf-8")
@@ -56,15 +56,16 @@ def main() -> None:
         print(run_peer(*parts))
         return
     peer = weigh(sys.executable, __file__, options.text, "--peer")
+    print("| Trainer | Bits per byte | Whole command (s) | Of the recipe's time |\n|---|---|---|---|")
+    print(f"| nanoGPT's recipe | {float(peer.stdout):.3f} | {peer.seconds:.1f} | 1.00 |")
     with tempfile.TemporaryDirectory() as name:
-        train, val, run = (Path(name) / part for part in ("train.txt", "val.txt", "run"))
+        train, val = (Path(name, part) for part in ("train.txt", "val.txt"))
         for path, part in zip((train, val), parts, strict=True):
             path.write_text(part, encoding="utf-8")
-        ours = shoestring("train", train, "--val", val, "--time", options.time, "--out", run)
-        bpb = json.loads(shoestring("eval", run, val, "--json").stdout)["bpb"]
-    print("| Trainer | Bits per byte | Whole command (s) | Of the recipe's time |\n|---|---|---|---|")
-    print(f"| nanoGPT's recipe | {float(peer.stdout):.3f} | {peer.seconds:.0f} | 1.00 |")
-    print(f"| `--time {options.time}` | {bpb:.3f} | {ours.seconds:.0f} | {ours.seconds / peer.seconds:.2f} |")
+        for time in options.time:
+            ours = shoestring("train", train, "--val", val, "--time", time, "--out", run := Path(name, time))
+            bpb = json.loads(shoestring("eval", run, val, "--json").stdout)["bpb"]
+            print(f"| `--time {time}` | {bpb:.3f} | {ours.seconds:.1f} | {ours.seconds / peer.seconds:.2f} |")
 
 
 if __name__ == "__main__":

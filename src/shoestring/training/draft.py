@@ -14,7 +14,7 @@ from shoestring.data.readers import load_libraries
 from shoestring.data.saved_tokenizers import given_tokenizer, run_tokenizer
 from shoestring.data.sources import Source, find_sources, pinned
 from shoestring.data.tokenizer import Tokenizer, training_bytes
-from shoestring.engine import devices, machine, ranks
+from shoestring.engine import machine, ranks
 from shoestring.engine.plan import Job
 from shoestring.engine.planner import Candidate
 from shoestring.engine.precision import check_precision, fastest_precision, still_suits
@@ -23,7 +23,7 @@ from shoestring.engine.sharing import Seat
 from shoestring.engine.team import Team
 from shoestring.errors import InputError
 from shoestring.kernels.arithmetic import ARITHMETICS
-from shoestring.kernels.library import announce_twin, kernel
+from shoestring.kernels.library import announce_twin
 from shoestring.models.config import ModelConfig
 from shoestring.models.saved import recipe_config, trained_model
 from shoestring.models.teaching import Teaching
