@@ -142,3 +142,15 @@ def test_time_becomes_steps_once_and_the_choice_is_said(command, text_file, tmp_
     monkeypatch.setattr(run, "timed_step", lambda *_: 0.1)
     code, out, err = command(*arguments)
     assert (code, "Finished at step 4" in out, "Choosing" in err) == (0, True, False)
+
+
+@pytest.mark.parametrize(("when", "steps"), [("50%", 90), ("150", 160)])
+def test_time_counts_each_phase_of_a_growing_run_at_its_own_speed(
+    command, text_file, tmp_path, monkeypatch, when, steps
+):
+    """Steps take one second and then three, in nine tenths of the time."""
+    monkeypatch.setattr(run, "timed_step", lambda draft, *_: {64: 1.0, 256: 3.0}[draft.form.shape.width])
+    shape = ["--model", "1m", "--width", 64, "--heads", 2, "--layers", 2, "--ff", 192, "--batch", 8, "--seq", 128]
+    growth = ["--grow", f"{when}: width 256, 4 layers", "--time", "200.5s", "--stop-at", 1]
+    code, _, err = command("train", text_file, "--out", tmp_path, *shape, *growth)
+    assert (code, f"Recipe  {steps} steps" in err) == (75, True)

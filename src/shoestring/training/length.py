@@ -24,7 +24,16 @@ _TUNING_EPOCHS, _MOST_TUNING_EPOCHS, _FEWEST_TUNING_STEPS = 3, 10, 50
 _STEPPING_SHARE = 0.9  # of `--time`; the rest is for evaluating and saving
 
 
-def resolve_steps(draft: Draft, windows: Callable[[float], int], step_s: Callable[[], float], start: int = 0) -> int:
+def _steps_in_time(draft: Draft, start: int, step_s: Callable[[Draft], float]) -> int:
+    seconds = _STEPPING_SHARE * parse_duration(str(draft.settings.time))
+    if draft.recipe.reshaping.is_static:
+        return max(1, int(seconds // step_s(draft)))
+    return Phases(draft, draft.floor()).steps_in(seconds, start, step_s)
+
+
+def resolve_steps(
+    draft: Draft, windows: Callable[[float], int], step_s: Callable[[Draft], float], start: int = 0
+) -> int:
     """`windows(wanted)` counts the samples in an epoch; exactly, if there are at most `wanted`."""
     settings, recipe, length = draft.settings, draft.recipe, draft.job.seq * draft.job.fill
     if settings.steps:
@@ -33,13 +42,13 @@ def resolve_steps(draft: Draft, windows: Callable[[float], int], step_s: Callabl
         return math.ceil(settings.tokens / (recipe.batch * length))
     if settings.epochs:
         return math.ceil(settings.epochs * windows(math.inf if settings.epochs >= 1 else 0) / recipe.batch)
-    most = max(1, _STEPPING_SHARE * parse_duration(settings.time) // step_s()) if settings.time else math.inf
+    most = _steps_in_time(draft, start, step_s) if settings.time else math.inf
     if recipe.is_tuning:
         epoch = windows(most * recipe.batch) / recipe.batch
         enough = max(_TUNING_EPOCHS * epoch, min(_FEWEST_TUNING_STEPS, _MOST_TUNING_EPOCHS * epoch))
         return math.ceil(min(most, enough))
     if settings.time:
-        return Phases(draft, draft.floor()).steps_for(start, int(most))
+        return int(most)
     wanted = _TOKENS_PER_PARAMETER * recipe.final_shape.params / length
     return max(_FEWEST_STEPS, math.ceil(min(wanted, _EPOCHS * windows(wanted)) / recipe.batch))
 
@@ -57,7 +66,7 @@ def with_length(draft: Draft, schedule: Schedule, started: RunFolder | None) -> 
 
 
 def settle_schedule(
-    draft: Draft, folder: RunFolder, dataset: Dataset, start: Progress, step_s: Callable[[], float]
+    draft: Draft, folder: RunFolder, dataset: Dataset, start: Progress, step_s: Callable[[Draft], float]
 ) -> Schedule:
     """Also tokenizes as much as the run will need."""
     recipe, windows = draft.recipe, dataset.prepare

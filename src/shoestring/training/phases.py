@@ -1,11 +1,16 @@
 """The scheduled phases of a run whose model changes, and what each will take."""
 
+import bisect
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from shoestring.engine.ledger import Rates
 from shoestring.engine.plan import Plan
 from shoestring.settings.form import Form
 from shoestring.training.draft import Draft
+
+_ALIKE = 0.2  # a log ratio of costs that the noise of timing would drown
 
 
 @dataclass(frozen=True)
@@ -36,10 +41,22 @@ class Phases:
             for (after, _), end, (draft, plan, seconds) in zip(begun, ends, planned, strict=True)
         ]
 
-    def steps_for(self, start: int, first_steps: int) -> int:
-        """How many steps after `start` take as long as that many of the first phase."""
-        steps = first_steps
-        for _ in range(0 if self._draft.recipe.reshaping.is_static else 4):
-            cost = sum(len(phase.steps) * phase.cost for phase in self.of(start, start + steps))
-            steps = max(1, round(steps * (first_steps / cost) ** 0.9))
-        return steps
+    def _power(self, phases: list[Phase], first_s: float, step_s: Callable[[Draft], float]) -> float:
+        """Planned costs, raised to this, are real ones. It is found by timing the phase least like the first."""
+        other = max(phases, key=lambda phase: abs(math.log(phase.cost)))
+        if abs(math.log(other.cost)) < _ALIKE:
+            return 1.0
+        return min(2.0, max(0.0, math.log(step_s(other.draft) / first_s, other.cost)))
+
+    def steps_in(self, seconds: float, start: int, step_s: Callable[[Draft], float]) -> int:
+        """The most steps after `start` that fit in that time, and at least one."""
+        first_s = step_s(self._draft)
+        most = max(1, int(seconds // first_s))
+        power = self._power(self.of(start, start + most), first_s, step_s)
+
+        def taken_s(steps: int) -> float:
+            return first_s * sum(len(phase.steps) * phase.cost**power for phase in self.of(start, start + steps))
+
+        while taken_s(most) < seconds:  # later phases may be the faster
+            most *= 2
+        return max(1, bisect.bisect(range(1, most + 1), seconds, key=taken_s))

@@ -56,7 +56,7 @@ def plan_training(given: Settings) -> Forecast:
         draft, epoch = _with_data(draft, started)
         draft = draft.for_all_phases(floor)
         probe = existing_parent(folder.scratch(draft.settings).parent) / f".shoestring-{uuid.uuid4().hex}"
-        steps = resolve_steps(draft, lambda _: epoch, lambda: measure_step(draft, floor, probe, 0.3))
+        steps = resolve_steps(draft, lambda _: epoch, lambda phase: measure_step(phase, floor, probe, 0.3))
         taken = min(steps, max(started.checkpoints.steps() if started else [], default=0))
         schedule = resolve_schedule(draft.settings, draft.recipe, steps)
         draft = with_length(draft, schedule, started)

@@ -122,7 +122,7 @@ def open_run(
         start = checkpoint.progress if checkpoint else Progress()
         draft = draft.at(start.form).for_all_phases(draft.floor())
         schedule = settle_schedule(
-            draft, folder, data.dataset, start, lambda: timed_step(draft, data.dataset, scratch, stop.check)
+            draft, folder, data.dataset, start, lambda phase: timed_step(phase, data.dataset, scratch, stop.check)
         )
         report_training_cuts(data.dataset, draft.recipe.seq)
         draft = with_length(draft, schedule, folder if folder.has_started else None)

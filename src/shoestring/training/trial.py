@@ -55,10 +55,8 @@ def timed_step(draft: Draft, dataset: Dataset, scratch: Path, check: Callable[[]
     """Seconds, for fitting a run to its `--time`: of real steps if a few take little of that, or else forecast."""
     floor = draft.floor()
     plan, allowed_s = draft.fit(floor).plan(floor), _TRIAL_SHARE * parse_duration(str(draft.settings.time))
-    forecast_s, allowed_s = (
-        measure_step(draft, floor, scratch, min(0.3, allowed_s / 100)),
-        min(allowed_s, _LONGEST_TRIAL_S),
-    )
+    forecast_s = measure_step(draft, floor, scratch, min(0.3, allowed_s / 100))
+    allowed_s = min(allowed_s, _LONGEST_TRIAL_S)
     if (warming_steps(plan) + 2) * forecast_s > allowed_s or draft.job.seat.size > 1:
         return forecast_s
     end, seconds = time.perf_counter() + allowed_s, list[float]()
