@@ -102,7 +102,7 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
 
 
 def _unpack(packed: Tensor, bits: int) -> Tensor:
-    return packed >> torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device) & 2**bits - 1
+    return (packed >> torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)) & ((1 << bits) - 1)
 
 
 class Int8(_Gathered):
