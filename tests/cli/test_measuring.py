@@ -1,3 +1,8 @@
+import contextlib
+import itertools
+
+from shoestring.training import trial
+
 """`hardware`, `benchmark`, `autotune` and `--time`. No test depends on how fast the machine is."""
 
 import json
@@ -154,3 +159,11 @@ def test_time_counts_each_phase_of_a_growing_run_at_its_own_speed(
     growth = ["--grow", f"{when}: width 256, 4 layers", "--time", "200.5s", "--stop-at", 1]
     code, _, err = command("train", text_file, "--out", tmp_path, *shape, *growth)
     assert (code, f"Recipe  {steps} steps" in err) == (75, True)
+
+
+def test_neither_a_stall_nor_a_gloomy_forecast_shortens_a_brief_run(command, text_file, tmp_path, monkeypatch):
+    seconds = itertools.chain([2.0, 0.25, 1.5], itertools.repeat(0.25))
+    monkeypatch.setattr(trial, "measure_step", lambda *_: 0.6)
+    monkeypatch.setattr(trial, "trial_steps", lambda *_: contextlib.nullcontext({"step_s": s} for s in seconds))
+    code, _, err = command("train", text_file, "--out", tmp_path, "--time", "9s", "--seq", 16, "--stop-at", 1)
+    assert (code, "Recipe  32 steps" in err) == (75, True)

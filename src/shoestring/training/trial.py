@@ -19,6 +19,7 @@ from shoestring.training.forecast import measure_step
 PHASES = ("data", "forward", "head", "backward", "update", "disk_wait")
 _TRIAL_SHARE, _LONGEST_TRIAL_S = 0.05, 120  # of `--time`
 _MOST_TRIAL_STEPS = 50
+_ALWAYS_TRIED_S = 3  # in a run so short, the forecast's samples are too brief to trust
 
 
 @contextlib.contextmanager
@@ -57,12 +58,11 @@ def timed_step(draft: Draft, dataset: Dataset, scratch: Path, check: Callable[[]
     plan, allowed_s = draft.fit(floor).plan(floor), _TRIAL_SHARE * parse_duration(str(draft.settings.time))
     forecast_s = measure_step(draft, floor, scratch, min(0.3, allowed_s / 100))
     allowed_s = min(allowed_s, _LONGEST_TRIAL_S)
-    if (warming_steps(plan) + 2) * forecast_s > allowed_s or draft.job.seat.size > 1:
+    fewest = warming_steps(plan) + 3  # whose median one stall does not move
+    if fewest * forecast_s > max(allowed_s, _ALWAYS_TRIED_S) or draft.job.seat.size > 1:
         return forecast_s
     end, seconds = time.perf_counter() + allowed_s, list[float]()
     with trial_steps(draft, plan, dataset, scratch, check) as steps:
-        while len(seconds) < warming_steps(plan) + 2 or (
-            len(seconds) < _MOST_TRIAL_STEPS and time.perf_counter() + seconds[-1] < end
-        ):
+        while len(seconds) < fewest or (len(seconds) < _MOST_TRIAL_STEPS and time.perf_counter() + seconds[-1] < end):
             seconds.append(next(steps)["step_s"])
-    return statistics.mean(seconds[warming_steps(plan) :])
+    return statistics.median(seconds[warming_steps(plan) :])
