@@ -9,7 +9,7 @@ from shoestring.kernels import library
 from shoestring.store import tensor_files
 
 pytest.register_assert_rewrite("support")
-from support import TINY, prose, use_kernel  # noqa: E402
+from support import TINY, prose, slowly, use_kernel  # noqa: E402
 
 os.environ["SHOESTRING_DEVICE"] = "cpu"  # the tests marked `gpu` ask for one
 hypothesis.settings.register_profile(
@@ -34,6 +34,12 @@ def kernel(request, monkeypatch):
     """Each instruction set that this CPU has, and the PyTorch twins."""
     use_kernel(monkeypatch, request.param)
     return request.param
+
+
+@pytest.fixture(params=[library.available()[0], *slowly(*library.available()[1:])])
+def fastest_kernel(request, monkeypatch):
+    """For costly tests of whole steps. The other kernels follow in `make test-slow`."""
+    use_kernel(monkeypatch, request.param)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import time
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -45,6 +46,11 @@ TINY = {
     "batch": 4,
     "seq": 32,
 }
+
+
+def slowly(*cases):
+    """Cases of a quick test that are left to `make test-slow`. A tuple gives several arguments."""
+    return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.slow) for case in cases]
 
 
 def use_kernel(monkeypatch, name):

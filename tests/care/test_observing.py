@@ -33,6 +33,7 @@ def test_probes_are_the_greedy_text_and_change_no_bit(text_file, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_in_a_run_on_conversations_a_probe_is_a_question(command, tmp_path):
     faq, question = write_faq(tmp_path / "faq.csv"), next(iter(FAQ))
     settings = TINY | {"seq": 96, "steps": 150, "lr": 0.01, "eval_every": 150, "val": faq, "out": tmp_path / "run"}

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from support import TINY, flags, metrics, snapshot
+from support import TINY, flags, metrics, slowly, snapshot
 
 from shoestring.kernels.library import kernel
 
@@ -41,6 +41,7 @@ def test_a_first_session(command, text_file, tmp_path):
     assert "Bits per byte" in command("eval", run / "model", text_file, "--eval-tokens", "1k")[1]
 
 
+@pytest.mark.slow
 def test_with_no_data_it_learns_from_the_standard_library(command, tmp_path):
     settings = TINY | {"tokenizer": "bytes", "steps": 1, "eval_every": 0, "out": tmp_path / "run"}
     code, _, err = command("train", *flags(settings))
@@ -57,6 +58,7 @@ def test_a_run_inside_its_data_folder_does_not_read_itself(command, text_file, t
     assert command(*train)[0] == 0
 
 
+@pytest.mark.slow
 def test_plan_trains_nothing_and_warns_of_wear(command, text_file, tmp_path):
     settings = {"model": "135m", "batch": 1, "seq": 64, "tokens": "100M", "out": tmp_path / "run"}
     budget = json.loads(command("plan", text_file, *flags(settings), "--json")[1])["memory_bytes"]["Python and PyTorch"]
@@ -171,7 +173,7 @@ def test_help_and_status_do_without_torch(trained, arguments):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
-@pytest.mark.parametrize("connect", ["pipe", "openpty"])
+@pytest.mark.parametrize("connect", ["pipe", *slowly("openpty")])
 def test_a_run_outlives_its_terminal(text_file, tmp_path, connect):
     ours, theirs = getattr(os, connect)()
     arguments = ["train", text_file, *flags(TINY | {"steps": 60, "out": tmp_path / "run"})]

@@ -2,7 +2,7 @@ import gc
 
 import numpy as np
 import pytest
-from support import job_of, random_batch, small_job, started_engine
+from support import job_of, random_batch, slowly, small_job, started_engine
 
 from shoestring.engine import governor, machine
 from shoestring.engine.ledger import Choice, Ledger, Rates
@@ -34,7 +34,7 @@ def test_every_plan_fits_and_more_memory_is_never_much_slower(name):
     assert (candidate.plan(0).on_disk, candidate.plan(0).replayed) == (frozenset(), 0)
 
 
-@pytest.mark.parametrize("share", [0.0, 0.3, 1.0])
+@pytest.mark.parametrize("share", [0.0, *slowly(0.3, 1.0)])
 @pytest.mark.parametrize(
     ("tied", "kv_heads", "recipe"),
     [
@@ -51,7 +51,7 @@ def test_every_plan_fits_and_more_memory_is_never_much_slower(name):
         (False, 2, {"optimizer": "apollo", "rank": 128, "weight_bits": 16, "ternary": True}),
     ],
 )
-def test_tensors_stay_within_what_was_planned(kernel, tmp_path, share, tied, kv_heads, recipe):
+def test_tensors_stay_within_what_was_planned(fastest_kernel, tmp_path, share, tied, kv_heads, recipe):
     job = job_for(Shape(128, 2, 4, kv_heads, 512, 1000, tied), 4, 128, **recipe)
     least, most = least_room(job, 2), fastest_within(job, 10**12, 2).plan(0).peak_bytes
     plan = fastest_within(job, int(least + share * (most - least)), 2).plan(0)

@@ -117,7 +117,7 @@ def test_int8_leaves_the_loss_and_the_heads_gradient_as_int_has_them(kernel):
     ],
     ids=str,
 )
-def test_no_plan_changes_a_bit(kernel, small_tiles, tmp_path, recipe):
+def test_no_plan_changes_a_bit(fastest_kernel, small_tiles, tmp_path, recipe):
     def train(folder=None, **plan):
         job = small_job(**recipe)[1]
         engine = started_engine(job, folder, **plan)

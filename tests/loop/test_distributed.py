@@ -1,5 +1,6 @@
 """The compressors, the layers and the optimizers in a user's own loop on two processes."""
 
+import pytest
 import ranks
 from launching import exit_codes, start_all
 
@@ -12,6 +13,7 @@ def test_compressors_send_what_they_say_and_lose_nothing_in_the_end():
     assert in_two(ranks.compressors) == [0, 0]
 
 
+@pytest.mark.slow
 def test_the_hooks_train_a_ddp_model_and_resume_exactly():
     assert in_two(ranks.hooks) == [0, 0]
 

@@ -9,7 +9,18 @@ import torch
 import transformers
 from launching import together
 from published import byte_level_tokenizer, our_logits, publish, their_logits
-from support import TINY, all_on_disk, assert_same_run, flags, metrics, prose, started_engine, stored, tensors_in
+from support import (
+    TINY,
+    all_on_disk,
+    assert_same_run,
+    flags,
+    metrics,
+    prose,
+    slowly,
+    started_engine,
+    stored,
+    tensors_in,
+)
 
 import shoestring
 from shoestring import InputError
@@ -131,7 +142,7 @@ def test_an_encoder_resumes_on_disk_to_the_same_bits(text_file, tmp_path, more):
         assert ours.generate("The", max_tokens=50, temperature=0)
 
 
-@pytest.mark.parametrize("origin", ["encoder", "roberta", "gpt2", "lora", "scratch", "ternary"])
+@pytest.mark.parametrize("origin", ["encoder", "lora", *slowly("roberta", "gpt2", "scratch", "ternary")])
 def test_a_classifier_learns_and_labels_as_it_does_in_transformers(table, tmp_path, origin):
     settings = {"model": tmp_path / "base", "lora": 4 if origin == "lora" else None}
     if origin in ("encoder", "scratch", "ternary"):

@@ -85,7 +85,7 @@ def test_gradients_equal_those_of_transformers_and_peft_in_any_plan(kernel, smal
 
 @pytest.mark.parametrize("change", [{}, {"lora": Lora(16, 16.0, ())}, {"ternary": True}], ids=str)
 @pytest.mark.parametrize("variant", ["qwen3", "gpt2"])
-def test_the_plan_covers_the_memory_that_a_step_takes(kernel, tmp_path, variant, change):
+def test_the_plan_covers_the_memory_that_a_step_takes(fastest_kernel, tmp_path, variant, change):
     publish(tmp_path, variant)
     config = describe(tmp_path, "")[0]
     wider = replace(config.shape, width=256, ff=512, head_dim=config.shape.head_dim and 64)

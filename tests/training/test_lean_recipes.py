@@ -8,7 +8,7 @@ import pytest
 import torch
 from published import opened, our_logits, publish, their_logits, write_faq
 from safetensors.torch import save_file
-from support import TINY, all_on_disk, assert_same_run, flags, learned, metrics, tensors_in
+from support import TINY, all_on_disk, assert_same_run, flags, learned, metrics, slowly, tensors_in
 
 import shoestring
 
@@ -21,11 +21,13 @@ LEAN = {"state_bits": 8, "weight_bits": 16, "activation_bits": 8}
     [
         {"optimizer": "adamw", **LEAN},
         {"optimizer": "muon", "ternary": True, **LEAN},
-        {"optimizer": "adam-mini"},
-        {"optimizer": "galore", "optimizer_rank": 32, "state_bits": 8},
         {"optimizer": "galore-mini", "error_feedback": True, "state_bits": 8},
-        {"optimizer": "apollo"},
-        {"optimizer": "apollo-mini", "ternary": True, "weight_bits": 16},
+        *slowly(
+            {"optimizer": "adam-mini"},
+            {"optimizer": "galore", "optimizer_rank": 32, "state_bits": 8},
+            {"optimizer": "apollo"},
+            {"optimizer": "apollo-mini", "ternary": True, "weight_bits": 16},
+        ),
     ],
     ids=str,
 )

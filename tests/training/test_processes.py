@@ -12,7 +12,7 @@ import pytest
 from hosts import two_hosts
 from launching import exit_codes, start_commands, together
 from published import write_faq
-from support import TINY, assert_same_run, flags, job_of, metrics, tensors_in, wait_for_a_step
+from support import TINY, assert_same_run, flags, job_of, metrics, slowly, tensors_in, wait_for_a_step
 
 import shoestring
 from shoestring.engine.planner import fastest_within
@@ -60,7 +60,9 @@ def test_each_process_keeps_only_its_share_of_the_state():
     assert max(shares) < 0.26 * whole
 
 
-@pytest.mark.parametrize(("number", "more"), [(signal.SIGKILL, []), (signal.SIGTERM, ["--compression", "powersgd"])])
+@pytest.mark.parametrize(
+    ("number", "more"), [(signal.SIGKILL, []), *slowly((signal.SIGTERM, ["--compression", "powersgd"]))]
+)
 def test_a_lost_process_stops_the_other_and_the_run_ends_on_the_same_bits(text_file, tmp_path, number, more):
     """Each has a folder of its own, and the second time their ranks are swapped."""
     arguments = ["train", text_file, *flags(TINY), "--steps", 16, "--save-every", 3, "--eval-tokens", 99, *more]

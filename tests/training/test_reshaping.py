@@ -232,6 +232,7 @@ def unbroken(text_file, tmp_path_factory):
     return arguments, out
 
 
+@pytest.mark.slow
 def test_kills_before_during_and_after_changes_lose_nothing(unbroken, tmp_path):
     """Every change to the file system is a moment to die at, and most of them belong to a change of form."""
     out, caught = tmp_path / "run", set()
