@@ -33,7 +33,7 @@ def folder_bytes(folder: Path) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="text to train on")
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=1000)
     options, readings = parser.parse_args(), []
     with tempfile.TemporaryDirectory(dir=".") as folder:
         flags = [*RECIPE.split(), "--steps", str(options.steps), "--out", folder]

@@ -1,10 +1,7 @@
-import contextlib
-import itertools
-
-from shoestring.training import trial
-
 """`hardware`, `benchmark`, `autotune` and `--time`. No test depends on how fast the machine is."""
 
+import contextlib
+import itertools
 import json
 import tomllib
 from types import SimpleNamespace
@@ -20,7 +17,7 @@ from shoestring.errors import InputError
 from shoestring.kernels import library
 from shoestring.settings.presets import preset_for
 from shoestring.settings.schema import RECIPE, Settings
-from shoestring.training import benchmark, run
+from shoestring.training import benchmark, run, trial
 from shoestring.training.trial import PHASES
 
 
