@@ -62,8 +62,8 @@ def main() -> None:
         train, val = (Path(name, part) for part in ("train.txt", "val.txt"))
         for path, part in zip((train, val), parts, strict=True):
             path.write_text(part, encoding="utf-8")
-        for time in options.time:
-            ours = shoestring("train", train, "--val", val, "--time", time, "--out", run := Path(name, time))
+        for number, time in enumerate(options.time):
+            ours = shoestring("train", train, "--val", val, "--time", time, "--out", run := Path(name, str(number)))
             bpb = json.loads(shoestring("eval", run, val, "--json").stdout)["bpb"]
             print(f"| `--time {time}` | {bpb:.3f} | {ours.seconds:.1f} | {ours.seconds / peer.seconds:.2f} |")
 
