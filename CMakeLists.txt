@@ -27,7 +27,7 @@ if(MSVC)
   set(avx512_flags /arch:AVX512)
   set(avx512vnni_flags /arch:AVX512)
 else()
-  # No contraction: a kernel rounds where its source says so, as its twin does.
+  # No contraction: a kernel rounds where its source says so, as its PyTorch reference does.
   target_compile_options(shoestring_kernels PRIVATE -Wall -Wextra -ffp-contract=off)
   set(avx2_flags -mavx2 -mfma)
   set(avxvnni_flags ${avx2_flags} -mavxvnni)

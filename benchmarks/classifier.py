@@ -23,7 +23,7 @@ def run_peer(folder: Path, steps: int) -> None:
     import torch
     import transformers
 
-    from shoestring.data.batches import shuffled
+    from shoestring.data.sampling.batches import shuffled
     from shoestring.settings.randomness import derive_seed
 
     train, test = read(folder / "train.csv"), read(folder / "test.csv")

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 import shoestring
-from shoestring.data.readers import Reading
-from shoestring.data.saved_tokenizers import given_tokenizer, run_tokenizer
-from shoestring.data.sources import find_sources
+from shoestring.data.readers.reading import Reading
+from shoestring.data.readers.sources import find_sources
 from shoestring.data.survey import Survey
-from shoestring.data.tokenizer import train_bpe
+from shoestring.data.tokenizers.saved import given_tokenizer, run_tokenizer
+from shoestring.data.tokenizers.tokenizer import train_bpe
 from shoestring.runs.folder import RunFolder
 
 ENCODER = {"model": "encoder-small", "width": 128, "layers": 2, "heads": 4, "ff": 512, "vocab": 1024, "seq": 32}

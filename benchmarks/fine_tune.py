@@ -17,7 +17,7 @@ def run_peer(options: argparse.Namespace) -> None:
     import torch
     import transformers
 
-    from shoestring.data.batches import permuted
+    from shoestring.data.sampling.batches import permuted
     from shoestring.settings.randomness import derive_seed
 
     rows = [json.loads(line) for line in Path(options.data).read_text(encoding="utf-8").splitlines()]

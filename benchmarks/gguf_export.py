@@ -7,7 +7,7 @@ from pathlib import Path
 import llama_cpp
 from weigh import shoestring
 
-from shoestring.data.saved_tokenizers import model_tokenizer
+from shoestring.data.tokenizers.saved import model_tokenizer
 
 SEQ, CHUNKS = 128, 16
 QUANTS = {"dense": ("f16", "q8_0"), "ternary": ("f16", "tq2_0", "tq1_0")}

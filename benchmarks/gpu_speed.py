@@ -10,10 +10,10 @@ import torch
 from peer import transformers_step
 from weigh import shoestring
 
-from shoestring.engine import devices
-from shoestring.engine.rates import seconds_per_call
 from shoestring.kernels.arithmetic import ARITHMETICS
 from shoestring.models.config import ModelConfig
+from shoestring.planning import devices
+from shoestring.planning.rates import seconds_per_call
 from shoestring.settings.presets import PRESETS
 
 

@@ -33,9 +33,9 @@ def main() -> None:
     forward, backward, flops = ternary.pack(codes), ternary.pack(codes, transposed=True), 2 * tokens * inputs * outputs
     floats = [lambda: torch.mm(x, w.T, out=y), lambda: torch.mm(dy, w, out=dx), lambda: torch.mm(dy.T, x, out=dw)]
     rows = {  # the product, which float product it replaces, and its kind of inner loop
-        "int16, forward": (lambda: product(blocked.SHORTS, x, w.T, y), 0, 1),
-        "int16, input gradient": (lambda: product(blocked.SHORTS, dy, w, dx), 1, 1),
-        "int16, weight gradient": (lambda: product(blocked.SHORTS, dy.T, x, dw), 2, 1),
+        "int16, forward": (lambda: product(blocked.INT16, x, w.T, y), 0, 1),
+        "int16, input gradient": (lambda: product(blocked.INT16, dy, w, dx), 1, 1),
+        "int16, weight gradient": (lambda: product(blocked.INT16, dy.T, x, dw), 2, 1),
         "int8, input gradient": (lambda: product(blocked.BYTES, dy, w, dx), 1, 3),
         "int8, weight gradient": (lambda: product(blocked.BYTES, dy.T, x, dw), 2, 3),
         "ternary, forward": (lambda: ternary.product(ternary.quantize(x, floor=1e-5), forward), 0, 2),

@@ -31,7 +31,7 @@ def perplexity(model: Path, text: Path, seq: int, chunks: int) -> float:
 def our_perplexity(model: Path, text: Path, seq: int, chunks: int) -> float:
     """Over the tokens that llama.cpp scores: the second half of each chunk."""
     import shoestring
-    from shoestring.data.batches import IGNORED, Batch, Sample
+    from shoestring.data.sampling.batches import IGNORED, Batch, Sample
 
     with shoestring.load(model, seq=seq) as loaded:
         start, nats, count = loaded._tokenizer.start, 0.0, 0

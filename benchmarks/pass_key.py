@@ -8,7 +8,7 @@ from pathlib import Path
 import weigh
 
 import shoestring
-from shoestring.data.saved_tokenizers import given_tokenizer
+from shoestring.data.tokenizers.saved import given_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEEDLE, QUESTION = (

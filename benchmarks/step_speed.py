@@ -12,18 +12,19 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from shoestring.data.batches import Batch, Sample
-from shoestring.engine import machine
-from shoestring.engine.plan import Job
-from shoestring.engine.planner import fastest_within
-from shoestring.engine.precision import fastest_precision
+from shoestring.data.sampling.batches import Batch, Sample
 from shoestring.engine.step import Engine
 from shoestring.kernels.library import kernel
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
+from shoestring.planning.budget import floor_bytes
+from shoestring.planning.plan import Job
+from shoestring.planning.planner import fastest_within
+from shoestring.planning.precision import fastest_precision
 from shoestring.settings.presets import PRESETS
 from shoestring.settings.recipe import Updating
 from shoestring.store.store import Store
+from shoestring.system import machine
 
 PEERS = ("eager", "compiled")
 
@@ -31,7 +32,7 @@ PEERS = ("eager", "compiled")
 def shoestring_step(config: ModelConfig, batch: int) -> Callable[[torch.Tensor], float]:
     job, floor = (
         Job(build_model(config, fastest_precision(ternary=config.ternary)), Updating("adamw"), batch, config.context),
-        machine.floor_bytes(config.shape.width),
+        floor_bytes(config.shape.width),
     )
     candidate = fastest_within(job, machine.default_budget() - floor, None)
     assert candidate is not None

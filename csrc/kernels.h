@@ -8,15 +8,15 @@
 #include "vector.h"
 
 #include "attention.h"
-#include "bands.h"
+#include "gemm_driver.h"
 #include "rows.h"
 #include "update.h"
 
 // These build on the ones above.
-#include "bytes.h"
+#include "gemm_i8.h"
 #include "coded.h"
 #include "hadamard.h"
-#include "shorts.h"
+#include "gemm_i16.h"
 #include "ternary.h"
 #ifdef SLOW_MULTIPLIER
 #include "ternary_tables.h"

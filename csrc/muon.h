@@ -24,11 +24,11 @@ EXPORT void KERNEL(newton_schulz)(Size threads, float* x, Size rows, Size column
     const Size side = least(rows, columns), depth = rows * columns / side;
     scale_row(x, rows * columns, float(factor));
     for (int step = 0; step < 5; step++) {
-        KERNEL(pack_shorts)(threads, x, columns, !tall, depth, side, packed);
-        KERNEL(shorts_product)(threads, x, columns, tall, packed, side, depth, side, true, nullptr, gram, side);
+        KERNEL(pack_i16)(threads, x, columns, !tall, depth, side, packed);
+        KERNEL(gemm_i16)(threads, x, columns, tall, packed, side, depth, side, true, nullptr, gram, side);
         mirror_lower(threads, gram, side);
-        KERNEL(pack_shorts)(threads, gram, side, false, side, side, packed);
-        KERNEL(shorts_product)(threads, gram, side, false, packed, side, side, side, true, nullptr, poly, side);
+        KERNEL(pack_i16)(threads, gram, side, false, side, side, packed);
+        KERNEL(gemm_i16)(threads, gram, side, false, packed, side, side, side, true, nullptr, poly, side);
 #pragma omp parallel for num_threads(int(threads)) schedule(static, 16) if (side * side > WORTH_THREADS)
         for (Size r = 0; r < side; r++) {
             float* const row = poly + r * side;
@@ -38,8 +38,8 @@ EXPORT void KERNEL(newton_schulz)(Size threads, float* x, Size rows, Size column
             row[r] += float(a);
         }
         mirror_lower(threads, poly, side);
-        KERNEL(pack_shorts)(threads, tall ? poly : x, columns, false, side, columns, packed);
-        KERNEL(shorts_product)(threads, tall ? x : poly, side, false, packed, rows, side, columns, false, nullptr, spare, columns);
+        KERNEL(pack_i16)(threads, tall ? poly : x, columns, false, side, columns, packed);
+        KERNEL(gemm_i16)(threads, tall ? x : poly, side, false, packed, rows, side, columns, false, nullptr, spare, columns);
         float* const result = spare;
         spare = x, x = result;
     }

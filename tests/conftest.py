@@ -31,7 +31,7 @@ def forget_a_forced_kernel():
 
 @pytest.fixture(params=library.available())
 def kernel(request, monkeypatch):
-    """Each instruction set that this CPU has, and the PyTorch twins."""
+    """Each instruction set that this CPU has, and the PyTorch references."""
     use_kernel(monkeypatch, request.param)
     return request.param
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from shoestring.engine import devices
+from shoestring.planning import devices
 
 DEVICE, aten = torch.device("meta"), torch.ops.aten
 _MAY_MIX = (aten.copy_.default, aten._to_copy.default, aten.index.Tensor)

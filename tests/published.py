@@ -11,7 +11,7 @@ import transformers
 from support import prose
 
 from shoestring.data.survey import Piece
-from shoestring.data.tokenizer import END, train_bpe
+from shoestring.data.tokenizers.tokenizer import END, train_bpe
 from shoestring.models.stage import Context
 
 CHATML = (
@@ -116,10 +116,10 @@ def transformers_reply(folder, question, model=None):
 @torch.no_grad()
 def our_logits(loaded, ids):
     passes, x = loaded._passes, torch.tensor(ids)
-    context = Context(passes.bench, torch.arange(len(ids)), passes.seq)
+    context = Context(passes.weight_cache, torch.arange(len(ids)), passes.seq)
     for stage in passes.model.stages:
         x = stage(x, context)
-        passes.bench.release()
+        passes.weight_cache.release()
     return x
 
 

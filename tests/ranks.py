@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shoestring import loop, optim
-from shoestring.engine.compression import compressor_for
+from shoestring.distributed.compression import compressor_for
 from shoestring.nn import Checkpoint8bit, LowRankLinear
 from shoestring.settings.recipe import Compressing
 

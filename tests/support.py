@@ -17,23 +17,23 @@ import torch
 from safetensors.torch import load_file
 
 from shoestring import cli
-from shoestring.data.batches import Batch, Sample
-from shoestring.data.readers import Reading
-from shoestring.data.sources import find_sources
+from shoestring.data.readers.reading import Reading
+from shoestring.data.readers.sources import find_sources
+from shoestring.data.sampling.batches import Batch, Sample
 from shoestring.data.survey import Survey
-from shoestring.engine import planner
-from shoestring.engine.ledger import Choice, Ledger
-from shoestring.engine.plan import Job
 from shoestring.engine.step import Engine
 from shoestring.kernels import library
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
 from shoestring.nn.activations import InputCodec, Int8Codec
+from shoestring.planning import memory_budget as room
+from shoestring.planning import planner
+from shoestring.planning.cost_model import Choice, CostModel
+from shoestring.planning.plan import Job
 from shoestring.settings.presets import Shape
 from shoestring.settings.recipe import Updating
 from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
-from shoestring.training import room
 
 TINY = {
     "model": "1m",
@@ -121,7 +121,7 @@ def all_on_disk():
     """Have runs put everything on disk. A tiny model never needs to, as Python itself is the larger part."""
 
     def plan(job, _, micro_batch):
-        return planner.Candidate(Ledger(job, micro_batch or job.batch), Choice(len(job.model.body), 2**40, 2**16), 0)
+        return planner.Candidate(CostModel(job, micro_batch or job.batch), Choice(len(job.model.body), 2**40, 2**16), 0)
 
     with mock.patch.object(room, "fastest_within", plan):
         yield
@@ -171,8 +171,8 @@ def small_job(*, ternary=False, precision="fp32", optimizer="adamw", tied=True, 
 
 
 def started_engine(job, folder=None, *, micro_batch=2, choice=None, resident=None):
-    ledger, choice = Ledger(job, micro_batch), choice or Choice(0, 2**40, 0)
-    plan = ledger.plan(choice, ledger.count(choice.replayed) if resident is None else resident, floor=0)
+    cost_model, choice = CostModel(job, micro_batch), choice or Choice(0, 2**40, 0)
+    plan = cost_model.plan(choice, cost_model.count(choice.recomputed) if resident is None else resident, floor=0)
     engine = Engine(job, Store(folder), plan)
     engine.initialise(seed=1)
     return engine

@@ -2,8 +2,8 @@
 
 import contextlib
 
-from shoestring.cli.console import showing_log
-from shoestring.cli.display import Display
+from shoestring.display.console import showing_log
+from shoestring.display.progress import Display
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings, StrPath, gather
 from shoestring.training.entry import TrainResult, run_training, settings_to_resume

@@ -12,13 +12,14 @@ import torch
 from support import TINY, all_on_disk, flags
 
 import shoestring
-from shoestring.engine import hardware, precision
 from shoestring.errors import InputError
 from shoestring.kernels import library
+from shoestring.planning import precision
 from shoestring.settings.presets import preset_for
 from shoestring.settings.schema import RECIPE, Settings
-from shoestring.training import benchmark, run, trial
-from shoestring.training.trial import PHASES
+from shoestring.training import run
+from shoestring.training.estimate import benchmark, hardware, trial
+from shoestring.training.estimate.trial import PHASES
 
 
 def test_hardware_reports_the_machine_and_leaves_nothing(command, tmp_path):
@@ -151,7 +152,7 @@ def test_time_counts_each_phase_of_a_growing_run_at_its_own_speed(
     command, text_file, tmp_path, monkeypatch, when, steps
 ):
     """Steps take one second and then three, in nine tenths of the time."""
-    monkeypatch.setattr(run, "timed_step", lambda draft, *_: {64: 1.0, 256: 3.0}[draft.form.shape.width])
+    monkeypatch.setattr(run, "timed_step", lambda setup, *_: {64: 1.0, 256: 3.0}[setup.form.shape.width])
     shape = ["--model", "1m", "--width", 64, "--heads", 2, "--layers", 2, "--ff", 192, "--batch", 8, "--seq", 128]
     growth = ["--grow", f"{when}: width 256, 4 layers", "--time", "200.5s", "--stop-at", 1]
     code, _, err = command("train", text_file, "--out", tmp_path, *shape, *growth)

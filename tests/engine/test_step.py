@@ -5,8 +5,8 @@ import torch
 import transformers
 from support import assert_same_bits, random_batch, small_job, started_engine, stored
 
-from shoestring.engine.ledger import Choice
 from shoestring.engine.step import Engine
+from shoestring.planning.cost_model import Choice
 
 UPDATE = {"lr": 0.01, "decay": 0.1, "clip": 0.5}
 

@@ -8,7 +8,7 @@ from support import TINY, prose
 
 import shoestring
 from shoestring import InputError
-from shoestring.data.tokenizer import bytes_tokenizer
+from shoestring.data.tokenizers.tokenizer import bytes_tokenizer
 from shoestring.inference.generate import Sampling, as_text, sample
 
 

@@ -6,7 +6,7 @@ from support import prose
 
 import shoestring
 from shoestring import InputError
-from shoestring.data.batches import IGNORED, Batch, Sample
+from shoestring.data.sampling.batches import IGNORED, Batch, Sample
 from shoestring.inference import long_context
 from shoestring.inference.generate import Continuation
 from shoestring.inference.long_context import Window, WindowCache

@@ -86,7 +86,7 @@ def kernel(request, monkeypatch, serving_commands, tmp_path_factory):
                 serving_commands[name] = build(name, needs, tmp_path_factory.mktemp(name))
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             server = stack.enter_context(subprocess.Popen(serving_commands[name], **pipes))
-            monkeypatch.setattr(library, "available", lambda: (name, library.TWIN))
+            monkeypatch.setattr(library, "available", lambda: (name, library.REFERENCE))
             monkeypatch.setattr(library, "_invoke", lambda f, *rest: invoke(server, f"shoestring_{name}_{f}", *rest))
         use_kernel(monkeypatch, name)
         yield name

@@ -4,7 +4,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from shoestring.kernels.attention import Heads, attention, attention_backward, rotation_table
-from shoestring.models.rope import Rope
+from shoestring.models.native.rope import Rope
 
 
 def plain_attention(qkv, positions, heads):

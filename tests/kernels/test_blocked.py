@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from shoestring.kernels import blocked, ternary, update
 from shoestring.kernels.arithmetic import ARITHMETICS
-from shoestring.kernels.blocked import BYTES, SHORTS
+from shoestring.kernels.blocked import INT8, INT16
 
 sides, depths, seeds = st.integers(1, 200), st.integers(1, 1200), st.integers(0, 2**31)
 
@@ -17,7 +17,7 @@ def matrix(rows, columns, by_columns, chance):
     return torch.randn(rows, columns + 3, generator=chance)[:, 1:-2]
 
 
-def product(a, b, form=SHORTS):
+def product(a, b, form=INT16):
     blocked.multiply(a, blocked.pack(form, b), out := torch.empty(len(a), b.shape[1]))
     return out
 
@@ -33,7 +33,7 @@ def test_the_product_is_good_to_its_rounding(kernel, rows, depth, columns, a_tur
     before, out = whole.clone(), whole[:, 1:-1]
     added = {None: None, "itself": out, "another": other[:, 1:-1]}[onto]
     expected = a.double() @ b.double() + (0 if added is None else added.double())
-    blocked.multiply(a, blocked.pack(SHORTS, b), out, added)
+    blocked.multiply(a, blocked.pack(INT16, b), out, added)
     # Each value moves by under 1 / 64,000 of its block's length; in a sum, that is 1e-5 of both lengths as a rule.
     allowed = 8e-5 * a.double().norm(dim=1)[:, None] * b.double().norm(dim=0) + 2e-7 * expected.abs()
     assert ((out - expected).abs() <= allowed).all()
@@ -82,7 +82,7 @@ def test_bytes_lose_nothing_but_their_rounding(kernel, rows, depth, columns, a_t
     before, out = whole.clone(), whole[:, 1:-1]
     added = {None: None, "itself": out, "another": other[:, 1:-1]}[onto]
     expected = a.double() @ b.double() + (0 if added is None else added.double())
-    blocked.multiply(a, blocked.pack(BYTES, b), out, added)
+    blocked.multiply(a, blocked.pack(INT8, b), out, added)
     assert ((out - expected).abs() <= 1e-6 * (a.abs() @ b.abs() + expected.abs())).all()
     assert torch.equal(whole[:, [0, -1]], before[:, [0, -1]])
 
@@ -92,7 +92,7 @@ def test_bytes_lose_nothing_but_their_rounding(kernel, rows, depth, columns, a_t
 def test_bytes_are_good_to_two_percent_and_unbiased(kernel, turned, size):
     chance = torch.Generator().manual_seed(0)
     a, b = matrix(200, 700, turned, chance).mul_(size), matrix(700, 150, not turned, chance)
-    found, expected = product(a, b, BYTES).double(), a.double() @ b.double()
+    found, expected = product(a, b, INT8).double(), a.double() @ b.double()
     assert (found - expected).norm() < 0.022 * expected.norm()
     assert float((found * expected).sum() / expected.square().sum()) == pytest.approx(1, abs=1e-3)
 
@@ -104,7 +104,7 @@ def test_no_sum_of_bytes_overflows(kernel, turned):
     places = [at < n for n in range(129)] + [(at % 64 >= 32) & (at < n) for n in range(33, 129)] + [at % 16 == 0]
     a = torch.cat([torch.stack(places).float(), -torch.stack(places).float()])
     a = a.T.contiguous().T if turned else a
-    torch.testing.assert_close(product(a, a.T, BYTES), a @ a.T, rtol=0.05, atol=0)
+    torch.testing.assert_close(product(a, a.T, INT8), a @ a.T, rtol=0.05, atol=0)
 
 
 @given(st.integers(1, 700), sides, seeds)
@@ -113,12 +113,12 @@ def test_repacked_rows_equal_their_floats_packed(kernel, depth, columns, seed):
     values, scales = ternary.quantize(torch.randn(depth, columns, generator=chance), floor=1e-5)
     a, out = torch.randn(7, depth, generator=chance), torch.empty(7, columns)
     blocked.multiply(a, blocked.repack(values[:, :columns], scales), out)
-    torch.testing.assert_close(out, product(a, values[:, :columns] * scales[:, None], BYTES))
+    torch.testing.assert_close(out, product(a, values[:, :columns] * scales[:, None], INT8))
 
 
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
 @pytest.mark.parametrize("turned", [False, True])
-@pytest.mark.parametrize("form", [SHORTS, BYTES], ids=lambda form: form.name)
+@pytest.mark.parametrize("form", [INT16, INT8], ids=lambda form: form.name)
 def test_a_non_finite_value_spoils_its_row_or_column_alone(kernel, poison, turned, form):
     a, b = (torch.ones(40, 40).T if turned else torch.ones(40, 40) for _ in range(2))
     a[1, 7] = b[3, 2] = poison

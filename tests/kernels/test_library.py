@@ -7,9 +7,9 @@ import torch
 from support import use_kernel
 
 from shoestring import InputError
-from shoestring.engine.machine import computing
 from shoestring.kernels import attention, blocked, buffers, library, rows, ternary, update
 from shoestring.kernels.arithmetic import ARITHMETICS
+from shoestring.planning.execution import computing
 
 
 @pytest.mark.skipif(platform.system() != "Linux" or platform.machine() != "x86_64", reason="reads /proc/cpuinfo")
@@ -37,7 +37,7 @@ def test_the_number_of_threads_changes_no_bit(name, monkeypatch):
             )
             ternary.ternarize(w, ternary.absolute_sum(w) / w.numel(), codes)
             ternary.weight_gradient(x, q, dw, accumulate=False)
-            blocked.multiply(w, blocked.pack(blocked.BYTES, x.T), in_bytes := torch.empty(700, 600))
+            blocked.multiply(w, blocked.pack(blocked.INT8, x.T), in_bytes := torch.empty(700, 600))
             return [
                 in_bytes,
                 ternary.product(q, ternary.pack(codes)),
@@ -61,8 +61,8 @@ def test_the_twin_is_announced_once(monkeypatch, caplog):
     use_kernel(monkeypatch, "torch")
     library._warn_once.cache_clear()
     with caplog.at_level(logging.WARNING):
-        library.announce_twin()
-        library.announce_twin()
+        library.announce_reference()
+        library.announce_reference()
     assert caplog.text.count("slower PyTorch kernels") == 1
 
 

@@ -17,7 +17,7 @@ from support import assert_same_bits, prose, tensors_in
 from torch import nn
 
 from shoestring import InputError, loop, optim
-from shoestring.engine import machine
+from shoestring.system import machine
 
 ROOT = Path(__file__).parents[2]
 

@@ -24,13 +24,13 @@ from support import (
 
 import shoestring
 from shoestring import InputError
-from shoestring.data.batches import IGNORED, Batch, Sample
-from shoestring.data.masking import MaskedCodec, with_encoder_tokens
-from shoestring.data.tokenizer import bytes_tokenizer
-from shoestring.engine.ledger import Choice
-from shoestring.engine.plan import Job
+from shoestring.data.sampling.batches import IGNORED, Batch, Sample
+from shoestring.data.sampling.masking import MaskedCodec, with_encoder_tokens
+from shoestring.data.tokenizers.tokenizer import bytes_tokenizer
 from shoestring.models.build import build_model
 from shoestring.models.saved import describe
+from shoestring.planning.cost_model import Choice
+from shoestring.planning.plan import Job
 from shoestring.settings.recipe import Updating
 
 ENCODER = TINY | {"model": "encoder-small", "kv_heads": 4}

@@ -12,12 +12,12 @@ from support import assert_same_bits, random_batch, started_engine, stored
 
 import shoestring
 from shoestring import InputError
-from shoestring.data.batches import IGNORED, Batch, Sample
-from shoestring.engine.ledger import Choice
-from shoestring.engine.plan import Job
+from shoestring.data.sampling.batches import IGNORED, Batch, Sample
 from shoestring.kernels.buffers import POOL
 from shoestring.models.build import build_model
 from shoestring.models.saved import describe
+from shoestring.planning.cost_model import Choice
+from shoestring.planning.plan import Job
 from shoestring.settings.recipe import Lora, Updating
 
 IDS = np.random.default_rng(0).integers(340, size=100).tolist()

@@ -13,9 +13,9 @@ from torch import nn
 
 from shoestring import nn as ours
 from shoestring import optim
-from shoestring.engine.ledger import Choice
 from shoestring.kernels import sparse
 from shoestring.models.hf_config import to_hf_config
+from shoestring.planning.cost_model import Choice
 from shoestring.settings.form import Factors
 
 IDS = torch.arange(40).view(2, 20)

@@ -9,9 +9,10 @@ from published import publish, write_faq
 from support import TINY, assert_same_run, flags, metrics, random_batch, small_job, started_engine, stored, use_kernel
 
 import shoestring
-from shoestring.engine import devices, step
-from shoestring.engine.ledger import STAGING_BYTES
-from shoestring.training.room import Room
+from shoestring.engine import step
+from shoestring.planning import devices
+from shoestring.planning.cost_model import STAGING_BYTES
+from shoestring.planning.memory_budget import MemoryBudget
 
 QUICK = TINY | {"steps": 3, "precision": "fp32", "eval_tokens": 64}
 
@@ -63,14 +64,16 @@ def test_three_tiers_hold_the_cards_budget_and_change_no_bit(text_file, tmp_path
     settings = QUICK | {"width": 128, "ff": 256, "optimizer": "adamw", "micro_batch": 1}
     with pretended() as roomy:
         expected = shoestring.train(text_file, out=tmp_path / "a", **settings).out
-    fastest, plans = Room.fastest, []
+    fastest, plans = MemoryBudget.fastest, []
 
     def with_little_ram(*arguments):
         plans.append((found := fastest(*arguments)._replace(host_room=STAGING_BYTES + 2 * 10**6)).plan(0))
         return found
 
-    unmeasured = mock.patch("shoestring.training.forecast.measure_step", return_value=1.0)  # its samples are large
-    with pretended() as card, mock.patch.object(Room, "fastest", with_little_ram), unmeasured:
+    unmeasured = mock.patch(
+        "shoestring.training.estimate.forecast.measure_step", return_value=1.0
+    )  # its samples are large
+    with pretended() as card, mock.patch.object(MemoryBudget, "fastest", with_little_ram), unmeasured:
         found = shoestring.train(text_file, out=tmp_path / "b", **settings, device_memory="2MB").out
     assert card.most <= 2e6 < roomy.most
     assert plans[-1].pinned
@@ -80,7 +83,7 @@ def test_three_tiers_hold_the_cards_budget_and_change_no_bit(text_file, tmp_path
 
 def test_out_of_memory_takes_the_step_again_in_a_leaner_plan(text_file, tmp_path, caplog):
     settings = QUICK | {"optimizer": "adamw", "batch": 8, "micro_batch": 4, "seq": 64}
-    with mock.patch("shoestring.training.forecast.measure_step", return_value=1.0):
+    with mock.patch("shoestring.training.estimate.forecast.measure_step", return_value=1.0):
         with pretended() as roomy:
             expected = shoestring.train(text_file, out=tmp_path / "a", **settings).out
         with pretended(capacity=int(0.75 * roomy.most)):

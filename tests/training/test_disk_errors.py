@@ -10,8 +10,8 @@ import pytest
 from support import TINY, all_on_disk, assert_same_run
 
 import shoestring
-from shoestring.runs import uncached
 from shoestring.runs.folder import RunFolder
+from shoestring.system import uncached
 
 RECIPE = TINY | {"steps": 4, "eval_every": 2, "save_every": 1, "keep": 1}
 

@@ -10,10 +10,10 @@ import pytest
 from support import TINY, assert_same_run, flags, forked, metrics, wait_for_a_step
 
 import shoestring
-from shoestring.care import signals
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.status import read_status
 from shoestring.store.tensor_files import TensorWriter
+from shoestring.system import signals
 from shoestring.training.observer import Observer
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and POSIX signals")

@@ -7,8 +7,8 @@ from support import TINY, all_on_disk, assert_same_bits, assert_same_run, learne
 
 import shoestring
 from shoestring import InputError
-from shoestring.engine.governor import Governor
-from shoestring.engine.ledger import Choice, Ledger
+from shoestring.planning.cost_model import Choice, CostModel
+from shoestring.planning.governor import Governor
 from shoestring.runs.folder import RunFolder
 
 RECIPE = TINY | {"steps": 12, "eval_every": 4, "optimizer": "muon", "ternary": True, "micro_batch": 3, "save_every": 2}
@@ -48,7 +48,7 @@ def test_a_change_of_plan_between_steps_changes_no_bit(text_file, unbroken, tmp_
 
     def review(self):
         resident = next(placements)
-        return None if resident is None else Ledger(self._job, 3).plan(Choice(3, 2**40, 2**16), resident, floor=0)
+        return None if resident is None else CostModel(self._job, 3).plan(Choice(3, 2**40, 2**16), resident, floor=0)
 
     monkeypatch.setattr(Governor, "review", review)
     assert_same_run(shoestring.train(text_file, out=tmp_path / "run", **RECIPE).out, unbroken)

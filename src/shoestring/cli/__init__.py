@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from shoestring.cli.console import say, showing_log
+from shoestring.display.console import say, showing_log
 from shoestring.errors import Interrupted, ShoestringError
 
 _COMMANDS = {

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from shoestring.cli.arguments import Attended, CheckpointChoice, ModelPath, Seed, Temperature, TopK, TopP, Window
-from shoestring.cli.console import say
 from shoestring.cli.flags import takes_settings
+from shoestring.display.console import say
 from shoestring.errors import InputError
 
 

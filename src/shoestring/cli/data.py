@@ -13,22 +13,22 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from shoestring.cli.arguments import Files, Json
-from shoestring.cli.console import print_table
-from shoestring.cli.display import Display
 from shoestring.cli.flags import takes_settings
+from shoestring.display.console import print_table
+from shoestring.display.progress import Display
 from shoestring.errors import InputError
 from shoestring.settings.recipe import is_tuning
 from shoestring.settings.schema import Settings
 
 if TYPE_CHECKING:
     from shoestring.data.survey import Survey
-    from shoestring.data.tokenizer import Tokenizer
+    from shoestring.data.tokenizers.tokenizer import Tokenizer
 
 _SHOWN = 600  # characters of a text
 
 
 def _print_records(survey: "Survey", system: str | None) -> None:
-    from shoestring.data.records import Conversation, Labelled
+    from shoestring.data.readers.records import Conversation, Labelled
 
     with contextlib.suppress(AttributeError):
         sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
@@ -49,7 +49,9 @@ def _print_records(survey: "Survey", system: str | None) -> None:
 
 
 def _tokenizer(settings: Settings) -> "Tokenizer":
-    from shoestring.data import hub, saved_tokenizers, tokenizer
+    from shoestring.data import hub
+    from shoestring.data.tokenizers import saved as saved_tokenizers
+    from shoestring.data.tokenizers import tokenizer
 
     if is_tuning(settings):
         return saved_tokenizers.model_tokenizer(hub.locate(str(settings.model), weights=False))
@@ -57,8 +59,8 @@ def _tokenizer(settings: Settings) -> "Tokenizer":
 
 
 def _marked(survey: "Survey", settings: Settings) -> Iterator[str]:
-    from shoestring.data.chat import Chat
-    from shoestring.data.records import BadRecord, Conversation, Labelled
+    from shoestring.data.chat.template import Chat
+    from shoestring.data.readers.records import BadRecord, Conversation, Labelled
 
     tokenizer, seq = _tokenizer(settings), settings.seq or 2**30
     chat = functools.cache(lambda: Chat(tokenizer, settings.system))
@@ -96,8 +98,8 @@ def data(
     **settings: object,
 ) -> None:
     """Show what is read from data, what is skipped and why, and which tokens are supervised."""
-    from shoestring.data.readers import Reading
-    from shoestring.data.sources import find_sources
+    from shoestring.data.readers.reading import Reading
+    from shoestring.data.readers.sources import find_sources
     from shoestring.data.survey import Part, Survey
 
     given = Settings.parse(settings)

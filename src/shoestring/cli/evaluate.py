@@ -7,9 +7,9 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from shoestring.cli.arguments import Attended, CheckpointChoice, Files, Json, ModelPath, Window
-from shoestring.cli.console import print_table
-from shoestring.cli.display import Display
 from shoestring.cli.flags import takes_settings
+from shoestring.display.console import print_table
+from shoestring.display.progress import Display
 from shoestring.settings.schema import Settings
 
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from shoestring.cli.arguments import CheckpointChoice, ModelPath
-from shoestring.cli.console import say
 from shoestring.cli.flags import takes_settings
+from shoestring.display.console import say
 from shoestring.settings.units import format_size
 
 _QUANTS = "gguf: f16 (default), f32, q8_0; for ternary models tq2_0 (default), tq1_0. hf: f32 (default), f16, bf16."

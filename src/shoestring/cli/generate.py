@@ -30,7 +30,7 @@ def generate(
     **settings: Any,
 ) -> None:
     """Print the prompt and the model's continuation of it."""
-    from shoestring.data.encoding import read_text
+    from shoestring.data.readers.encoding import read_text
     from shoestring.inference.model import load
 
     if seq and window:

@@ -9,14 +9,14 @@ import tomlkit
 from cyclopts import Parameter
 
 from shoestring.cli.arguments import Config, Json
-from shoestring.cli.console import print_table, say
-from shoestring.cli.display import Display
 from shoestring.cli.flags import Data, takes_settings
+from shoestring.display.console import print_table, say
+from shoestring.display.progress import Display
 from shoestring.errors import InputError
-from shoestring.runs.files import existing_parent, write_text
 from shoestring.runs.folder import without_secrets
 from shoestring.settings.schema import Settings, gather
 from shoestring.settings.units import counted, format_size
+from shoestring.system.files import existing_parent, write_text
 
 Seconds = Annotated[
     float, Parameter(help="How long to time steps for; at least one is timed. Default: 10.", metavar="X")
@@ -33,7 +33,7 @@ def hardware(
     as_json: Json = False,
 ) -> None:
     """Show what this machine has, and measure its cores and its disk."""
-    from shoestring.engine.hardware import describe
+    from shoestring.training.estimate.hardware import describe
 
     folder = existing_parent(Path(scratch).expanduser())
     if not folder.is_dir():
@@ -85,8 +85,8 @@ def benchmark(
 ) -> None:
     """Time real steps with `train`'s settings, and show where the time goes. Keeps nothing."""
     given, seconds = gather({"data": data or None} | settings, config), _checked(seconds)
-    from shoestring.training.benchmark import benchmark as measure
-    from shoestring.training.trial import PHASES
+    from shoestring.training.estimate.benchmark import benchmark as measure
+    from shoestring.training.estimate.trial import PHASES
 
     with Display() as display:
         result = measure(given, seconds, display)
@@ -124,7 +124,7 @@ def autotune(
     if target.exists() or not target.parent.is_dir():
         cause = "already exists" if target.exists() else "is in a folder that does not exist"
         raise InputError(f"{target} {cause}.\nName another file with --write.")
-    from shoestring.training.benchmark import autotune as tune
+    from shoestring.training.estimate.benchmark import autotune as tune
 
     def report(result: dict[str, Any]) -> None:
         say(f"{result['tokens_per_s']:9,.0f} tokens/s in {format_size(result['peak_bytes'])}: {_execution(result)}")

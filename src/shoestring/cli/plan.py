@@ -5,14 +5,14 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
 from shoestring.cli.arguments import Config, Json
-from shoestring.cli.console import print_table
 from shoestring.cli.flags import Data, takes_settings
+from shoestring.display.console import print_table
 from shoestring.settings.schema import Settings, gather
 from shoestring.settings.units import counted, format_count, format_duration, format_size
 
 if TYPE_CHECKING:
-    from shoestring.training.forecast import Forecast
-    from shoestring.training.phases import Phase
+    from shoestring.training.estimate.forecast import Forecast
+    from shoestring.training.estimate.phases import Phase
 
 
 def _phases(forecast: "Forecast") -> list["Phase"]:
@@ -20,10 +20,10 @@ def _phases(forecast: "Forecast") -> list["Phase"]:
 
 
 def _phase(forecast: "Forecast", phase: "Phase") -> str:
-    parameters, on_disk = format_count(phase.draft.job.model.parameters), ", and disk" * bool(phase.plan.on_disk)
+    parameters, on_disk = format_count(phase.setup.job.model.parameters), ", and disk" * bool(phase.plan.on_disk)
     speed = forecast.step_tokens / forecast.step_s / phase.cost
     return (
-        f"steps {phase.steps[0]:,} to {phase.steps[-1]:,}: {phase.draft.form}; {parameters} parameters, "
+        f"steps {phase.steps[0]:,} to {phase.steps[-1]:,}: {phase.setup.form}; {parameters} parameters, "
         f"{format_size(phase.plan.peak_bytes)}{on_disk}, {speed:,.0f} tokens/s"
     )
 
@@ -35,18 +35,18 @@ def _summary(forecast: "Forecast") -> dict[str, str]:
         f", {format_count(forecast.trained)} of them trained (LoRA rank {recipe.lora.rank})" if recipe.lora else ""
     )
     length = f"{'about ' * (forecast.step_tokens < recipe.batch * recipe.seq)}{forecast.step_tokens / recipe.batch:.0f}"
-    if factors := forecast.phases[0].draft.form.factors:
+    if factors := forecast.phases[0].setup.form.factors:
         adapters = f" (factors of rank {factors.rank}{f', and {factors.sparse:.0%} sparse' * bool(factors.sparse)})"
     kind = ", fully ternary" if recipe.fully_ternary else ", ternary" * recipe.ternary
     kind += f", Hadamard at {recipe.hadamard} bits" * bool(recipe.hadamard) + f", {recipe.objective}" * (
         recipe.objective != "causal"
     )
-    lead = forecast.phases[0].draft.job.model.lead
+    lead = forecast.phases[0].setup.job.model.lead
     rank = f" at rank {recipe.updating.rank}" if recipe.updating.rank else ""
     bits = {"state": recipe.updating.state_bits, "weights": recipe.weight_bits, "activations": recipe.activation_bits}
     narrow = "".join(f", {count}-bit {name}" for name, count in bits.items() if count != 32)
     place = f"{format_size(plan.scratch_bytes)} on disk" if plan.on_disk else "all in RAM"
-    replay = f", {plan.replayed - lead} of {len(plan.held) - lead} stages recomputed" * (plan.replayed > lead)
+    recompute = f", {plan.recomputed - lead} of {len(plan.held) - lead} stages recomputed" * (plan.recomputed > lead)
     end = datetime.now() + timedelta(seconds=min(forecast.seconds, 1e11))
     until = f", until {end:%Y-%m-%d %H:%M}" if forecast.seconds > 600 else ""
     hardware = f"{forecast.kernel} kernels" if forecast.device == "cpu" else forecast.device
@@ -62,7 +62,7 @@ def _summary(forecast: "Forecast") -> dict[str, str]:
         "Recipe": f"{counted(schedule.steps, 'step')} of {recipe.batch} x {length} ({tokens} tokens); "
         f"{recipe.optimizer}{rank}, lr {schedule.lr:g}{narrow}",
         "Memory": f"{format_size(forecast.peak_bytes)} of {format_size(forecast.budget_bytes)}; "
-        f"micro-batch {plan.micro_batch}, {place}{replay}",
+        f"micro-batch {plan.micro_batch}, {place}{recompute}",
         "Disk": f"up to {format_size(forecast.disk_bytes)}; "
         f"{format_size(forecast.disk_writes_per_day_bytes)} written a day",
         "Time": f"about {format_duration(forecast.seconds)} at {forecast.tokens_per_s:,.0f} tokens/s{until}",
@@ -80,7 +80,7 @@ def short_form(forecast: "Forecast") -> str:
 def plan(*data: Data, config: Config = None, as_json: Json = False, **settings: object) -> None:
     """Show the memory, disk and time that `train` would take with these settings. Trains nothing."""
     given = gather({"data": data or None} | settings, config)
-    from shoestring.training.planning import plan_training
+    from shoestring.training.estimate.dry_run import plan_training
 
     forecast = plan_training(given)
     largest = forecast.largest_plan
@@ -102,7 +102,7 @@ def plan(*data: Data, config: Config = None, as_json: Json = False, **settings: 
             "phases": [
                 {
                     "first_step": phase.steps.start,
-                    "params": phase.draft.job.model.parameters,
+                    "params": phase.setup.job.model.parameters,
                     "peak_bytes": phase.plan.peak_bytes,
                     "tokens_per_s": forecast.step_tokens / forecast.step_s / phase.cost,
                 }

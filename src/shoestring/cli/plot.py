@@ -38,7 +38,7 @@ def _top(runs: dict[str, dict[str, Curve]], title: str) -> float:
 
 
 def _draw_file(runs: dict[str, dict[str, Curve]], path: Path) -> None:
-    from shoestring.data.files import need
+    from shoestring.data.readers.files import need
 
     figure = need("matplotlib.figure", "plot --out").Figure(figsize=(11, 7), layout="constrained")
     for title, axes in zip(_TITLES, figure.subplots(2, 2, sharex=True).flat, strict=True):
@@ -59,7 +59,7 @@ def _draw_file(runs: dict[str, dict[str, Curve]], path: Path) -> None:
 
 
 def _draw_text(runs: dict[str, dict[str, Curve]], width: int) -> None:
-    from shoestring.data.files import need
+    from shoestring.data.readers.files import need
 
     text = need("plotext", "plot")
     colours, markers = ("blue", "red", "green", "magenta", "cyan", "orange"), "•x+o*#"

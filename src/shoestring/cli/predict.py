@@ -13,13 +13,13 @@ from typing import IO, TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from shoestring.cli.arguments import CheckpointChoice, Files, ModelPath, Window
-from shoestring.cli.console import say
-from shoestring.cli.display import Display
 from shoestring.cli.flags import takes_settings
+from shoestring.display.console import say
+from shoestring.display.progress import Display
 from shoestring.errors import InputError
-from shoestring.runs.files import PARTIAL
 from shoestring.settings.schema import Settings
 from shoestring.settings.units import counted
+from shoestring.system.files import PARTIAL
 
 if TYPE_CHECKING:
     from shoestring.inference.predict import Prediction

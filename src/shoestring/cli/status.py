@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from shoestring.cli.arguments import Json, RunPath
-from shoestring.cli.console import print_table
+from shoestring.display.console import print_table
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.status import read_status
 from shoestring.settings.units import format_count, format_duration, format_size

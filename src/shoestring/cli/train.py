@@ -3,9 +3,9 @@
 import sys
 
 from shoestring.cli.arguments import Config, RunPath
-from shoestring.cli.console import say
-from shoestring.cli.display import Display, described_score
 from shoestring.cli.flags import Data, takes_settings
+from shoestring.display.console import say
+from shoestring.display.progress import Display, described_score
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.schema import EXECUTION, LENGTHS, Settings, gather
 

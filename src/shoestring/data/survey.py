@@ -10,11 +10,11 @@ from typing import NamedTuple
 import xxhash
 
 from shoestring.data import OnProgress
-from shoestring.data.encoding import UTF8, guess_encoding
-from shoestring.data.files import MissingLibrary, stamp
-from shoestring.data.readers import BAD, DataFile, Reading, identify, pieces, records
-from shoestring.data.records import Conversation, NotData, Record, Tally
-from shoestring.data.sources import Source, text_size
+from shoestring.data.readers.encoding import UTF8, guess_encoding
+from shoestring.data.readers.files import MissingLibrary, stamp
+from shoestring.data.readers.reading import BAD, DataFile, Reading, identify, pieces, records
+from shoestring.data.readers.records import Conversation, NotData, Record, Tally
+from shoestring.data.readers.sources import Source, text_size
 from shoestring.errors import InputError
 from shoestring.settings.units import counted, format_size
 

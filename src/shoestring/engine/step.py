@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shoestring.data.batches import Batch
-from shoestring.engine.plan import Job, Plan, carry_name, input_name, lesson_name
+from shoestring.data.sampling.batches import Batch
 from shoestring.engine.stopwatch import Stopwatch
 from shoestring.engine.updater import Updater
 from shoestring.kernels.arithmetic import ARITHMETICS
@@ -19,8 +18,9 @@ from shoestring.kernels.device import here
 from shoestring.kernels.update import square_sum
 from shoestring.models.stage import Context, Model, Stage
 from shoestring.nn.layers import Tape
-from shoestring.nn.weights import Bench
+from shoestring.nn.weights import WeightCache
 from shoestring.optim.rule import Update
+from shoestring.planning.plan import Job, Plan, hidden_states_name, input_name, lesson_name
 from shoestring.store.disk import Part
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Spec
@@ -51,11 +51,11 @@ class Passes:
     def __init__(
         self, model: Model, seq: int, store: Store, plan: Plan, check: Callable[[], None] = lambda: None
     ) -> None:
-        self.model, self.seq, self.store, self.bench, self.check = (
+        self.model, self.seq, self.store, self.weight_cache, self.check = (
             model,
             seq,
             store,
-            Bench(store, lambda: self.check()),
+            WeightCache(store, lambda: self.check()),
             check,
         )
         self.stopwatch = Stopwatch(lambda: store.disk.wait_s)
@@ -66,14 +66,14 @@ class Passes:
     def follow(self, plan: Plan) -> None:
         self.plan = plan
         POOL.set_limit(sum(plan.pooled.values()))
-        self.bench.keeps_derived = plan.keeps_packed
+        self.weight_cache.keeps_derived = plan.keeps_packed
         self.store.place(plan.on_disk, plan.window, plan.pinned)
 
     def _split(self, batch: Batch) -> list[Micro]:
         parts = (map(torch.from_numpy, packed) for packed in batch.packed(self.plan.micro_batch * self.seq))
         dtype = ARITHMETICS[self.model.precision].dtype
         return [
-            Micro(number, ids, here(targets), Context(self.bench, positions, self.seq, dtype=dtype))
+            Micro(number, ids, here(targets), Context(self.weight_cache, positions, self.seq, dtype=dtype))
             for number, (ids, targets, positions) in enumerate(parts)
         ]
 
@@ -88,10 +88,10 @@ class Passes:
     def _turn(self, index: int, following: range) -> Iterator[Stage]:
         if self.plan.on_disk:
             self.store.expect(part for i in (index, *following[:4]) for part in self._reads(i))
-        self.bench.hold = self.plan.held[index]
+        self.weight_cache.hold = self.plan.held[index]
         self._prepare(self._stages[index])
         yield self._stages[index]
-        self.bench.release()
+        self.weight_cache.release()
 
     def _each(self, micros: list[Micro]) -> Iterator[Micro]:
         for micro in micros:
@@ -100,13 +100,13 @@ class Passes:
             yield micro
 
     def _input(self, index: int, micro: Micro) -> Tensor:
-        return self.store.take(carry_name(micro.number)) if index not in (0, self._first) else micro.ids_T
+        return self.store.take(hidden_states_name(micro.number)) if index not in (0, self._first) else micro.ids_T
 
     @torch.no_grad()
     def loss(self, batch: Batch, *, step: int | None = None) -> float:
         """The summed loss of the batch's supervised tokens, by the model as shipped or as it acts in that step."""
-        micros, self.bench.step = self._split(batch), step
-        self._run(range(self._first, self._head), micros, carry_name)
+        micros, self.weight_cache.step = self._split(batch), step
+        self._run(range(self._first, self._head), micros, hidden_states_name)
         with self._turn(self._head, range(0)):
             head = self.model.head
             return sum(head.loss(self._input(self._head, m), m.targets_T, m.context) for m in self._each(micros))
@@ -114,8 +114,8 @@ class Passes:
     @torch.no_grad()
     def logits(self, batch: Batch) -> Tensor:
         """At its supervised tokens, all at once, and by this process alone: so for few labels or few tokens."""
-        micros, self.bench.step = Passes._split(self, batch), None
-        self._run(range(self._first, self._head), micros, carry_name)
+        micros, self.weight_cache.step = Passes._split(self, batch), None
+        self._run(range(self._first, self._head), micros, hidden_states_name)
         with self._turn(self._head, range(0)) as head:
             return torch.cat(
                 [head(self._input(self._head, m)[m.targets_T >= 0], m.context).cpu() for m in self._each(micros)]
@@ -125,7 +125,7 @@ class Passes:
     def _run(self, indices: range, micros: list[Micro], output_name: Callable[[int], str]) -> None:
         """Stages that keep nothing for a backward pass."""
         for index in indices:
-            name = output_name if index == indices[-1] else carry_name
+            name = output_name if index == indices[-1] else hidden_states_name
             with self._turn(index, range(index + 1, self._head + 1)) as stage:
                 for micro in self._each(micros):
                     self.store.put(name(micro.number), stage(self._input(index, micro), micro.context))
@@ -134,7 +134,7 @@ class Passes:
 class Engine(Passes):
     def __init__(self, job: Job, store: Store, plan: Plan, check: Callable[[], None] = lambda: None) -> None:
         super().__init__(job.model, job.seq, store, plan, check)
-        self._updater, self._inputs = Updater(job, self.bench), job.inputs
+        self._updater, self._inputs = Updater(job, self.weight_cache), job.inputs
         self._own_batch, self.loss_scale = job.own_batch, _FIRST_SCALE if job.model.precision == "fp16" else 1.0
 
     def initialise(self, seed: int) -> None:
@@ -170,16 +170,16 @@ class Engine(Passes):
 
     def gradients(self, batch: Batch, step: int | None = None) -> Outcome:
         """Put the gradient of the mean loss in the store. The weights stay as they are until `update`."""
-        self.bench.step, first_scale = step, self.loss_scale
+        self.weight_cache.step, first_scale = step, self.loss_scale
         while True:
             try:
                 loss = self._passes(batch)
             except BaseException:
-                self.bench.discard()
+                self.weight_cache.discard()
                 self.store.delete_activations()
                 self.loss_scale = first_scale
                 raise
-            outcome = self._outcome(loss * (1 / len(batch.targets)), self.bench.take_gradient_norm())
+            outcome = self._outcome(loss * (1 / len(batch.targets)), self.weight_cache.take_gradient_norm())
             if outcome.is_finite:
                 return outcome
             if self.loss_scale == 1 or not math.isfinite(outcome.loss):  # the scale is not to blame
@@ -227,21 +227,23 @@ class Engine(Passes):
     def _forward(self, micros: list[Micro], tapes: dict[tuple[int, int], Tape]) -> None:
         self._run(range(self._first), micros, lesson_name)
         for index in range(self._first, self._head):
-            replayed, has_input = index < self.plan.replayed, index > self._first
+            recomputed, has_input = index < self.plan.recomputed, index > self._first
             with (
                 self._turn(index, range(index + 1, self._head + 1)) as stage,
-                torch.set_grad_enabled(not replayed),
+                torch.set_grad_enabled(not recomputed),
             ):
                 for micro in self._each(micros):
                     x = self._input(index, micro)
                     kept, x, lost = self._inputs.split(x) if has_input else (x, x, None)
-                    if replayed and has_input:
+                    if recomputed and has_input:
                         self.store.put(input_name(index, micro.number), kept)
                     y = stage(x := _leaf(x), micro.context)
-                    if not replayed:
+                    if not recomputed:
                         tapes[index, micro.number] = Tape(x, y)
                     # What the codec lost goes round the stage, so that the residual stream stays exact.
-                    self.store.put(carry_name(micro.number), y.detach() if lost is None else y.detach().add_(lost))
+                    self.store.put(
+                        hidden_states_name(micro.number), y.detach() if lost is None else y.detach().add_(lost)
+                    )
                     del x, y, kept, lost
 
     def _learn(self, micros: list[Micro], scale: float) -> float:
@@ -249,10 +251,10 @@ class Engine(Passes):
         with self._turn(self._head, range(self._head - 1, self._first - 1, -1)):
             for micro in self._each(micros):
                 context = replace(
-                    micro.context, lesson_TD=self.store.take(lesson_name(micro.number)) if self._first else None
+                    micro.context, teacher_hidden_TD=self.store.take(lesson_name(micro.number)) if self._first else None
                 )
                 loss, dx = self.model.head.learn(self._input(self._head, micro), micro.targets_T, context, scale)
-                self.store.put(carry_name(micro.number), dx)
+                self.store.put(hidden_states_name(micro.number), dx)
                 total += loss
                 del dx, context
         self._left(self._head)
@@ -262,17 +264,17 @@ class Engine(Passes):
         for index in reversed(range(self._first, self._head)):
             with self._turn(index, range(index - 1, self._first - 1, -1)):
                 for micro in self._each(micros):
-                    tape = tapes.pop((index, micro.number), None) or self._replay(index, micro)
-                    dx = tape.backward(self.store.take(carry_name(micro.number)))
+                    tape = tapes.pop((index, micro.number), None) or self._recompute(index, micro)
+                    dx = tape.backward(self.store.take(hidden_states_name(micro.number)))
                     if dx is not None:
-                        self.store.put(carry_name(micro.number), dx)
+                        self.store.put(hidden_states_name(micro.number), dx)
                     del tape, dx
             self._left(index)
 
-    def _replay(self, index: int, micro: Micro) -> Tape:
+    def _recompute(self, index: int, micro: Micro) -> Tape:
         name, width = input_name(index, micro.number), self.model.width
         x = _leaf(self._inputs.restore(self.store.take(name), width) if index > self._first else micro.ids_T)
-        with self.bench.replay():
+        with self.weight_cache.recompute():
             return Tape(x, self._stages[index](x, micro.context))
 
 

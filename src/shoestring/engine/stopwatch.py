@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from shoestring.engine.devices import synchronize
+from shoestring.planning.devices import synchronize
 
 
 class Stopwatch:

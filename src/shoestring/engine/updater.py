@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from shoestring.engine.plan import Job
-from shoestring.nn.weights import Bench, Weight
+from shoestring.nn.weights import Weight, WeightCache
 from shoestring.optim.rule import Update
+from shoestring.planning.plan import Job
 from shoestring.store.disk import Part
 
 
 class Updater:
-    def __init__(self, job: Job, bench: Bench) -> None:
-        self._job, self._bench, self._store = job, bench, bench.store
+    def __init__(self, job: Job, weight_cache: WeightCache) -> None:
+        self._job, self._weight_cache, self._store = job, weight_cache, weight_cache.store
         self.pending: dict[Weight, Update] = {}
 
     def begin(self, update: Update) -> None:
@@ -40,4 +40,4 @@ class Updater:
         procedure.apply(part, value, gradient, state, update)
         for place, tensor in zip([(weight.spec, rows), *places], [value, *state], strict=True):
             store.write(*place, tensor)
-        self._bench.offer(weight, rows, value)
+        self._weight_cache.offer(weight, rows, value)

@@ -13,18 +13,18 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator
 
-from shoestring.engine import machine
-from shoestring.engine.budget import Budget
-from shoestring.engine.ranks import work_bytes
 from shoestring.errors import DiskError, InputError
 from shoestring.export import gguf, hf
 from shoestring.export.card import model_card
 from shoestring.export.ollama import modelfile
+from shoestring.growth.ranks import work_bytes
 from shoestring.models.build import build_model
 from shoestring.models.saved import Saved, open_saved
-from shoestring.runs.files import PARTIAL, publish, write_text
+from shoestring.planning.budget import Budget, floor_bytes
+from shoestring.planning.execution import computing
 from shoestring.settings.schema import Checked, Settings, StrPath, Text
 from shoestring.settings.units import format_count
+from shoestring.system.files import PARTIAL, publish, write_text
 
 _WORK_BYTES = 48_000_000  # a tile, and the copies of a block that quantizing makes
 
@@ -65,7 +65,7 @@ def _require_room(saved: Saved, request: Request, memory: int | None) -> None:
     )
     whole += work_bytes(build_model(saved.config), factorizes=False) // 4
     vocabulary = 900 * saved.config.shape.vocab * (request.format == "gguf")
-    needed = machine.floor_bytes(saved.config.shape.width) + _WORK_BYTES + whole + vocabulary
+    needed = floor_bytes(saved.config.shape.width) + _WORK_BYTES + whole + vocabulary
     if needed > (budget := Budget.of(memory)).limit:
         raise budget.refusal(needed, "export on another machine")
 
@@ -157,6 +157,6 @@ def export_model(
     if request.format == "gguf":
         gguf.library()
     chosen = None if checkpoint is None else str(checkpoint)
-    with machine.computing(settings.threads), open_saved(os.fspath(model), chosen) as saved:
+    with computing(settings.threads), open_saved(os.fspath(model), chosen) as saved:
         _require_room(saved, request, settings.memory)
         return _export(saved, request, path)

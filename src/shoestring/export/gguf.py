@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoestring.data.files import need
+from shoestring.data.readers.files import need
 from shoestring.errors import InputError
 from shoestring.export.gguf_vocab import add_vocabulary
 from shoestring.export.hf import rounded
 from shoestring.export.tensors import Tensors
 from shoestring.models.config import ModelConfig
-from shoestring.models.rope import Rope
+from shoestring.models.native.rope import Rope
 from shoestring.models.saved import Saved
 from shoestring.nn.ternary import round_groups
 from shoestring.nn.weights import Weight
-from shoestring.runs.files import sync
-from shoestring.runs.uncached import write_at
 from shoestring.settings.units import counted
+from shoestring.system.files import sync
+from shoestring.system.uncached import write_at
 
 BLOCKS = {"f32": 1, "f16": 1, "q8_0": 32, "tq1_0": 256, "tq2_0": 256}  # a row's length must be a multiple of this
 _ALIGNMENT = 32

@@ -4,7 +4,7 @@ import json
 import logging
 from typing import Any
 
-from shoestring.data.tokenizer import SPLIT_RULE, Tokenizer
+from shoestring.data.tokenizers.tokenizer import SPLIT_RULE, Tokenizer
 from shoestring.errors import InputError
 from shoestring.export.hf import special_tokens
 

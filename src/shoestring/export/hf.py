@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from shoestring.data.hub import CONFIG, INDEX, SINGLE
-from shoestring.data.masking import encoder_roles, framing_json
-from shoestring.data.tokenizer import Tokenizer
+from shoestring.data.sampling.masking import encoder_roles, framing_json
+from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.export.tensors import Tensors
 from shoestring.kernels.buffers import empty
 from shoestring.models.hf_config import to_hf_config
 from shoestring.models.saved import Saved
 from shoestring.nn.weights import Weight
-from shoestring.runs.files import link_or_copy, sync, write_json, write_text
 from shoestring.store.tensor_files import Spec, TensorWriter, read_header
+from shoestring.system.files import link_or_copy, sync, write_json, write_text
 
 TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 log = logging.getLogger(__name__)

@@ -4,9 +4,9 @@ import logging
 import re
 import uuid
 
-from shoestring.data.chat import Chat
-from shoestring.data.records import BadRecord
-from shoestring.data.tokenizer import Tokenizer
+from shoestring.data.chat.template import Chat
+from shoestring.data.readers.records import BadRecord
+from shoestring.data.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from shoestring.models.saved import Saved
 from shoestring.nn.lora import adapter_names
 from shoestring.nn.low_rank import Factored
 from shoestring.nn.ternary import ternary_scale
-from shoestring.nn.weights import Bench, Weight
+from shoestring.nn.weights import Weight, WeightCache
 from shoestring.store.store import Store
 
 _BLOCK_BYTES = 2**21
@@ -71,9 +71,9 @@ class Tensors:
             yield block.index_put_((rows[inside] - start, columns[inside]), values[inside], accumulate=True)
 
     def scale(self, matrix: Weight) -> float:
-        bench = Bench(self._store)
-        bench.hold = False
-        return ternary_scale(matrix, bench)
+        weight_cache = WeightCache(self._store)
+        weight_cache.hold = False
+        return ternary_scale(matrix, weight_cache)
 
     def codes(self, matrix: Weight, scale: float, multiple: int = 1) -> Iterator[Tensor]:
         """Blocks of ternary weights plus one, rounded as in training."""

@@ -8,8 +8,8 @@ from typing import Protocol
 import torch
 from torch.nn import functional
 
-from shoestring.data.batches import Batch
-from shoestring.data.tokenizer import Tokenizer
+from shoestring.data.sampling.batches import Batch
+from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.engine.step import Passes
 
 

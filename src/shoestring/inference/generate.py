@@ -11,8 +11,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from shoestring.data.batches import Batch
-from shoestring.data.tokenizer import Tokenizer
+from shoestring.data.sampling.batches import Batch
+from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.engine.step import Passes
 from shoestring.inference.long_context import WindowCache
 from shoestring.models.kv_cache import KVCache
@@ -51,12 +51,12 @@ class Continuation:
 
     def _through(self, stages: range, x: Tensor, first: int) -> tuple[Tensor, Context]:
         passes = self._passes
-        context = Context(passes.bench, torch.arange(first, first + len(x)), self._seq, self._cache)
-        passes.bench.step = None
+        context = Context(passes.weight_cache, torch.arange(first, first + len(x)), self._seq, self._cache)
+        passes.weight_cache.step = None
         for index in stages:
-            passes.bench.hold = passes.plan.held[index]
+            passes.weight_cache.hold = passes.plan.held[index]
             x = passes.model.stages[index](x, context)
-            passes.bench.release()
+            passes.weight_cache.release()
         return x, context
 
     @property
@@ -71,7 +71,7 @@ class Continuation:
             for first in range(0, len(ids_S), self._chunk):
                 x, context = self._through(self._body, ids_S[first : first + self._chunk], first)
                 nats += self._passes.model.head.loss(x, targets_S[first : first + self._chunk], context)
-                context.bench.release()
+                context.weight_cache.release()
         return nats
 
     @torch.no_grad()

@@ -12,25 +12,25 @@ from pathlib import Path
 from typing import Any, Self
 
 from shoestring.data import OnProgress
-from shoestring.data.batches import Batch, Samples, evaluation_batches
-from shoestring.data.chat import Chat
-from shoestring.data.labels import Framing
-from shoestring.data.objectives import Task, report_all_cuts
-from shoestring.data.readers import Reading, pieces
-from shoestring.data.records import BadRecord, Message
-from shoestring.data.sources import find_sources
+from shoestring.data.chat.template import Chat
+from shoestring.data.readers.reading import Reading, pieces
+from shoestring.data.readers.records import BadRecord, Message
+from shoestring.data.readers.sources import find_sources
+from shoestring.data.sampling.batches import Batch, Samples, evaluation_batches
+from shoestring.data.sampling.codecs import Task, report_all_cuts
+from shoestring.data.sampling.labels import Framing
+from shoestring.data.sampling.token_files import write_token_files
 from shoestring.data.survey import Part, Piece, Survey
-from shoestring.data.token_files import write_token_files
-from shoestring.engine import machine
 from shoestring.engine.step import Passes
 from shoestring.errors import InputError
 from shoestring.inference.evaluate import Evaluation, accuracy, evaluate
 from shoestring.inference.generate import Continuation, Sampling, as_text
-from shoestring.inference.opening import Opened
+from shoestring.inference.loading import Opened
 from shoestring.inference.predict import Prediction, predict, texts_of
 from shoestring.kernels.buffers import POOL
-from shoestring.kernels.library import announce_twin
+from shoestring.kernels.library import announce_reference
 from shoestring.models.saved import open_saved
+from shoestring.planning.execution import computing
 from shoestring.settings.recipe import default
 from shoestring.settings.schema import Settings, StrPath
 
@@ -50,8 +50,8 @@ class LanguageModel:
         self, name: str, checkpoint: str | None, settings: Settings, progress: OnProgress, window: int | None = None
     ) -> None:
         self._threads, self._progress = settings.threads, progress
-        with contextlib.ExitStack() as stack, machine.computing(self._threads):
-            announce_twin()
+        with contextlib.ExitStack() as stack, computing(self._threads):
+            announce_reference()
             saved = stack.enter_context(open_saved(name, checkpoint))
             self._opened = Opened(saved, settings, window, stack)
             self._passes, self._config = self._opened.passes, saved.config
@@ -66,7 +66,7 @@ class LanguageModel:
     def _computing(self) -> Iterator[Passes]:
         if not self._close.alive:
             raise InputError("this model has been closed.\nLoad it again.")
-        with machine.computing(self._threads):
+        with computing(self._threads):
             POOL.set_limit(sum(self._passes.plan.pooled.values()))
             yield self._passes
 

@@ -5,12 +5,12 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from shoestring.data.batches import Batch
-from shoestring.data.files import LONGEST_RECORD
-from shoestring.data.labels import Framing
-from shoestring.data.records import Conversation
+from shoestring.data.readers.files import LONGEST_RECORD
+from shoestring.data.readers.records import Conversation
+from shoestring.data.sampling.batches import Batch
+from shoestring.data.sampling.labels import Framing
 from shoestring.data.survey import Survey
-from shoestring.data.tokenizer import Tokenizer
+from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.engine.step import Passes
 from shoestring.errors import InputError
 from shoestring.settings.units import counted

@@ -1,1 +1,1 @@
-"""Native kernels, each beside its PyTorch twin: the reference in tests, and the fallback."""
+"""Native kernels, each beside its PyTorch reference: the reference in tests, and the fallback."""

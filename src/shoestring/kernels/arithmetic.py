@@ -50,8 +50,8 @@ class Arithmetic:
 
 @dataclass(frozen=True)
 class IntegerArithmetic(Arithmetic):
-    form: blocked.Format = blocked.SHORTS
-    gradient_form: blocked.Format = blocked.SHORTS
+    form: blocked.Format = blocked.INT16
+    gradient_form: blocked.Format = blocked.INT16
     packs = True
 
     @functools.cached_property
@@ -103,7 +103,7 @@ FLOAT = Arithmetic()
 ARITHMETICS = {
     "fp32": FLOAT,
     "int": IntegerArithmetic(),
-    "int8": IntegerArithmetic(gradient_form=blocked.BYTES),
+    "int8": IntegerArithmetic(gradient_form=blocked.INT8),
     "bf16": HalfArithmetic(torch.bfloat16),
     "fp16": HalfArithmetic(torch.float16),
 }

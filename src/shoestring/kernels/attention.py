@@ -46,7 +46,7 @@ def split_and_rotate(
     return q, k, v
 
 
-def _twin(qkv_TJ: Tensor, lengths: list[int], rotation_PE: Tensor, heads: Heads, dtype: torch.dtype) -> Tensor:
+def _reference(qkv_TJ: Tensor, lengths: list[int], rotation_PE: Tensor, heads: Heads, dtype: torch.dtype) -> Tensor:
     """On a GPU, a 16-bit `dtype` lets PyTorch choose flash attention."""
     runs = [(len(list(same)), length) for length, same in itertools.groupby(lengths)]
     outputs = []
@@ -87,7 +87,7 @@ def attention(
     starts, lengths = _samples(qkv_TJ, positions_T, rotation_PE, heads)
     y_TD = empty(len(qkv_TJ), heads.queries * heads.size)
     if not is_native():
-        return y_TD.copy_(_twin(qkv_TJ, lengths, rotation_PE, heads, dtype))
+        return y_TD.copy_(_reference(qkv_TJ, lengths, rotation_PE, heads, dtype))
     scratch = empty(scratch_floats(max(lengths), heads))
     call("attention", qkv_TJ, starts, rotation_PE, len(lengths), max(lengths), *heads, y_TD, scratch)
     return y_TD
@@ -107,7 +107,7 @@ def attention_backward(
     if not is_native():
         with torch.enable_grad():
             leaf_TJ = qkv_TJ.detach().requires_grad_()
-            along = (_twin(leaf_TJ, lengths, rotation_PE, heads, dtype) * dy_TD).sum()
+            along = (_reference(leaf_TJ, lengths, rotation_PE, heads, dtype) * dy_TD).sum()
         return torch.autograd.grad(along, leaf_TJ)[0]
     parts, scratch = empty(tokens, 3 * width), empty(scratch_floats(max(lengths), heads))
     inputs = (qkv_TJ, starts, rotation_PE, dy_TD)

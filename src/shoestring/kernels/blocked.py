@@ -17,7 +17,7 @@ _DEPTH_BLOCK, _SHORTEST = 512, 1e-16
 
 
 class Format(NamedTuple):
-    """The name of its native kernels, and what their twin needs."""
+    """The name of its native kernels, and what their reference needs."""
 
     name: str
     block: Callable[[int], int]  # for a depth
@@ -43,9 +43,9 @@ def _byte_scales(x_MK: Tensor, is_right: bool) -> Tensor:
     return torch.maximum(length_M1 / 177, _largest(x_MK) / (63 if is_right else 127))
 
 
-# csrc/shorts.h and csrc/bytes.h give the reasons for their scales.
-SHORTS = Format("shorts", _short_block, _short_scales)
-BYTES = Format("bytes", lambda _depth: 128, _byte_scales)
+# csrc/gemm_i16.h and csrc/gemm_i8.h give the reasons for their scales.
+INT16 = Format("i16", _short_block, _short_scales)
+INT8 = Format("i8", lambda _depth: 128, _byte_scales)
 
 
 class Packed(NamedTuple):
@@ -58,7 +58,7 @@ class Packed(NamedTuple):
 
 
 def packed_bytes(form: Format, depth: int, columns: int) -> int:
-    return 4 * (size(f"{form.name}_size", depth, columns) if is_native() else depth * columns)
+    return 4 * (size(f"packed_size_{form.name}", depth, columns) if is_native() else depth * columns)
 
 
 def _as_stored(matrix: Tensor) -> tuple[Tensor, int, bool]:
@@ -90,10 +90,10 @@ def repack(rows_KN: Tensor, scales_K: Tensor) -> Packed:
     depth, columns = rows_KN.shape
     require_shape((depth,), scales_K)
     if not is_native():
-        return pack(BYTES, empty(depth, columns).copy_(rows_KN).mul_(scales_K[:, None]))
-    packed = empty(packed_bytes(BYTES, depth, columns) // 4, dtype=torch.int32)
-    call("repack_bytes", rows_KN[0], rows_KN.stride(0), scales_K, depth, columns, packed)
-    return Packed(BYTES, packed, depth, columns)
+        return pack(INT8, empty(depth, columns).copy_(rows_KN).mul_(scales_K[:, None]))
+    packed = empty(packed_bytes(INT8, depth, columns) // 4, dtype=torch.int32)
+    call("repack_i8", rows_KN[0], rows_KN.stride(0), scales_K, depth, columns, packed)
+    return Packed(INT8, packed, depth, columns)
 
 
 def multiply(a_MK: Tensor, b: Packed, out_MN: Tensor, onto_MN: Tensor | None = None) -> None:
@@ -112,4 +112,4 @@ def multiply(a_MK: Tensor, b: Packed, out_MN: Tensor, onto_MN: Tensor | None = N
         return
     require_shape((packed_bytes(b.form, b.depth, b.columns) // 4,), b.data)
     onto, shape = None if onto_MN is None else onto_MN[0], (rows, b.depth, b.columns)
-    call(f"{b.form.name}_product", *_as_stored(a_MK), b.data, *shape, False, onto, out_MN[0], out_MN.stride(0))
+    call(f"gemm_{b.form.name}", *_as_stored(a_MK), b.data, *shape, False, onto, out_MN[0], out_MN.stride(0))

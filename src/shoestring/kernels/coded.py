@@ -18,7 +18,7 @@ from shoestring.kernels.library import call, is_native
 
 BLOCK, GROUP = 256, 4096
 _LEAST = 1e-37
-_HASHED = 2**16  # values that the twin rounds at once
+_HASHED = 2**16  # values that the reference rounds at once
 
 
 def coded_bytes(count: int) -> int:

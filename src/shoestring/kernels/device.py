@@ -49,12 +49,12 @@ def fill_normal(x: Tensor, std: float, seed: int) -> Tensor:
     return x if x.is_cpu else x.copy_(drawn)
 
 
-def fusable(twin: Callable[P, T]) -> Callable[P, T]:
+def fusable(reference: Callable[P, T]) -> Callable[P, T]:
     """Under `--compile` it is compiled once, for every block and any number of tokens."""
-    compiled = functools.cache(lambda: torch.compile(twin, dynamic=True, fullgraph=True))
+    compiled = functools.cache(lambda: torch.compile(reference, dynamic=True, fullgraph=True))
 
-    @functools.wraps(twin)
+    @functools.wraps(reference)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        return compiled()(*args, **kwargs) if HERE.compiles else twin(*args, **kwargs)
+        return compiled()(*args, **kwargs) if HERE.compiles else reference(*args, **kwargs)
 
     return run

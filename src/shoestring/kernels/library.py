@@ -16,7 +16,7 @@ from shoestring.errors import InputError
 from shoestring.kernels.device import HERE
 
 VARIABLE = "SHOESTRING_KERNEL"
-TWIN = "torch"
+REFERENCE = "torch"
 _INSTRUCTION_SETS = ("avx512vnni", "avxvnni", "avx512", "avx2", "neon")  # fastest first
 
 # Result and arguments. A kernel's first argument, the number of threads, is added by `call`.
@@ -35,7 +35,7 @@ _KERNELS = {
     "adamw_coded": "v FFBBnxxxxxxx",
     "attention": "v FLFnnnnnnFF",
     "attention_backward": "v FLFFnnnnnnFF",
-    "bytes_product": "v FnnInnnnFFn",
+    "gemm_i8": "v FnnInnnnFFn",
     "cross_entropy": "v FLnnxF",
     "decode_state": "v BnnF",
     "encode_state": "v FnnB",
@@ -43,15 +43,15 @@ _KERNELS = {
     "hadamard_quantize": "v FnnnnxBFF",
     "nesterov_coded": "v FBnxx",
     "newton_schulz": "v FnnxxxxFFFI",
-    "pack_bytes": "v FnnnnI",
-    "pack_shorts": "v FnnnnI",
+    "pack_i8": "v FnnnnI",
+    "pack_i16": "v FnnnnI",
     "pack_ternary": "v BnnnnB",
     "quantize_rows": "v FFnnxBF",
-    "repack_bytes": "v BnFnnI",
+    "repack_i8": "v BnFnnI",
     "rms_norm": "v FFnnxFxBF",
     "rms_norm_backward": "v FFFFnnxnFF",
     "round_stochastically": "v Fnn",
-    "shorts_product": "v FnnInnnnFFn",
+    "gemm_i16": "v FnnInnnnFFn",
     "spin_tiles": "x nn",
     "square_sum": "x Fn",
     "swiglu": "v FnnFxBF",
@@ -80,14 +80,14 @@ def available() -> tuple[str, ...]:
     """The kernels that run here, fastest first."""
     library = _library()
     if isinstance(library, str):
-        return (TWIN,)
+        return (REFERENCE,)
     built = (name for name in _INSTRUCTION_SETS if hasattr(library, f"shoestring_{name}_pack_ternary"))
-    return (*(name for name in built if library[f"shoestring_has_{name}"]()), TWIN)
+    return (*(name for name in built if library[f"shoestring_has_{name}"]()), REFERENCE)
 
 
 @functools.cache
 def kernel() -> str:
-    """The kernels in use: an instruction set, or "torch" for the twins."""
+    """The kernels in use: an instruction set, or "torch" for the references."""
     forced = os.environ.get(VARIABLE)
     if forced and forced not in available():
         raise InputError(f"{VARIABLE}={forced} cannot run here.\nUnset it, or choose from: {', '.join(available())}.")
@@ -95,10 +95,10 @@ def kernel() -> str:
 
 
 def is_native() -> bool:
-    return HERE.is_cpu and kernel() != TWIN
+    return HERE.is_cpu and kernel() != REFERENCE
 
 
-def announce_twin() -> None:
+def announce_reference() -> None:
     """Each command begins with this, so the variable is read anew."""
     kernel.cache_clear()
     if HERE.is_cpu and not is_native():
@@ -152,6 +152,28 @@ def call(name: str, *arguments: Any) -> Any:
         if x is not None and (x.dtype is not dtype or not x.is_cpu or not x.is_contiguous()):
             raise TypeError(f"{name} needs a contiguous {dtype} tensor on the CPU")
     return _invoke(name, signature, (torch.get_num_threads(), *arguments))
+
+
+class Kernel:
+    """A native kernel, declared beside the function that calls it.
+
+    `signature` has a letter for the result and one for each argument, as in "v FFnn". `_TYPES` gives their meaning.
+    The C function takes the number of threads first, which the signature leaves out.
+    """
+
+    def __init__(self, name: str, signature: str) -> None:
+        result, letters = signature.split()
+        self._name = name
+        self._signature = f"{result} n{letters}"
+        self._tensors = [(index, _TYPES[letter]) for index, letter in enumerate(letters) if letter.isupper()]
+
+    def __call__(self, *arguments: Any) -> Any:
+        """The caller checks shapes. This checks each tensor's type, device and layout."""
+        for index, dtype in self._tensors:
+            x = arguments[index]
+            if x is not None and (x.dtype is not dtype or not x.is_cpu or not x.is_contiguous()):
+                raise TypeError(f"{self._name} needs a contiguous {dtype} tensor on the CPU")
+        return _invoke(self._name, self._signature, (torch.get_num_threads(), *arguments))
 
 
 def require_shape(shape: tuple[int, ...], *tensors: Tensor | None) -> None:

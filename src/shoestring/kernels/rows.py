@@ -6,7 +6,7 @@ Shapes: T = tokens, D = width, F = the MLP's width, G = 2 F (gate, then value), 
 import torch
 from torch import Tensor
 
-from shoestring.kernels import row_twins
+from shoestring.kernels import row_references
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.library import call, is_native, require_shape
 from shoestring.kernels.ternary import Quantized, quantize
@@ -18,7 +18,7 @@ def rms_norm(x_TD: Tensor, gain_D: Tensor, eps: float) -> Tensor:
     tokens, width = x_TD.shape
     require_shape((width,), gain_D)
     if not is_native():
-        return row_twins.rms_norm(x_TD, gain_D, eps)
+        return row_references.rms_norm(x_TD, gain_D, eps)
     call("rms_norm", x_TD, gain_D, tokens, width, eps, y_TD := empty(tokens, width), 0.0, None, None)
     return y_TD
 
@@ -46,7 +46,7 @@ def rms_norm_backward(
     require_shape((width,), gain_D)
     require_shape((tokens, width), dy_TD, dskip_TD)
     if not is_native():
-        return row_twins.rms_norm_backward(x_TD, gain_D, eps, dy_TD, dskip_TD)
+        return row_references.rms_norm_backward(x_TD, gain_D, eps, dy_TD, dskip_TD)
     dx_TD, parts = empty(tokens, width), empty(-(-tokens // _GAIN_BLOCK), width)
     call("rms_norm_backward", x_TD, gain_D, dy_TD, dskip_TD, tokens, width, eps, _GAIN_BLOCK, dx_TD, parts)
     return dx_TD, parts.sum(0)
@@ -56,7 +56,7 @@ def swiglu(x_TG: Tensor) -> Tensor:
     tokens, width = len(x_TG), x_TG.shape[1] // 2
     require_shape((tokens, 2 * width), x_TG)
     if not is_native():
-        return row_twins.swiglu(x_TG)
+        return row_references.swiglu(x_TG)
     call("swiglu", x_TG, tokens, width, y_TF := empty(tokens, width), 0.0, None, None)
     return y_TF
 
@@ -76,7 +76,7 @@ def swiglu_backward(x_TG: Tensor, dy_TF: Tensor) -> Tensor:
     if is_native():
         call("swiglu_backward", x_TG, dy_TF, tokens, width)
     else:
-        row_twins.swiglu_backward(x_TG, dy_TF)
+        row_references.swiglu_backward(x_TG, dy_TF)
     return x_TG
 
 
@@ -90,6 +90,6 @@ def cross_entropy(logits_TV: Tensor, targets_T: Tensor, scale: float) -> Tensor:
     if int(targets_T.max()) >= vocab:
         raise ValueError(f"a target lies outside the vocabulary of {vocab}")
     if not is_native():
-        return row_twins.cross_entropy(logits_TV, targets_T, logits_TV.new_full((), scale))
+        return row_references.cross_entropy(logits_TV, targets_T, logits_TV.new_full((), scale))
     call("cross_entropy", logits_TV, targets_T, tokens, vocab, scale, losses_T := empty(tokens))
     return losses_T

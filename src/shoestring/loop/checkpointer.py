@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
-from shoestring.care.mirror import Mirror
-from shoestring.care.snapshots import Mirrored
-from shoestring.care.watchdog import Alarm
 from shoestring.errors import InputError
 from shoestring.loop.state_files import read_state, write_state
+from shoestring.mirror.mirror import Mirror
+from shoestring.mirror.snapshots import Mirrored
+from shoestring.monitoring.watchdog import Alarm
 from shoestring.runs import formats
 from shoestring.runs.checkpoints import STATE, WEIGHTS, Checkpoints, Progress
-from shoestring.runs.files import read_json, write_json
 from shoestring.runs.folder import is_run
 from shoestring.runs.metrics import Metrics
-from shoestring.runs.uncached import checksum
 from shoestring.settings.schema import StrPath
+from shoestring.system.files import read_json, write_json
+from shoestring.system.uncached import checksum
 
 _RECORD, _RANDOM = "loop.json", f"{STATE}.safetensors"
 

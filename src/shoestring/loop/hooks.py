@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from shoestring.engine.compression import compressor_for
+from shoestring.distributed.compression import compressor_for
 from shoestring.settings.randomness import derive_seed
 from shoestring.settings.recipe import compressing_of
 from shoestring.settings.schema import Settings

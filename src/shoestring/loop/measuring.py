@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import torch
 
-from shoestring.engine import machine
-from shoestring.engine.budget import Budget
-from shoestring.engine.rates import seconds_per_call
 from shoestring.errors import InputError
 from shoestring.kernels.buffers import POOL, tighten_allocator
+from shoestring.planning.budget import Budget
+from shoestring.planning.rates import seconds_per_call
 from shoestring.settings.schema import Settings
 from shoestring.settings.units import format_size
+from shoestring.system import machine
 
 Step = Callable[[], object]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from shoestring.data.batches import shuffled
+from shoestring.data.sampling.batches import shuffled
 from shoestring.data.survey import holdout_key
 
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from shoestring.runs.files import sync
+from shoestring.system.files import sync
 
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 

@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import nn
 
-from shoestring.care.signals import StopRequest
 from shoestring.inference.generate import Sampling, sample
+from shoestring.system.signals import StopRequest
 
 
 class CleanStop:

@@ -1,11 +1,11 @@
 """From a config to a model."""
 
 from shoestring.errors import InputError
-from shoestring.models.bert import bert_stages
 from shoestring.models.config import ModelConfig
-from shoestring.models.gpt2 import gpt2_stages
-from shoestring.models.llama import llama_stages
-from shoestring.models.parts import Parts
+from shoestring.models.native.bert import bert_stages
+from shoestring.models.native.gpt2 import gpt2_stages
+from shoestring.models.native.llama import llama_stages
+from shoestring.models.native.parts import Parts
 from shoestring.models.stage import Model
 
 

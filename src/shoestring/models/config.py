@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from shoestring.errors import InputError
-from shoestring.models.rope import Rope
-from shoestring.settings.form import Factors, Form
+from shoestring.models.native.rope import Rope
+from shoestring.settings.form import Factors, ModelShape
 from shoestring.settings.presets import Shape
 from shoestring.settings.recipe import Lora
 from shoestring.settings.schema import Objective
@@ -31,6 +31,8 @@ class ModelConfig:
     labels: tuple[str, ...] = ()  # of a classifier
     token_types: int = 2  # an encoder's; only the first is used
     first_position: int = 0  # RoBERTa keeps the rows before it for padding
+    base_bits: int = 32  # under LoRA: 8 or 4 packs the frozen matrices of a float base
+    ggml_types: Mapping[str, str] = field(default_factory=dict, hash=False)  # of a GGUF file's matrices, by our names
     source: Mapping[str, Any] | None = field(default=None, compare=False)  # a published model's config.json
 
     @property
@@ -51,7 +53,7 @@ class ModelConfig:
     def standard(self) -> Self:
         return replace(self, lora=None, factors=None)
 
-    def in_form(self, form: Form) -> Self:
+    def in_form(self, form: ModelShape) -> Self:
         return replace(self, shape=form.shape, eps=form.eps, factors=form.factors)
 
     def for_seq(self, seq: int) -> Self:

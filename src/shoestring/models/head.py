@@ -12,7 +12,7 @@ from torch import Tensor
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import total
 from shoestring.kernels.rows import cross_entropy
-from shoestring.models.parts import Parts
+from shoestring.models.native.parts import Parts
 from shoestring.models.stage import Context, Cost, Head
 from shoestring.nn.layers import Tape
 from shoestring.nn.linear import Linear, LinearBytes, Saved
@@ -35,8 +35,8 @@ class Transform:
         return (*self.linear.weights, *(self.norm.weights if self.norm else ()))
 
     def __call__(self, h_TD: Tensor, context: Context) -> Tensor:
-        h_TD = self.activation(self.linear.forward(h_TD, context.bench))
-        return self.norm(h_TD, context.bench)[0] if self.norm else h_TD
+        h_TD = self.activation(self.linear(h_TD, context.weight_cache))
+        return self.norm(h_TD, context.weight_cache)[0] if self.norm else h_TD
 
 
 class LogitHead(Head):
@@ -68,11 +68,11 @@ class LogitHead(Head):
         )
 
     def features(self, x_TD: Tensor, context: Context) -> Tensor:
-        h_TD, _ = self.norm(x_TD, context.bench)
+        h_TD, _ = self.norm(x_TD, context.weight_cache)
         return self.transform(h_TD, context) if self.transform else h_TD
 
     def forward(self, x_TD: Tensor, context: Context) -> Tensor:
-        return self.linear.forward(self.features(x_TD, context), context.bench)
+        return self.linear(self.features(x_TD, context), context.weight_cache)
 
     def _chunks(self, h_TD: Tensor, targets_T: Tensor) -> Iterator[tuple[Tensor, Saved]]:
         """Only the supervised tokens: a prompt needs no logits."""
@@ -84,7 +84,7 @@ class LogitHead(Head):
     @torch.no_grad()
     def loss(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> float:
         return sum(
-            total(cross_entropy(self.linear.product(saved, context.bench), targets_T[chunk_C], 0.0))
+            total(cross_entropy(self.linear.forward(saved, context.weight_cache), targets_T[chunk_C], 0.0))
             for chunk_C, saved in self._chunks(self.features(x_TD, context), targets_T)
         )
 
@@ -98,9 +98,9 @@ class LogitHead(Head):
         h_TD = self.features(x_TD.requires_grad_(), context)
         loss, dh_TD = 0.0, empty(*h_TD.shape).zero_()
         for chunk_C, saved in self._chunks(h_TD.detach(), targets_T):
-            logits_CV = self.linear.product(saved, context.bench)
+            logits_CV = self.linear.forward(saved, context.weight_cache)
             loss += self._to_gradient(logits_CV, chunk_C, targets_T[chunk_C], context, scale)
-            dh_TD.index_copy_(0, chunk_C, self.linear.differentiate(saved, logits_CV, context.bench))
+            dh_TD.index_copy_(0, chunk_C, self.linear.backward(saved, logits_CV, context.weight_cache))
             del logits_CV, saved  # before the next chunk's are made
         dx_TD = Tape(x_TD, h_TD).backward(dh_TD)
         assert dx_TD is not None

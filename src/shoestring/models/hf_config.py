@@ -7,7 +7,7 @@ from typing import Any
 
 from shoestring.errors import InputError
 from shoestring.models.config import ModelConfig
-from shoestring.models.rope import Rope
+from shoestring.models.native.rope import Rope
 from shoestring.settings.presets import Shape
 
 _BITNET = {"quant_method": "bitnet", "linear_class": "autobitlinear"}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shoestring.errors import InputError
 from shoestring.models.config import ModelConfig
-from shoestring.models.parts import HEADS
+from shoestring.models.native.parts import HEADS
 from shoestring.nn.weights import Weight
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import FLOATS, Reader, Source, Stored, read_header

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.data import hub
-from shoestring.data.saved_tokenizers import model_tokenizer, run_tokenizer
-from shoestring.data.tokenizer import Tokenizer
+from shoestring.data.tokenizers.saved import model_tokenizer, run_tokenizer
+from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.models.config import ModelConfig
 from shoestring.models.hf_config import encoder_config, from_hf_config
 from shoestring.runs.checkpoints import WEIGHTS
-from shoestring.runs.files import read_json
 from shoestring.runs.folder import RunFolder, is_run
-from shoestring.settings.form import Form
+from shoestring.settings.form import ModelShape
 from shoestring.settings.recipe import Recipe, Trained, resolve_recipe
+from shoestring.system.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def run_config(folder: RunFolder, step: int | None = None) -> ModelConfig:
         folder.settings(), data_bytes=0, tokenizer_size=None, base=trained_model(base) if base else None
     )
     config = recipe_config(recipe, base, folder.record().get("labels") or ())
-    return config.in_form(Form.from_json(form)) if (form := folder.checkpoints.form(step)) else config
+    return config.in_form(ModelShape.from_json(form)) if (form := folder.checkpoints.form(step)) else config
 
 
 def describe(path: Path, name: str) -> tuple[ModelConfig, Tokenizer]:

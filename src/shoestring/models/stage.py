@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from shoestring.models.kv_cache import Cache
 from shoestring.nn.low_rank import Factored, FactoredLinear
-from shoestring.nn.weights import Bench, Weight
+from shoestring.nn.weights import Weight, WeightCache
 
 TEACHER = "teacher."  # how the names of its weights begin
 
@@ -19,12 +19,12 @@ TEACHER = "teacher."  # how the names of its weights begin
 class Context:
     """What a stage is given beside its input."""
 
-    bench: Bench
+    weight_cache: WeightCache
     positions_T: Tensor  # a 0 starts a new sample, which sees nothing before it
     seq: int  # no position reaches this
     cache: Cache | None = None
     dtype: torch.dtype = torch.float32  # of attention, where it is PyTorch's
-    lesson_TD: Tensor | None = None  # for the head: what a teacher's body made of the same tokens
+    teacher_hidden_TD: Tensor | None = None  # for the head: what a teacher's body made of the same tokens
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Cost:
     unpooled: int = 0  # bytes that torch allocates itself
     uses: int = 1  # how often it goes through its weights
     linear_flops: int = 0  # forward, in the blocks' kind of linear
-    closing_flops: int = 0  # the part of those that a replay skips
+    out_proj_flops: int = 0  # the part of those that a replay skips
     float_flops: int = 0  # forward, in dense products that are not the blocks'
     attention_flops: int = 0  # forward, as if not causal
     row_bytes: int = 0  # moved between the products, forward

@@ -1,4 +1,4 @@
-"""Layers that own no tensors: each fetches its weights from a `Bench`, and hands its gradients to it.
+"""Layers that own no tensors: each fetches its weights from a `WeightCache`, and hands its gradients to it.
 
 `__all__` is public, and is for users' own modules.
 """

@@ -10,16 +10,16 @@ from shoestring.kernels import rows as row_kernels
 from shoestring.kernels.attention import Heads
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import here
-from shoestring.nn.linear import Inlet
-from shoestring.nn.weights import Bench, Weight
+from shoestring.nn.linear import PrequantizedInput
+from shoestring.nn.weights import Weight, WeightCache
 
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, inlet: Inlet | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, prequantized: PrequantizedInput | None) -> Tensor:
         ctx.save_for_backward(x)
-        if inlet:
-            return inlet.fill(row_kernels.rounded_swiglu(x, inlet.floor), (len(x), x.shape[1] // 2))
+        if prequantized:
+            return prequantized.fill(row_kernels.rounded_swiglu(x, prequantized.floor), (len(x), x.shape[1] // 2))
         return row_kernels.swiglu(x)
 
     @staticmethod
@@ -27,9 +27,9 @@ class _SwiGLU(torch.autograd.Function):
         return row_kernels.swiglu_backward(ctx.saved_tensors[0].detach(), dy), None
 
 
-def swiglu(x: Tensor, inlet: Inlet | None = None) -> Tensor:
+def swiglu(x: Tensor, prequantized: PrequantizedInput | None = None) -> Tensor:
     """Each row is a gate, then a value. The backward pass overwrites x, so nothing else may use it."""
-    y: Tensor = _SwiGLU.apply(x, inlet)
+    y: Tensor = _SwiGLU.apply(x, prequantized)
     return y
 
 
@@ -47,7 +47,7 @@ class _GELU(torch.autograd.Function):
         return torch.ops.aten.gelu_backward.grad_input(dy, x, approximate=ctx.approximate, grad_input=x), None
 
 
-def gelu(x: Tensor, _inlet: Inlet | None = None, *, approximate: str) -> Tensor:
+def gelu(x: Tensor, _prequantized: PrequantizedInput | None = None, *, approximate: str) -> Tensor:
     """Like `swiglu`, it overwrites x in the backward pass."""
     y: Tensor = _GELU.apply(x, approximate)
     return y
@@ -79,31 +79,31 @@ def _within(ids_T: Tensor, rows: range) -> tuple[Tensor, Tensor]:
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _anchor: Tensor, ids_T: Tensor, table: Weight, bench: Bench) -> Tensor:
-        ctx.arguments = ids_T, table, bench
+    def forward(ctx: Any, _anchor: Tensor, ids_T: Tensor, table: Weight, weight_cache: WeightCache) -> Tensor:
+        ctx.arguments = ids_T, table, weight_cache
         y_TD, work_TD = (empty(len(ids_T), table.spec.shape[1]) for _ in range(2))
         for rows in table.spec.tiles:
             tokens, index = _within(ids_T, rows)
             if len(tokens):
-                found = torch.index_select(bench.value(table, rows), 0, index, out=work_TD[: len(tokens)])
+                found = torch.index_select(weight_cache.value(table, rows), 0, index, out=work_TD[: len(tokens)])
                 y_TD.index_copy_(0, tokens, found)
         return y_TD
 
     @staticmethod
     def backward(ctx: Any, dy_TD: Tensor) -> tuple[None, ...]:
-        ids_T, table, bench = ctx.arguments
+        ids_T, table, weight_cache = ctx.arguments
         work_TD = empty(*dy_TD.shape)
         for rows in () if table.frozen else table.spec.tiles:
             tokens, index = _within(ids_T, rows)
-            with bench.gradient(table, rows) as (tile, begun):
+            with weight_cache.gradient(table, rows) as (tile, begun):
                 found = torch.index_select(dy_TD, 0, tokens, out=work_TD[: len(tokens)])
                 (tile if begun else tile.zero_()).index_add_(0, index, found)
         return None, None, None, None
 
 
-def lookup(ids_T: Tensor, table: Weight, bench: Bench) -> Tensor:
+def lookup(ids_T: Tensor, table: Weight, weight_cache: WeightCache) -> Tensor:
     # Autograd visits only what has an input that wants a gradient, and ids cannot.
-    y_TD: Tensor = _Lookup.apply(torch.zeros((), requires_grad=True), here(ids_T), table, bench)
+    y_TD: Tensor = _Lookup.apply(torch.zeros((), requires_grad=True), here(ids_T), table, weight_cache)
     return y_TD
 
 

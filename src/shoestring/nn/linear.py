@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from shoestring.kernels.arithmetic import FLOAT, Arithmetic
 from shoestring.kernels.buffers import empty
-from shoestring.nn.weights import Bench, Weight
+from shoestring.nn.weights import Weight, WeightCache
 
 Saved = tuple[Tensor, ...]
 
 
 @dataclass
-class Inlet:
+class PrequantizedInput:
     """Lets the layer before a linear hand it rows that are already rounded to int8, and never write out the floats."""
 
     floor: float  # of a row's scale
@@ -52,7 +52,7 @@ class Linear(nn.Module, ABC):
     @staticmethod
     def sides(matrix: Weight) -> tuple[int, ...]:
         """Its outputs and its inputs."""
-        return matrix.spec.shape
+        return matrix.shape
 
     def columns(self) -> Iterator[tuple[Weight, slice]]:
         """Each matrix, and the outputs that it makes."""
@@ -76,24 +76,31 @@ class Linear(nn.Module, ABC):
     def prepare(self, x_TK: Tensor) -> Saved:
         """The input in the form that both passes use."""
 
-    def inlet(self) -> Inlet | None:
+    def prequantized(self) -> PrequantizedInput | None:
         """A new one for each call, if `prepare` does nothing but round the rows."""
         return None
 
     @abstractmethod
-    def product(self, saved: Saved, bench: Bench) -> Tensor: ...
+    def forward(self, saved: Saved, weight_cache: WeightCache) -> Tensor: ...
 
-    def product_onto(self, saved: Saved, bench: Bench, onto_TN: Tensor) -> Tensor:
-        return self.product(saved, bench).add_(onto_TN)
+    def forward_onto(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
+        return self.forward(saved, weight_cache).add_(onto_TN)
 
     @abstractmethod
-    def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
+    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
         """Hand the weights' gradients to the bench, and return the input's."""
 
-    def forward(self, x_TK: Tensor, bench: Bench, inlet: Inlet | None = None, *, onto: Tensor | None = None) -> Tensor:
+    def __call__(
+        self,
+        x_TK: Tensor,
+        weight_cache: WeightCache,
+        prequantized: PrequantizedInput | None = None,
+        *,
+        onto: Tensor | None = None,
+    ) -> Tensor:
         """With `onto`, this is a stage's last product, and is added to that residual."""
-        saved = inlet.saved if inlet and inlet.saved else self.prepare(x_TK.detach())
-        y_TN: Tensor = _Product.apply(x_TK, onto, saved, self, bench)
+        saved = prequantized.saved if prequantized and prequantized.saved else self.prepare(x_TK.detach())
+        y_TN: Tensor = _Product.apply(x_TK, onto, saved, self, weight_cache)
         return y_TN
 
 
@@ -102,18 +109,20 @@ LinearKind = Callable[[Sequence[Weight]], Linear]
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _x_TK: Tensor, onto_TN: Tensor | None, saved: Saved, linear: Linear, bench: Bench) -> Tensor:
+    def forward(
+        ctx: Any, _x_TK: Tensor, onto_TN: Tensor | None, saved: Saved, linear: Linear, weight_cache: WeightCache
+    ) -> Tensor:
         ctx.save_for_backward(*saved)
-        ctx.linear, ctx.bench = linear, bench
+        ctx.linear, ctx.weight_cache = linear, weight_cache
         if onto_TN is None:
-            return linear.product(saved, bench)
-        if bench.replaying:
+            return linear.forward(saved, weight_cache)
+        if weight_cache.recomputing:
             return onto_TN.new_zeros(()).expand_as(onto_TN)
-        return linear.product_onto(saved, bench, onto_TN)
+        return linear.forward_onto(saved, weight_cache, onto_TN)
 
     @staticmethod
     def backward(ctx: Any, dy_TN: Tensor) -> tuple[Tensor | None, ...]:
-        dx_TK = ctx.linear.differentiate(ctx.saved_tensors, dy_TN.contiguous(), ctx.bench)
+        dx_TK = ctx.linear.backward(ctx.saved_tensors, dy_TN.contiguous(), ctx.weight_cache)
         return dx_TK, dy_TN if ctx.needs_input_grad[1] else None, None, None, None
 
 
@@ -122,7 +131,7 @@ def float_gradients(
     arithmetic: Arithmetic,
     x_TK: Tensor,
     dy_TN: Tensor,
-    bench: Bench,
+    weight_cache: WeightCache,
     right: Callable[[Weight, range, slice], Any],
 ) -> Tensor:
     """Both gradients, for a product whose weights had the tiles that `right` returns, in the arithmetic's form."""
@@ -131,7 +140,7 @@ def float_gradients(
         arithmetic.multiply(dy_TN[:, columns], right(weight, rows, columns), dx_TK, dx_TK if columns.start else None)
         if not weight.frozen:
             x = arithmetic.right(x_TK) if x is None else x
-            with bench.gradient(weight, rows) as (dw_RK, begun):
+            with weight_cache.gradient(weight, rows) as (dw_RK, begun):
                 arithmetic.multiply(dy_TN[:, columns].T, x, dw_RK, dw_RK if begun else None)
     return dx_TK
 
@@ -153,35 +162,39 @@ class DenseLinear(Linear):
             4 * tokens * self.inputs, most + backward.right_bytes(tokens, c), 0, 0, sum(map(sum, copies))
         )
 
-    def _right(self, arithmetic: Arithmetic, weight: Weight, rows: range, bench: Bench, *, transposed: bool) -> Any:
+    def _right(
+        self, arithmetic: Arithmetic, weight: Weight, rows: range, weight_cache: WeightCache, *, transposed: bool
+    ) -> Any:
         def make() -> Any:
-            tile = bench.value(weight, rows)
+            tile = weight_cache.value(weight, rows)
             return arithmetic.right(tile.T if transposed else tile)
 
-        return bench.cached((weight.spec.name, rows, transposed, arithmetic), make) if arithmetic.packs else make()
+        return (
+            weight_cache.cached((weight.spec.name, rows, transposed, arithmetic), make) if arithmetic.packs else make()
+        )
 
     def prepare(self, x_TK: Tensor) -> Saved:
         return (x_TK,)
 
-    def product(self, saved: Saved, bench: Bench, onto_TN: Tensor | None = None) -> Tensor:
-        return self.product_into(saved, bench, empty(len(saved[0]), self.outputs), onto_TN)
+    def forward(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
+        return self.forward_into(saved, weight_cache, empty(len(saved[0]), self.outputs), onto_TN)
 
-    def product_into(self, saved: Saved, bench: Bench, y_TN: Tensor, onto_TN: Tensor | None) -> Tensor:
+    def forward_into(self, saved: Saved, weight_cache: WeightCache, y_TN: Tensor, onto_TN: Tensor | None) -> Tensor:
         for weight, rows, columns in self.tiles():
             onto = None if onto_TN is None else onto_TN[:, columns]
-            w = self._right(self.arithmetic, weight, rows, bench, transposed=True)
+            w = self._right(self.arithmetic, weight, rows, weight_cache, transposed=True)
             self.arithmetic.multiply(saved[0], w, y_TN[:, columns], onto)
             del w  # before the next tile's is made
         return y_TN
 
-    def product_onto(self, saved: Saved, bench: Bench, onto_TN: Tensor) -> Tensor:
-        return self.product(saved, bench, onto_TN)
+    def forward_onto(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
+        return self.forward(saved, weight_cache, onto_TN)
 
-    def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
+    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
         def right(weight: Weight, rows: range, _: slice) -> Any:
-            return self._right(self.arithmetic.backward, weight, rows, bench, transposed=False)
+            return self._right(self.arithmetic.backward, weight, rows, weight_cache, transposed=False)
 
-        return float_gradients(self, self.arithmetic.backward, saved[0], dy_TN, bench, right)
+        return float_gradients(self, self.arithmetic.backward, saved[0], dy_TN, weight_cache, right)
 
 
 class TransposedLinear(DenseLinear):
@@ -191,24 +204,26 @@ class TransposedLinear(DenseLinear):
     def sides(matrix: Weight) -> tuple[int, ...]:
         return matrix.spec.shape[::-1]
 
-    def product(self, saved: Saved, bench: Bench, onto_TN: Tensor | None = None) -> Tensor:
+    def forward(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
         (weight,), y_TN = self.matrices, empty(len(saved[0]), self.outputs)
         for rows in weight.spec.tiles:
             x_TR, onto = saved[0][:, rows.start : rows.stop], y_TN if rows.start else onto_TN
             self.arithmetic.multiply(
-                x_TR, self._right(self.arithmetic, weight, rows, bench, transposed=False), y_TN, onto
+                x_TR, self._right(self.arithmetic, weight, rows, weight_cache, transposed=False), y_TN, onto
             )
         return y_TN
 
-    def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
+    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
         (weight,), dx_TK, backward = self.matrices, empty(*saved[0].shape), self.arithmetic.backward
         dy, multiply = None if weight.frozen else backward.right(dy_TN), backward.multiply
         for rows in weight.spec.tiles:
             multiply(
-                dy_TN, self._right(backward, weight, rows, bench, transposed=True), dx_TK[:, rows.start : rows.stop]
+                dy_TN,
+                self._right(backward, weight, rows, weight_cache, transposed=True),
+                dx_TK[:, rows.start : rows.stop],
             )
             if not weight.frozen:
-                with bench.gradient(weight, rows) as (dw_RN, begun):
+                with weight_cache.gradient(weight, rows) as (dw_RN, begun):
                     multiply(saved[0][:, rows.start : rows.stop].T, dy, dw_RN, dw_RN if begun else None)
         return dx_TK
 
@@ -239,13 +254,13 @@ class Biased(Extended):
         super().__init__(inner, biases)
         self._biases = [(bias, columns) for bias, (_, columns) in zip(biases, inner.columns(), strict=True)]
 
-    def product(self, saved: Saved, bench: Bench) -> Tensor:
-        y_TN = self.inner.product(saved, bench)
+    def forward(self, saved: Saved, weight_cache: WeightCache) -> Tensor:
+        y_TN = self.inner.forward(saved, weight_cache)
         for bias, columns in self._biases:
-            y_TN[:, columns].add_(bench.value(bias, bias.spec.rows))
+            y_TN[:, columns].add_(weight_cache.value(bias, bias.spec.rows))
         return y_TN
 
-    def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
+    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
         for bias, columns in self._biases:
-            bench.add_gradient(bias, dy_TN[:, columns].sum(0))
-        return self.inner.differentiate(saved, dy_TN, bench)
+            weight_cache.add_gradient(bias, dy_TN[:, columns].sum(0))
+        return self.inner.backward(saved, dy_TN, weight_cache)

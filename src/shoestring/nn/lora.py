@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from shoestring.nn.linear import DenseLinear, Extended, Linear, LinearBytes, Saved
-from shoestring.nn.weights import Bench, Weight
+from shoestring.nn.weights import Weight, WeightCache
 from shoestring.settings.recipe import Lora
 from shoestring.store.tensor_files import Spec
 
@@ -43,18 +43,20 @@ class LoraLinear(Extended):
         inner = self.inner.memory(tokens)
         return inner._replace(work=max(inner.work, 4 * tokens * (widest + 2 * self._rank)))
 
-    def _narrow(self, adapter: _Adapter, saved: Saved, bench: Bench) -> Saved:
-        return (adapter.down.product(saved, bench).mul_(self._scale),)
+    def _narrow(self, adapter: _Adapter, saved: Saved, weight_cache: WeightCache) -> Saved:
+        return (adapter.down.forward(saved, weight_cache).mul_(self._scale),)
 
-    def product(self, saved: Saved, bench: Bench) -> Tensor:
-        y_TN = self.inner.product(saved, bench)
+    def forward(self, saved: Saved, weight_cache: WeightCache) -> Tensor:
+        y_TN = self.inner.forward(saved, weight_cache)
         for adapter in self._adapters:
-            y_TN[:, adapter.columns].add_(adapter.up.product(self._narrow(adapter, saved, bench), bench))
+            y_TN[:, adapter.columns].add_(adapter.up.forward(self._narrow(adapter, saved, weight_cache), weight_cache))
         return y_TN
 
-    def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
-        dx_TK = self.inner.differentiate(saved, dy_TN, bench)
+    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
+        dx_TK = self.inner.backward(saved, dy_TN, weight_cache)
         for adapter in self._adapters:
-            dh_TR = adapter.up.differentiate(self._narrow(adapter, saved, bench), dy_TN[:, adapter.columns], bench)
-            dx_TK.add_(adapter.down.differentiate(saved, dh_TR.mul_(self._scale), bench))
+            dh_TR = adapter.up.backward(
+                self._narrow(adapter, saved, weight_cache), dy_TN[:, adapter.columns], weight_cache
+            )
+            dx_TK.add_(adapter.down.backward(saved, dh_TR.mul_(self._scale), weight_cache))
         return dx_TK

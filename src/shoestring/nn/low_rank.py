@@ -16,7 +16,7 @@ from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import here
 from shoestring.nn.factors import spreads
 from shoestring.nn.linear import DenseLinear, Linear, LinearBytes, Saved
-from shoestring.nn.weights import Bench, Weight
+from shoestring.nn.weights import Weight, WeightCache
 from shoestring.settings.form import Factors
 from shoestring.settings.randomness import derive_seed
 from shoestring.store.tensor_files import Spec
@@ -90,45 +90,55 @@ class FactoredLinear(Linear):
     def prepare(self, x_TK: Tensor) -> Saved:
         return (x_TK,)
 
-    def _scales(self, bench: Bench) -> Tensor:
-        return torch.cat([bench.value(each.s, each.s.spec.rows) for each in self.factored])
+    def _scales(self, weight_cache: WeightCache) -> Tensor:
+        return torch.cat([weight_cache.value(each.s, each.s.spec.rows) for each in self.factored])
 
     @staticmethod
-    def _places(each: Factored, bench: Bench) -> Tensor:
-        return bench.derived((each, "places"), lambda: here(each.places()))
+    def _places(each: Factored, weight_cache: WeightCache) -> Tensor:
+        return weight_cache.derived((each, "places"), lambda: here(each.places()))
 
-    def product(self, saved: Saved, bench: Bench, onto_TN: Tensor | None = None) -> Tensor:
-        h_TR, y_TN = self._down.product(saved, bench).mul_(self._scales(bench)), empty(len(saved[0]), self.outputs)
+    def forward(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
+        h_TR, y_TN = (
+            self._down.forward(saved, weight_cache).mul_(self._scales(weight_cache)),
+            empty(len(saved[0]), self.outputs),
+        )
         for each, up, narrow, wide in self._each:
-            up.product_into((h_TR[:, narrow],), bench, y_TN[:, wide], None if onto_TN is None else onto_TN[:, wide])
+            up.forward_into(
+                (h_TR[:, narrow],), weight_cache, y_TN[:, wide], None if onto_TN is None else onto_TN[:, wide]
+            )
             for rows in each.sparse.spec.tiles if each.sparse else ():
                 assert each.sparse
-                span, values_NM = slice(rows.start, rows.stop), bench.value(each.sparse, rows)
-                sparse.add_product(saved[0], self._places(each, bench)[span], values_NM, y_TN[:, wide][:, span])
+                span, values_NM = slice(rows.start, rows.stop), weight_cache.value(each.sparse, rows)
+                sparse.add_product(saved[0], self._places(each, weight_cache)[span], values_NM, y_TN[:, wide][:, span])
         return y_TN
 
-    def product_onto(self, saved: Saved, bench: Bench, onto_TN: Tensor) -> Tensor:
-        return self.product(saved, bench, onto_TN)
+    def forward_onto(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
+        return self.forward(saved, weight_cache, onto_TN)
 
-    def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
-        h_TR, s_R = self._down.product(saved, bench), self._scales(bench)
+    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
+        h_TR, s_R = self._down.forward(saved, weight_cache), self._scales(weight_cache)
         g_TR = torch.mul(h_TR, s_R, out=empty(*h_TR.shape))  # each part gives way to its gradient
         for _, up, narrow, wide in self._each:
-            g_TR[:, narrow] = up.differentiate((g_TR[:, narrow],), dy_TN[:, wide], bench)
+            g_TR[:, narrow] = up.backward((g_TR[:, narrow],), dy_TN[:, wide], weight_cache)
         ds_R = h_TR.mul_(g_TR).sum(0)
-        dx_TK = self._down.differentiate(saved, g_TR.mul_(s_R), bench)
+        dx_TK = self._down.backward(saved, g_TR.mul_(s_R), weight_cache)
         for each, _, narrow, wide in self._each:
-            bench.add_gradient(each.s, ds_R[narrow])
+            weight_cache.add_gradient(each.s, ds_R[narrow])
             if each.sparse:
-                self._sparse_gradients(each, each.sparse, saved[0], dy_TN[:, wide], dx_TK, bench)
+                self._sparse_gradients(each, each.sparse, saved[0], dy_TN[:, wide], dx_TK, weight_cache)
         return dx_TK
 
     def _sparse_gradients(
-        self, each: Factored, values: Weight, x_TK: Tensor, dy_TN: Tensor, dx_TK: Tensor, bench: Bench
+        self, each: Factored, values: Weight, x_TK: Tensor, dy_TN: Tensor, dx_TK: Tensor, weight_cache: WeightCache
     ) -> None:
         for rows in values.spec.tiles:
-            places_NM, part_TN = self._places(each, bench)[rows.start : rows.stop], dy_TN[:, rows.start : rows.stop]
-            columns = bench.derived((each, rows), functools.partial(sparse.by_column, places_NM, self.inputs))
-            dvalues_NM = sparse.add_gradients(x_TK, places_NM, columns, bench.value(values, rows), part_TN, dx_TK)
-            with bench.gradient(values, rows) as (total, begun):
+            places_NM, part_TN = (
+                self._places(each, weight_cache)[rows.start : rows.stop],
+                dy_TN[:, rows.start : rows.stop],
+            )
+            columns = weight_cache.derived((each, rows), functools.partial(sparse.by_column, places_NM, self.inputs))
+            dvalues_NM = sparse.add_gradients(
+                x_TK, places_NM, columns, weight_cache.value(values, rows), part_TN, dx_TK
+            )
+            with weight_cache.gradient(values, rows) as (total, begun):
                 (total.add_ if begun else total.copy_)(dvalues_NM)

@@ -10,8 +10,8 @@ from torch import Tensor
 from shoestring.kernels.attention import Heads
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.rows import rms_norm, rms_norm_backward, rounded_rms_norm
-from shoestring.nn.linear import Inlet
-from shoestring.nn.weights import Bench, Weight
+from shoestring.nn.linear import PrequantizedInput
+from shoestring.nn.weights import Weight, WeightCache
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,16 @@ class Norm:
     def weights(self) -> tuple[Weight, ...]:
         return (self.gain, self.bias) if self.bias else (self.gain,)
 
-    def __call__(self, x_TD: Tensor, bench: Bench, inlet: Inlet | None = None) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, x_TD: Tensor, weight_cache: WeightCache, prequantized: PrequantizedInput | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Return the normed x, and x for the residual path, so that one pass can add both gradients."""
-        result: tuple[Tensor, Tensor] = _Norm.apply(x_TD, self, bench, inlet)
+        result: tuple[Tensor, Tensor] = _Norm.apply(x_TD, self, weight_cache, prequantized)
         return result
 
 
-def _whole(vector: Weight, bench: Bench) -> Tensor:
-    return bench.value(vector, vector.spec.rows)
+def _whole(vector: Weight, weight_cache: WeightCache) -> Tensor:
+    return weight_cache.value(vector, vector.spec.rows)
 
 
 def _centred(x_TD: Tensor, out_TD: Tensor) -> Tensor:
@@ -42,28 +44,32 @@ def _centred(x_TD: Tensor, out_TD: Tensor) -> Tensor:
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x_TD: Tensor, norm: Norm, bench: Bench, inlet: Inlet | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, x_TD: Tensor, norm: Norm, weight_cache: WeightCache, prequantized: PrequantizedInput | None
+    ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x_TD)
         ctx.set_materialize_grads(False)
-        ctx.arguments = norm, bench
-        if norm.bias is None and inlet:
-            return inlet.fill(rounded_rms_norm(x_TD, _whole(norm.gain, bench), norm.eps, inlet.floor), x_TD.shape), x_TD
+        ctx.arguments = norm, weight_cache
+        if norm.bias is None and prequantized:
+            return prequantized.fill(
+                rounded_rms_norm(x_TD, _whole(norm.gain, weight_cache), norm.eps, prequantized.floor), x_TD.shape
+            ), x_TD
         if norm.bias is None:
-            return rms_norm(x_TD, _whole(norm.gain, bench), norm.eps), x_TD
-        y_TD = rms_norm(_centred(x_TD, empty(*x_TD.shape)), _whole(norm.gain, bench), norm.eps)
-        return y_TD.add_(_whole(norm.bias, bench)), x_TD
+            return rms_norm(x_TD, _whole(norm.gain, weight_cache), norm.eps), x_TD
+        y_TD = rms_norm(_centred(x_TD, empty(*x_TD.shape)), _whole(norm.gain, weight_cache), norm.eps)
+        return y_TD.add_(_whole(norm.bias, weight_cache)), x_TD
 
     @staticmethod
     def backward(ctx: Any, dy_TD: Tensor, dskip_TD: Tensor | None) -> tuple[Tensor | None, ...]:
-        (norm, bench), (x_TD,) = ctx.arguments, ctx.saved_tensors
-        gain_D = _whole(norm.gain, bench)
+        (norm, weight_cache), (x_TD,) = ctx.arguments, ctx.saved_tensors
+        gain_D = _whole(norm.gain, weight_cache)
         if norm.bias is None:
             dx_TD, dgain_D = rms_norm_backward(x_TD, gain_D, norm.eps, dy_TD, dskip_TD)
         else:
             dx_TD, dgain_D = rms_norm_backward(_centred(x_TD, empty(*x_TD.shape)), gain_D, norm.eps, dy_TD, None)
             _centred(dx_TD, dx_TD).add_(0 if dskip_TD is None else dskip_TD)
-            bench.add_gradient(norm.bias, dy_TD.sum(0))
-        bench.add_gradient(norm.gain, dgain_D)
+            weight_cache.add_gradient(norm.bias, dy_TD.sum(0))
+        weight_cache.add_gradient(norm.gain, dgain_D)
         return dx_TD, None, None, None
 
 
@@ -78,28 +84,28 @@ def _head_rows(x: Tensor, size: int) -> Tensor:
 
 class _HeadNorms(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm], bench: Bench) -> Tensor:
+    def forward(ctx: Any, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm], weight_cache: WeightCache) -> Tensor:
         ctx.save_for_backward(qkv)
-        ctx.arguments = heads, norms, bench
+        ctx.arguments = heads, norms, weight_cache
         y = empty(*qkv.shape).copy_(qkv)
         for norm, columns in _by_head(heads, norms):
-            normed = rms_norm(_head_rows(qkv[:, columns], heads.size), _whole(norm.gain, bench), norm.eps)
+            normed = rms_norm(_head_rows(qkv[:, columns], heads.size), _whole(norm.gain, weight_cache), norm.eps)
             y[:, columns] = normed.view(len(y), -1)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (heads, norms, bench), (qkv,) = ctx.arguments, ctx.saved_tensors
+        (heads, norms, weight_cache), (qkv,) = ctx.arguments, ctx.saved_tensors
         for norm, columns in _by_head(heads, norms):
             x, part = (_head_rows(tensor[:, columns], heads.size) for tensor in (qkv, dy))
-            dx, dgain_E = rms_norm_backward(x, _whole(norm.gain, bench), norm.eps, part, None)
+            dx, dgain_E = rms_norm_backward(x, _whole(norm.gain, weight_cache), norm.eps, part, None)
             dy[:, columns] = dx.view(len(dy), -1)  # attention made dy, and nothing else reads it
-            bench.add_gradient(norm.gain, dgain_E)
+            weight_cache.add_gradient(norm.gain, dgain_E)
             del x, part, dx
         return dy, None, None, None
 
 
-def norm_heads(qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm], bench: Bench) -> Tensor:
+def norm_heads(qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm], weight_cache: WeightCache) -> Tensor:
     """Norm each head of the queries and of the keys, in joined Q, K, V rows."""
-    y: Tensor = _HeadNorms.apply(qkv, heads, norms, bench)
+    y: Tensor = _HeadNorms.apply(qkv, heads, norms, weight_cache)
     return y

@@ -16,14 +16,14 @@ from shoestring.kernels import blocked, hadamard, ternary
 from shoestring.kernels.arithmetic import Arithmetic, IntegerArithmetic
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.library import is_native
-from shoestring.nn.linear import DenseLinear, Extended, Inlet, Linear, LinearBytes, Saved, float_gradients
-from shoestring.nn.weights import Bench, Weight
+from shoestring.nn.linear import DenseLinear, Extended, Linear, LinearBytes, PrequantizedInput, Saved, float_gradients
+from shoestring.nn.weights import Weight, WeightCache
 
 FLOOR = 1e-5  # of both scales
 
 
-def ternary_scale(matrix: Weight, bench: Bench) -> float:
-    total = sum(ternary.absolute_sum(bench.value(matrix, rows)) for rows in matrix.spec.tiles)
+def ternary_scale(matrix: Weight, weight_cache: WeightCache) -> float:
+    total = sum(ternary.absolute_sum(weight_cache.value(matrix, rows)) for rows in matrix.spec.tiles)
     return max(total / math.prod(matrix.spec.shape), FLOOR)
 
 
@@ -49,7 +49,7 @@ class TernaryLinear(Linear):
         super().__init__(weights)
         self.arithmetic, self.integer_gradients = arithmetic, isinstance(arithmetic, IntegerArithmetic)
         self.rounding, self._groups = rounding, 1
-        self._in_bytes = isinstance(arithmetic, IntegerArithmetic) and arithmetic.gradient_form == blocked.BYTES
+        self._in_bytes = isinstance(arithmetic, IntegerArithmetic) and arithmetic.gradient_form == blocked.INT8
 
     def memory(self, tokens: int) -> LinearBytes:
         size, x_bytes = self.outputs * self.inputs, 4 * tokens * self.inputs
@@ -65,22 +65,26 @@ class TernaryLinear(Linear):
         turned = ternary.packed_bytes(self.inputs, self.outputs) if self.integer_gradients else 4 * size
         return LinearBytes(tokens * (self.inputs + 8), work, size + packed + turned, packed)
 
-    def _round(self, bench: Bench) -> tuple[Tensor, Tensor]:
+    def _round(self, weight_cache: WeightCache) -> tuple[Tensor, Tensor]:
         """The codes of all the matrices, and each output's scale."""
         codes_NK, scales_N = empty(self.outputs, self.inputs, dtype=torch.int8), empty(self.outputs)
         for weight, rows, columns in self.tiles():
             if rows.start == 0:
-                scale = ternary_scale(weight, bench)
-            ternary.ternarize(bench.value(weight, rows), scale, codes_NK[columns])
+                scale = ternary_scale(weight, weight_cache)
+            ternary.ternarize(weight_cache.value(weight, rows), scale, codes_NK[columns])
             scales_N[columns] = scale
         return codes_NK, scales_N
 
-    def _rounded(self, bench: Bench) -> tuple[Tensor, Tensor]:
-        return bench.derived((self, "codes"), lambda: self._round(bench))
+    def _rounded(self, weight_cache: WeightCache) -> tuple[Tensor, Tensor]:
+        return weight_cache.derived((self, "codes"), lambda: self._round(weight_cache))
 
-    def _pack(self, bench: Bench) -> tuple[ternary.Packed, Tensor]:
+    def _pack(self, weight_cache: WeightCache) -> tuple[ternary.Packed, Tensor]:
         """The codes themselves are kept only if a backward pass follows."""
-        codes_NK, scales = self._rounded(bench) if bench.replaying and self.integer_gradients else self._round(bench)
+        codes_NK, scales = (
+            self._rounded(weight_cache)
+            if weight_cache.recomputing and self.integer_gradients
+            else self._round(weight_cache)
+        )
         return ternary.pack(codes_NK, groups=self._groups), scales
 
     def prepare(self, x_TK: Tensor) -> Saved:
@@ -88,43 +92,45 @@ class TernaryLinear(Linear):
             return ternary.quantize(x_TK, floor=FLOOR)
         return hadamard.rounded(x_TK, turned=self.rounding.turned, bits=self.rounding.bits, floor=FLOOR)
 
-    def inlet(self) -> Inlet | None:
-        return Inlet(FLOOR) if self.rounding == PLAIN else None
+    def prequantized(self) -> PrequantizedInput | None:
+        return PrequantizedInput(FLOOR) if self.rounding == PLAIN else None
 
-    def product(self, saved: Saved, bench: Bench, onto_TN: Tensor | None = None) -> Tensor:
-        packed, scales = bench.derived((self, "packed"), lambda: self._pack(bench))
+    def forward(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
+        packed, scales = weight_cache.derived((self, "packed"), lambda: self._pack(weight_cache))
         return ternary.product(ternary.Quantized(*saved), packed, scales, onto_TN)
 
-    def product_onto(self, saved: Saved, bench: Bench, onto_TN: Tensor) -> Tensor:
-        return self.product(saved, bench, onto_TN)
+    def forward_onto(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
+        return self.forward(saved, weight_cache, onto_TN)
 
-    def _as_floats(self, weight: Weight, rows: range, columns: slice, bench: Bench) -> Any:
+    def _as_floats(self, weight: Weight, rows: range, columns: slice, weight_cache: WeightCache) -> Any:
         """A tile as the forward pass had it, in the arithmetic's form."""
-        codes_NK, scales_N = self._rounded(bench)
-        w_NK = bench.derived((self, "floats"), lambda: ternary.as_floats(codes_NK).sub_(1).mul_(scales_N[:, None]))
+        codes_NK, scales_N = self._rounded(weight_cache)
+        w_NK = weight_cache.derived(
+            (self, "floats"), lambda: ternary.as_floats(codes_NK).sub_(1).mul_(scales_N[:, None])
+        )
         return self.arithmetic.backward.right(w_NK[columns])
 
-    def _weight_gradients(self, x: ternary.Quantized, dy_TN: Tensor, bench: Bench) -> None:
+    def _weight_gradients(self, x: ternary.Quantized, dy_TN: Tensor, weight_cache: WeightCache) -> None:
         packed = blocked.repack(x.values_TK[:, : self.inputs], x.scales_T) if self._in_bytes else None
         for weight, rows, columns in self.tiles():
-            with bench.gradient(weight, rows) as (dw_RK, begun):
+            with weight_cache.gradient(weight, rows) as (dw_RK, begun):
                 if packed:
                     blocked.multiply(dy_TN[:, columns].T, packed, dw_RK, dw_RK if begun else None)
                 else:
                     ternary.weight_gradient(dy_TN[:, columns], x, dw_RK, accumulate=begun)
 
-    def _gradients(self, x: ternary.Quantized, dy_TN: Tensor, bench: Bench) -> Tensor:
+    def _gradients(self, x: ternary.Quantized, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
         if not self.integer_gradients:
             x_TK = ternary.as_floats(x.values_TK[:, : self.inputs]).mul_(x.scales_T[:, None])
-            right = functools.partial(self._as_floats, bench=bench)
-            return float_gradients(self, self.arithmetic.backward, x_TK, dy_TN, bench, right)
-        self._weight_gradients(x, dy_TN, bench)
-        codes_NK, scales_N = self._rounded(bench)
-        packed = bench.derived((self, "transposed"), lambda: ternary.pack(codes_NK, transposed=True))
+            right = functools.partial(self._as_floats, weight_cache=weight_cache)
+            return float_gradients(self, self.arithmetic.backward, x_TK, dy_TN, weight_cache, right)
+        self._weight_gradients(x, dy_TN, weight_cache)
+        codes_NK, scales_N = self._rounded(weight_cache)
+        packed = weight_cache.derived((self, "transposed"), lambda: ternary.pack(codes_NK, transposed=True))
         return ternary.product(ternary.quantize(dy_TN, floor=ternary.TINY, scales_K=scales_N), packed)
 
-    def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
-        dx_TK = self._gradients(ternary.Quantized(*saved), dy_TN, bench)
+    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
+        dx_TK = self._gradients(ternary.Quantized(*saved), dy_TN, weight_cache)
         return hadamard.transform(dx_TK) if self.rounding.turned else dx_TK
 
 
@@ -147,21 +153,23 @@ class GroupedLinear(TernaryLinear):
         cached = DenseLinear(self.matrices, self.arithmetic).memory(tokens).cached // 2 or 4 * size
         return LinearBytes(own.saved, own.work + max(size, 2 * tile), own.packed, own.packed, cached)
 
-    def _round(self, bench: Bench) -> tuple[Tensor, Tensor]:
+    def _round(self, weight_cache: WeightCache) -> tuple[Tensor, Tensor]:
         codes_NK = empty(self.outputs, self.inputs, dtype=torch.int8)
         scales_NG = empty(self.outputs, self._groups)
         for weight, rows, columns in self.tiles():
-            scales_NG[columns] = ternary.ternarize_groups(bench.value(weight, rows), FLOOR, codes_NK=codes_NK[columns])
+            scales_NG[columns] = ternary.ternarize_groups(
+                weight_cache.value(weight, rows), FLOOR, codes_NK=codes_NK[columns]
+            )
         return codes_NK, scales_NG
 
-    def _as_floats(self, weight: Weight, rows: range, columns: slice, bench: Bench) -> Any:
+    def _as_floats(self, weight: Weight, rows: range, columns: slice, weight_cache: WeightCache) -> Any:
         def make() -> Any:
             ternary.ternarize_groups(
-                bench.value(weight, rows), FLOOR, rounded_NK=(tile := empty(len(rows), self.inputs))
+                weight_cache.value(weight, rows), FLOOR, rounded_NK=(tile := empty(len(rows), self.inputs))
             )
             return self.arithmetic.backward.right(tile)
 
-        return bench.cached((weight.spec.name, rows, "rounded"), make)
+        return weight_cache.cached((weight.spec.name, rows, "rounded"), make)
 
 
 class BlendedLinear(Extended):
@@ -171,8 +179,8 @@ class BlendedLinear(Extended):
         super().__init__(inner, ())
         self._dense, self._ramp = DenseLinear(inner.matrices, inner.arithmetic), ramp
 
-    def _share(self, bench: Bench) -> float:
-        return 1.0 if bench.step is None else min(1.0, bench.step / self._ramp)
+    def _share(self, weight_cache: WeightCache) -> float:
+        return 1.0 if weight_cache.step is None else min(1.0, weight_cache.step / self._ramp)
 
     def memory(self, tokens: int) -> LinearBytes:
         own, x_bytes = self.inner.memory(tokens), 4 * tokens * self.inputs
@@ -183,13 +191,13 @@ class BlendedLinear(Extended):
     def prepare(self, x_TK: Tensor) -> Saved:
         return (x_TK, *self.inner.prepare(x_TK))
 
-    def product(self, saved: Saved, bench: Bench) -> Tensor:
-        y_TN, share = self.inner.product(saved[1:], bench), self._share(bench)
-        return y_TN if share == 1 else y_TN.lerp_(self._dense.product(saved[:1], bench), 1 - share)
+    def forward(self, saved: Saved, weight_cache: WeightCache) -> Tensor:
+        y_TN, share = self.inner.forward(saved[1:], weight_cache), self._share(weight_cache)
+        return y_TN if share == 1 else y_TN.lerp_(self._dense.forward(saved[:1], weight_cache), 1 - share)
 
-    def differentiate(self, saved: Saved, dy_TN: Tensor, bench: Bench) -> Tensor:
-        if (share := self._share(bench)) == 1:
-            return self.inner.differentiate(saved[1:], dy_TN, bench)
+    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
+        if (share := self._share(weight_cache)) == 1:
+            return self.inner.backward(saved[1:], dy_TN, weight_cache)
         part_TN = empty(*dy_TN.shape)
-        dx_TK = self.inner.differentiate(saved[1:], torch.mul(dy_TN, share, out=part_TN), bench)
-        return dx_TK.add_(self._dense.differentiate(saved[:1], torch.mul(dy_TN, 1 - share, out=part_TN), bench))
+        dx_TK = self.inner.backward(saved[1:], torch.mul(dy_TN, share, out=part_TN), weight_cache)
+        return dx_TK.add_(self._dense.backward(saved[:1], torch.mul(dy_TN, 1 - share, out=part_TN), weight_cache))

@@ -21,12 +21,26 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class Packing:
+    """How a frozen matrix is held when it is not floats. Its spec is then int8, of shape [rows, bytes in a row]."""
+
+    kind: str  # "i8" for our rotated 8-bit rows, or a ggml type such as "Q4_K"
+    columns: int
+
+
+@dataclass(frozen=True)
 class Weight:
     spec: Spec
     role: Literal["matrix", "embedding", "gain", "bias", "sparse"]  # "matrix" is one inside a block, or its factor
     std: float = 0.0  # of the initial values
     frozen: bool = False
     start: float = 1.0  # the initial value of a gain
+    packing: Packing | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In values, however they are stored."""
+        return (self.spec.shape[0], self.packing.columns) if self.packing else self.spec.shape
 
     @property
     def is_vector(self) -> bool:
@@ -59,7 +73,7 @@ def _as_floats(tile: Tensor, *, keep: bool) -> Iterator[Tensor]:
     tile.copy_(values)
 
 
-class Bench:
+class WeightCache:
     """What one stage has at hand during its turn.
 
     With `hold`, tiles of weights and gradients stay until `release`, so all micro-batches share one read
@@ -71,7 +85,7 @@ class Bench:
         """`check` is called for every tile, and may raise to abandon the work."""
         self.store, self._check = store, check
         self.hold = True
-        self.replaying = False
+        self.recomputing = False
         self.keeps_derived = False  # for weights that never change
         self.step: int | None = None  # of the run; None for the model as it is shipped
         self._values: dict[tuple[str, range], Tensor] = {}
@@ -80,11 +94,16 @@ class Bench:
         self._squares: dict[tuple[Spec, range], float] = {}  # of each gradient tile that is in the store
 
     def value(self, weight: Weight, rows: range) -> Tensor:
+        """A tile of a float weight, as float32."""
+        return widened(self.stored(weight, rows))
+
+    def stored(self, weight: Weight, rows: range) -> Tensor:
+        """A tile as the store holds it."""
         self._check()
         tile = self._values.get((weight.spec.name, rows))
         if tile is None:
             self.offer(weight, rows, tile := self.store.read(weight.spec, rows))
-        return widened(tile)
+        return tile
 
     def offer(self, weight: Weight, rows: range, tile: Tensor) -> None:
         """Spare a read of rows that the caller has anyway."""
@@ -121,13 +140,13 @@ class Bench:
                 (total.add_ if begun else total.copy_)(part)
 
     @contextlib.contextmanager
-    def replay(self) -> Iterator[None]:
+    def recompute(self) -> Iterator[None]:
         """Meanwhile, a stage is run only to be differentiated, and need not compute its output."""
-        self.replaying = True
+        self.recomputing = True
         try:
             yield
         finally:
-            self.replaying = False
+            self.recomputing = False
 
     def _hand_over(self) -> None:
         for key in list(self._gradients):

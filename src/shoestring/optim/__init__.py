@@ -3,6 +3,6 @@
 `__all__` is public: each rule as a `torch.optim.Optimizer`.
 """
 
-from shoestring.optim.faces import AdamMini, AdamW, Apollo, ApolloMini, GaLore, GaLoreMini, Muon
+from shoestring.optim.torch_optimizers import AdamMini, AdamW, Apollo, ApolloMini, GaLore, GaLoreMini, Muon
 
 __all__ = ["AdamMini", "AdamW", "Apollo", "ApolloMini", "GaLore", "GaLoreMini", "Muon"]

@@ -14,10 +14,10 @@ from shoestring.kernels.library import is_native
 from shoestring.optim.low_rank import APOLLO_MINI, Apollo, GaLore, GaLoreMini
 from shoestring.optim.rule import Rule, Sides, Slot, Update
 from shoestring.optim.rules import AdamMini, AdamW, Muon
-from shoestring.runs.uncached import ALIGNMENT
 from shoestring.settings.randomness import derive_seed
 from shoestring.settings.recipe import Updating
 from shoestring.store.tensor_files import Spec
+from shoestring.system.uncached import ALIGNMENT
 
 
 def rule_for(updating: Updating, role: str, arithmetic: Arithmetic) -> Rule:

@@ -16,8 +16,8 @@ from filelock import FileLock, Timeout
 
 from shoestring.errors import InputError
 from shoestring.runs import formats
-from shoestring.runs.files import PARTIAL, link_or_copy, publish, read_json, write_json
-from shoestring.runs.uncached import checksum
+from shoestring.system.files import PARTIAL, link_or_copy, publish, read_json, write_json
+from shoestring.system.uncached import checksum
 
 MANIFEST = "manifest.json"
 WEIGHTS, STATE = "weights", "state"  # how the names of a checkpoint's files begin

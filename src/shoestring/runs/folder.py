@@ -13,10 +13,10 @@ from shoestring.errors import InputError
 from shoestring.runs import formats
 from shoestring.runs.checkpoints import Checkpoints
 from shoestring.runs.events import Events, redacted
-from shoestring.runs.files import PARTIAL, read_json, write_json, write_text
 from shoestring.runs.metrics import Metrics
-from shoestring.runs.uncached import checksum
 from shoestring.settings.randomness import derive_seed
+from shoestring.system.files import PARTIAL, read_json, write_json, write_text
+from shoestring.system.uncached import checksum
 
 if TYPE_CHECKING:  # pydantic takes as long to load as all the rest of `status`
     from shoestring.settings.schema import Settings

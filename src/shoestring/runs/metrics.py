@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shoestring.runs.files import sync
+from shoestring.system.files import sync
 
 Row = dict[str, Any]
 

@@ -36,7 +36,7 @@ def moved(name: str, places: list[int]) -> str:
 
 
 @dataclass(frozen=True)
-class Form:
+class ModelShape:
     shape: Shape
     eps: float
     factors: Factors | None = None
@@ -47,10 +47,10 @@ class Form:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, values: dict[str, Any]) -> "Form":
+    def from_json(cls, values: dict[str, Any]) -> "ModelShape":
         return TypeAdapter(cls).validate_python(values)
 
-    def larger(self, growth: Growth) -> "Form":
+    def larger(self, growth: Growth) -> "ModelShape":
         """Heads keep their size and their grouping, and the MLP its proportion unless it is named. Nothing shrinks."""
         old, factors = self.shape, self.factors
         width, layers = max(old.width, growth.width), max(old.layers, growth.layers)

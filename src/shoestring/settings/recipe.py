@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from shoestring.errors import InputError
-from shoestring.settings.form import Form
+from shoestring.settings.form import ModelShape
 from shoestring.settings.growth import parse_growth
 from shoestring.settings.presets import PRESETS, Shape, preset_for
 from shoestring.settings.reshaping import Reshaping, reshaping_of
@@ -22,6 +22,7 @@ class Lora(NamedTuple):
     rank: int
     alpha: float
     targets: tuple[str, ...]  # the last parts of the matrices' names; none for all
+    layers: int | None = None  # only the last so many blocks have adapters
 
 
 class Updating(NamedTuple):
@@ -78,7 +79,7 @@ class Recipe:
     @property
     def final_shape(self) -> Shape:
         """After every scheduled growth."""
-        return self.reshaping.extremes(Form(self.shape, 1.0))[-1].shape
+        return self.reshaping.extremes(ModelShape(self.shape, 1.0))[-1].shape
 
     @property
     def optimizer(self) -> Optimizer:
@@ -172,7 +173,9 @@ def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | Non
     batch, seq = default(settings.batch, preset.batch), default(settings.seq, preset.seq)
     growths = tuple(map(parse_growth, settings.grow or ()))
     largest = functools.reduce(
-        Form.larger, [g for g in growths if g.width % (shape.width // shape.kv_heads) == 0], Form(shape, 1.0)
+        ModelShape.larger,
+        [g for g in growths if g.width % (shape.width // shape.kv_heads) == 0],
+        ModelShape(shape, 1.0),
     ).shape
     is_cheap = muon_is_cheap(largest, batch, seq, settings.final_rank or settings.factor_rank)
     optimizer: Optimizer = settings.optimizer or ("muon" if is_cheap else "adamw")

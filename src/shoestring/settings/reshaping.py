@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shoestring.errors import InputError
-from shoestring.settings.form import Factors, Form
+from shoestring.settings.form import Factors, ModelShape
 from shoestring.settings.growth import Growth, parse_growth
 from shoestring.settings.presets import Shape
 from shoestring.settings.schema import RankSchedule, Settings, flag
@@ -53,20 +53,20 @@ class Reshaping:
     def as_settings(self) -> dict[str, Any]:
         return {"final_rank": self.final_rank or None, "review_every": self.interval if self.reviews else None}
 
-    def grown(self, form: Form, growth: Growth, step: int) -> Form:
+    def grown(self, form: ModelShape, growth: Growth, step: int) -> ModelShape:
         new = form.larger(growth)
         if growth.rank and not form.factors:
             new = replace(new, factors=self.factors, factored_at=step)
         return form if new == form else replace(new, grew_at=step)
 
-    def scheduled_growth(self, form: Form, step: int) -> Form:
+    def scheduled_growth(self, form: ModelShape, step: int) -> ModelShape:
         """The form after every growth that is due by then, whether or not it has been through some already."""
         for growth in self.growths:
             if (growth.after(self.span) or math.inf) <= step:
                 form = self.grown(form, growth, step)
         return form
 
-    def scheduled_rank(self, form: Form, step: int) -> int:
+    def scheduled_rank(self, form: ModelShape, step: int) -> int:
         """The final rank is reached halfway from where factors begin to the end of the run."""
         assert form.factors
         if self.factors is None or self.rank_schedule not in _PLANNED:
@@ -78,7 +78,7 @@ class Reshaping:
         share = done if self.rank_schedule == "linear" else (1 - math.cos(math.pi * done)) / 2
         return round(first + share * (final - first))
 
-    def phases(self, form: Form, start: int, steps: int) -> Iterator[tuple[int, Form]]:
+    def phases(self, form: ModelShape, start: int, steps: int) -> Iterator[tuple[int, ModelShape]]:
         """Each scheduled form, with the step after which it begins. Adaptive changes cannot be foreseen."""
         yield start, form
         due = {max(start, step) for growth in self.growths if (step := growth.after(self.span))}
@@ -90,7 +90,7 @@ class Reshaping:
             if new != form:
                 yield step, (form := new)
 
-    def extremes(self, form: Form) -> list[Form]:
+    def extremes(self, form: ModelShape) -> list[ModelShape]:
         """No scheduled form is larger than all of these, however long the run."""
         forms = [form]
         for growth in (growth for growth in self.growths if growth.after(1)):
@@ -130,7 +130,7 @@ def _check_growths(settings: Settings, growths: tuple[Growth, ...], shape: Shape
     _refuse_unless(waiting == sorted(waiting), "a --grow with a time follows one on a plateau", "Give it first.")
     ranks = bool(settings.factor_rank) + sum(bool(growth.rank) for growth in growths)
     _refuse_unless(ranks < 2, "a rank in --grow switches dense matrices to factors, once", "Use --rank-schedule.")
-    form, has_sparse = Form(shape, 1.0), bool(settings.sparse and settings.factor_rank)
+    form, has_sparse = ModelShape(shape, 1.0), bool(settings.sparse and settings.factor_rank)
     for growth in growths:
         old, where, unit = form.shape, f"--grow {growth.text!r}", shape.width // shape.kv_heads
         for name in ("width", "layers", "ff"):

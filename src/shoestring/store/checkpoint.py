@@ -6,10 +6,10 @@ from pathlib import Path
 from torch import Tensor
 
 from shoestring.runs.checkpoints import Checkpoints, Progress
-from shoestring.runs.files import link_or_copy, sync
-from shoestring.runs.uncached import ALIGNMENT
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Spec, TensorWriter
+from shoestring.system.files import link_or_copy, sync
+from shoestring.system.uncached import ALIGNMENT
 
 Read = Callable[[Spec, range], Tensor]
 

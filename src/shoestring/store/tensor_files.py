@@ -14,7 +14,7 @@ import xxhash
 from torch import Tensor
 
 from shoestring.errors import InputError
-from shoestring.runs.uncached import ALIGNMENT, read_into, write_at
+from shoestring.system.uncached import ALIGNMENT, read_into, write_at
 
 TILE_BYTES = 16 * 2**20
 _TYPES = {

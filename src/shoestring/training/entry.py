@@ -6,16 +6,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from shoestring.care.signals import StopRequest
-from shoestring.engine.team import Team, joined
+from shoestring.distributed.coordinator import dismiss, follow
+from shoestring.distributed.process_group import ProcessGroup, joined
 from shoestring.errors import DiskError, InputError, Interrupted, ShoestringError
 from shoestring.runs.events import redacted
 from shoestring.runs.folder import RunFolder, is_run, without_secrets
 from shoestring.runs.status import read_status
 from shoestring.settings.schema import Settings, StrPath
-from shoestring.training.caretaker import Caretaker
-from shoestring.training.crew import dismiss, follow
+from shoestring.system.signals import StopRequest
 from shoestring.training.loop import Loop, RolledBack
+from shoestring.training.monitor import RunMonitor
 from shoestring.training.observer import Observer
 from shoestring.training.run import open_run
 
@@ -61,16 +61,21 @@ def _noting_the_end(folder: RunFolder) -> Iterator[None]:
 
 
 def _train(
-    given: Settings, folder: RunFolder, observer: Observer, care: Caretaker, stop: StopRequest, team: Team | None
+    given: Settings,
+    folder: RunFolder,
+    observer: Observer,
+    monitor: RunMonitor,
+    stop: StopRequest,
+    process_group: ProcessGroup | None,
 ) -> TrainResult:
     try:
-        with folder.claim(), care.connected(given), _noting_the_end(folder):
+        with folder.claim(), monitor.connected(given), _noting_the_end(folder):
             while True:
-                with contextlib.suppress(RolledBack), open_run(given, folder, observer, stop, team) as run:
-                    care.tracker.start(
+                with contextlib.suppress(RolledBack), open_run(given, folder, observer, stop, process_group) as run:
+                    monitor.tracker.start(
                         folder.path, folder.record()["id"], run.start.step, without_secrets(run.settings)
                     )
-                    Loop(run, observer, care).run(stop)
+                    Loop(run, observer, monitor).run(stop)
                     return _result(folder)
     except Interrupted as signal:
         signal.add_note(_where_it_stands(folder))
@@ -82,15 +87,17 @@ def _train(
         ) from error
 
 
-def _lead(given: Settings, folder: RunFolder, observer: Observer, stop: StopRequest, team: Team | None) -> TrainResult:
-    care = Caretaker(given, folder, stop)
+def _lead(
+    given: Settings, folder: RunFolder, observer: Observer, stop: StopRequest, process_group: ProcessGroup | None
+) -> TrainResult:
+    monitor = RunMonitor(given, folder, stop)
     try:
-        result = _train(given, folder, observer, care, stop, team)
+        result = _train(given, folder, observer, monitor, stop, process_group)
     except (Exception, Interrupted) as error:
-        care.tell("stopped", " ".join([str(error), *getattr(error, "__notes__", ())]))
+        monitor.tell("stopped", " ".join([str(error), *getattr(error, "__notes__", ())]))
         raise
     score = "" if result.val_loss is None else f", validation loss {result.val_loss:.4f}"
-    care.tell(result.state, f"{result.state.capitalize()} at step {result.step}{score}.")
+    monitor.tell(result.state, f"{result.state.capitalize()} at step {result.step}{score}.")
     return result
 
 
@@ -101,17 +108,17 @@ def run_training(given: Settings, observer: Observer) -> tuple[TrainResult, bool
     folder, stop = RunFolder(Path(given.out).expanduser()), StopRequest()
     # A restart may number the machines anew, so the one that has got furthest leads.
     claim = max(folder.checkpoints.steps(), default=0) + is_run(folder.path)
-    with stop.listening(), joined(claim, lambda: stop.number) as team:
-        if team is None:
+    with stop.listening(), joined(claim, lambda: stop.number) as process_group:
+        if process_group is None:
             return _lead(given, folder, observer, stop, None), True
-        if team.place:
-            return TrainResult(folder.path, **follow(given, team, stop)), False
+        if process_group.place:
+            return TrainResult(folder.path, **follow(given, process_group, stop)), False
         try:
-            result = _lead(given, folder, observer, stop, team)
+            result = _lead(given, folder, observer, stop, process_group)
         except (Exception, Interrupted) as error:
-            dismiss(team, None, error)
+            dismiss(process_group, None, error)
             raise
-        dismiss(team, {name: value for name, value in asdict(result).items() if name != "out"}, None)
+        dismiss(process_group, {name: value for name, value in asdict(result).items() if name != "out"}, None)
         return result, True
 
 

@@ -5,19 +5,19 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 
-from shoestring.engine import ranks
-from shoestring.engine.snapshot import Snapshot
+from shoestring.growth import ranks
+from shoestring.growth.snapshot import Snapshot
 from shoestring.kernels.device import CPU, using
 from shoestring.runs.folder import RunFolder
-from shoestring.training.draft import Draft
+from shoestring.training.setup.run_setup import RunSetup
 
 log = logging.getLogger(__name__)
 
 
-def factorize(snapshot: Snapshot, draft: Draft, folder: RunFolder, step: int, check: Callable[[], None]) -> None:
+def factorize(snapshot: Snapshot, setup: RunSetup, folder: RunFolder, step: int, check: Callable[[], None]) -> None:
     log.info("Factorizing. The error of each matrix, as a share of its norm:")
     with using(CPU):
-        errors = ranks.factorize(snapshot, draft.job, check, transposed=draft.config.family == "gpt2")
+        errors = ranks.factorize(snapshot, setup.job, check, transposed=setup.config.family == "gpt2")
     layers = defaultdict[str, list[str]](list)
     for name, error in errors.items():
         _, layer, matrix = re.split(r"\.(\d+)\.", name.removesuffix(".weight"), maxsplit=1)

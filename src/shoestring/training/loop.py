@@ -10,15 +10,15 @@ from typing import TypeVar
 
 import torch
 
-from shoestring.care.signals import StopRequest
-from shoestring.care.watchdog import Alarm, Watchdog
-from shoestring.engine import machine
-from shoestring.engine.governor import Governor
 from shoestring.errors import DiskError, Interrupted, ShoestringError
 from shoestring.inference.evaluate import accuracy, evaluate
+from shoestring.monitoring.watchdog import Alarm, Watchdog
+from shoestring.planning.governor import Governor
 from shoestring.runs.checkpoints import Progress
 from shoestring.runs.metrics import Row
-from shoestring.training.caretaker import Caretaker
+from shoestring.system import machine
+from shoestring.system.signals import StopRequest
+from shoestring.training.monitor import RunMonitor
 from shoestring.training.observer import Observer
 from shoestring.training.probes import probe
 from shoestring.training.reshaper import change_due, reshaped
@@ -39,9 +39,9 @@ class RolledBack(Exception):
 
 
 class Loop:
-    def __init__(self, run: Run, observer: Observer, care: Caretaker) -> None:
-        self._observer, self._care, self._progress = observer, care, run.start
-        self._schedule, self._saver = run.forecast.schedule, Saver(run, care)
+    def __init__(self, run: Run, observer: Observer, monitor: RunMonitor) -> None:
+        self._observer, self._monitor, self._progress = observer, monitor, run.start
+        self._schedule, self._saver = run.forecast.schedule, Saver(run, monitor)
         self._enter(run)
         self._origin = run.folder.record()["origin"].get("step", 0)
         self._skipped: list[int] = run.folder.record().get("skipped", [])  # where those batches start
@@ -50,9 +50,9 @@ class Loop:
 
     def _enter(self, run: Run) -> None:
         """Begin a phase."""
-        rows = (row for row in run.folder.metrics.rows() if "loss" in row and row["step"] > run.draft.form.grew_at)
+        rows = (row for row in run.folder.metrics.rows() if "loss" in row and row["step"] > run.setup.form.grew_at)
         self._run, self._watchdog = run, Watchdog(row["loss"] for row in rows)
-        self._governor = Governor(run.draft.job, run.engine.plan, run.forecast.budget_bytes)
+        self._governor = Governor(run.setup.job, run.engine.plan, run.forecast.budget_bytes)
         self._saver.follow(run)
 
     def run(self, stop: StopRequest) -> None:
@@ -68,7 +68,7 @@ class Loop:
             except Interrupted:
                 if not stop.forced:
                     self._saver.save(self._progress)
-                    self._care.try_to_finish_uploads()
+                    self._monitor.try_to_finish_uploads()
                 raise
             self._saver.save(self._progress)
             if self._progress.step == self._schedule.steps:
@@ -78,23 +78,23 @@ class Loop:
                     f"--stop-at {last}" if self._progress.step >= last else f"--deadline {self._run.settings.deadline}"
                 )
                 self._run.folder.note(state="stopped", reason=reason)
-        self._care.finish_uploads()
+        self._monitor.finish_uploads()
 
     def _reshape(self) -> None:
         step = self._progress.step
         if step > self._reviewed and (change := change_due(self._run, step)):
             self._saver.save(self._progress)
-            self._enter(reshaped(self._run, change, self._progress, self._care.note))
+            self._enter(reshaped(self._run, change, self._progress, self._monitor.note))
         self._reviewed = step
 
     def _step(self) -> bool:
         """Whether it was taken."""
         run, before, began = self._run, self._progress, time.perf_counter()
-        recipe, step, waited, position = run.draft.recipe, before.step + 1, run.engine.store.disk.wait_s, before.samples
+        recipe, step, waited, position = run.setup.recipe, before.step + 1, run.engine.store.disk.wait_s, before.samples
         while position in self._skipped:
             position += recipe.batch
         batch = run.data.dataset.batch(position, recipe.batch, recipe.seed)
-        lr = self._schedule.lr_at(step) * self._schedule.rewarming(step, run.draft.form.grew_at)
+        lr = self._schedule.lr_at(step) * self._schedule.rewarming(step, run.setup.form.grew_at)
         outcome = self._with_room(lambda: run.engine.gradients(batch, step))
         if step <= (self._schedule.ramp or 0):  # the loss is meant to rise, and the steps to get faster
             self._watchdog.expect_change()
@@ -107,7 +107,7 @@ class Loop:
         )
         tokens, step_s = before.tokens + batch.tokens, time.perf_counter() - began
         self._progress = Progress(
-            step, tokens, position + recipe.batch, before.updates + 1, run.engine.loss_scale, run.draft.recorded_form
+            step, tokens, position + recipe.batch, before.updates + 1, run.engine.loss_scale, run.setup.recorded_form
         )
         self._record(
             tokens=tokens,
@@ -128,23 +128,23 @@ class Loop:
         while True:
             with contextlib.suppress(torch.OutOfMemoryError):
                 return work()
-            self._run.engine.follow(self._governor.leaner())  # only now has the traceback let go of its tensors
+            self._run.engine.follow(self._governor.smaller())  # only now has the traceback let go of its tensors
             self._watchdog.expect_change(loss=False)
 
     def _other_alarms(self, step_s: float, tokens: int) -> Iterator[Alarm]:
-        speed, mirror = self._watchdog.check_speed(step_s, tokens), self._care.mirror
+        speed, mirror = self._watchdog.check_speed(step_s, tokens), self._monitor.mirror
         disk = self._watchdog.check_disk(self._run.folder.path, 2 * self._saver.needed_bytes + _SPARE_DISK)
         return filter(None, (speed, disk, mirror.check() if mirror else None))
 
     def _heed(self, alarm: Alarm, step: int, position: int | None = None) -> None:
         """`position` is that of the batch, if it may be to blame."""
-        self._care.raise_alarm(step, alarm)
+        self._monitor.raise_alarm(step, alarm)
         if position is not None and self._run.settings.rollback and self._can_skip(position):
             raise RolledBack
         if not alarm.lasts or position is None:
             self._saver.rescue(self._progress)
         if alarm.lasts:
-            self._care.try_to_finish_uploads()
+            self._monitor.try_to_finish_uploads()
             advice = _ADVICE.get(alarm.kind, f"{self._lower_rate()}; or resume with --rollback.")
             error = DiskError if alarm.kind == "disk" else ShoestringError
             raise error(f"at step {step}, {alarm.message}.\n{advice}")
@@ -154,18 +154,18 @@ class Loop:
 
     def _can_skip(self, position: int) -> bool:
         """The batch before may have done the harm, so it goes too, unless the last checkpoint has its update."""
-        batch = self._run.draft.recipe.batch
+        batch = self._run.setup.recipe.batch
         if sum(start > position - 100 * batch for start in self._skipped) >= _MOST_SKIPPED:
             return False
         earlier = [self._progress.samples - batch] * (self._progress.step > self._saver.step)
         self._run.folder.note(skipped=sorted({*self._skipped, *earlier, position}))
         message = f"going back to step {self._saver.step}, and skipping {1 + len(earlier)} of the batches"
-        self._care.note(self._progress.step + 1, "rollback", message)
+        self._monitor.note(self._progress.step + 1, "rollback", message)
         return True
 
     def _is_out_of_time(self) -> bool:
         work_s = max(self._turns_s) + self._evaluation_s + self._saver.seconds
-        return self._care.is_out_of_time(self._run.settings.deadline, work_s, self._saver.checkpoint_bytes)
+        return self._monitor.is_out_of_time(self._run.settings.deadline, work_s, self._saver.checkpoint_bytes)
 
     def _look_after(self) -> None:
         if self._evaluation_is_due():
@@ -181,21 +181,21 @@ class Loop:
         row: Row = {"step": self._progress.step, **fields}
         self._run.folder.metrics.append(row)
         self._observer.recorded(row)
-        self._care.tracker.record(row)
+        self._monitor.tracker.record(row)
 
     def _evaluation_is_due(self) -> bool:
         step, every = self._progress.step, self._run.settings.eval_every
         due = bool(every and step > self._origin and (step % every == 0 or step == self._schedule.steps))
-        is_baseline = bool(every) and step == 0 and self._run.draft.recipe.is_tuning
+        is_baseline = bool(every) and step == 0 and self._run.setup.recipe.is_tuning
         return (due or is_baseline) and step not in self._saver.val_losses
 
     def _evaluate(self) -> None:
         run, step, began = self._run, self._progress.step, time.monotonic()
-        batches = functools.partial(run.data.dataset.evaluation, run.draft.recipe.batch, run.settings.eval_tokens)
+        batches = functools.partial(run.data.dataset.evaluation, run.setup.recipe.batch, run.settings.eval_tokens)
         score = functools.partial(evaluate, run.engine, tokenizer=run.data.tokenizer, step=None if step else 0)
         result = self._with_room(lambda: accuracy(run.engine, batches()) if run.data.labels else score(batches()))
         if not math.isfinite(result.loss):
-            self._care.raise_alarm(step, Alarm("non-finite", f"the validation loss is {result.loss}"))
+            self._monitor.raise_alarm(step, Alarm("non-finite", f"the validation loss is {result.loss}"))
             raise ShoestringError(
                 f"the validation loss after step {step} is {result.loss}, so that step was not saved.\n"
                 f"{self._lower_rate()}."
@@ -205,7 +205,7 @@ class Loop:
         self._record(val_loss=result.loss, **{name: value for name, value in scores.items() if value is not None})
         prompts, chats = run.settings.probe or (), run.data.dataset.has_conversations
         for prompt, text in zip(
-            prompts, probe(run.engine, run.draft.config, run.data.tokenizer, prompts, chats=chats), strict=True
+            prompts, probe(run.engine, run.setup.config, run.data.tokenizer, prompts, chats=chats), strict=True
         ):
-            self._care.note(step, "probe", f"{prompt!r} -> {text!r}", prompt=prompt, text=text)
+            self._monitor.note(step, "probe", f"{prompt!r} -> {text!r}", prompt=prompt, text=text)
         self._evaluation_s = time.monotonic() - began

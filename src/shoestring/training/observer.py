@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from shoestring.runs.metrics import Row
 
 if TYPE_CHECKING:
-    from shoestring.training.forecast import Forecast
+    from shoestring.training.estimate.forecast import Forecast
 
 
 class Observer:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from shoestring.data.chat import Chat
-from shoestring.data.tokenizer import Tokenizer
+from shoestring.data.chat.template import Chat
+from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.engine.step import Engine
 from shoestring.inference.generate import Continuation, Sampling, as_text
 from shoestring.models.config import ModelConfig

@@ -11,18 +11,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from shoestring.data.batches import IGNORED, Batch, Sample
-from shoestring.engine import growing, ranks
-from shoestring.engine.ranks import Review, Tally
-from shoestring.engine.snapshot import Snapshot
+from shoestring.data.sampling.batches import IGNORED, Batch, Sample
 from shoestring.engine.step import Engine
 from shoestring.errors import InputError
+from shoestring.growth import growing, ranks
+from shoestring.growth.ranks import Review, Tally
+from shoestring.growth.snapshot import Snapshot
 from shoestring.kernels.device import CPU, using
 from shoestring.runs.checkpoints import Progress
-from shoestring.settings.form import Form
+from shoestring.settings.form import ModelShape
 from shoestring.settings.reshaping import with_rank
+from shoestring.training.engine_factory import checkpoint_sources
 from shoestring.training.factorizing import factorize
-from shoestring.training.mount import checkpoint_sources
 from shoestring.training.run import Run
 
 _PLATEAU = 0.01  # the loss has fallen by less than this share from one review to the next
@@ -32,15 +32,15 @@ _PROBED, _COMPARED = 64, 8  # tokens
 
 @dataclass(frozen=True)
 class Change:
-    grown: Form
+    grown: ModelShape
     review: Review | None = None
     is_adaptive: bool = False
 
 
 def _is_on_a_plateau(run: Run, step: int) -> bool:
     """Both intervals must lie after the last growth, which is the cooldown."""
-    every = run.draft.recipe.reshaping.interval
-    since = max(step - 2 * every, run.draft.form.grew_at)
+    every = run.setup.recipe.reshaping.interval
+    since = max(step - 2 * every, run.setup.form.grew_at)
     losses = [row["loss"] for row in run.folder.metrics.rows() if "loss" in row and since < row["step"] <= step]
     return len(losses) == 2 * every and statistics.fmean(losses[every:]) > (1 - _PLATEAU) * statistics.fmean(
         losses[:every]
@@ -49,7 +49,7 @@ def _is_on_a_plateau(run: Run, step: int) -> bool:
 
 def change_due(run: Run, step: int) -> Change | None:
     """After that step. A growth takes the place of a review."""
-    form, reshaping = run.draft.form, run.draft.recipe.reshaping
+    form, reshaping = run.setup.form, run.setup.recipe.reshaping
     if (grown := reshaping.scheduled_growth(form, step)) != form:
         return Change(grown)
     is_review = reshaping.is_review(step)
@@ -79,36 +79,38 @@ def _logits(engine: Engine, batch: Batch) -> Tensor:
     return engine.logits(Batch([Sample(ids_S, np.where(np.arange(len(ids_S))[::-1] < _COMPARED, 0, IGNORED))]))
 
 
-def _reshape(snapshot: Snapshot, run: Run, change: Change, step: int) -> tuple[Form, Tally]:
-    draft, old, new, check = run.draft, run.draft.form, change.grown, run.mount.stop.check
+def _reshape(snapshot: Snapshot, run: Run, change: Change, step: int) -> tuple[ModelShape, Tally]:
+    setup, old, new, check = run.setup, run.setup.form, change.grown, run.engine_factory.stop.check
     if change.review:
-        tally, factors = ranks.review(snapshot, draft.job, change.review, step, check), change.review.target
-        sides = {each.matrix.spec.name: each.matrix.spec.shape for each in draft.job.model.factored}
+        tally, factors = ranks.review(snapshot, setup.job, change.review, step, check), change.review.target
+        sides = {each.matrix.spec.name: each.matrix.spec.shape for each in setup.job.model.factored}
         if any(factors.rank_of(name, sides[name]) != rank for name, rank in tally.ranks.items()):
             factors = replace(factors, ranks=tuple(tally.ranks.items()))
         return replace(old, factors=factors, grew_at=step if tally.made + tally.revived else old.grew_at), tally
     if new.shape != old.shape:
-        larger = draft.in_form(new if old.factors else replace(new, factors=None))
-        growing.grow(snapshot, draft.job, larger.job, (old.shape, new.shape), step, check)
+        larger = setup.in_form(new if old.factors else replace(new, factors=None))
+        growing.grow(snapshot, setup.job, larger.job, (old.shape, new.shape), step, check)
     if new.factors and not old.factors:
-        factorize(snapshot, draft.in_form(new), run.folder, step, check)
+        factorize(snapshot, setup.in_form(new), run.folder, step, check)
     return new, Tally()
 
 
 def _made(run: Run, change: Change, progress: Progress) -> tuple[Run, Tally]:
     if not change.review:
-        run.draft.in_form(change.grown).fit(run.floor, factorizes=not run.draft.form.factors)
+        run.setup.in_form(change.grown).fit(run.floor, factorizes=not run.setup.form.factors)
     with run.folder.checkpoints.reading(progress.step) as checkpoint, using(CPU):
-        snapshot = run.mount.snapshot(checkpoint_sources(checkpoint, run.draft.blueprint))
+        snapshot = run.engine_factory.snapshot(checkpoint_sources(checkpoint, run.setup.job_config))
         form, tally = _reshape(snapshot, run, change, progress.step)
-    if form != run.draft.form or (change.review and change.review.refactors):
+    if form != run.setup.form or (change.review and change.review.refactors):
         snapshot.drop_residuals()
-    draft = run.draft.in_form(form)
-    engine = run.mount.engine(draft.blueprint, draft.fit(run.floor).plan(run.floor), snapshot, progress.loss_scale)
-    return replace(run, draft=draft, engine=engine), tally
+    setup = run.setup.in_form(form)
+    engine = run.engine_factory.engine(
+        setup.job_config, setup.fit(run.floor).plan(run.floor), snapshot, progress.loss_scale
+    )
+    return replace(run, setup=setup, engine=engine), tally
 
 
-def _account(change: Change, form: Form, tally: Tally) -> str:
+def _account(change: Change, form: ModelShape, tally: Tally) -> str:
     counts: Mapping[str, int] = {
         "new": tally.made,
         "revived": tally.revived,
@@ -122,7 +124,7 @@ def _account(change: Change, form: Form, tally: Tally) -> str:
 
 def reshaped(run: Run, change: Change, progress: Progress, note: Callable[[int, str, str], None]) -> Run:
     """The step must have been saved. The run's engine is then no longer of use."""
-    step, recipe = progress.step, run.draft.recipe
+    step, recipe = progress.step, run.setup.recipe
     batch = run.data.dataset.batch(progress.samples, recipe.batch, recipe.seed)
     logits = _logits(run.engine, batch)
     nats = run.engine.loss(batch, step=step) if change.review and change.review.sleeps else 0.0
@@ -134,16 +136,16 @@ def reshaped(run: Run, change: Change, progress: Progress, note: Callable[[int, 
                 raise
             run.folder.note(declined=[*run.folder.record().get("declined", ()), step])
             note(step, "declined", f"there is no room to grow: {str(refusal).splitlines()[0]}")
-            change = change_due(run, step) or Change(run.draft.form)
+            change = change_due(run, step) or Change(run.setup.form)
             continue
         harm = (new.engine.loss(batch, step=step) - nats) / len(batch.targets) if tally.slept else 0.0
         if not (change.review and harm > _HARM):
             break
         note(step, "undone", f"without {tally.slept:,} directions the loss rose by {harm:.3f}, so they stay")
         change = replace(change, review=replace(change.review, sleeps=False))
-    account = _account(change, new.draft.form, tally)
-    if account and (change.review or change.grown != run.draft.form):
+    account = _account(change, new.setup.form, tally)
+    if account and (change.review or change.grown != run.setup.form):
         moved = float((_logits(new.engine, batch) - logits).abs().max())
-        parameters = f"{new.draft.job.model.parameters:,} parameters"
+        parameters = f"{new.setup.job.model.parameters:,} parameters"
         note(step, "rank" if change.review else "growth", f"{account}; {parameters}; the logits moved by {moved:.1e}")
     return new

@@ -5,20 +5,20 @@ import shutil
 import time
 
 from shoestring.data.hub import CONFIG
-from shoestring.engine.ledger import Rates
 from shoestring.export.hf import write_run_model
 from shoestring.models.saved import of_run, warn_if_worse
+from shoestring.planning.cost_model import Rates
 from shoestring.runs.checkpoints import WEIGHTS, Progress
 from shoestring.settings.units import format_size, parse_duration
 from shoestring.store.checkpoint import save
-from shoestring.training.caretaker import Caretaker
-from shoestring.training.forecast import unlinked_bytes
+from shoestring.training.estimate.forecast import unlinked_bytes
+from shoestring.training.monitor import RunMonitor
 from shoestring.training.run import Run
 
 
 class Saver:
-    def __init__(self, run: Run, care: Caretaker) -> None:
-        self._run, self._care, self._checkpoints = run, care, run.folder.checkpoints
+    def __init__(self, run: Run, monitor: RunMonitor) -> None:
+        self._run, self._monitor, self._checkpoints = run, monitor, run.folder.checkpoints
         self.val_losses = run.folder.metrics.val_losses()
         self.step, self._saved_at = run.start.step, time.monotonic()
         self.seconds = 3 * self.checkpoint_bytes / Rates.disk  # until a save has been timed
@@ -30,14 +30,14 @@ class Saver:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return sum(spec.nbytes for spec in self._run.draft.job.checkpoint_specs)
+        return sum(spec.nbytes for spec in self._run.setup.job.checkpoint_specs)
 
     @property
     def needed_bytes(self) -> int:
         """What the next save must write."""
         run = self._run
         if self._needed[0] is not run.engine.plan:
-            self._needed = run.engine.plan, unlinked_bytes(run.draft.job, run.engine.plan, run.folder, run.settings)
+            self._needed = run.engine.plan, unlinked_bytes(run.setup.job, run.engine.plan, run.folder, run.settings)
         return self._needed[1]
 
     def is_due(self, step: int) -> bool:
@@ -49,8 +49,8 @@ class Saver:
         return bool(every and step % every == 0)
 
     def _announce(self) -> None:
-        self._care.saved(
-            self.step, self._checkpoints.best(self.val_losses), needs_base=bool(self._run.draft.recipe.lora)
+        self._monitor.saved(
+            self.step, self._checkpoints.best(self.val_losses), needs_base=bool(self._run.setup.recipe.lora)
         )
 
     def _write(self, progress: Progress) -> None:
@@ -64,10 +64,10 @@ class Saver:
         save(
             run.engine.store,
             run.engine.for_saving,
-            run.draft.job.checkpoint_kinds,
+            run.setup.job.checkpoint_kinds,
             self._checkpoints,
             progress,
-            run.mount.carried,
+            run.engine_factory.carried,
         )
         self.step, self._saved_at, self.seconds = progress.step, time.monotonic(), time.monotonic() - began
         self._announce()

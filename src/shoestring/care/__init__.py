@@ -1,1 +1,0 @@
-"""What looks after a run: watchdog, mirror, notifications, trackers and signals. Nothing here knows the model."""

@@ -1,0 +1,1 @@
+"""Conversations, and the tokens that a chat template makes of them."""

@@ -1,0 +1,103 @@
+"""Conversations as a file of tokens. Each has 32 bits: its id, whether it is taught, and whether an example ends."""
+
+import functools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from shoestring.data.chat.template import Chat
+from shoestring.data.readers.records import BadRecord
+from shoestring.data.sampling.batches import IGNORED, Sample, Samples, spread_indices
+from shoestring.data.survey import Piece
+from shoestring.errors import InputError
+from shoestring.settings.units import counted
+
+TAUGHT, LAST = 1 << 31, 1 << 30
+WORD = np.dtype("<u4")
+_SCAN = 2**18  # tokens looked through at once
+log = logging.getLogger(__name__)
+
+
+class ChatCodec:
+    def __init__(self, chat: Chat, seq: int, *, skip_bad: bool) -> None:
+        self._chat, self._seq, self._skip_bad = chat, seq, skip_bad
+        self.dtype: np.dtype[np.unsignedinteger] = WORD
+        names = sorted((key, value) for key, value in chat.tokenizer.config.items() if key.endswith("_token"))
+        self.labels: tuple[object, ...] = (chat.tokenizer.fingerprint, chat.source, chat.stop_ids, names, seq, skip_bad)
+
+    def encode(self, pieces: Sequence[Piece]) -> Iterable[list[int]]:
+        for piece in pieces:
+            assert piece.conversation
+            words: list[int] = []
+            try:
+                for example in self._chat.examples(piece.conversation, self._seq):
+                    words += (index | TAUGHT * taught for index, taught in zip(*example, strict=True))
+                    words[-1] |= LAST
+            except BadRecord as bad:
+                if not self._skip_bad:
+                    raise bad.at(piece.conversation.place) from None
+                log.warning("Skipped %s: %s.", piece.conversation.place, bad.cause)
+                words = []
+            yield words
+
+    def open(self, path: Path) -> "Examples":
+        return Examples(path, self._seq)
+
+
+def scan(path: Path) -> np.ndarray:
+    """For each example: where it starts, where its first taught token is, and where it stops."""
+    stops, taught = [np.zeros(1, np.int64)], [np.zeros(0, np.int64)]
+    for at in range(0, path.stat().st_size // WORD.itemsize, _SCAN):
+        words = np.fromfile(path, WORD, _SCAN, offset=at * WORD.itemsize)
+        stops.append(at + 1 + np.flatnonzero(words & LAST))
+        is_taught = words >= TAUGHT
+        follows_on = np.concatenate([[False], is_taught[:-1] & (words[:-1] & LAST == 0)])
+        taught.append(at + np.flatnonzero(is_taught & ~follows_on))
+    bounds, firsts = np.concatenate(stops), np.concatenate(taught)
+    return np.stack([bounds[:-1], firsts[np.searchsorted(firsts, bounds[:-1])], bounds[1:]])
+
+
+class Examples:
+    """One that is too long is cut at its end. If that leaves nothing to learn, it is left out."""
+
+    def __init__(self, path: Path, seq: int) -> None:
+        self.path, self._seq = path, seq
+        starts, firsts, stops = scan(path)
+        lengths, usable = stops - starts - 1, firsts - starts <= seq
+        self.samples, self.tokens = int(usable.sum()), int(np.minimum(lengths[usable], seq).sum())
+        self.cut, self.lost = int((lengths[usable] > seq).sum()), int((~usable).sum())
+        self.wanted = int(lengths.max(initial=0))
+        self.longest = min(seq, self.wanted)
+
+    def sample(self, index: int, key: int = 0) -> Sample:
+        start, count = map(int, _index(self)[:, index])
+        words = np.fromfile(self.path, WORD, count, offset=start * WORD.itemsize).astype(np.int64)
+        ids = words & (LAST - 1)
+        return Sample(ids[:-1], np.where(words[1:] >= TAUGHT, ids[1:], IGNORED))
+
+    def spread(self, share: float) -> Iterator[Sample]:
+        return map(self.sample, spread_indices(self.samples, round(share * self.samples)))
+
+    def locate(self) -> np.ndarray:
+        starts, firsts, stops = scan(self.path)
+        return np.stack([starts, np.minimum(stops - starts, self._seq + 1)])[:, firsts - starts <= self._seq]
+
+
+_index = functools.lru_cache(maxsize=16)(Examples.locate)  # of the shards in use, never of a whole corpus
+
+
+def report_cuts(files: Sequence[Samples], seq: int, purpose: str) -> None:
+    examples = [file for file in files if isinstance(file, Examples)]
+    kept, cut, lost = (sum(getattr(file, name) for file in examples) for name in ("samples", "cut", "lost"))
+    fix = f"The longest needs --seq {max((file.wanted for file in examples), default=0)} or more."
+    if lost and not kept:
+        raise InputError(
+            f"no {purpose} example reaches its answer within {seq} tokens, so nothing is left to learn.\n{fix}"
+        )
+    if cut or lost:
+        log.warning(
+            "Of %s, %d are cut off at %d tokens inside an answer, and %d are left out as they reach none. %s",
+            *(counted(kept + lost, f"{purpose} example"), cut, seq, lost, fix),
+        )

@@ -1,0 +1,186 @@
+"""Reading one file as a stream: plain text in pieces, or records."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Literal
+
+from shoestring.data.readers.encoding import binary, declared_encoding
+from shoestring.data.readers.files import PACKINGS, MissingLibrary, TextFile, is_compressed, is_url, need, open_bytes
+from shoestring.data.readers.json_rows import json_rows
+from shoestring.data.readers.layouts import FIND_LABEL, Columns, Layout, advice, recognise
+from shoestring.data.readers.records import MOST_LABELS, BadRecord, Conversation, Labelled, NotData, Record, Tally
+from shoestring.data.readers.tables import Row, csv_rows, parquet_rows, xlsx_rows
+from shoestring.errors import InputError
+from shoestring.settings.schema import Settings
+from shoestring.settings.units import parse_columns
+
+PIECE = 16 * 1024  # characters
+BAD = "cannot be used"
+_OPENING = re.compile(r"\s*(\[\s*)?\{")
+_LIBRARIES = {".parquet": "pyarrow.parquet", ".xlsx": "openpyxl"}
+Kind = Literal["text", "json", "csv", "xlsx", "parquet"]
+_BY_MAGIC: dict[bytes, Kind] = {b"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
+
+# Pieces end where a tokenizer would split anyway: best before a space between words, else at a line's start.
+_CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL))
+
+
+@dataclass(frozen=True)
+class Reading:
+    columns: Columns = ()
+    skip_bad: bool = False
+    text_only: bool = False  # as runs of format 1 read: nothing but plain text and JSON with "text"
+
+    @classmethod
+    def of(cls, settings: Settings, *, labelled: bool = False) -> "Reading":
+        columns = parse_columns(settings.columns) if settings.columns else ()
+        return cls(columns + (FIND_LABEL,) * (labelled and "label" not in dict(columns)), bool(settings.skip_bad))
+
+
+@dataclass(frozen=True, slots=True)
+class DataFile(TextFile):
+    kind: Kind = "text"
+
+    def text(self) -> Iterator[str]:
+        return self.chunks(PIECE)
+
+
+def pieces(chunks: Iterable[str]) -> Iterator[str]:
+    """Cut a text into pieces that tokenize as the whole would, wherever it has spaces or lines."""
+    rest = ""
+    for chunk in chunks:
+        text, start = rest + chunk, 0
+        while len(text) - start > PIECE:
+            matches = (cut.match(text, start, start + PIECE) for cut in _CUTS)
+            stop = next((match.end() for match in matches if match), start + PIECE)
+            yield text[start:stop]
+            start = stop
+        rest = text[start:]
+    if rest:
+        yield rest
+
+
+def _suffix(path: str) -> str:
+    name = PurePath((path.partition("?")[0] if is_url(path) else path).lower())
+    return (name.with_suffix("") if name.suffix in PACKINGS else name).suffix
+
+
+def load_libraries(paths: Sequence[str]) -> None:
+    """So that they count when the process is weighed."""
+    for suffix, path in {_suffix(path): path for path in paths}.items():
+        if suffix in _LIBRARIES:
+            with contextlib.suppress(InputError):  # said when the file is read
+                need(_LIBRARIES[suffix], path)
+
+
+def _layout(row: object, reading: Reading) -> Layout | None:
+    if not isinstance(row, dict):
+        return None
+    if reading.text_only:
+        return recognise(tuple(key for key in row if key.strip().lower() == "text"), ())
+    # Where records of several layouts were merged, each has the keys of the others, set to null.
+    filled = tuple(key for key, value in row.items() if value is not None)
+    if "label" in dict(reading.columns):  # a null there is a missing label
+        return recognise(tuple(row), reading.columns)
+    return recognise(filled, reading.columns) or recognise(tuple(row), reading.columns)
+
+
+def _opens_with_a_record(file: DataFile, reading: Reading) -> bool:
+    try:
+        return bool(_OPENING.match(next(file.text(), "")) and _layout(next(json_rows(file))[1], reading))
+    except BadRecord:
+        return True
+    except InputError:
+        return False  # prose or code that happens to open with a brace
+
+
+def identify(path: str, reading: Reading, *, named: bool, encoding: str | None = None) -> DataFile:
+    """Decided by the content, with the extension only to say what a file that fails was meant to be."""
+    with open_bytes(path) as opened:
+        head, suffix = opened.read(8192), _suffix(path)
+    kind = next((kind for magic, kind in _BY_MAGIC.items() if head.startswith(magic)), None)
+    if (reading.text_only and (kind or is_compressed(path))) or (kind == "xlsx" and not named and suffix != ".xlsx"):
+        raise binary(path)
+    if kind:
+        if is_compressed(path):
+            raise NotData(path, "a table that was compressed again", "Decompress it.")
+        return DataFile(path, "", kind)
+    file = DataFile(path, encoding or declared_encoding(path, head))
+    if suffix in (".jsonl", ".ndjson") or (suffix == ".json" and named) or _opens_with_a_record(file, reading):
+        return replace(file, kind="json")
+    if suffix == ".json":
+        raise NotData(path, "JSON without records that can be understood", "Name the file to see why.")
+    if suffix in (".csv", ".tsv"):
+        if reading.text_only:
+            raise NotData(path, "a table", "This run reads none.")
+        return replace(file, kind="csv")
+    return replace(file, kind="csv") if named and reading.columns and _has_columns(file, reading) else file
+
+
+def _has_columns(file: DataFile, reading: Reading) -> bool:
+    """Excel saves "Unicode text" as a table named .txt."""
+    with contextlib.suppress(InputError):
+        layout = _layout(next(csv_rows(file, reading.columns, Tally()), ("", None))[1], reading)
+        return bool(layout and layout.is_given)
+    return False
+
+
+def _rows(file: DataFile, columns: Columns, tally: Tally) -> Iterator[Row]:
+    if file.kind == "json":
+        return json_rows(file)
+    if file.kind == "csv":
+        return csv_rows(file, columns, tally)
+    return xlsx_rows(file.path, columns, tally) if file.kind == "xlsx" else parquet_rows(file.path, columns)
+
+
+def _understand(row: object, reading: Reading) -> tuple[Layout, Record]:
+    if isinstance(row, BadRecord):
+        raise row
+    if (layout := _layout(row, reading)) is None:
+        keys = list(row) if isinstance(row, dict) else []
+        found = f"has only the keys {', '.join(keys[:30])}" if keys else "has no keys"
+        raise BadRecord(f"the record {found}", advice(keys, reading.columns))
+    assert isinstance(row, dict)
+    record = layout.read(row)
+    try:
+        (record if isinstance(record, str) else record.as_json()).encode()
+    except UnicodeEncodeError:
+        cause = "the text holds half of a surrogate pair, such as a cut emoji"
+        raise BadRecord(cause, "Remove that \\ud... escape.") from None
+    return layout, record
+
+
+def records(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Record]:
+    for place, row in _rows(file, reading.columns, tally):
+        place = f"{file.path}, {place}"
+        try:
+            layout, record = _understand(row, reading)
+        except BadRecord as bad:
+            if not reading.skip_bad:
+                raise bad.at(place) from None
+            tally.skip(BAD, f"{place}: {bad.cause}")
+            continue
+        tally.used_columns |= layout.is_given
+        if isinstance(record, Conversation):
+            record = replace(record, place=place)
+        elif not record.strip():
+            tally.skip("without text", place)
+            continue
+        if isinstance(record, Labelled) and len(tally.labels) <= MOST_LABELS:
+            tally.labels.add(record.label)
+        has_room = len(tally.layouts) < 8 or layout.description in tally.layouts
+        tally.layouts[layout.description if has_room else "others"] += 1
+        yield record
+
+
+def opens_with_a_conversation(path: str, reading: Reading) -> bool:
+    try:
+        file = identify(path, reading, named=False)
+        return file.kind != "text" and isinstance(next(records(file, reading, Tally()), None), Conversation)
+    except (NotData, MissingLibrary):
+        return False
+    except UnicodeError:  # only a whole reading finds the encoding
+        return _suffix(path) in (".csv", ".tsv", ".json", ".jsonl")

@@ -1,0 +1,1 @@
+"""From records to cached tokens, samples and batches."""

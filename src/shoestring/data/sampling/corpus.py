@@ -1,0 +1,140 @@
+"""The token cache: training data in shards, each tokenized only once a run needs it.
+
+The text is dealt to the shards in blocks, like cards, so that each is a sample of all the files. What a
+shard holds depends on the data and the tokenizer alone, never on how many have been prepared.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from shoestring.data import OnProgress
+from shoestring.data.readers.sources import CACHE_TAG
+from shoestring.data.sampling.batches import Samples
+from shoestring.data.sampling.token_files import Codec, write_token_files
+from shoestring.data.survey import Part, Piece, Survey
+from shoestring.data.tokenizers.tokenizer import Tokenizer, read_tokenizer, train_bpe
+from shoestring.errors import InputError
+from shoestring.runs import formats
+from shoestring.settings.randomness import derive_seed
+from shoestring.system.files import read_json, write_json, write_text
+from shoestring.system.uncached import checksum
+
+BLOCK, SHARD = 128 * 1024, 16 * 2**20  # characters
+_VALIDATION = "validation.tokens"
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Texts:
+    train: Survey
+    val: Survey | None  # None when validation is held out of `train`
+
+    @property
+    def fingerprint(self) -> str:
+        return self.train.fingerprint + ("" if self.val is None else "-" + self.val.fingerprint)
+
+    def parts(self, sources: Sequence[int | None]) -> list[Part]:
+        """The text and the conversations of each of these sources, as far as there are any."""
+        parts = (Part(is_chat, source) for source in sources for is_chat in (False, True))
+        return [
+            p for p in parts if self.train.size(p) or (self.val and not p.source and self.val.size(Part(p.is_chat)))
+        ]
+
+
+def _entry(cache: Path, kind: str, *labels: object) -> Path:
+    """A folder in the cache. The tag goes there and not on the cache, which may hold the user's files too."""
+    folder = cache / f"{kind}-{derive_seed(formats.TOKENS, *labels):016x}"
+    if not (folder / CACHE_TAG).exists():
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except (NotADirectoryError, FileExistsError, PermissionError) as error:
+            raise InputError(f"cannot write to {cache}: {error.strerror}.\nChoose another --cache.") from None
+        (folder / CACHE_TAG).write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
+    return folder
+
+
+def cached_bpe(cache: Path, texts: Texts, vocab: int, progress: OnProgress, kind: str = "bpe") -> Tokenizer:
+    path = _entry(cache, kind, texts.train.fingerprint, texts.val is None, vocab) / "tokenizer.json"
+    with FileLock(path.with_name(".lock")):
+        if read_json(path) is None:
+            progress("Training the tokenizer", 0, 0)
+            write_text(path, train_bpe(texts.train.pieces(), texts.train.characters, vocab, kind).json)
+    return read_tokenizer(path)
+
+
+class Corpus:
+    """One part of the data."""
+
+    def __init__(
+        self, cache: Path, fingerprint: str, part: Part, codec: Codec, texts: Callable[[], Texts], progress: OnProgress
+    ) -> None:
+        """`texts` is called only if something is missing from the cache."""
+        self.folder = _entry(cache, "tokens", fingerprint, *codec.labels, *([] if part == Part() else part))
+        self.part, self._codec, self._texts, self._progress = part, codec, texts, progress
+        self.shards: list[Samples] = []
+        self.validation = self._files([_VALIDATION, self._name(0)])[0]
+        self._extend(1)
+
+    @staticmethod
+    def _name(shard: int) -> str:
+        return f"train-{shard:05}.tokens"
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.shards) == self.shard_count
+
+    @property
+    def samples(self) -> int:
+        """In an epoch: exact once the corpus is complete, and an estimate until then."""
+        return sum(shard.samples for shard in self.shards) * self.shard_count // len(self.shards)
+
+    def prepare(self, samples: float) -> None:
+        """Tokenize enough for that many samples, or all that there is."""
+        while not self.is_complete and (have := sum(shard.samples for shard in self.shards)) < samples:
+            estimate = min(self.shard_count, len(self.shards) * samples / max(have, 1))
+            self._extend(max(len(self.shards) + 1, math.ceil(estimate)))
+
+    def _extend(self, count: int) -> None:
+        self.shards += self._files([self._name(shard) for shard in range(len(self.shards), count)])
+
+    def _files(self, names: list[str]) -> list[Samples]:
+        index_path = self.folder / "index.json"
+        with FileLock(self.folder / ".lock"):
+            index = read_json(index_path) or {"format": formats.TOKENS, "files": {}}
+            missing = [name for name in names if not self._is_sound(name, index["files"].get(name))]
+            if missing:
+                texts = self._texts()
+                index["shards"] = max(1, math.ceil(texts.train.size(self.part) / SHARD))
+                write_token_files(self.folder, missing, self._deal(texts, index["shards"], missing), self._codec)
+                index["files"] |= {name: checksum(self.folder / name) for name in missing}
+                write_json(index_path, index)
+        self.shard_count: int = index["shards"]
+        return [self._codec.open(self.folder / name) for name in names]
+
+    def _is_sound(self, name: str, expected: str | None) -> bool:
+        path = self.folder / name
+        sound = expected is not None and path.exists() and checksum(path) == expected
+        if expected and not sound:
+            log.warning("%s is damaged or gone; tokenizing it again.", path)
+        return sound
+
+    def _deal(self, texts: Texts, shards: int, wanted: list[str]) -> Iterator[tuple[str, Piece]]:
+        names, dealt, read, total = set(wanted), 0, 0, texts.train.size(self.part)
+        for piece in texts.train.pieces(self.part):
+            read += len(piece.text)
+            self._progress("Tokenizing", read, total)
+            name = _VALIDATION
+            if not piece.held_out:
+                block, dealt = dealt // BLOCK, dealt + len(piece.text)
+                name = self._name(block % shards)
+                if shards > 1 and dealt // BLOCK > block:  # what follows in this shard is another text
+                    piece = piece._replace(ends=True)
+            if name in names:
+                yield name, piece
+        if texts.val and _VALIDATION in names and not self.part.source:  # once, with the first source
+            yield from ((_VALIDATION, piece) for piece in texts.val.pieces(Part(self.part.is_chat)))

@@ -1,0 +1,65 @@
+"""All of a run's data: its text and its conversations, from one source or a weighted mix."""
+
+import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+
+from shoestring.data.sampling.batches import Batch, Sample, Samples, evaluation_batches, sample_at
+from shoestring.data.sampling.corpus import Corpus
+
+
+def _size(corpus: Corpus) -> int:
+    """From the first shard alone, so that it does not change as more are tokenized."""
+    return corpus.shards[0].samples * corpus.shard_count
+
+
+class Dataset:
+    def __init__(self, corpora: Sequence[Corpus], mix: Sequence[Fraction] | None) -> None:
+        """`mix` is each source's weight. Without it, and within a source, a part's weight is its size."""
+        self.corpora, self._used = corpora, [corpus for corpus in corpora if _size(corpus)]
+        self.validation: list[Samples] = [corpus.validation for corpus in corpora]
+        weights = []
+        for corpus in self._used:
+            source = corpus.part.source
+            within = sum(_size(other) for other in self._used if other.part.source == source)
+            weights.append(Fraction(_size(corpus), within) * (1 if mix is None or source is None else mix[source]))
+        self._shares = [weight / sum(weights) for weight in weights]
+
+    @property
+    def has_conversations(self) -> bool:
+        return any(corpus.part.is_chat for corpus in self._used)
+
+    def is_used(self, source: int | None) -> bool:
+        return any(corpus.part.source == source for corpus in self._used)
+
+    def prepare(self, samples: float) -> int:
+        """Tokenize enough for that many samples. Return an epoch's: exactly, if there are at most that many."""
+        for corpus, share in zip(self._used, self._shares, strict=True):
+            corpus.prepare(samples if share == 1 else samples * float(share) + len(self._used))
+        return sum(corpus.samples for corpus in self._used)
+
+    def mean_length(self, seq: int) -> float:
+        lengths = (min(seq, corpus.shards[0].tokens / corpus.shards[0].samples) for corpus in self._used)
+        return sum(float(share) * length for share, length in zip(self._shares, lengths, strict=True))
+
+    def longest(self, seq: int) -> int:
+        """No sample has more tokens. Like the shares, it does not depend on how much is tokenized."""
+        if any(corpus.shard_count > 1 or not corpus.part.is_chat for corpus in self.corpora):
+            return seq
+        return max(file.longest for corpus in self.corpora for file in (corpus.validation, *corpus.shards))
+
+    def _sample(self, position: int, seed: int) -> Sample:
+        """Each part takes its share of the positions that those before it have left, evenly spaced."""
+        left = Fraction(1)
+        for corpus, share in zip(self._used, self._shares, strict=True):
+            taken = math.floor(position * share / left)
+            if math.floor((position + 1) * share / left) > taken:
+                return sample_at(corpus.shards, taken, seed)
+            position, left = position - taken, left - share
+        raise AssertionError("the last part takes all that is left")
+
+    def batch(self, position: int, size: int, seed: int) -> Batch:
+        return Batch(self._sample(position + row, seed) for row in range(size))
+
+    def evaluation(self, size: int, limit: int | None) -> Iterator[Batch]:
+        return evaluation_batches(self.validation, size, limit)

@@ -1,0 +1,68 @@
+"""The tokenizer of a run, of a published model, or that `--tokenizer` names."""
+
+from pathlib import Path
+from typing import Any
+
+from shoestring.data import hub
+from shoestring.data.tokenizers.tokenizer import TRAINED, Tokenizer, bytes_tokenizer, read_tokenizer
+from shoestring.errors import InputError
+from shoestring.runs.folder import RunFolder, is_run
+from shoestring.system.files import read_json
+
+_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+def given_tokenizer(name: str) -> Tokenizer | None:
+    """For a model trained from scratch; None for a tokenizer that is still to be trained."""
+    if name in (*TRAINED, "bytes"):
+        return bytes_tokenizer() if name == "bytes" else None
+    path = Path(name).expanduser()
+    if not path.exists():
+        if not hub.looks_like_a_name(name):
+            raise InputError(
+                f"--tokenizer {name} does not exist.\n"
+                "Give bpe, code, bytes, the path of a tokenizer.json, or a Hub name such as openai-community/gpt2."
+            )
+        path = hub.fetch(name, hub.TOKENIZER_FILES)
+    return read_tokenizer(path / "tokenizer.json" if path.is_dir() else path)
+
+
+def run_tokenizer(folder: RunFolder) -> Tokenizer:
+    record = folder.record()
+    tokenizer = read_tokenizer(folder.tokenizer, record["end_token"], record.get("tokenizer_config"))
+    if tokenizer.fingerprint != record["tokenizer_fingerprint"]:
+        raise InputError(f"{folder.tokenizer} is not the tokenizer that the run began with.\nPut that one back.")
+    return tokenizer
+
+
+def _chat_template(folder: Path, found: Any) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return path.read_text(encoding="utf-8")
+    if isinstance(found, list):
+        return next((entry["template"] for entry in found if entry.get("name") == "default"), None)
+    return found if isinstance(found, str) else None
+
+
+def model_tokenizer(folder: Path) -> Tokenizer:
+    """With its special tokens and chat template."""
+    if is_run(folder):
+        if not (run := RunFolder(folder)).has_started:
+            raise InputError(f"{folder} has no checkpoint yet.\nLet it train until it has saved one.")
+        return run_tokenizer(run)
+    if not (folder / "tokenizer.json").exists():
+        cause = "has no tokenizer.json" if folder.exists() else "does not exist"
+        raise InputError(f"{folder} {cause}.\nGive a model that was saved with its tokenizer by transformers.")
+    values = {
+        **(read_json(folder / "special_tokens_map.json") or {}),
+        **(read_json(folder / "tokenizer_config.json") or {}),
+    }
+    names = {
+        role: values[role]["content"] if isinstance(values.get(role), dict) else values.get(role) for role in _ROLES
+    }
+    config = {**names, "chat_template": _chat_template(folder, values.get("chat_template"))}
+    config = {key: value for key, value in config.items() if value}
+    tokenizer = read_tokenizer(folder / "tokenizer.json", config.get("eos_token"), config)
+    stops = (read_json(folder / "generation_config.json") or {}).get("eos_token_id")
+    stops = stops if isinstance(stops, list) else [stops]
+    tokenizer.config["stop_tokens"] = [name for name, index in tokenizer.controls.items() if index in stops]
+    return tokenizer

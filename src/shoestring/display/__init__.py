@@ -1,0 +1,1 @@
+"""All printing to the terminal."""

@@ -1,0 +1,1 @@
+"""Changing a model's shape or rank during a run."""

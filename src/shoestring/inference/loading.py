@@ -1,0 +1,89 @@
+"""Fitting a saved model, and the cache of what it reads, into a memory budget."""
+
+import contextlib
+import logging
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from shoestring.engine.step import Passes
+from shoestring.errors import InputError
+from shoestring.inference.long_context import Window, WindowCache
+from shoestring.models.build import build_model
+from shoestring.models.loading import adopt_weights
+from shoestring.models.saved import Saved
+from shoestring.planning.budget import Budget, floor_bytes
+from shoestring.planning.planner import plan_inference
+from shoestring.settings.schema import Settings
+from shoestring.store.store import Store
+from shoestring.system import machine
+
+_TOKENIZING_BYTES = 20_000_000
+_USUAL_SEQ = 2048  # tokens; the whole context of a published model may take gigabytes
+_LEAST_WINDOW, _SCORED_WINDOWS = 32, 8
+log = logging.getLogger(__name__)
+
+
+def _seq(saved: Saved, seq: int | None) -> int:
+    config, trained = saved.config, getattr(saved.facts.get("settings"), "seq", 0)
+    if seq:
+        config.for_seq(seq)
+        return seq
+    if "transformers_version" not in (config.source or {}):  # trained from scratch here
+        return config.reach
+    return max(trained, min(config.reach, _USUAL_SEQ))
+
+
+def _window(saved: Saved, size: int) -> Window:
+    config = saved.config
+    if config.rope.kind == "none" or config.objective != "causal":
+        raise InputError(
+            f"--window needs a language model with rotary positions, and {saved.name} is none.\nLeave it out."
+        )
+    if isinstance(size, bool) or not isinstance(size, int) or not _LEAST_WINDOW <= size <= config.reach:
+        raise InputError(
+            f"--window cannot be {size!r}.\nGive from {_LEAST_WINDOW} tokens to the model's context, {config.reach:,}."
+        )
+    return Window(size)
+
+
+class Opened:
+    """`seq` is the longest sample that is scored. Without a window, it also bounds what the model sees."""
+
+    def __init__(self, saved: Saved, settings: Settings, window: int | None, stack: contextlib.ExitStack) -> None:
+        if settings.scratch and window is None:
+            raise InputError("--scratch has no effect without --window.\nLeave it out.")
+        self.window, self._scratch = None if window is None else _window(saved, window), settings.scratch
+        model, budget, store = build_model(saved.config), Budget.of(settings.memory), Store()
+        stack.callback(store.close)
+        adopt_weights(model.weights, saved.files, saved.config, store, saved.name)
+        seen = window or _seq(saved, settings.seq)
+        self.seq = settings.seq or _SCORED_WINDOWS * seen if window else seen
+        floor = floor_bytes(model.width) + _TOKENIZING_BYTES
+        plan = plan_inference(
+            model,
+            seen,
+            budget.limit,
+            floor + (self.window.work_bytes(saved.config) if self.window else 0),
+            windowed=bool(window),
+        )
+        if plan.peak_bytes > budget.limit:
+            raise budget.refusal(plan.peak_bytes, f"give a smaller {'--window' if window else '--seq'}")
+        self.passes, self._spare_bytes = Passes(model, seen, store, plan), int(0.9 * (budget.limit - plan.peak_bytes))
+
+    @contextlib.contextmanager
+    def cache(self, *, peeks: bool) -> Iterator[WindowCache | None]:
+        """For one sequence at a time. What the budget has no room for goes to a folder of its own."""
+        if self.window is None:
+            yield None
+            return
+        try:
+            folder = tempfile.TemporaryDirectory(
+                prefix="shoestring-", dir=self._scratch and Path(self._scratch).expanduser()
+            )
+        except OSError as error:
+            raise InputError(f"cannot write to {self._scratch}: {error.strerror}.\nChoose another --scratch.") from None
+        with folder as name, contextlib.closing(Store(Path(name))) as store:
+            if machine.is_in_ram(Path(name)):
+                log.warning("%s is held in RAM, so a long text may pass the budget. Give --scratch on a disk.", name)
+            yield WindowCache(self.window, store, self._spare_bytes, peeks=peeks)

@@ -1,0 +1,1 @@
+"""The model families that have stages of their own, with fused kernels."""

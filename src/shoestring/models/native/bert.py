@@ -1,0 +1,65 @@
+"""BERT and RoBERTa, with the tensor names that transformers uses."""
+
+import functools
+
+import torch
+
+from shoestring.kernels.attention import Heads
+from shoestring.models.head import LogitHead, Transform
+from shoestring.models.native.blocks import MLP, Attention, Embedding
+from shoestring.models.native.parts import Parts
+from shoestring.models.stage import Head, Stage
+from shoestring.nn.layers import gelu
+from shoestring.nn.norms import Norm
+from shoestring.nn.weights import Weight
+
+# The transform's product, its norm and the logits' bias; the pooling product and the logits'.
+_TOKEN_HEADS = {
+    "bert": ("cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm", "cls.predictions"),
+    "roberta": ("lm_head.dense", "lm_head.layer_norm", "lm_head"),
+}
+_LABEL_HEADS = {"bert": ("bert.pooler.dense", "classifier"), "roberta": ("classifier.dense", "classifier.out_proj")}
+
+
+def _head(parts: Parts, norm: Norm, embedding: Weight) -> Head:
+    config, width = parts.config, parts.config.shape.width
+    if config.objective == "classify":
+        pooling, logits = _LABEL_HEADS[config.family]
+        transform = Transform(parts.output(parts.table(pooling, width), pooling), torch.tanh)
+        return LogitHead(norm, parts.output(parts.table(logits, len(config.labels)), logits), transform)
+    dense, inner_norm, logits = _TOKEN_HEADS[config.family]
+    activation = functools.partial(gelu, approximate=config.gelu if config.family == "bert" else "none")
+    linear = parts.output(parts.table(dense, width), dense)
+    return LogitHead(
+        norm,
+        parts.output(embedding, logits),
+        Transform(linear, activation, parts.norm(inner_norm, width, centred=True)),
+    )
+
+
+def bert_stages(parts: Parts) -> tuple[list[Stage], Head]:
+    config, shape, width = parts.config, parts.config.shape, parts.config.shape.width
+    tables, norm = f"{config.family}.embeddings", functools.partial(parts.norm, size=width, centred=True)
+    heads = Heads(shape.heads, shape.heads, shape.head_size, causal=config.objective == "causal")
+    embedding = parts.table(f"{tables}.word_embeddings", shape.vocab)
+    positions = parts.table(f"{tables}.position_embeddings", config.first_position + config.context)
+    types = parts.table(f"{tables}.token_type_embeddings", config.token_types)
+    body: list[Stage] = [Embedding(embedding, positions, types, first_position=config.first_position)]
+    last = norm(f"{tables}.LayerNorm")
+    for layer in (f"{config.family}.encoder.layer.{index}" for index in range(shape.layers)):
+        attention = Attention(
+            last,
+            parts.linear(f"{layer}.attention.self", width, dict.fromkeys(("query", "key", "value"), width)),
+            parts.linear(f"{layer}.attention.output", width, {"dense": width}, is_out_proj=True),
+            heads,
+            config.rope,
+        )
+        mlp = MLP(
+            norm(f"{layer}.attention.output.LayerNorm"),
+            parts.linear(f"{layer}.intermediate", width, {"dense": shape.ff}),
+            parts.linear(f"{layer}.output", shape.ff, {"dense": width}, is_out_proj=True),
+            functools.partial(gelu, approximate=config.gelu),
+        )
+        attention.is_normed = mlp.is_normed = True
+        body, last = [*body, attention, mlp], norm(f"{layer}.output.LayerNorm")
+    return body, _head(parts, last, embedding)

@@ -1,0 +1,131 @@
+"""The stages that every family is made of. Shapes: T = tokens, D = width."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from shoestring.kernels.attention import Heads, scratch_floats
+from shoestring.kernels.library import is_native
+from shoestring.models.native.rope import Rope, rotation
+from shoestring.models.stage import Context, Cost, Stage
+from shoestring.nn.layers import attention, lookup
+from shoestring.nn.linear import Linear, PrequantizedInput
+from shoestring.nn.norms import Norm, norm_heads
+from shoestring.nn.ternary import round_groups
+from shoestring.nn.weights import Weight
+
+
+class Embedding(Stage):
+    """With a second table, each position has a vector too. Of a third, every token takes the first row."""
+
+    def __init__(self, *tables: Weight, first_position: int = 0, ternary: bool = False) -> None:
+        super().__init__()
+        self.weights, self._first_position, self._ternary = tables, first_position, ternary
+
+    def cost(self, sequences: int, seq: int) -> Cost:
+        size = 4 * sequences * seq * self.weights[0].spec.shape[1]
+        return Cost(work=(1 + len(self.weights) + self._ternary) * size, row_bytes=3 * size)
+
+    def forward(self, ids_T: Tensor, context: Context) -> Tensor:
+        x_TD = lookup(ids_T, self.weights[0], context.weight_cache)
+        if self._ternary:  # behind autograd's back, so the gradient passes straight through
+            round_groups(x_TD.detach())
+        indices = context.positions_T + self._first_position, torch.zeros_like(ids_T)
+        for table, index_T in zip(self.weights[1:], indices, strict=False):
+            x_TD = x_TD.add_(lookup(index_T, table, context.weight_cache))
+        return x_TD
+
+
+class _HalfBlock(Stage):
+    """x + closing(mix(opening(norm(x))))
+
+    BERT norms after each sum. Here that norm opens the next stage, whose residual then `is_normed` too.
+    """
+
+    is_normed = False
+
+    def __init__(self, norm: Norm, in_proj: Linear, out_proj: Linear, between: Sequence[Weight] = ()) -> None:
+        super().__init__()
+        self.norm, self.in_proj, self.out_proj = norm, in_proj, out_proj
+        self.weights = (*norm.weights, *in_proj.weights, *between, *out_proj.weights)
+
+    def mix(self, x: Tensor, context: Context, prequantized: PrequantizedInput | None) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x_TD: Tensor, context: Context) -> Tensor:
+        h, skip_TD = self.norm(x_TD, context.weight_cache, prequantized := self.in_proj.prequantized())
+        skip_TD = h if self.is_normed else skip_TD
+        h = self.in_proj(h, context.weight_cache, prequantized)
+        h = self.mix(h, context, prequantized := self.out_proj.prequantized())
+        return self.out_proj(h, context.weight_cache, prequantized, onto=skip_TD)
+
+    def _cost(self, tokens: int, *, mixing: int, kept: int = 0, unpooled: int = 0, attention_flops: int = 0) -> Cost:
+        """`mixing` is what the backward pass of `mix` needs beside its input and that of `closing`."""
+        in_proj, out_proj = self.in_proj.memory(tokens), self.out_proj.memory(tokens)
+        x, wide, mixed = (4 * tokens * n for n in (self.in_proj.inputs, self.in_proj.outputs, self.out_proj.inputs))
+        out_proj_work = max(mixed, out_proj.work) if out_proj.saved < mixed else mixed + out_proj.work
+        return Cost(
+            kept=x + in_proj.saved + wide + out_proj.saved + kept,
+            work=x + max(mixed + mixing, out_proj_work + x, in_proj.work + (1 + len(self.norm.weights)) * x),
+            derived=in_proj.derived + out_proj.derived,
+            packed=in_proj.packed + out_proj.packed,
+            cached=in_proj.cached + out_proj.cached,
+            unpooled=unpooled + x * self.is_normed + in_proj.unpooled + out_proj.unpooled,
+            linear_flops=self.in_proj.flops(tokens) + self.out_proj.flops(tokens),
+            out_proj_flops=self.out_proj.flops(tokens),
+            attention_flops=attention_flops,
+            row_bytes=5 * x + wide + mixed,
+        )
+
+
+class Attention(_HalfBlock):
+    def __init__(
+        self,
+        norm: Norm,
+        in_proj: Linear,
+        out_proj: Linear,
+        heads: Heads,
+        rope: Rope,
+        head_norms: tuple[Norm, Norm] | None = None,
+    ) -> None:
+        super().__init__(norm, in_proj, out_proj, [each.gain for each in head_norms or ()])
+        self.heads, self.rope, self.head_norms = heads, rope, head_norms
+
+    def mix(self, qkv: Tensor, context: Context, prequantized: PrequantizedInput | None) -> Tensor:
+        table = rotation(self.rope, context.seq, self.heads.size, qkv.device)
+        if self.head_norms:
+            qkv = norm_heads(qkv, self.heads, self.head_norms, context.weight_cache)
+        if context.cache is None:
+            return attention(qkv, context.positions_T, table, self.heads, context.dtype)
+        return context.cache.attend(self, qkv, int(context.positions_T[0]), table, self.heads)
+
+    def cost(self, sequences: int, seq: int) -> Cost:
+        tokens, width = sequences * seq, self.out_proj.inputs
+        flops, joined = 4 * tokens * seq * width, 4 * tokens * self.in_proj.outputs
+        kept, norming = (joined, 12 * tokens * width) if self.head_norms else (0, 0)
+        if not is_native():
+            unpooled = 4 * joined + 16 * tokens * width
+            return self._cost(tokens, mixing=norming, kept=kept, unpooled=unpooled, attention_flops=flops)
+        folded = joined if self.heads.kv < self.heads.queries else 0
+        mixing = 12 * tokens * width + folded + 4 * scratch_floats(seq, self.heads)
+        return self._cost(tokens, mixing=mixing, kept=kept, attention_flops=flops)
+
+
+class MLP(_HalfBlock):
+    def __init__(
+        self,
+        norm: Norm,
+        in_proj: Linear,
+        out_proj: Linear,
+        activation: Callable[[Tensor, PrequantizedInput | None], Tensor],
+    ) -> None:
+        super().__init__(norm, in_proj, out_proj)
+        self.activation = activation
+
+    def mix(self, x: Tensor, context: Context, prequantized: PrequantizedInput | None) -> Tensor:
+        return self.activation(x, prequantized)
+
+    def cost(self, sequences: int, seq: int) -> Cost:
+        tokens = sequences * seq
+        return self._cost(tokens, mixing=0 if is_native() else 8 * tokens * self.out_proj.inputs)

@@ -1,0 +1,40 @@
+"""GPT-2, with the tensor names and the transposed matrices that transformers uses."""
+
+import functools
+
+from shoestring.errors import InputError
+from shoestring.kernels.attention import Heads
+from shoestring.models.head import decoder_head
+from shoestring.models.native.blocks import MLP, Attention, Embedding
+from shoestring.models.native.parts import Parts
+from shoestring.models.stage import Head, Stage
+from shoestring.nn.layers import gelu
+
+
+def gpt2_stages(parts: Parts) -> tuple[list[Stage], Head]:
+    config, shape, width = parts.config, parts.config.shape, parts.config.shape.width
+    if config.ternary:
+        raise InputError("no other program could run a ternary GPT-2.\nLeave out --ternary, or choose a Llama model.")
+    norm, linear = (
+        functools.partial(parts.norm, size=width, centred=True),
+        functools.partial(parts.linear, transposed=True),
+    )
+    embedding = parts.table("transformer.wte", shape.vocab)
+    body: list[Stage] = [Embedding(embedding, parts.table("transformer.wpe", config.context))]
+    for layer in (f"transformer.h.{index}" for index in range(shape.layers)):
+        body += [
+            Attention(
+                norm(f"{layer}.ln_1"),
+                linear(f"{layer}.attn", width, {"c_attn": 3 * width}),
+                linear(f"{layer}.attn", width, {"c_proj": width}, is_out_proj=True),
+                Heads(shape.heads, shape.heads, shape.head_size),
+                config.rope,
+            ),
+            MLP(
+                norm(f"{layer}.ln_2"),
+                linear(f"{layer}.mlp", width, {"c_fc": shape.ff}),
+                linear(f"{layer}.mlp", shape.ff, {"c_proj": width}, is_out_proj=True),
+                functools.partial(gelu, approximate=config.gelu),
+            ),
+        ]
+    return body, decoder_head(parts, norm("transformer.ln_f"), embedding)

@@ -1,0 +1,36 @@
+"""Llama and its kin (SmolLM2, Mistral, Qwen2, Qwen3), with the tensor names that transformers uses."""
+
+from shoestring.kernels.attention import Heads
+from shoestring.models.head import decoder_head
+from shoestring.models.native.blocks import MLP, Attention, Embedding
+from shoestring.models.native.parts import Parts
+from shoestring.models.stage import Head, Stage
+from shoestring.nn.layers import swiglu
+
+
+def llama_stages(parts: Parts) -> tuple[list[Stage], Head]:
+    config, shape = parts.config, parts.config.shape
+    heads, width = Heads(shape.heads, shape.kv_heads, shape.head_size), shape.width
+    queries, shared = heads.queries * heads.size, heads.kv * heads.size
+    embedding = parts.table("model.embed_tokens", shape.vocab)
+    body: list[Stage] = [Embedding(embedding, ternary=config.fully_ternary)]
+    for layer in (f"model.layers.{index}" for index in range(shape.layers)):
+        attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+        head_norms = parts.norm(f"{attention}.q_norm", heads.size), parts.norm(f"{attention}.k_norm", heads.size)
+        body += [
+            Attention(
+                parts.norm(f"{layer}.input_layernorm", width),
+                parts.linear(attention, width, {"q_proj": queries, "k_proj": shared, "v_proj": shared}),
+                parts.linear(attention, queries, {"o_proj": width}, is_out_proj=True),
+                heads,
+                config.rope,
+                head_norms if config.family == "qwen3" else None,
+            ),
+            MLP(
+                parts.norm(f"{layer}.post_attention_layernorm", width),
+                parts.linear(mlp, width, {"gate_proj": shape.ff, "up_proj": shape.ff}),
+                parts.linear(mlp, shape.ff, {"down_proj": width}, is_out_proj=True),
+                swiglu,
+            ),
+        ]
+    return body, decoder_head(parts, parts.norm("model.norm", width), embedding)

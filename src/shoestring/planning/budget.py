@@ -1,0 +1,51 @@
+"""The memory that a command may use, and the refusal when that is too little."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from shoestring.errors import InputError
+from shoestring.kernels.buffers import POOL, tighten_allocator
+from shoestring.settings.units import format_size
+from shoestring.system.machine import default_budget, free_bytes, resident_bytes
+
+log = logging.getLogger(__name__)
+_JITTER = 4_000_000  # bytes by which the floor may differ in the next process
+
+
+def floor_bytes(width: int) -> int:
+    """What the process needs beside its tensors: its size now, and room to grow as it starts computing.
+
+    Measured: 20 to 30 MB of torch's code and Python's objects, more for larger and more varied shapes; and for
+    each thread the buffers in which the BLAS packs matrices of this width. It keeps several, of up to 12 MB each.
+    """
+    POOL.set_limit(0)
+    tighten_allocator()
+    blas = torch.get_num_threads() * min(24_000_000, 16_000 * width)
+    return resident_bytes() + min(36_000_000, 22_000_000 + 24_000 * width) + blas
+
+
+@dataclass(frozen=True)
+class Budget:
+    limit: int
+    asked: bool
+
+    @classmethod
+    def of(cls, memory: int | None) -> "Budget":
+        if memory and memory > (room := resident_bytes() + free_bytes()):
+            log.info(
+                "Only %s of the --memory %s are free; planning with that.",
+                format_size(room),
+                format_size(memory),
+            )
+            return cls(default_budget(), asked=False)
+        return cls(memory or default_budget(), asked=memory is not None)
+
+    def refusal(self, needed: int, remedy: str) -> InputError:
+        least = f"{-(-(needed + _JITTER) // 10**7) * 10}MB"
+        if self.asked:
+            cause, fix = f"--memory {format_size(self.limit)} is too little", f"Give --memory {least} or more"
+        else:
+            cause, fix = f"only {format_size(self.limit)} of memory is free", "Close other programs"
+        return InputError(f"this needs at least {least}, and {cause}.\n{fix}, or {remedy}.")

@@ -1,0 +1,55 @@
+"""Setting this process up for a run: its threads and its device."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import psutil
+import torch
+
+from shoestring.errors import InputError
+from shoestring.kernels.buffers import POOL
+from shoestring.kernels.device import CPU
+from shoestring.kernels.library import is_native
+from shoestring.planning import devices
+from shoestring.runs.folder import RunFolder
+from shoestring.settings.schema import Settings
+
+if TYPE_CHECKING:
+    from shoestring.distributed.process_group import ProcessGroup
+
+
+@contextlib.contextmanager
+def computing(threads: int | None) -> Iterator[None]:
+    """Use that many threads, and afterwards leave the process as it was found."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+        POOL.set_limit(0)
+
+
+@contextlib.contextmanager
+def executing(
+    given: Settings, started: RunFolder | None, process_group: "ProcessGroup | None" = None
+) -> Iterator[None]:
+    """`started` is the run, if it is being continued."""
+    settings = given.over(started.settings()) if started else given
+    device = devices.choose(
+        given.device,
+        started.record().get("device", "cpu") if started else None,
+        process_group.local if process_group else 0,
+    )
+    if device == CPU and given.device_memory:
+        raise InputError("--device-memory has no effect on the CPU.\nUse --memory, or leave it out.")
+    if process_group and device.type == "mps":
+        raise InputError("several processes cannot share Apple's GPU.\nAdd --device cpu, or start one process.")
+    # torchrun gives each process one thread, whatever the machine has.
+    share = max(1, (psutil.cpu_count(logical=False) or 1) // process_group.neighbours) if process_group else None
+    on_device = devices.computing_on(device, settings.device_memory, compiles=bool(settings.compile))
+    with computing(settings.threads or share), on_device:
+        if given.compile and is_native():
+            raise InputError("--compile has no effect on the native CPU kernels.\nLeave it out; it is for a GPU.")
+        yield

@@ -1,0 +1,67 @@
+"""Watches real memory between steps, and changes the plan when the one in use no longer suits."""
+
+import logging
+
+from shoestring.errors import ShoestringError
+from shoestring.kernels.buffers import POOL
+from shoestring.planning.plan import Job, Plan
+from shoestring.planning.planner import fastest_within, least_room
+from shoestring.settings.units import format_size
+from shoestring.system import machine
+
+_SLACK = 4_000_000
+_PATIENCE = 5  # steps of plenty before memory is taken back
+log = logging.getLogger(__name__)
+
+
+class Governor:
+    """It keeps the micro-batch, so it changes no bit of the result."""
+
+    def __init__(self, job: Job, plan: Plan, limit: int) -> None:
+        self._job, self._first, self._plan, self._limit = job, plan, plan, limit
+        self._least = least_room(job, plan.micro_batch)
+        self._plenty, self._room = 0, 0  # steps with room to spare; the room last planned for
+
+    def review(self) -> Plan | None:
+        """A better plan for the memory that there is now, if the present one should give way."""
+        if self._plan.on_device:
+            return None
+        resident = machine.resident_bytes()
+        floor = resident - POOL.mapped + _SLACK
+        spare = machine.spare_bytes()
+        room = max(min(self._limit, spare) - floor, self._least)
+        using, wanted = (sum(plan.pooled.values()) for plan in (self._plan, self._first))
+        self._plenty = self._plenty + 1 if using < wanted and room >= min(wanted, 1.25 * using) else 0
+        if (using <= room and self._plenty < _PATIENCE) or room == self._room:
+            return None
+        self._plenty, self._room = 0, room
+        POOL.set_limit(0)  # planning takes memory too
+        candidate = fastest_within(self._job, max(int(0.95 * room), self._least), self._first.micro_batch)
+        POOL.set_limit(using)
+        assert candidate is not None
+        plan = self._first if room >= wanted else candidate.plan(floor)
+        if plan.pooled == self._plan.pooled:
+            return None
+        if using > room:
+            cause = "The machine is short of memory" if spare < self._limit else "The process is near its budget"
+            log.warning("%s: going on in %s, which is slower.", cause, format_size(plan.peak_bytes))
+        else:
+            log.info("Memory is free again: going on in %s.", format_size(plan.peak_bytes))
+        self._plan = plan
+        return plan
+
+    def smaller(self) -> Plan:
+        """After an out-of-memory error. The micro-batch shrinks only when nothing else can."""
+        plan, job = self._plan, self._job
+        using = sum(plan.on_device.values()) or sum(plan.pooled.values())
+        for micro_batch in (plan.micro_batch, -(-plan.micro_batch // 2)):
+            if (room := max(int(0.75 * using), least_room(job, micro_batch))) < 0.99 * using:
+                candidate = fastest_within(job, room, micro_batch)
+                assert candidate is not None
+                host_room = self._limit - plan.unpooled if plan.on_device else None
+                self._first = self._plan = candidate._replace(host_room=host_room).plan(plan.unpooled)
+                self._least = least_room(job, micro_batch)
+                message = "Out of memory: taking the step again in %s, with a micro-batch of %d."
+                log.warning(message, format_size(room), micro_batch)
+                return self._plan
+        raise ShoestringError("even the leanest plan ran out of memory.\nClose other programs, or add --device cpu.")

@@ -1,0 +1,53 @@
+"""All that decides a job, in a form that can be changed field by field and sent to another process."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from shoestring.models.build import build_model
+from shoestring.models.config import ModelConfig
+from shoestring.models.stage import TEACHER
+from shoestring.nn.activations import InputCodec, Int8Codec
+from shoestring.objectives.distillation import Teacher, taught
+from shoestring.planning.plan import Job
+from shoestring.planning.sharing import World
+from shoestring.settings.recipe import Recipe
+
+if TYPE_CHECKING:
+    from shoestring.distributed.compression import Compressor
+
+
+@dataclass(frozen=True)
+class JobConfig:
+    recipe: Recipe
+    config: ModelConfig
+    precision: str
+    ramp: int  # steps over which ternary rounding is blended in
+    seq: int  # no sample is longer
+    fill: float = 1.0  # the mean length of a sample, as a share of that
+    recomputes: bool = False
+    world: World = field(default_factory=World)
+    compressor: "Compressor | None" = None
+    distilled_from: Teacher | None = None
+
+    @functools.cached_property
+    def job(self) -> Job:
+        recipe = self.recipe
+        model = build_model(self.config, self.precision, self.ramp, recipe.weight_bits, recipe.init_std)
+        if self.distilled_from:
+            teacher = build_model(
+                self.distilled_from.config, self.precision, weight_bits=recipe.weight_bits, prefix=TEACHER
+            )
+            model = taught(model, teacher, self.distilled_from)
+        return Job(
+            model,
+            recipe.updating,
+            recipe.batch,
+            self.seq,
+            self.fill,
+            Int8Codec(model.width) if recipe.activation_bits == 8 else InputCodec(),
+            recipe.seed,
+            self.recomputes,
+            self.world,
+            self.compressor,
+        )

@@ -1,0 +1,59 @@
+"""Which arithmetic suits this hardware. It depends on features alone, so that a resumed run chooses alike."""
+
+import logging
+
+import torch
+
+from shoestring.errors import InputError
+from shoestring.kernels.arithmetic import ARITHMETICS, FLOAT
+from shoestring.kernels.device import HERE
+from shoestring.kernels.library import is_native, kernel
+from shoestring.planning import devices
+from shoestring.planning.rates import product_rate
+
+log = logging.getLogger(__name__)
+
+
+def cpu_features() -> list[str]:
+    return sorted(name for name, value in torch.cpu.get_capabilities().items() if value is True)
+
+
+def has_bf16() -> bool:
+    return bool({"amx_bf16", "avx512_bf16", "bf16"} & {*cpu_features()})
+
+
+def fastest_precision(*, ternary: bool, tuning: bool = False) -> str:
+    """A trained model has outliers that 8 bits serve less well, so a fine-tune takes them only when asked to."""
+    integers = "int" if tuning else "int8"
+    if HERE.device.type == "cuda":
+        return "bf16" if devices.has_bf16(HERE.device) else "fp16"
+    if not HERE.is_cpu:  # Apple's GPU multiplies float32 nearly as fast as the narrower types
+        return "fp32"
+    if ternary and is_native():
+        return integers
+    if "amx_bf16" in cpu_features():  # AVX-512's own bf16 is no faster than VNNI, which is finer
+        return "bf16"
+    return integers if is_native() and kernel() != "neon" else "fp32"  # NEON's floats are as fast as its shorts
+
+
+def still_suits(precision: str, its_kernel: str, its_device: str) -> bool:
+    """Whether what `auto` meant on other hardware is sound here too. Then a run that has moved keeps it."""
+    if its_device != devices.name():
+        return False
+    if not HERE.is_cpu:
+        return True
+    if precision == "bf16":
+        return "amx_bf16" in cpu_features()
+    return its_kernel == kernel() or all(name.startswith("avx") for name in (its_kernel, kernel()))
+
+
+def check_precision(precision: str) -> None:
+    """Refuse one that this device cannot do, and give the cost of one that it only emulates."""
+    if precision in ("int", "int8") and not HERE.is_cpu:
+        raise InputError(f"--precision {precision} is for CPUs.\nGive --precision auto, or --device cpu.")
+    on_cpu = has_bf16() if precision == "bf16" else bool({"amx_fp16", "avx512_fp16", "fp16_arith"} & {*cpu_features()})
+    is_real = on_cpu if HERE.is_cpu else precision == "fp16" or devices.has_bf16(HERE.device)
+    if precision in ("bf16", "fp16") and not is_real:
+        cost = product_rate(FLOAT, 0.05, side=384) / product_rate(ARITHMETICS[precision], 0.05, side=384)
+        message = "This hardware has no %s: its products take %.1f times as long as fp32's. Use --precision auto."
+        log.warning(message, precision, cost)

@@ -1,0 +1,76 @@
+"""Which process keeps what, when several share a job."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from shoestring.nn.weights import Weight
+from shoestring.store.tensor_files import Spec
+
+if TYPE_CHECKING:
+    from shoestring.distributed.compression import Compressor
+
+RESIDUAL_MARK = "@process-"
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+
+
+class Sharing:
+    """Each weight has an owner, which keeps its optimizer state, updates it and sends it to the others.
+
+    With compression, sending weights back would undo the saving, so every process updates them all.
+    """
+
+    def __init__(self, weights: Sequence[Weight], world: World, compressor: "Compressor | None") -> None:
+        self.world, self.compressor, self._weights = world, compressor if world.size > 1 else None, weights
+
+    @functools.cached_property
+    def owners(self) -> dict[Weight, int]:
+        """The largest first, each to whoever has least. Empty if everyone updates everything."""
+        owners, loads = {}, [0] * self.world.size
+        for weight in sorted(self._weights, key=lambda w: -w.spec.nbytes) if not self.compressor else ():
+            owners[weight] = rank = loads.index(min(loads))
+            loads[rank] += weight.spec.nbytes
+        return owners
+
+    def updates(self, weight: Weight) -> bool:
+        return self.owners.get(weight, self.world.rank) == self.world.rank
+
+    def compresses(self, weight: Weight) -> bool:
+        return bool(self.compressor) and not weight.is_vector
+
+    def residuals(self, weight: Weight, rank: int | None = None) -> list[Spec]:
+        """The compressor's state at that place. It means nothing to another number of processes."""
+        if not (self.compressor and self.compresses(weight)):
+            return []
+        (rows, columns), rank = weight.spec.shape, self.world.rank if rank is None else rank
+        return [
+            Spec(f"{weight.spec.name}{RESIDUAL_MARK}{rank}-of-{self.world.size}-{name}", (rows, width))
+            for name, width in self.compressor.slots(rows, columns).items()
+        ]
+
+    @staticmethod
+    def pending(residual: Spec) -> Spec:
+        """Its next value, which takes its place only if the step is applied."""
+        return Spec(f"{residual.name}-next", residual.shape)
+
+    @property
+    def sent_bytes(self) -> int:
+        """As if each step were one sum over all."""
+        compressor = self.compressor
+        sizes = (
+            compressor.sent_bytes(*w.spec.shape) if compressor and self.compresses(w) else w.spec.nbytes
+            for w in self._weights
+        )
+        return sum(sizes) * (self.world.size > 1)
+
+    @property
+    def work_bytes(self) -> int:
+        """For the tiles on their way, the transport's copies of them, and a compressor's arithmetic."""
+        tile = max(4 * w.spec.tile_bytes // w.spec.dtype.itemsize for w in self._weights)
+        return (self.world.size > 1) * ((9 if self.compressor else 4) * tile + 12_000_000)

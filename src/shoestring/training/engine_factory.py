@@ -1,0 +1,98 @@
+"""The engine and the store of a run's present phase. A change of the model's form replaces them."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from shoestring.distributed.coordinator import Coordinator
+from shoestring.distributed.process_group import ProcessGroup
+from shoestring.engine.step import Engine
+from shoestring.growth.snapshot import Snapshot
+from shoestring.kernels.buffers import POOL, tighten_allocator
+from shoestring.models.loading import tensors_in, weight_sources
+from shoestring.planning.job_config import JobConfig
+from shoestring.planning.plan import Plan
+from shoestring.planning.sharing import RESIDUAL_MARK
+from shoestring.runs.checkpoints import ASLEEP, STATE, WEIGHTS, Checkpoint
+from shoestring.settings.schema import Settings
+from shoestring.store.checkpoint import write_together
+from shoestring.store.store import Store
+from shoestring.store.tensor_files import Source
+from shoestring.system.signals import StopRequest
+
+log = logging.getLogger(__name__)
+
+
+def checkpoint_sources(checkpoint: Checkpoint, job_config: JobConfig) -> dict[str, Source]:
+    weights = weight_sources(
+        job_config.job.model.trained, checkpoint.files(WEIGHTS), job_config.config, checkpoint.path
+    )
+    return weights | {name: Source(each.spec, each.read) for name, each in tensors_in(checkpoint.files(STATE)).items()}
+
+
+class EngineFactory:
+    def __init__(
+        self,
+        scratch: Path,
+        settings: Settings,
+        process_group: ProcessGroup | None,
+        stop: StopRequest,
+        teacher: Mapping[str, Source],
+    ) -> None:
+        self._teacher = teacher
+        self._scratch, self._settings, self._process_group, self.stop = scratch, settings, process_group, stop
+        self._store: Store | None = None
+        self.carried: dict[Path, str] = {}  # files that go into each checkpoint as they are, and their checksums
+
+    def snapshot(self, tensors: Mapping[str, Source]) -> Snapshot:
+        """Take down what there is, and begin from these tensors."""
+        self._close_store()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        POOL.set_limit(0)
+        tighten_allocator()
+        return Snapshot(tensors, self._scratch)
+
+    def engine(self, job_config: JobConfig, plan: Plan, snapshot: Snapshot, loss_scale: float) -> Engine:
+        """Weights that the snapshot lacks are initialised."""
+        job, tensors, self.carried = job_config.job, snapshot.tensors, {}
+        tighten_allocator()
+        if snapshot.sleepers:
+            self._scratch.mkdir(parents=True, exist_ok=True)
+            specs, path = [source.spec for source in snapshot.sleepers], self._scratch / ASLEEP
+            self.carried[path] = write_together(snapshot.stored, specs, path)
+        self._store, weights = (store := Store(self._scratch)), {weight.spec for weight in job.model.weights}
+        for spec, read in (*tensors.values(), *self._teacher.values()):
+            if spec in weights or 0 in job.holders.get(spec, ()):
+                store.adopt(spec, read)
+        if any(RESIDUAL_MARK in name and source.spec not in job.holders for name, source in tensors.items()):
+            log.warning(
+                "The number of processes has changed, so the residuals of gradient compression start from zero."
+            )
+        engine = (
+            Coordinator(job_config, self._settings, store, plan, self._process_group, self.stop)
+            if self._process_group
+            else Engine(job, store, plan, self.stop.check)
+        )
+        engine.initialise(job.seed)
+        if isinstance(engine, Coordinator):
+            engine.hand_out(tensors)
+        if job_config.precision == "fp16" and loss_scale > 1:
+            engine.loss_scale = loss_scale
+        return engine
+
+    def _close_store(self) -> None:
+        if self._store:
+            self._store.close()
+        self._store = None
+
+    def close(self) -> None:
+        """Deleting gigabytes can take longer than SIGTERM allows. What is left goes at the next start."""
+        self._close_store()
+        with contextlib.suppress(OSError):
+            for file in self._scratch.iterdir():
+                if self.stop.seconds_left() < 2:
+                    return
+                file.unlink()
+            self._scratch.rmdir()

@@ -1,0 +1,140 @@
+"""`benchmark` and `autotune`: the speed of a recipe's real steps, and the execution settings that make it greatest."""
+
+import contextlib
+import itertools
+import logging
+import multiprocessing
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from shoestring.errors import InputError
+from shoestring.kernels.library import REFERENCE, kernel
+from shoestring.planning import devices
+from shoestring.planning.execution import executing
+from shoestring.planning.precision import has_bf16
+from shoestring.planning.rates import float_peak
+from shoestring.runs.folder import RunFolder
+from shoestring.settings.schema import Settings
+from shoestring.system import machine
+from shoestring.system.files import existing_parent
+from shoestring.training.estimate.trial import trial_steps, warming_steps
+from shoestring.training.observer import Observer
+from shoestring.training.setup.prepare import prepare_data
+from shoestring.training.setup.run_setup import make_setup
+
+Result = dict[str, Any]
+TUNED = ("precision", "micro_batch", "threads", "recompute", "compile")
+_CLEARLY_FASTER = 1.03  # less is noise
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def _workplace(given: Settings) -> Iterator[Path]:
+    """On the disk that the run would use."""
+    parent = existing_parent(Path(given.scratch or Path(given.out or "run").parent).expanduser())
+    try:
+        folder = tempfile.TemporaryDirectory(prefix=".shoestring-", dir=parent)
+    except OSError as error:
+        raise InputError(f"cannot write to {parent}: {error.strerror}.\nGive a --scratch folder.") from None
+    with folder as name:
+        yield Path(name)
+
+
+def benchmark(given: Settings, seconds: float, observer: Observer | None = None) -> Result:
+    """Means over the steady steps that fit in about that many seconds; at least one."""
+    run = RunFolder(Path(given.out).expanduser()) if given.out else None
+    started = run if run and run.has_started else None
+    with executing(given, started), _workplace(given) as folder:
+        setup = make_setup(given, started)
+        floor, preparing = setup.floors()
+        setup.fit(floor, preparing=preparing)
+        cache = Path(setup.settings.cache).expanduser() if setup.settings.cache else folder / "cache"
+        data = prepare_data(setup, started, cache, observer or Observer())
+        setup, dataset = setup.for_data(data.dataset, data.labels), data.dataset
+        peak, floor, rows = float_peak(0.4), setup.floor(), list[dict[str, float]]()
+        plan = setup.fit(floor).plan(floor)
+        with trial_steps(setup, plan, dataset, folder / "scratch") as steps:
+            for row in itertools.islice(steps, warming_steps(plan), None):
+                rows.append(row)
+                if sum(each["step_s"] for each in rows) + row["step_s"] / 2 > seconds:
+                    break
+        mean = {name: statistics.mean(row[name] for row in rows) for name in rows[0]}
+        speed, peak = mean.pop("tokens") / mean["step_s"], max(peak, float_peak(0.4))
+        return mean | {
+            "tokens_per_s": speed,
+            "peak_bytes": machine.peak_bytes(),
+            "peak_flops": peak,
+            "mfu": speed * setup.job.flops_per_token / peak,
+            "steps": len(rows),
+            "model": setup.recipe.model,
+            "batch": setup.recipe.batch,
+            "seq": setup.recipe.seq,
+            "kernel": kernel(),
+            "device": devices.name(),
+            "compile": bool(setup.settings.compile),
+            "precision": setup.job_config.precision,
+            "is_tuning": setup.job_config.recipe.is_tuning,
+            "micro_batch": plan.micro_batch,
+            "threads": torch.get_num_threads(),
+            "recompute": plan.recomputed == len(plan.held) - 1,
+            "budget_bytes": setup.room.budget.limit,
+        }
+
+
+def _in_a_child(settings: Settings, seconds: float) -> Result:
+    """A fresh process has its own peak, and a kill for lack of memory ends only the trial."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        return child.submit(benchmark, settings, seconds).result()
+
+
+def _alternatives(name: str, best: Result) -> list[list[Any]]:
+    """Lines of values to try, each leading away from the best so far."""
+    is_native = best["device"] == "cpu" and best["kernel"] != REFERENCE
+    if name == "precision":
+        halves = ["bf16"] * has_bf16() if best["device"] == "cpu" else ["bf16", "fp16"]
+        integers = "int" if best["is_tuning"] else "int8"  # as for auto
+        return [[value] for value in ("fp32", *[integers] * is_native, *halves) if value != best[name]]
+    if name in ("recompute", "compile"):
+        return [[True]] * (not best[name] and not (name == "compile" and is_native))
+    cores = psutil.cpu_count(logical=False) or 1
+    if name == "threads":
+        values = sorted({max(1, cores // 2), cores, psutil.cpu_count() or 1})
+    else:
+        values = [size for size in range(1, best["batch"] + 1) if best["batch"] % size == 0]
+    return [[v for v in values if v > best[name]], [v for v in reversed(values) if v < best[name]]]
+
+
+def autotune(
+    given: Settings,
+    seconds: float,
+    report: Callable[[Result], None],
+    measure: Callable[[Settings, float], Result] = _in_a_child,
+) -> tuple[dict[str, Any], float]:
+    """Return the fastest of the execution settings that were not given, and their gain over the defaults."""
+    with _workplace(given) as folder:
+        settings = given.changed(cache=given.cache or str(folder))
+        report(first := measure(settings, seconds))
+        best, chosen = first, dict[str, Any]()
+        for name in (name for name in TUNED if getattr(given, name) in (None, "auto")):
+            for line in _alternatives(name, best):
+                for value in line:
+                    try:
+                        result = measure(settings.changed(**chosen | {name: value}), seconds)
+                    except (InputError, BrokenProcessPool):
+                        log.info("With %s %s it does not fit.", name.replace("_", "-"), value)
+                        break
+                    report(result)
+                    if result["tokens_per_s"] < best["tokens_per_s"] or result["peak_bytes"] > result["budget_bytes"]:
+                        break
+                    if result["tokens_per_s"] >= _CLEARLY_FASTER * best["tokens_per_s"]:
+                        best, chosen = result, chosen | {name: value}
+    found = {name: best[name] for name in TUNED if name not in ("recompute", "compile")} | chosen
+    return found, best["tokens_per_s"] / first["tokens_per_s"]

@@ -1,0 +1,190 @@
+"""What a run will take: memory, disk and time."""
+
+import logging
+import math
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from shoestring.errors import InputError
+from shoestring.kernels.library import kernel
+from shoestring.models.build import build_model
+from shoestring.models.native.parts import Parts
+from shoestring.planning import devices
+from shoestring.planning.cost_model import Rates
+from shoestring.planning.plan import Job, Plan
+from shoestring.planning.rates import measure_rates
+from shoestring.runs.folder import RunFolder
+from shoestring.settings.recipe import Recipe, default
+from shoestring.settings.schedule import Schedule
+from shoestring.settings.schema import Settings
+from shoestring.settings.units import format_size, parse_duration
+from shoestring.system import machine
+from shoestring.system.files import existing_parent
+from shoestring.training.estimate.phases import Phase, Phases
+from shoestring.training.setup.run_setup import RunSetup
+
+DEFAULT_SAVE_EVERY: int | str = "10m"
+_KEEP = 3
+_SSD_LIFE = 300e12  # bytes written; a common warranty figure for a 500 GB consumer drive
+_DAY = 86400
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    recipe: Recipe
+    schedule: Schedule
+    plan: Plan
+    first_step: int  # steps already taken
+    kernel: str
+    precision: str
+    device: str
+    processes: int
+    budget_bytes: int
+    disk_bytes: int
+    keep: int
+    parameters: int
+    trained: int  # of those
+    step_tokens: float
+    step_s: float
+    disk_writes_per_day_bytes: int
+    phases: list[Phase]  # all else is of the first, but for the disk
+
+    @property
+    def largest_plan(self) -> Plan:
+        return max((phase.plan for phase in self.phases), key=lambda plan: plan.peak_bytes)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.largest_plan.peak_bytes
+
+    @property
+    def tokens_per_s(self) -> float:
+        steps = self.schedule.steps - self.first_step
+        return self.step_tokens / (self.seconds / steps if steps else self.step_s)
+
+    @property
+    def seconds(self) -> float:
+        return self.step_s * sum(len(phase.steps) * phase.cost for phase in self.phases)
+
+
+def _same_disk(a: Path, b: Path) -> bool:
+    return os.stat(existing_parent(a)).st_dev == os.stat(existing_parent(b)).st_dev
+
+
+def unlinked_bytes(job: Job, plan: Plan, folder: RunFolder, settings: Settings) -> int:
+    """What a save must write. The rest are links to the store's files."""
+    linked = plan.on_disk if _same_disk(folder.path, folder.scratch(settings)) else frozenset()
+    return sum(spec.nbytes for spec in job.checkpoint_specs if spec.name not in linked)
+
+
+def _disk_needs(setup: RunSetup, job: Job, plan: Plan, folder: RunFolder) -> dict[Path, int]:
+    """The least that the run needs on each disk, to train and to save once."""
+    scratch = folder.scratch(setup.settings)
+    merged = 0 if setup.config.is_standard else 4 * build_model(setup.config.standard).parameters  # for `model/`
+    own = unlinked_bytes(job, plan, folder, setup.settings) + merged
+    changed = 0 if setup.recipe.reshaping.is_static else sum(spec.nbytes for spec in job.checkpoint_specs)
+    if _same_disk(folder.path, scratch):
+        return {folder.path: own + plan.scratch_bytes + changed}
+    return {scratch: plan.scratch_bytes + changed, folder.path: own}
+
+
+def _free_disk(path: Path) -> int:
+    return shutil.disk_usage(existing_parent(path)).free
+
+
+def _fit_disk(setup: RunSetup, plan: Plan, floor: int, folder: RunFolder) -> tuple[int, int]:
+    """Return the bytes needed at most, and how many checkpoints to keep."""
+
+    def fits(job: Job) -> bool:
+        found = setup.room.fastest(job, floor, setup.settings.micro_batch)
+        return bool(
+            found and all(n <= _free_disk(p) for p, n in _disk_needs(setup, job, found.plan(floor), folder).items())
+        )
+
+    needs, saved = _disk_needs(setup, setup.job, plan, folder), len(folder.checkpoints.steps())
+    for path, needed in needs.items():
+        if needed > (free := _free_disk(path)):
+            choices = setup.choices_where(fits)
+            raise InputError(
+                f"this run needs {format_size(needed)} of disk at {path}, and {format_size(free)} is free.\n"
+                "Free some space, choose another --out or --scratch, or train a smaller model."
+                + f" It would also fit with {choices}."
+                * bool(choices)
+            )
+    checkpoint = sum(spec.nbytes for spec in setup.job.checkpoint_specs)
+    best = setup.settings.eval_every != 0
+    room = (_free_disk(folder.path) - needs[folder.path]) // checkpoint + saved - best
+    keep = setup.settings.keep or max(1, min(_KEEP, room))
+    if keep > room:
+        log.warning(
+            "The disk lacks room for %d checkpoints of %s; a later save may fail.",
+            keep + best,
+            format_size(checkpoint),
+        )
+    return sum(needs.values()) + (keep + best) * checkpoint, keep
+
+
+def _warn_of_wear(forecast: Forecast) -> None:
+    per_day = forecast.disk_writes_per_day_bytes
+    total = per_day * forecast.seconds / _DAY
+    if per_day * 365 > _SSD_LIFE and total > 0.01 * _SSD_LIFE:
+        log.warning(
+            "This run writes %s a day, %s in all; a consumer SSD is rated for about %s in its life. "
+            "A larger --batch cuts that in proportion; more --memory, --state-bits 8 and --weight-bits 16 also help.",
+            *map(format_size, (per_day, total, _SSD_LIFE)),
+        )
+
+
+def measure_step(setup: RunSetup, floor: int, probe: Path, patience: float) -> float:
+    """Seconds. It measures the disk in a folder `probe` of its own, and each kind of work for about `patience`."""
+    candidate, job = setup.fit(floor), setup.job
+    plan, parts = candidate.plan(floor), Parts(setup.config, setup.job_config.precision)
+    disk = probe if plan.on_disk else None
+    return job.sharing.sent_bytes / setup.network_rate + candidate.step_s(
+        measure_rates(parts, plan.micro_batch * job.seq, job.seq, disk, patience)
+    )
+
+
+def make_forecast(
+    setup: RunSetup, schedule: Schedule, floor: int, folder: RunFolder, first_step: int, *, probe: Path, patience: float
+) -> Forecast:
+    recipe, candidate, phases = setup.recipe, setup.fit(floor), Phases(setup, floor).of(first_step, schedule.steps)
+    plan, scratch = candidate.plan(floor), existing_parent(folder.scratch(setup.settings))
+    largest = max(phases, key=lambda phase: phase.setup.job.model.parameters)
+    if (largest.plan.on_disk or setup.settings.scratch) and not (scratch.is_dir() and os.access(scratch, os.W_OK)):
+        raise InputError(f"{scratch} is not a folder that can be written to.\nChoose another --scratch.")
+    if largest.plan.on_disk and machine.is_in_ram(scratch):
+        log.warning("%s is held in RAM, so moving tensors there frees none. Give --scratch on a disk.", scratch)
+    steps = schedule.steps - first_step
+    disk_bytes, keep = (
+        _fit_disk(largest.setup, largest.plan, floor, folder) if steps else (0, setup.settings.keep or _KEEP)
+    )
+    step_s = measure_step(setup, floor, probe, min(patience, steps * candidate.step_s(Rates()) / 100))
+    every = default(setup.settings.save_every, DEFAULT_SAVE_EVERY)
+    save_s = max(parse_duration(every), step_s) if isinstance(every, str) else (every or schedule.steps) * step_s
+    saved = unlinked_bytes(largest.setup.job, largest.plan, folder, setup.settings)
+    per_day = _DAY * (largest.plan.written_bytes / (step_s * largest.cost) + saved / save_s)
+    forecast = Forecast(
+        recipe=recipe,
+        schedule=schedule,
+        plan=plan,
+        first_step=first_step,
+        kernel=kernel(),
+        precision=setup.job_config.precision,
+        device=devices.name(),
+        processes=setup.job.world.size,
+        budget_bytes=setup.room.budget.limit,
+        disk_bytes=disk_bytes,
+        keep=keep,
+        parameters=setup.job.model.parameters,
+        trained=sum(math.prod(weight.spec.shape) for weight in setup.job.model.trained),
+        step_tokens=setup.job.batch * setup.job.seq * setup.job.fill,
+        step_s=step_s,
+        disk_writes_per_day_bytes=int(per_day),
+        phases=phases,
+    )
+    _warn_of_wear(forecast)
+    return forecast

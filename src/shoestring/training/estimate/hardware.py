@@ -1,0 +1,87 @@
+"""What this machine has, and how fast it is."""
+
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from shoestring.kernels import library
+from shoestring.kernels.arithmetic import ARITHMETICS
+from shoestring.kernels.buffers import POOL
+from shoestring.planning import devices, rates
+from shoestring.planning.precision import cpu_features, fastest_precision, has_bf16
+from shoestring.settings.presets import PRESETS
+from shoestring.system import machine
+
+_NOTABLE = (
+    "avx2",
+    "fma3",
+    "avx_vnni",
+    "avx512_f",
+    "avx512_vnni",
+    "avx512_bf16",
+    "amx_bf16",
+    "neon",
+    "dot",
+    "i8mm",
+    "bf16",
+)
+_GOOGLE = "0x1ae0"  # the PCI vendor, and below its devices that are TPUs, with their memory in GiB
+_TPUS = {
+    "0x0027": ("v2 or v3", 16),
+    "0x005e": ("v4", 32),
+    "0x0063": ("v5e", 16),
+    "0x0062": ("v5p", 95),
+    "0x006f": ("v6e", 32),
+}
+
+
+def _accelerator(kind: str, name: str, memory: int, *, bf16: bool) -> dict[str, Any]:
+    return {"kind": kind, "name": name, "memory_bytes": memory, "bf16": bf16}
+
+
+def accelerators(pci: Path = Path("/sys/bus/pci/devices")) -> list[dict[str, Any]]:
+    """`bf16` says that it is in the hardware: torch reports it on older cards too, where it is emulated."""
+    found = []
+    for card in map(torch.cuda.get_device_properties, range(torch.cuda.device_count())):
+        found.append(_accelerator("cuda", card.name, card.total_memory, bf16=card.major >= devices.AMPERE))
+    if torch.backends.mps.is_available():
+        found.append(_accelerator("mps", "Apple GPU", torch.mps.recommended_max_memory(), bf16=has_bf16()))
+    for vendor in sorted(pci.glob("*/vendor")):
+        if vendor.read_text().strip() == _GOOGLE and (tpu := _TPUS.get(vendor.with_name("device").read_text().strip())):
+            found.append(_accelerator("tpu", f"TPU {tpu[0]}", tpu[1] * 2**30, bf16=True))
+    return found
+
+
+def describe(folder: Path) -> dict[str, Any]:
+    """The disk is that of `folder`, which must exist. It is left as it was."""
+    POOL.set_limit(2**26)
+    precisions = ["fp32", *["int", "int8"] * library.is_native(), *["bf16"] * has_bf16()]
+    probe = folder / f".shoestring-{uuid.uuid4().hex}"
+    return {
+        "cpu": torch.cpu.get_capabilities().get("cpu_name", "unknown"),
+        "features": [name for name in _NOTABLE if name in cpu_features()],
+        "cores": psutil.cpu_count(logical=False),
+        "logical_cores": psutil.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "free_memory_bytes": machine.free_bytes(),
+        "container_limit_bytes": machine.container_limit(),
+        "kernel": library.kernel(),
+        "kernels": list(library.available()),
+        "precision": {
+            "dense": fastest_precision(ternary=False),
+            "ternary": fastest_precision(ternary=True),
+            "tuning": fastest_precision(ternary=False, tuning=True),
+        },
+        "peak_flops": rates.float_peak(1.0),
+        "ceilings": rates.ceilings(0.3),
+        "product_flops": {name: rates.product_rate(ARITHMETICS[name].backward, 0.3, side=1536) for name in precisions},
+        "disk_bytes_per_s": rates.disk_rate(probe, PRESETS["1b"].shape, 0.3) if os.access(folder, os.W_OK) else None,
+        "disk_free_bytes": psutil.disk_usage(str(folder)).free,
+        "disk_is_ram": machine.is_in_ram(folder),
+        "accelerators": accelerators(),
+    }

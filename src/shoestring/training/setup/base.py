@@ -1,0 +1,109 @@
+"""The model that a run fine-tunes. The run keeps links to its files, so that it never needs the original again."""
+
+import logging
+import os
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from shoestring.data import hub
+from shoestring.data.tokenizers.saved import run_tokenizer
+from shoestring.data.tokenizers.tokenizer import Tokenizer
+from shoestring.errors import InputError
+from shoestring.export.hf import write_weights
+from shoestring.models.build import build_model
+from shoestring.models.config import ModelConfig
+from shoestring.models.head import LogitHead
+from shoestring.models.hf_config import dropouts, from_hf_config, to_hf_config
+from shoestring.models.loading import weight_sources
+from shoestring.models.saved import base_config, describe, open_saved
+from shoestring.runs.folder import RunFolder, is_run
+from shoestring.settings.presets import PRESETS
+from shoestring.store.tensor_files import Source
+from shoestring.system.files import link_or_copy
+from shoestring.system.uncached import checksum
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Base:
+    name: str
+    commit: str | None  # on the Hub
+    config: ModelConfig
+    tokenizer: Tokenizer
+
+
+def find_model(name: str, flag: str) -> Base:
+    """Fetches no weights."""
+    is_local = os.path.exists(os.path.expanduser(name))
+    if not is_local and not hub.looks_like_a_name(name):
+        is_model = flag == "--model"
+        raise InputError(
+            f"{flag} {name} {'is no preset, and ' * is_model}does not exist.\nGive "
+            + f"one of {', '.join(PRESETS)}; " * is_model
+            + "a model's folder; or a Hub name such as openai-community/gpt2."
+        )
+    path = hub.locate(name, weights=False)
+    config, tokenizer = describe(path, name)
+    if is_run(path):
+        config = from_hf_config(to_hf_config(config), path)
+    return Base(os.path.abspath(path) if is_local else name, None if is_local else path.name, config, tokenizer)
+
+
+def find_base(name: str, earlier: RunFolder | None) -> Base:
+    if earlier is None:
+        return find_model(name, "--model")
+    record = earlier.record()["base"]
+    return Base(record["name"], record["commit"], base_config(earlier), run_tokenizer(earlier))
+
+
+def link_model(model: Base, folder: Path) -> dict[str, Any]:
+    """Put its weights in that folder, and return what run.json records of it."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    with open_saved(model.name, commit=model.commit) as saved:
+        if not saved.config.is_standard:
+            write_weights(folder / hub.SINGLE, saved)
+        else:
+            for file in saved.files:
+                link_or_copy(file.resolve(), folder / file.name)
+    checksums = {file.name: checksum(file) for file in sorted(folder.iterdir())}
+    return {"name": model.name, "commit": model.commit, "config": model.config.source, "files": checksums}
+
+
+def base_sources(
+    base: Base, files: list[Path], config: ModelConfig, weight_bits: int
+) -> tuple[dict[str, Source], list[str]]:
+    """The weights that a run with this config takes over, and the names of those of its head that it must make."""
+    model = build_model(replace(base.config, objective=config.objective, labels=config.labels), weight_bits=weight_bits)
+    assert isinstance(model.head, LogitHead)
+    unfit = model.head.linear.weights if config.labels and config.labels != base.config.labels else ()
+    weights, is_new_work = [w for w in model.weights if w not in unfit], config.objective != base.config.objective
+    sources = weight_sources(
+        weights, files, base.config, base.name, may_lack_head=is_new_work or config.is_encoder or bool(unfit)
+    )
+    return sources, [weight.spec.name for weight in model.weights if weight.spec.name not in sources]
+
+
+def install_base(base: Base, folder: RunFolder, config: ModelConfig) -> None:
+    record = link_model(base, folder.base)
+    if new := base_sources(base, sorted(folder.base.iterdir()), config, 32)[1]:
+        if config.lora and not config.labels:
+            raise InputError(f"{base.name} has no {new[0]}, and --lora cannot train one.\nLeave out --lora.")
+        log.info("These start from random values: %s.", ", ".join(new))
+    if keys := dropouts(base.config):
+        log.info("Training applies no dropout, though the model's config sets %s.", ", ".join(keys))
+    folder.note(base=record)
+
+
+def inherit_base(parent: RunFolder, folder: RunFolder) -> None:
+    shutil.rmtree(folder.base, ignore_errors=True)
+    folder.base.mkdir()
+    record = parent.record()["base"]
+    if not parent.settings().lora:  # the checkpoint has every weight
+        record["files"] = {}
+    for name in record["files"]:
+        link_or_copy(Path(parent.base, name), folder.base / name)
+    folder.note(base=record)

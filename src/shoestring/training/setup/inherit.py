@@ -1,0 +1,134 @@
+"""The settings of a run that continues, or that branches from another."""
+
+import os
+from pathlib import Path
+
+from shoestring.data.readers.files import is_url
+from shoestring.data.readers.sources import unpinned
+from shoestring.errors import InputError
+from shoestring.runs.folder import RunFolder
+from shoestring.settings.presets import PRESETS
+from shoestring.settings.recipe import SHAPE_SETTINGS, is_tuning
+from shoestring.settings.schema import EXECUTION, LENGTHS, RECIPE, Settings, flag
+from shoestring.settings.units import parse_duration
+
+
+def _absolute(path: str) -> str:
+    return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def split_origin(origin: str) -> tuple[Path, int | None]:
+    """RUN or RUN@STEP."""
+    path, _, step = origin.rpartition("@")
+    return (Path(_absolute(path)), int(step)) if path and step.isdecimal() else (Path(_absolute(origin)), None)
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    """So that a run can be resumed from any folder."""
+    changes: dict[str, object] = {}
+    for name, value in settings.given().items():
+        if name in ("data", "val"):
+            changes[name] = tuple(map(_absolute, value))
+        elif name in ("out", "scratch", "cache", "mirror") or (
+            (
+                (name == "tokenizer" and value not in ("bpe", "code", "bytes"))
+                or (name == "model" and is_tuning(settings))
+                or name == "teacher"
+            )
+            and os.path.exists(_absolute(value))
+        ):
+            changes[name] = _absolute(value)
+    return settings.changed(**changes)
+
+
+def _differences(given: Settings, stored: Settings, names: list[str]) -> list[str]:
+    return [
+        f"{flag(name)}: the run has {getattr(stored, name)}, and you asked for {getattr(given, name)}"
+        for name in names
+        if getattr(given, name) not in (None, getattr(stored, name))
+    ]
+
+
+def refuse_change(folder: RunFolder, differences: list[str]) -> InputError:
+    return InputError(
+        f"{folder.path} holds a run with another recipe.\n"
+        + "".join(f"  {line}\n" for line in differences)
+        + f"Leave these as they were to continue it, or branch: --from {folder.path} --out NEW"
+    )
+
+
+def _as_stored(given: Settings, stored: Settings) -> Settings:
+    """Leave out what the run has recorded more exactly: a model's full path, and the commit of data on the Hub."""
+    for name in ("model", "teacher"):
+        model, own = getattr(given, name), getattr(stored, name) or ""
+        has_moved = os.path.isabs(own) and not os.path.exists(own)
+        if model and (_absolute(model) == own or (has_moved and Path(model).name == Path(own).name)):
+            given = given.changed(**{name: None})
+    for name in ("data", "val"):
+        asked, known = getattr(given, name) or (), getattr(stored, name) or ()
+        if any(map(is_url, asked)) and [_absolute(a).rstrip("/") for a in asked] == [unpinned(k) for k in known]:
+            given = given.changed(**{name: None})
+    return given
+
+
+def continuing(given: Settings, folder: RunFolder) -> Settings:
+    stored, written = folder.settings(), folder.written_settings().given()
+    edits = {name: written[name] for name in RECIPE if name in written and written[name] != getattr(stored, name)}
+    given = given.over(Settings().changed(**edits))  # an edit of config.toml asks for a change, as a flag does
+    given, time = _as_stored(given, stored), folder.record().get("time")
+    differences = _differences(given, stored, [name for name in RECIPE if name not in LENGTHS])
+    if given.time and (not time or parse_duration(given.time) != parse_duration(time)):
+        differences.append(f"--time: the run has {time or f'{stored.steps} steps'}, and you asked for {given.time}")
+    if given.from_ and not (stored.from_ and _same_origin(given.from_, stored.from_)):
+        differences += _differences(given, stored, ["from_"])
+    if differences:
+        raise refuse_change(folder, differences)
+    return given.changed(from_=None, time=None).over(stored)
+
+
+def _same_origin(given: str, stored: str) -> bool:
+    (path, step), (stored_path, stored_step) = split_origin(given), split_origin(stored)
+    return path == stored_path and step in (None, stored_step)
+
+
+def branching(given: Settings, parent: RunFolder) -> Settings:
+    """The parent's recipe with the given changes, less whatever was derived from a value that changed."""
+    stored = parent.settings()
+    given = _as_stored(given, stored)
+    structure = [
+        "init_std",
+        "lora",
+        "lora_alpha",
+        "lora_targets",
+        "factor_rank",
+        "objective",
+        "fully_ternary",
+        "hadamard",
+    ]
+    structure += ["seq"] * (
+        stored.model in PRESETS and PRESETS[str(stored.model)].is_encoder
+    )  # a row for each position
+    structure += ["sparse"] * bool((parent.checkpoints.form() or {}).get("factors"))
+    fixed = _differences(given, stored, ["model", *SHAPE_SETTINGS, *structure])
+    if fixed:
+        raise InputError(
+            f"a branch keeps the shape of the model in {parent.path}.\n"
+            + "".join(f"  {line}\n" for line in fixed)
+            + "Leave these out, or leave out --from. To enlarge or factorize the model, use --grow."
+        )
+    dropped = set(EXECUTION) - {"micro_batch", "precision", "eval_every", "eval_tokens"}
+    for changed, derived in (
+        (["optimizer", "ternary"], ["lr", "min_lr"]),
+        (["ternary"], ["precision", "ternary_ramp"]),
+        (["data"], ["mix", "columns", "system"]),
+        (["optimizer"], ["optimizer_rank", "error_feedback"]),
+        (["compression"], ["compression_share", "compression_rank"]),
+        (["rank_schedule"], ["final_rank"]),
+        (["rank_schedule", "elastic", "grow"], ["review_every"]),
+        (["grow"], ["micro_batch"]),
+        (["lr"], ["min_lr"]),
+        (["batch", "seq"], ["micro_batch"]),
+    ):
+        if _differences(with_absolute_paths(given), stored, changed):
+            dropped.update(derived)
+    return given.over(stored.changed(**dict.fromkeys(dropped)))

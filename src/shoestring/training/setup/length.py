@@ -1,0 +1,100 @@
+"""How many steps a run takes, and on what schedule."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from shoestring.data.sampling.dataset import Dataset
+from shoestring.errors import InputError
+from shoestring.runs.checkpoints import Progress
+from shoestring.runs.folder import RunFolder
+from shoestring.settings.recipe import default
+from shoestring.settings.schedule import Schedule, resolve_schedule
+from shoestring.settings.units import parse_duration
+from shoestring.training.estimate.phases import Phases
+from shoestring.training.setup.inherit import refuse_change
+from shoestring.training.setup.run_setup import RunSetup
+
+log = logging.getLogger(__name__)
+_TOKENS_PER_PARAMETER = 20  # Hoffmann et al. 2022
+_EPOCHS = 4  # up to here, repeated data is nearly as good as new (Muennighoff et al. 2023)
+_FEWEST_STEPS = 100
+_TUNING_EPOCHS, _MOST_TUNING_EPOCHS, _FEWEST_TUNING_STEPS = 3, 10, 50
+_STEPPING_SHARE = 0.9  # of `--time`; the rest is for evaluating and saving
+
+
+def _steps_in_time(setup: RunSetup, start: int, step_s: Callable[[RunSetup], float]) -> int:
+    seconds = _STEPPING_SHARE * parse_duration(str(setup.settings.time))
+    if setup.recipe.reshaping.is_static:
+        return max(1, int(seconds // step_s(setup)))
+    return Phases(setup, setup.floor()).steps_in(seconds, start, step_s)
+
+
+def resolve_steps(
+    setup: RunSetup, windows: Callable[[float], int], step_s: Callable[[RunSetup], float], start: int = 0
+) -> int:
+    """`windows(wanted)` counts the samples in an epoch; exactly, if there are at most `wanted`."""
+    settings, recipe, length = setup.settings, setup.recipe, setup.job.seq * setup.job.fill
+    if settings.steps:
+        return settings.steps
+    if settings.tokens:
+        return math.ceil(settings.tokens / (recipe.batch * length))
+    if settings.epochs:
+        return math.ceil(settings.epochs * windows(math.inf if settings.epochs >= 1 else 0) / recipe.batch)
+    most = _steps_in_time(setup, start, step_s) if settings.time else math.inf
+    if recipe.is_tuning:
+        epoch = windows(most * recipe.batch) / recipe.batch
+        enough = max(_TUNING_EPOCHS * epoch, min(_FEWEST_TUNING_STEPS, _MOST_TUNING_EPOCHS * epoch))
+        return math.ceil(min(most, enough))
+    if settings.time:
+        return int(most)
+    wanted = _TOKENS_PER_PARAMETER * recipe.final_shape.params / length
+    return max(_FEWEST_STEPS, math.ceil(min(wanted, _EPOCHS * windows(wanted)) / recipe.batch))
+
+
+def with_length(setup: RunSetup, schedule: Schedule, started: RunFolder | None) -> RunSetup:
+    """With what follows from the number of steps. Extending a run moves no growth and no review."""
+    reshaping = setup.recipe.reshaping.over(
+        started.record().get("first_steps", schedule.steps) if started else schedule.steps
+    )
+    if not started:
+        reshaping.check_times(schedule.steps)
+    return setup.changed(
+        recipe=replace(setup.recipe, reshaping=reshaping), ramp=default(schedule.ramp, setup.job_config.ramp)
+    )
+
+
+def settle_schedule(
+    setup: RunSetup, folder: RunFolder, dataset: Dataset, start: Progress, step_s: Callable[[RunSetup], float]
+) -> Schedule:
+    """Also tokenizes as much as the run will need."""
+    recipe, windows = setup.recipe, dataset.prepare
+    steps = resolve_steps(setup, windows, step_s, start.step) + (start.step if setup.settings.time else 0)
+    schedule = resolve_schedule(setup.settings, recipe, steps)
+    if folder.has_started and steps != (planned := default(folder.settings().steps, 0)):
+        if steps < planned or (folder.record()["state"] != "finished" and start.step < planned):
+            raise refuse_change(folder, [f"--steps: the run has {planned}, and you asked for {steps}"])
+        log.warning(
+            "Extending the run from %d to %d steps. The schedule is stretched over them all, so the learning "
+            "rate goes from %.2g to %.2g, and the result will differ from a run that was this long from the start.",
+            planned,
+            steps,
+            resolve_schedule(setup.settings, recipe, planned).lr_at(planned),
+            schedule.lr_at(planned + 1),
+        )
+    if not folder.has_started and steps <= start.step:
+        raise InputError(
+            f"a branch counts on from step {start.step}, and this one would end at step {steps}.\n"
+            f"Give its last step: --steps {start.step + steps} trains {steps} more."
+        )
+    if default(setup.settings.stop_at, 0) > steps:
+        raise InputError(f"--stop-at {setup.settings.stop_at} is past the last step, {steps}.\nLeave it out.")
+    samples = start.samples + (steps - start.step + len(folder.record().get("skipped", ()))) * recipe.batch
+    if (
+        (epochs := (samples - recipe.batch) / windows(samples)) > 10
+        and not folder.has_started
+        and not setup.settings.epochs
+    ):
+        log.warning("The run passes over its data %.0f times, and may learn it by heart.", epochs)
+    return schedule

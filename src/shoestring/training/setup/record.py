@@ -1,0 +1,79 @@
+"""What a run writes down about itself as it starts: config.toml and run.json."""
+
+import logging
+import platform
+import uuid
+from importlib.metadata import version
+
+import psutil
+import torch
+
+from shoestring.kernels.device import HERE
+from shoestring.runs.folder import RunFolder
+from shoestring.settings.recipe import default
+from shoestring.settings.schema import RECIPE, Settings
+from shoestring.system.files import write_text
+from shoestring.training.estimate.forecast import DEFAULT_SAVE_EVERY, Forecast
+from shoestring.training.setup.inherit import with_absolute_paths
+from shoestring.training.setup.prepare import Prepared
+from shoestring.training.setup.run_setup import RunSetup
+
+log = logging.getLogger(__name__)
+
+
+def resolved_settings(setup: RunSetup, folder: RunFolder, forecast: Forecast) -> Settings:
+    settings, recipe, steps = setup.settings, setup.recipe, forecast.schedule.steps
+    eval_every = default(settings.eval_every, min(max(steps // 10, 10), 1000))
+    # A forward pass costs a third of a step, so this is a fifteenth of the time.
+    eval_tokens = min(max(1, min(eval_every, steps) // 5) * round(forecast.step_tokens), 2**18)
+    if recipe.objective == "classify":  # an accuracy means little on fewer than some hundred texts
+        eval_tokens = max(eval_tokens, round(500 * forecast.step_tokens / recipe.batch))
+    origin, settings = folder.record()["origin"], with_absolute_paths(settings)
+    return settings.changed(
+        **recipe.as_settings() | {"model": setup.base.name if setup.base else recipe.model},
+        **forecast.schedule.as_settings(),
+        tokenizer=settings.tokenizer or (None if setup.base or setup.teacher else "bpe"),
+        from_=f"{origin['run']}@{origin['step']}" if origin else None,
+        micro_batch=forecast.plan.micro_batch,
+        precision=settings.precision or "auto",
+        eval_every=eval_every,
+        eval_tokens=default(settings.eval_tokens, eval_tokens) if eval_every else None,
+        save_every=default(settings.save_every, DEFAULT_SAVE_EVERY),
+    )
+
+
+def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, data: Prepared, time: str | None) -> None:
+    before, plan = folder.record(), forecast.plan
+    now = {"kernel": forecast.kernel, "threads": torch.get_num_threads(), "precision": forecast.precision}
+    now |= {"micro_batch": plan.micro_batch, "device": HERE.device.type, "processes": forecast.processes}
+    before = {"device": "cpu", "processes": 1} | before
+    if changed := [name for name in now if folder.has_started and before[name] != now[name]]:
+        log.info("With a change of %s, the result equals an unbroken run's only up to rounding.", " and ".join(changed))
+    if not folder.has_started:
+        write_text(folder.tokenizer, data.tokenizer.json)
+    folder.write_settings(settings)
+    folder.note(
+        state="running",
+        reason=None,
+        id=before.get("id") or uuid.uuid4().hex,
+        **now,
+        device_name=forecast.device,
+        recipe={name: value for name, value in settings.given().items() if name in RECIPE},
+        versions={name: version(name) for name in ("shoestring", "torch", "tokenizers")}
+        | {"python": platform.python_version()},
+        hardware={
+            "system": platform.platform(),
+            "cores": psutil.cpu_count(),
+            "memory_bytes": psutil.virtual_memory().total,
+        },
+        plan={
+            "budget_bytes": forecast.budget_bytes,
+            "peak_bytes": forecast.peak_bytes,
+            "scratch_bytes": plan.scratch_bytes,
+            "recomputed_stages": plan.recomputed,
+            "keep": forecast.keep,
+        },
+        first_steps=forecast.recipe.reshaping.span,
+        time=time or before.get("time"),
+        **data.as_record(),
+    )

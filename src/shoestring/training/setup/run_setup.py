@@ -1,0 +1,271 @@
+"""All that can be settled without reading the data, so that an impossible job is refused in seconds."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from shoestring.data.readers.reading import load_libraries
+from shoestring.data.readers.sources import Source, find_sources, pinned
+from shoestring.data.sampling.dataset import Dataset
+from shoestring.data.sampling.masking import with_encoder_tokens
+from shoestring.data.tokenizers.saved import given_tokenizer, run_tokenizer
+from shoestring.data.tokenizers.tokenizer import Tokenizer, training_bytes
+from shoestring.distributed.compression import compressor_for
+from shoestring.distributed.process_group import ProcessGroup
+from shoestring.errors import InputError
+from shoestring.growth import ranks
+from shoestring.kernels.arithmetic import ARITHMETICS
+from shoestring.kernels.library import announce_reference
+from shoestring.mirror import mirror
+from shoestring.models.config import ModelConfig
+from shoestring.models.saved import recipe_config, trained_model
+from shoestring.monitoring import trackers
+from shoestring.objectives.distillation import Teacher
+from shoestring.planning.job_config import JobConfig
+from shoestring.planning.memory_budget import MemoryBudget
+from shoestring.planning.plan import Job
+from shoestring.planning.planner import Candidate
+from shoestring.planning.precision import check_precision, fastest_precision, still_suits
+from shoestring.planning.rates import product_rate
+from shoestring.planning.sharing import World
+from shoestring.runs.folder import RunFolder
+from shoestring.settings.checks import check_consistent, check_kind
+from shoestring.settings.form import ModelShape
+from shoestring.settings.presets import PRESETS, preset_for
+from shoestring.settings.recipe import (
+    SHAPE_SETTINGS,
+    Recipe,
+    default,
+    is_tuning,
+    resolve_recipe,
+)
+from shoestring.settings.schema import Settings
+from shoestring.settings.units import format_size, parse_duration
+from shoestring.system import machine
+from shoestring.training.setup.base import Base, find_base
+from shoestring.training.setup.inherit import branching, continuing, split_origin
+from shoestring.training.setup.suggestions import smaller_recipes
+from shoestring.training.setup.teacher import find_teacher
+
+_TOKENIZING_BYTES, _LEFT_BY_TOKENIZING = 56_000_000, 18_000_000
+_RESHAPING_BYTES = 16_000_000  # LAPACK's code, and a second model's description
+_UTILISATION = 0.6  # of the rate of a large product, in a whole step
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunSetup:
+    settings: Settings
+    job_config: JobConfig
+    earlier: RunFolder | None  # the run that this one continues or branches from
+    sources: list[Source] | None  # None if the data of a continued run is no longer where it was
+    data_bytes: int
+    tokenizer: Tokenizer | None  # None if it is still to be trained
+    base: Base | None  # the model that is fine-tuned
+    teacher: Base | None
+    room: MemoryBudget
+    network_rate: float  # bytes a second
+    first_form: ModelShape
+    form: ModelShape  # the one that the blueprint is in
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.job_config.recipe
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.job_config.config
+
+    @property
+    def job(self) -> Job:
+        return self.job_config.job
+
+    def changed(self, **fields: Any) -> "RunSetup":
+        return replace(self, job_config=replace(self.job_config, **fields))
+
+    def for_data(self, dataset: Dataset, labels: tuple[str, ...]) -> "RunSetup":
+        """Conversations are mostly far shorter than `--seq`, so the plan need not allow for it."""
+        longest, mean = dataset.longest(self.recipe.seq), dataset.mean_length(self.recipe.seq)
+        return self.changed(seq=longest, fill=mean / longest, config=replace(self.config, labels=labels))
+
+    def in_form(self, form: ModelShape) -> "RunSetup":
+        return self if form == self.form else replace(self.changed(config=self.config.in_form(form)), form=form)
+
+    def at(self, recorded: dict[str, Any] | None) -> "RunSetup":
+        """In a checkpoint's form."""
+        return self.in_form(ModelShape.from_json(recorded) if recorded else self.first_form)
+
+    @property
+    def recorded_form(self) -> dict[str, Any] | None:
+        return self.form.as_json() if self.form.factors or self.form != self.first_form else None
+
+    def with_micro_batch(self, size: int) -> "RunSetup":
+        return replace(self, settings=self.settings.changed(micro_batch=size))
+
+    def for_all_phases(self, floor: int, *, preparing: int = 0) -> "RunSetup":
+        """Refuse the run unless every scheduled form fits. If there are several, choose one micro-batch for all."""
+        forms = self.recipe.reshaping.extremes(self.form)
+        is_from_dense = not self.form.factors or (self.base is not None and not self.earlier)
+        sizes = [
+            self.in_form(form).fit(floor, preparing=preparing, factorizes=is_from_dense).cost_model.micro_batch
+            for form in reversed(forms)
+        ]
+        return self if forms == [self.form] else self.with_micro_batch(min(sizes))
+
+    def choices_where(self, holds: Callable[[Job], bool]) -> str:
+        """The flags of the leaner recipes whose jobs would do."""
+        return smaller_recipes(self.recipe, lambda recipe: holds(self.changed(recipe=recipe).job))
+
+    def fit(self, floor: int, *, preparing: int = 0, factorizes: bool = False) -> Candidate:
+        """The fastest way within the budget. `preparing` is the peak before training begins."""
+        if factorizes or not self.recipe.reshaping.is_static:
+            preparing = max(preparing, floor + ranks.work_bytes(self.job.model, factorizes=factorizes))
+        micro_batch, can_prepare = self.settings.micro_batch, preparing <= self.room.budget.limit
+        candidate = self.room.fastest(self.job, floor, micro_batch)
+        if candidate is None or not can_prepare:
+            smaller = "lower --micro-batch" if (micro_batch or 1) > 1 else "train a smaller --model or --seq"
+            smaller += f" (this is for {self.form}, after a change)" * (self.form != self.first_form)
+            choices = can_prepare and self.choices_where(lambda job: self.room.holds(job, floor, micro_batch))
+            smaller += f". It would also fit with {choices}" if choices else ""
+            raise self.room.refusal(self.job, floor, micro_batch, smaller, preparing)
+        return candidate
+
+    def floor(self) -> int:
+        """The process's own, with what the mirror and a tracker will take as they work."""
+        tracker = trackers.MEMORY_BYTES.get(self.settings.track or "", 0)
+        reshaping = self.recipe.reshaping
+        width = max(self.form.shape.width, *(growth.width for growth in reshaping.growths), 0)
+        changing = _RESHAPING_BYTES * bool(not reshaping.is_static or (self.base and reshaping.factors))
+        return self.room.floor(width) + mirror.MEMORY_BYTES * bool(self.settings.mirror) + tracker + changing
+
+    def floors(self) -> tuple[int, int]:
+        """Forecast the floor once the data is prepared, and the peak while it is."""
+        shape = self.recipe.shape
+        floor, before = self.floor(), machine.resident_bytes()
+        if self.tokenizer:
+            return floor + _LEFT_BY_TOKENIZING, before + _TOKENIZING_BYTES
+        tokenizer = 450 * min(shape.vocab, self.data_bytes // 20)
+        return floor + _LEFT_BY_TOKENIZING + tokenizer, before + training_bytes(shape.vocab, self.data_bytes)
+
+
+def _fitted(tokenizer: Tokenizer | None, settings: Settings) -> Tokenizer | None:
+    """For a run from scratch."""
+    is_encoder = PRESETS[settings.model].is_encoder if settings.model else settings.objective == "masked"
+    return with_encoder_tokens(tokenizer) if tokenizer and is_encoder else tokenizer
+
+
+def _tokenizer(settings: Settings, earlier: RunFolder | None) -> Tokenizer | None:
+    name = settings.tokenizer or "bpe"
+    if earlier is None:
+        return _fitted(given_tokenizer(name), settings)
+    own = run_tokenizer(earlier)
+    if name != (earlier.settings().tokenizer or "bpe") or (Path(name).is_absolute() and Path(name).exists()):
+        other = _fitted(given_tokenizer(name), settings)
+        if other is None or other.fingerprint != own.fingerprint:
+            raise InputError(
+                f"--tokenizer {name} is not the tokenizer that {earlier.path} was trained with.\n"
+                "Leave it out or restore it; another tokenizer needs a run from scratch."
+            )
+    return own
+
+
+def _precision(settings: Settings, recipe: Recipe, earlier: RunFolder | None) -> str:
+    """`auto` depends on the hardware's features alone, and a run keeps what it meant at the start."""
+    if settings.precision not in (None, "auto"):
+        check_precision(str(settings.precision))
+        return str(settings.precision)
+    if earlier:
+        record, before = earlier.record(), earlier.settings()
+        was_auto = (before.precision, before.ternary) == ("auto", recipe.ternary)
+        if was_auto and still_suits(record["precision"], record["kernel"], record.get("device_name", "cpu")):
+            return str(record["precision"])
+    return fastest_precision(ternary=recipe.ternary, tuning=recipe.is_tuning)
+
+
+def _preset_in_time(settings: Settings, data_bytes: int) -> str:
+    rate = product_rate(ARITHMETICS[fastest_precision(ternary=False)], patience=0.1)
+    name = preset_for(data_bytes, _UTILISATION * rate * parse_duration(str(settings.time)))
+    log.info("Choosing --model %s, for %s of data and %s.", name, format_size(data_bytes), settings.time)
+    return name
+
+
+def _check_processes(recipe: Recipe, count: int, *, is_new: bool) -> None:
+    if recipe.batch < count:
+        raise InputError(
+            f"a batch of {recipe.batch} leaves some of the {count} processes idle.\nStart fewer, or raise --batch."
+        )
+    if recipe.compressing and count == 1 and is_new:
+        raise InputError("--compression has no effect in one process.\nStart several with torchrun, or leave it out.")
+
+
+def make_setup(given: Settings, folder: RunFolder | None, process_group: ProcessGroup | None = None) -> RunSetup:
+    earlier, settings = None, given
+    if folder and folder.has_started:
+        earlier, settings = folder, continuing(given, folder)
+    elif given.from_:
+        earlier = RunFolder.existing(split_origin(given.from_)[0])
+        if not earlier.has_started:
+            raise InputError(f"{earlier.path} has not begun to train.\nBranch from a run that has a checkpoint.")
+        settings = branching(given, earlier)
+    check_consistent(settings)
+    settings = settings.changed(**{n: tuple(map(pinned, v)) for n in ("data", "val") if (v := getattr(settings, n))})
+    try:
+        sources = find_sources(settings.data or (), ignoring=not folder or folder.record().get("format") != 1)
+    except InputError:
+        if earlier is not folder or earlier is None or given.data:
+            raise
+        sources = None
+    load_libraries([*(path for source in sources or () for path in source.paths), *(settings.val or ())])
+    base = find_base(str(settings.model), earlier) if is_tuning(settings) else None
+    tokenizer = base.tokenizer if base else _tokenizer(settings, earlier)
+    teacher = find_teacher(settings, earlier, tokenizer)
+    tokenizer = tokenizer or _fitted(teacher.tokenizer if teacher else None, settings)
+    data_bytes = sum(source.size() for source in sources or ())
+    trained = trained_model(base.config) if base else None
+    size = tokenizer.size if tokenizer else None
+    if (
+        settings.time
+        and not settings.model
+        and settings.objective != "masked"
+        and not any(getattr(settings, name) for name in SHAPE_SETTINGS)
+    ):
+        settings = settings.changed(model=_preset_in_time(settings, data_bytes))
+    recipe = resolve_recipe(settings, data_bytes=data_bytes, tokenizer_size=size, base=trained)
+    check_kind(settings, recipe, trained)
+    labels = (earlier and earlier.record().get("labels")) or ("", "") * (recipe.objective == "classify")  # until read
+    config = recipe_config(recipe, base.config if base else None, labels)
+    form = ModelShape(config.shape, config.eps, recipe.reshaping.first_factors)
+    config = config.in_form(form)
+    announce_reference()
+    precision, ramp = _precision(settings, recipe, earlier), default(settings.ternary_ramp, 1) * recipe.blends
+    world = World(0, process_group.size if process_group else 1)
+    _check_processes(recipe, world.size, is_new=folder is not None and not earlier)
+    compressor = compressor_for(recipe.compressing) if recipe.compressing else None
+    job_config = JobConfig(
+        recipe,
+        config,
+        precision,
+        ramp,
+        recipe.seq,
+        recomputes=bool(settings.recompute),
+        world=world,
+        compressor=compressor,
+    )
+    if teacher:
+        temperature, weight = settings.teacher_temperature or 1.0, settings.teacher_weight or 0.5
+        settings = settings.changed(teacher=teacher.name, teacher_temperature=temperature, teacher_weight=weight)
+        job_config = replace(
+            job_config, distilled_from=Teacher(teacher.config.for_seq(recipe.seq), temperature, weight)
+        )
+    room, rate = (
+        MemoryBudget.of(settings, process_group.neighbours if process_group else 1),
+        process_group.rate if process_group else math.inf,
+    )
+    setup = RunSetup(
+        settings, job_config, earlier, sources, data_bytes, tokenizer, base, teacher, room, rate, form, form
+    )
+    step = split_origin(given.from_)[1] if given.from_ and earlier is not folder else None
+    return setup.at(earlier.checkpoints.form(step)) if earlier else setup
