@@ -25,7 +25,6 @@ from shoestring.kernels.buffers import host_empty
 from shoestring.kernels.device import HERE, here
 from shoestring.planning.execution import executing
 from shoestring.planning.governor import Governor
-from shoestring.planning.job_config import JobConfig
 from shoestring.planning.memory_budget import MemoryBudget
 from shoestring.planning.plan import Plan
 from shoestring.planning.sharing import World
@@ -34,8 +33,9 @@ from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Source, Spec
 from shoestring.system.signals import StopRequest
+from shoestring.training.setup.job_config import JobConfig
 
-_BLUEPRINT = TypeAdapter(JobConfig)
+_JOB_CONFIG = TypeAdapter(JobConfig)
 _INHERITED = ("memory", "device_memory", "threads", "compile")  # unless a process was given its own
 
 
@@ -82,7 +82,7 @@ class Coordinator(DistributedEngine):
         shared = {name: getattr(settings, name) for name in _INHERITED}
         shared |= {"device": HERE.device.type, "micro_batch": plan.micro_batch}
         with _in_step(process_group, stop):
-            _order(process_group, "start", job_config=_BLUEPRINT.dump_python(job_config, mode="json"), settings=shared)
+            _order(process_group, "start", job_config=_JOB_CONFIG.dump_python(job_config, mode="json"), settings=shared)
             complaints = _hear_complaints(process_group)
         if complaints:
             raise InputError(complaints[0])
@@ -143,13 +143,13 @@ def _serve(engine: DistributedEngine, governor: Governor, specs: Mapping[str, Sp
         verb, details = order
         if verb == "weights":
             engine.spread(dict.fromkeys((weight.spec for weight in engine.model.weights), 0))
-        elif verb == "take" and details["place"] == process_group.rank:
+        elif verb == "take" and details["rank"] == process_group.rank:
             for rows in (spec := specs[details["name"]]).tiles:
                 tile = process_group.pass_on(
                     host_empty(len(rows), *spec.shape[1:], dtype=spec.dtype), 0, process_group.rank
                 )
                 store.write(spec, rows, here(tile))
-        elif verb == "give" and details["place"] == process_group.rank:
+        elif verb == "give" and details["rank"] == process_group.rank:
             process_group.pass_on(
                 engine.for_saving(specs[details["name"]], range(*details["rows"])), process_group.rank, 0
             )
@@ -171,7 +171,7 @@ def _take_part(
     given: Settings, process_group: ProcessGroup, stop: StopRequest, details: dict[str, Any]
 ) -> tuple[str, dict[str, Any]]:
     job_config = replace(
-        _BLUEPRINT.validate_python(details["blueprint"]), world=World(process_group.rank, process_group.size)
+        _JOB_CONFIG.validate_python(details["job_config"]), world=World(process_group.rank, process_group.size)
     )
     leaders, scratch = Settings.parse(details["settings"]), _scratch(given, process_group)
     settings = given.over(leaders).changed(device=leaders.device, micro_batch=leaders.micro_batch, device_memory=None)

@@ -53,7 +53,7 @@ def launched() -> tuple[int, int, int, int] | None:
 
 
 def _introduce(store: dist.Store, rank: int, size: int, claim: int) -> tuple[dist.Store, int]:
-    """Return a part of the store that no earlier attempt has used, and this process's place.
+    """Return a part of the store that no earlier attempt has used, and this process's rank.
 
     torchrun keeps its store over restarts, so what is in it counts only once everyone has read the same.
     """
@@ -144,7 +144,7 @@ def joined(claim: int, report: Callable[[], int | None]) -> Iterator[ProcessGrou
     rank, size, *local = launch
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
     try:
-        store, place = _introduce(next(dist.rendezvous("env://", rank, size, timeout=_MEETING))[0], rank, size, claim)
+        store, rank = _introduce(next(dist.rendezvous("env://", rank, size, timeout=_MEETING))[0], rank, size, claim)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_FOR_EVER)
         process_group = ProcessGroup(local[0], local[1], report)
     except RuntimeError as error:

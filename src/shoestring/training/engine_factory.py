@@ -12,7 +12,6 @@ from shoestring.engine.step import Engine
 from shoestring.growth.snapshot import Snapshot
 from shoestring.kernels.buffers import POOL, tighten_allocator
 from shoestring.models.loading import tensors_in, weight_sources
-from shoestring.planning.job_config import JobConfig
 from shoestring.planning.plan import Plan
 from shoestring.planning.sharing import RESIDUAL_MARK
 from shoestring.runs.checkpoints import ASLEEP, STATE, WEIGHTS, Checkpoint
@@ -21,6 +20,7 @@ from shoestring.store.checkpoint import write_together
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Source
 from shoestring.system.signals import StopRequest
+from shoestring.training.setup.job_config import JobConfig
 
 log = logging.getLogger(__name__)
 

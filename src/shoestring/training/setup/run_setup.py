@@ -13,7 +13,6 @@ from shoestring.data.sampling.dataset import Dataset
 from shoestring.data.sampling.masking import with_encoder_tokens
 from shoestring.data.tokenizers.saved import given_tokenizer, run_tokenizer
 from shoestring.data.tokenizers.tokenizer import Tokenizer, training_bytes
-from shoestring.distributed.compression import compressor_for
 from shoestring.distributed.process_group import ProcessGroup
 from shoestring.errors import InputError
 from shoestring.growth import ranks
@@ -24,7 +23,6 @@ from shoestring.models.config import ModelConfig
 from shoestring.models.saved import recipe_config, trained_model
 from shoestring.monitoring import trackers
 from shoestring.objectives.distillation import Teacher
-from shoestring.planning.job_config import JobConfig
 from shoestring.planning.memory_budget import MemoryBudget
 from shoestring.planning.plan import Job
 from shoestring.planning.planner import Candidate
@@ -47,6 +45,7 @@ from shoestring.settings.units import format_size, parse_duration
 from shoestring.system import machine
 from shoestring.training.setup.base import Base, find_base
 from shoestring.training.setup.inherit import branching, continuing, split_origin
+from shoestring.training.setup.job_config import JobConfig
 from shoestring.training.setup.suggestions import smaller_recipes
 from shoestring.training.setup.teacher import find_teacher
 
@@ -243,7 +242,6 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
     precision, ramp = _precision(settings, recipe, earlier), default(settings.ternary_ramp, 1) * recipe.blends
     world = World(0, process_group.size if process_group else 1)
     _check_processes(recipe, world.size, is_new=folder is not None and not earlier)
-    compressor = compressor_for(recipe.compressing) if recipe.compressing else None
     job_config = JobConfig(
         recipe,
         config,
@@ -252,7 +250,6 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
         recipe.seq,
         recomputes=bool(settings.recompute),
         world=world,
-        compressor=compressor,
     )
     if teacher:
         temperature, weight = settings.teacher_temperature or 1.0, settings.teacher_weight or 0.5

@@ -2,8 +2,8 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+from shoestring.distributed.compression import compressor_for
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
 from shoestring.models.stage import TEACHER
@@ -12,9 +12,6 @@ from shoestring.objectives.distillation import Teacher, taught
 from shoestring.planning.plan import Job
 from shoestring.planning.sharing import World
 from shoestring.settings.recipe import Recipe
-
-if TYPE_CHECKING:
-    from shoestring.distributed.compression import Compressor
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,6 @@ class JobConfig:
     fill: float = 1.0  # the mean length of a sample, as a share of that
     recomputes: bool = False
     world: World = field(default_factory=World)
-    compressor: "Compressor | None" = None
     distilled_from: Teacher | None = None
 
     @functools.cached_property
@@ -49,5 +45,5 @@ class JobConfig:
             recipe.seed,
             self.recomputes,
             self.world,
-            self.compressor,
+            compressor_for(recipe.compressing) if recipe.compressing else None,
         )
