@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from shoestring.cli.plan import short_form
-from shoestring.display.console import say, terminal_may_be_gone
+from shoestring.display.console import printable, say, terminal_may_be_gone
 from shoestring.runs.metrics import Row
 from shoestring.runs.status import step_tokens
 from shoestring.settings.units import format_duration, format_size
@@ -72,7 +72,7 @@ class Display(Observer):
             say(line)
             return
         with terminal_may_be_gone():
-            self._live.update(Group(Text(line), ProgressBar(total or 1, done, width=76)), refresh=True)
+            self._live.update(Group(Text(printable(line)), ProgressBar(total or 1, done, width=76)), refresh=True)
 
     def progress(self, task: str, done: int, total: int) -> None:
         is_new, self._task = task != self._task, task

@@ -21,7 +21,7 @@ def check_consistent(settings: Settings) -> None:
             raise InputError(f"{flag(name)} has no effect without --teacher.\nAdd --teacher MODEL, or leave it out.")
     if settings.ternary is False and (settings.fully_ternary or settings.hadamard):
         raise InputError("--fully-ternary and --hadamard are kinds of --ternary.\nLeave out --no-ternary.")
-    for name in ("lora_alpha", "lora_targets"):
+    for name in ("lora_alpha", "lora_targets", "lora_layers", "base_bits"):
         if getattr(settings, name) and not settings.lora:
             raise InputError(f"{flag(name)} has no effect without --lora.\nAdd --lora RANK, or leave it out.")
     if settings.mix and not 1 < (count := len(parse_weights(settings.mix))) == len(settings.data or ()):

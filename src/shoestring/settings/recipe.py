@@ -49,6 +49,7 @@ class Trained(NamedTuple):
     is_encoder: bool = False
     objective: Objective = "causal"
     is_plain: bool = True  # neither fully ternary nor with the Hadamard transform
+    is_gguf: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,18 @@ class Recipe:
     objective: Objective = "causal"
     fully_ternary: bool = False  # this and the next are for a run from scratch; a trained model has its own
     hadamard: int = 0
+    base_bits: int = 32  # under LoRA, 8 or 4 packs the frozen matrices of a float base
+    base_is_gguf: bool = False  # then the file decides how they are held
+
+    @property
+    def generates(self) -> bool:
+        """Whether the model's attention is causal, so that it can learn to predict the next token."""
+        return not self.is_encoder
+
+    @property
+    def frames_input(self) -> bool:
+        """Whether the model wants [CLS] and [SEP] around a text."""
+        return self.is_encoder
 
     @property
     def final_shape(self) -> Shape:
@@ -97,6 +110,7 @@ class Recipe:
         values |= self.reshaping.as_settings()
         if self.lora:
             values["lora_alpha"] = self.lora.alpha
+            values["base_bits"] = None if self.base_is_gguf else self.base_bits
         return (
             values
             if self.is_tuning
@@ -127,8 +141,11 @@ def is_tuning(settings: Settings) -> bool:
 
 
 def lora_of(settings: Settings) -> Lora | None:
+    if not settings.lora:
+        return None
     targets = tuple(name.strip() for name in settings.lora_targets.split(",")) if settings.lora_targets else ()
-    return Lora(settings.lora, default(settings.lora_alpha, 2.0 * settings.lora), targets) if settings.lora else None
+    alpha = default(settings.lora_alpha, 2.0 * settings.lora)
+    return Lora(settings.lora, alpha, targets, settings.lora_layers)
 
 
 def updating_of(settings: Settings, optimizer: Optimizer, shape: Shape) -> Updating:
@@ -210,6 +227,18 @@ def _tuning(settings: Settings, base: Trained) -> Recipe:
         raise InputError(
             f"{model} is ternary, and its float weights mean nothing by themselves.\nLeave out --no-ternary."
         )
+    if base.is_gguf and not settings.lora:
+        raise InputError(
+            f"{model} is a GGUF model, whose weights can only be frozen.\n"
+            "Add --lora 16, or give the model's Hub name to train all of it."
+        )
+    if base.is_gguf and settings.base_bits:
+        raise InputError(f"--base-bits has no effect on {model}: a GGUF file is used as it is.\nLeave it out.")
+    if default(settings.lora_layers, 0) > base.shape.layers:
+        raise InputError(
+            f"--lora-layers {settings.lora_layers} is more than the {base.shape.layers} blocks of {model}.\n"
+            "Lower it, or leave it out to adapt them all."
+        )
     batch, seq = default(settings.batch, _TUNING_BATCH), default(settings.seq, min(base.context, _TUNING_SEQ))
     optimizer, blends = settings.optimizer or "adamw", ternary and not base.ternary
     return Recipe(
@@ -222,6 +251,8 @@ def _tuning(settings: Settings, base: Trained) -> Recipe:
         is_tuning=True,
         blends=blends,
         lora=lora_of(settings),
+        base_bits=default(settings.base_bits, 32),
+        base_is_gguf=base.is_gguf,
         is_encoder=base.is_encoder,
         objective=settings.objective or base.objective,
     )

@@ -136,8 +136,8 @@ class Settings(Checked):
 
     model: Annotated[Text, AfterValidator(_preset)] | None = _setting(
         "Model",
-        f"To fine-tune: a Hub name, a model folder or a run. From scratch: {', '.join(PRESETS)}. "
-        "Default: what suits the data and --time.",
+        "To fine-tune: a Hub name, a model folder or a run; with --lora, also a GGUF file or the name of a model in "
+        f"Ollama. From scratch: {', '.join(PRESETS)}. Default: what suits the data and --time.",
     )
     objective: Objective | None = _setting("Model", "causal, masked or classify. Default: the model's own.")
     width: Extent | None = _setting("Model", "Size of a token's vector. Default, as below: the preset's.")
@@ -158,6 +158,10 @@ class Settings(Checked):
     )
     lora_alpha: Rate | None = _setting("Model", "An adapter is scaled by this over its rank. Default: twice the rank.")
     lora_targets: Listed | None = _setting("Model", "Such as q_proj,v_proj. Default: every matrix of the blocks.")
+    lora_layers: Extent | None = _setting("Model", "Put adapters on the last N blocks only. Default: on all.")
+    base_bits: Annotated[Literal[32, 8, 4], BeforeValidator(parse_count)] | None = _setting(
+        "Model", "How --lora holds the frozen weights: 32, 8 (default) or 4. A GGUF file is used as it is."
+    )
     teacher: Text | None = _setting("Model", "A model with the same tokenizer, whose predictions are learned too.")
     teacher_temperature: Rate | None = _setting("Model", "Softens both models' predictions. Default: 1.")
     teacher_weight: Annotated[Rate, Field(le=1)] | None = _setting("Model", "Its share of the loss. Default: 0.5.")
