@@ -1,6 +1,8 @@
 """A run's folder: whose it is, who may write to it, and the settings that it remembers."""
 
 import contextlib
+import dataclasses
+import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +16,7 @@ from shoestring.runs import formats
 from shoestring.runs.checkpoints import Checkpoints
 from shoestring.runs.events import Events, redacted
 from shoestring.runs.metrics import Metrics
+from shoestring.runs.record import RunRecord, parse_record
 from shoestring.settings.randomness import derive_seed
 from shoestring.system.files import PARTIAL, read_json, write_json, write_text
 from shoestring.system.uncached import checksum
@@ -62,6 +65,13 @@ class RunFolder:
         record = read_json(self.path / _RECORD) or {}
         formats.require_known(record.get("format", 0), formats.RUN, self.path)
         return record
+
+    def read_record(self) -> RunRecord:
+        return parse_record(read_json(self.path / _RECORD), self.path)
+
+    def update_record(self, **fields: object) -> None:
+        """Set these fields of `RunRecord`. All other keys stay as they are, those that we do not know too."""
+        self.note(**json.loads(json.dumps(fields, default=dataclasses.asdict)))
 
     def note(self, **fields: Any) -> None:
         write_json(self.path / _RECORD, {"kind": "shoestring-run", "format": formats.RUN} | self.record() | fields)

@@ -111,7 +111,7 @@ def run_training(given: Settings, observer: Observer) -> tuple[TrainResult, bool
     with stop.listening(), joined(claim, lambda: stop.number) as process_group:
         if process_group is None:
             return _lead(given, folder, observer, stop, None), True
-        if process_group.place:
+        if process_group.rank:
             return TrainResult(folder.path, **follow(given, process_group, stop)), False
         try:
             result = _lead(given, folder, observer, stop, process_group)

@@ -1,0 +1,101 @@
+"""run.json: what a run remembers about itself. A field's name is its stored key."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from shoestring.runs import formats
+from shoestring.runs.stored import Damaged, from_json
+
+KIND = "shoestring-run"
+State = Literal["preparing", "running", "stopped", "failed", "finished"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The checkpoint that a run branched from. `run` is empty if it is no branch."""
+
+    run: str = ""
+    step: int = 0
+    tokens: int = 0
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    """The model that a run fine-tunes, or its teacher."""
+
+    name: str
+    commit: str | None  # on the Hub
+    config: dict[str, Any]  # its config.json
+    files: dict[str, str]  # the checksums of the run's links to its weights, by file name
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    checksum: str
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """A default stands for a key that is not written yet, or that an earlier release did not write."""
+
+    format: int
+    state: State
+    reason: str | None = None  # why it stopped or failed
+    id: str | None = None  # names the run to its mirror and its tracker
+
+    # What it learns.
+    recipe: dict[str, Any] = field(default_factory=dict)  # the settings that may not change
+    origin: Origin = Origin()
+    base: ModelRecord | None = None
+    teacher: ModelRecord | None = None
+    first_steps: int | None = None  # its length before any extension; growth and reviews are timed by this
+    time: str | None = None  # the `--time` that gave it its length
+
+    # Its data.
+    data_fingerprint: str = ""
+    data_parts: tuple[tuple[Any, ...], ...] = ((),)  # the fields of each `data.survey.Part`
+    labels: tuple[str, ...] = ()  # of a classifier
+    tokenizer_fingerprint: str = ""
+    tokenizer_checksum: str | None = None  # of tokenizer.json
+    tokenizer_config: dict[str, Any] = field(default_factory=dict)
+    end_token: str = ""
+
+    # How it last executed.
+    kernel: str | None = None
+    threads: int | None = None
+    precision: str | None = None
+    micro_batch: int | None = None
+    device: str = "cpu"
+    device_name: str = "cpu"
+    processes: int = 1
+    versions: dict[str, str] = field(default_factory=dict)
+    hardware: dict[str, Any] = field(default_factory=dict)
+    plan: dict[str, Any] = field(default_factory=dict)
+
+    # What has happened to it.
+    skipped: tuple[int, ...] = ()  # the sampler's positions of the batches that `--rollback` skipped
+    declined: tuple[int, ...] = ()  # the steps after which an adaptive growth did not fit
+    factorized: dict[str, Any] | None = None  # the step, and each matrix's error
+    emergency_step: int | None = None  # the checkpoint from before the last alarm
+    model_step: int | None = None  # the checkpoint in model/
+    model_files: dict[str, FileRecord] = field(default_factory=dict)  # in model/, by name
+
+    @property
+    def has_started(self) -> bool:
+        """Until it has, a run holds nothing of value, and its recipe may change."""
+        return self.state != "preparing"
+
+
+def parse_record(values: dict[str, Any] | None, run: Path) -> RunRecord:
+    """Raise `Damaged` unless these are the contents of a sound run.json."""
+    if values is None or values.get("kind") != KIND:
+        raise Damaged("it is not the JSON record of a run")
+    if isinstance(values.get("format"), int):  # first, as a newer format may have other types
+        formats.require_known(values["format"], formats.RUN, run)
+    record = from_json(RunRecord, values)
+    needed = (record.recipe, record.data_fingerprint, record.tokenizer_fingerprint, record.end_token, record.precision)
+    if record.has_started and not all(needed):
+        raise Damaged("it lacks a key that it needs")
+    return record
