@@ -4,7 +4,7 @@ from pathlib import Path
 
 from shoestring.errors import InputError
 
-RUN = 2  # 1 had no fine-tunes, and read nothing but text
+RUN = 3  # 1 had no fine-tunes and read only text; 2 had no packed base, and read fewer layouts
 CHECKPOINT = 2  # 1 had only float32, and every weight
 TOKENS = 1  # also covers how text is split, held out and ordered, on which a resumed run's bits depend
 MIRROR = 1
