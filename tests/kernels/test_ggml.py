@@ -1,0 +1,40 @@
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from shoestring.kernels import ggml
+
+
+def expected(kind, blocks):
+    with np.errstate(invalid="ignore"):
+        return gguf.quants.dequantize(blocks.view(np.uint8), gguf.GGMLQuantizationType[kind])
+
+
+@pytest.mark.parametrize("kind", ggml.TYPES)
+def test_any_bytes_dequantize_to_the_values_of_the_gguf_package(kernel, kind):
+    number = gguf.GGMLQuantizationType[kind]
+    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[number]
+    columns = 37 * block_weights
+    blocks = np.random.default_rng(number).integers(-128, 128, (9, 37 * block_bytes), dtype=np.int8)
+    assert ggml.TYPES[kind].number == number
+    assert ggml.row_bytes(kind, columns) == blocks.shape[1]
+    want = expected(kind, blocks)
+    got = ggml.dequantize(kind, torch.from_numpy(blocks), columns).numpy()
+    finite = np.isfinite(want)
+    assert finite.mean() > 0.8
+    assert np.array_equal(np.isfinite(got), finite)
+    assert np.array_equal(got[finite], want[finite])
+
+
+def test_every_float16_is_widened_exactly(kernel):
+    halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(4, -1)
+    got = ggml.dequantize("F16", halves.view(torch.int8), 2**14)
+    torch.testing.assert_close(got, halves.view(torch.float16).float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_rows_of_the_wrong_length_are_refused():
+    with pytest.raises(ValueError, match="no whole number"):
+        ggml.row_bytes("Q4_K", 576)
+    with pytest.raises(ValueError, match="expected shape"):
+        ggml.dequantize("Q4_K", torch.zeros(2, 143, dtype=torch.int8), 256)
