@@ -1,9 +1,9 @@
-"""Tokenizers: trained here, plain bytes, or somebody else's."""
+"""Tokenizers: a BPE trained on the data, plain bytes, or one read from a tokenizer.json."""
 
 import functools
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from shoestring.errors import InputError
 from shoestring.system.files import read_json
 
 END = "<|endoftext|>"
-BREAK = -1  # among control tokens: nothing, but no token may reach across it
+BREAK = -1  # for `encode_with_controls`: it gives no token, and no token may span it
 _USUAL_ENDS = (END, "</s>", "<|end_of_text|>", "<eos>", "<|im_end|>", "[SEP]")
 
 # The rule that llama.cpp calls "qwen35". Unlike GPT-2's, it keeps combining marks with their letters.
@@ -36,7 +36,7 @@ _LONG_RUN = re.compile(r"\S{256}|\s{256}")
 
 
 class Tokenizer:
-    """Text stays text: nothing that a user writes becomes a control token."""
+    """Wraps a tokenizer of the tokenizers library, so that no text is ever encoded as a control token."""
 
     def __init__(self, backend: tokenizers.Tokenizer, end: str, config: Mapping[str, Any] | None = None) -> None:
         """`config` is what a model's tokenizer_config.json adds: its special tokens by role, and its chat template."""
@@ -46,8 +46,11 @@ class Tokenizer:
         backend.encode_special_tokens = True
         if hasattr(backend.model, "_resize_cache"):
             backend.model._resize_cache(0)  # on text without spaces it takes 40 MB a thread, and never returns them
-        self._backend, vocab, self.config = backend, backend.get_vocab(), dict(config or {})
-        self.end, self.end_id = end, int(vocab[end])
+        self._backend = backend
+        self.config = dict(config or {})
+        vocab = backend.get_vocab()
+        self.end = end
+        self.end_id = int(vocab[end])
         self.size = int(max(vocab.values())) + 1
         self._added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
         self.controls = {token.content: index for index, token in self._added.items() if token.special}
@@ -62,6 +65,11 @@ class Tokenizer:
         return dict(self._backend.get_vocab())
 
     @property
+    def added_tokens(self) -> list[str]:
+        """Those that are matched in text before it is split, whether they are control tokens or not."""
+        return [token.content for token in self._added.values()]
+
+    @property
     def stop_ids(self) -> list[int]:
         names = [self.end, *self.config.get("stop_tokens", ())]
         return [self.controls[name] for name in dict.fromkeys(names) if name in self.controls]
@@ -73,13 +81,15 @@ class Tokenizer:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[list[int]]:
-        drop = self._adds_space
-        return self.encode_all([p.text.removeprefix(" ") if drop and not p.starts else p.text for p in pieces])
+        if not self._adds_space:
+            return self.encode_all([piece.text for piece in pieces])
+        return self.encode_all([piece.text if piece.starts else piece.text.removeprefix(" ") for piece in pieces])
 
     @functools.cached_property
     def _aliases(self) -> dict[int, tuple[str, int]]:
         """For each control token, a name that no text can guess, and the id that the library gives that name."""
-        secret, aliases = uuid.uuid4().hex, {}
+        secret = uuid.uuid4().hex
+        aliases = {}
         for index in (BREAK, *self.controls.values()):
             own = self._added.get(index)
             sides = {"lstrip": bool(own and own.lstrip), "rstrip": bool(own and own.rstrip)}
@@ -89,9 +99,9 @@ class Tokenizer:
 
     def encode_with_controls(self, parts: Sequence[str | int]) -> list[int]:
         """Texts and control tokens, encoded in one go, so that spaces are treated as transformers treats them."""
-        meant = {self._aliases[part][1]: part for part in parts if isinstance(part, int)}
+        real_ids = {self._aliases[part][1]: part for part in parts if isinstance(part, int)}
         ids = self.encode("".join(part if isinstance(part, str) else self._aliases[part][0] for part in parts))
-        return [meant.get(index, index) for index in ids if meant.get(index) != BREAK]
+        return [real_ids.get(index, index) for index in ids if real_ids.get(index) != BREAK]
 
     @functools.cached_property
     def _adds_space(self) -> bool:
@@ -102,10 +112,15 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
+    def stream_decoder(self) -> Callable[[int], str | None]:
+        """A function that takes one token after another, and returns their text as soon as it is whole."""
+        return functools.partial(decoders.DecodeStream(skip_special_tokens=False).step, self._backend)
+
     @functools.cached_property
     def byte_counts(self) -> np.ndarray:
         """How many bytes of text each token stands for. Exact for byte-level and SentencePiece tokenizers."""
-        byte_level, counts = "ByteLevel" in repr(self._backend.decoder), np.zeros(self.size, np.int64)
+        byte_level = "ByteLevel" in repr(self._backend.decoder)
+        counts = np.zeros(self.size, np.int64)
         for index in range(self.size):
             token = self._backend.id_to_token(index) or ""
             if byte_level:
@@ -155,12 +170,12 @@ def _sample(pieces: Iterable[Piece], characters: int, vocab: int) -> Iterator[st
     keyed = ((xxhash.xxh3_64_intdigest(p.text.encode()), p.text.encode()) for p in pieces if not p.held_out)
     chosen = sorted((item for index, item in enumerate(keyed) if item[0] < share * 2**64 or index == 0), reverse=True)
     seen: set[int] = set()
-    room = _word_limit(vocab)
-    while chosen and room > 0:
+    bytes_left = _word_limit(vocab)
+    while chosen and bytes_left > 0:
         text = chosen.pop()[1]
         new = {word for word in _WORD.findall(text) if hash(word) not in seen}
         seen.update(map(hash, new))
-        room -= sum(map(len, new))
+        bytes_left -= sum(map(len, new))
         yield _LONG_RUN.sub(r"\g<0>0", text.decode())  # a digit ends a word; merging is quadratic in its length
 
 
@@ -177,15 +192,43 @@ def train_bpe(pieces: Iterable[Piece], characters: int, vocab: int, kind: str = 
     return Tokenizer(backend, END)
 
 
-def read_tokenizer(path: Path, end: str | None = None, config: Mapping[str, Any] | None = None) -> Tokenizer:
-    """Read a tokenizer.json. Its end token is the one given, the one named beside it, or a usual one."""
+def _add_listed_tokens(backend: tokenizers.Tokenizer, listed: Mapping[str, Any], path: Path) -> None:
+    """Add the tokens of an `added_tokens_decoder` that tokenizer.json lacks, in their order, as transformers does."""
+    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+    known = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    missing = []
+    try:
+        for index in sorted(listed, key=int):
+            content = listed[index]["content"]
+            given = {flag: listed[index][flag] for flag in flags if flag in listed[index]}
+            if content not in known or (given.get("special") and not known[content].special):
+                missing.append(tokenizers.AddedToken(content, **given))
+    except (KeyError, TypeError, ValueError):
+        raise InputError(
+            f'"added_tokens_decoder" in {path} is not a table of tokens by their ids.\nRepair or remove it.'
+        ) from None
+    if missing:
+        backend.add_tokens(missing)
+
+
+def read_tokenizer(
+    path: Path, end: str | None = None, config: Mapping[str, Any] | None = None, *, listed_tokens: bool = True
+) -> Tokenizer:
+    """Read a tokenizer.json. Its end token is the one given, the one named beside it, or a usual one.
+
+    With `listed_tokens` it gains the added tokens that only the tokenizer_config.json beside it has.
+    """
     try:
         backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     except Exception as error:  # the library raises nothing more specific
         raise InputError(
             f"{path} is not a tokenizer ({error}).\nGive a tokenizer.json, or a folder that has one."
         ) from None
-    named = end or (read_json(path.with_name("tokenizer_config.json")) or {}).get("eos_token")
+    config_path = path.with_name("tokenizer_config.json")
+    beside = read_json(config_path) or {}
+    if listed_tokens:
+        _add_listed_tokens(backend, beside.get("added_tokens_decoder") or {}, config_path)
+    named = end or beside.get("eos_token")
     named = named.get("content") if isinstance(named, dict) else named
     for candidate in (named, *_USUAL_ENDS):
         if isinstance(candidate, str) and backend.token_to_id(candidate) is not None:
