@@ -58,6 +58,11 @@ struct Corner {
         for (Size r = 0; r < rows && onto && onto != c; r++) wishes.add(onto + r * stride, PANEL);
     }
 
+    void prefetch_rows() const {
+        for (Size r = 0; r < rows; r++) prefetch(c + r * stride, PANEL);
+        for (Size r = 0; r < rows && onto && onto != c; r++) prefetch(onto + r * stride, PANEL);
+    }
+
     template <class Value> void put(Value value) const {
         const auto write = [=, *this](Size width) {
             for (Size r = 0; r < rows; r++)

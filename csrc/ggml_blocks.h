@@ -1,4 +1,4 @@
-// Rows of a GGUF file's tensors to float32. src/shoestring/kernels/ggml.py describes each type's block.
+// Rows of a GGUF file's tensors to float32. src/shoestring/kernels/frozen/ggml.py describes each type's block.
 //
 // A block is first unpacked to one byte a weight, in plain loops that the compiler vectorises, and then scaled.
 // Every product here is exact in float32, so a fused multiply-add gives the values that ggml does.

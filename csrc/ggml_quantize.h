@@ -1,4 +1,4 @@
-// The search for the scales of llama.cpp's k-quants. kernels/ggml_quantize.py describes it, and packs the result.
+// The search for the scales of llama.cpp's k-quants. kernels/frozen/ggml_quantize.py describes it, and packs the result.
 //
 // Each lane works on a group of its own, so no sum crosses lanes and all instruction sets give the same bits.
 #pragma once

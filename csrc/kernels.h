@@ -7,13 +7,18 @@
 
 #include "vector.h"
 
-#include "attention.h"
 #include "gemm_driver.h"
+#include "gemm_f32.h"
+#include "ggml_blocks.h"
+#include "ggml_quantize.h"
+#include "rotation.h"
 #include "rows.h"
 #include "update.h"
 
 // These build on the ones above.
+#include "attention.h"
 #include "gemm_i8.h"
+#include "packed_rounding.h"
 #include "coded.h"
 #include "hadamard.h"
 #include "gemm_i16.h"
@@ -25,6 +30,10 @@
 #endif
 
 // And these on those.
-#include "ceilings.h"
+#include "frozen_rows.h"
+#include "gemm_packed.h"
+#include "lora_gradients.h"
 #include "muon.h"
 #include "weight_gradient.h"
+
+#include "ceilings.h"

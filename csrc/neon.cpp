@@ -74,10 +74,19 @@ inline void narrow_to_bytes(int8_t* p, Ints v) {
     memcpy(p, &word, 4);
 }
 
+inline Ints bytes_of(Ints a, Ints b, Ints c, Ints d) {
+    const int16x8_t low = vqmovn_high_s32(vqmovn_s32(a), b), high = vqmovn_high_s32(vqmovn_s32(c), d);
+    return vreinterpretq_s32_s8(vqmovn_high_s16(vqmovn_s16(low), high));
+}
+
+constexpr bool HAS_DOT_PRODUCT = true;
+constexpr int32_t WEIGHT_OFFSETS = 0;  // both sides are signed
 inline void add_byte_products(Ints& run, Ints codes, Ints x) { run = vdotq_s32(run, vreinterpretq_s8_s32(codes), vreinterpretq_s8_s32(x)); }
 inline Ints add_runs(Ints a, Ints b) { return add32(a, b); }
 inline Ints negated_run(Ints run) { return add32(xor_bits(run, splat_int(-1)), splat_int(1)); }
 inline Ints run_total(Ints run) { return run; }
+inline int32_t joined_runs(Ints run) { return vaddvq_s32(run); }
+inline void add_run_to_memory(Ints& sum, Ints run) { sum = add32(sum, run); }
 
 // NEON has no 16-bit dot product. With the words' low halves gathered before their high ones, two widening products do.
 inline Ints load_shorts(const void* p) {

@@ -78,6 +78,12 @@ inline void narrow_to_bytes(int8_t* p, Ints v) {
     _mm_storel_epi64(reinterpret_cast<__m128i*>(p), _mm_packs_epi16(shorts, shorts));
 }
 
+// The lanes of four vectors, in order, as the bytes of one.
+inline Ints bytes_of(Ints a, Ints b, Ints c, Ints d) {
+    const Ints mixed = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
+    return _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
 }  // namespace
 
 #include "x86.h"

@@ -62,6 +62,11 @@ inline void interleave(Ints a, Ints b, Ints& low, Ints& high) {
 inline Ints widen_bytes(const int8_t* p) { return _mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))); }
 inline void narrow_to_bytes(int8_t* p, Ints v) { _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(v)); }
 
+inline Ints bytes_of(Ints a, Ints b, Ints c, Ints d) {
+    const Ints mixed = _mm512_packs_epi16(_mm512_packs_epi32(a, b), _mm512_packs_epi32(c, d));
+    return _mm512_permutexvar_epi32(_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), mixed);
+}
+
 }  // namespace
 
 #include "x86.h"

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from shoestring.kernels.ggml_quantize import BLOCK_TYPES, quantize, with_codes
+from shoestring.kernels.frozen.ggml_quantize import BLOCK_TYPES, quantize, with_codes
 
 
 def matrix():

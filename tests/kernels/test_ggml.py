@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from shoestring.kernels import ggml
+from shoestring.kernels.frozen import ggml
 
 
 def expected(kind, blocks):
