@@ -2,13 +2,32 @@
 //
 // A thread takes one head of one sample, and 48 queries at a time against all the keys that they may
 // see. Whole rows of scores are at hand, so the backward pass needs nothing saved but its input.
+//
+// A sample whose positions start past 0 takes its first tokens from the sample before. Such samples form a
+// chain, which one thread goes through in order. Its keys and values lie by position, so each sample
+// overwrites those from its own first position on and finds the shared ones in place.
 #pragma once
 
 namespace {
 
 constexpr Size QUERIES = 48;  // whole tiles and whole vectors
 
-// One head of one sample, copied to a thread's scratch with rows padded to whole vectors.
+// The tokens of sample i are those from starts[i] to starts[i + 1]; chain c has the samples from chains[c] to chains[c + 1].
+struct Samples {
+    const int64_t *positions, *starts, *chains;
+
+    Size first_position(Size i) const { return positions[starts[i]]; }
+    Size length(Size i) const { return first_position(i) + starts[i + 1] - starts[i]; }  // with the shared tokens
+    Size origin(Size i) const { return starts[i] - first_position(i); }  // plus a position, gives that token's index
+
+    Size longest(Size chain) const {
+        Size found = 0;
+        for (Size i = chains[chain]; i < chains[chain + 1]; i++) found = length(i) > found ? length(i) : found;
+        return found;
+    }
+};
+
+// One head of one chain, copied to a thread's scratch with rows padded to whole vectors.
 struct Head {
     Size length, size, wide, pitch;  // tokens; values a token; both padded
     const float* rotation;  // [position][cosines, then sines]
@@ -26,6 +45,7 @@ struct Head {
         float** matrices[] = {&q, &k, &v, &k_transposed, &dy, &dk, &dv, &v_transposed};
         for (float** matrix : matrices) *matrix = scratch, scratch += wide * pitch;
         scores = scratch, dscores = scores + QUERIES * pitch, block = dscores + QUERIES * pitch;
+        if (wide != size) memset(q, 0, 5 * wide * pitch * sizeof(float));  // q to dy
     }
 
     float scale() const { return 1.0f / sqrtf(float(size)); }
@@ -46,22 +66,23 @@ struct Head {
         each_vector(size, [&](Size i, Size left) { store(to + i, load(from + i, left), left); });
     }
 
-    void transpose(float* from, float* to) const {
+    void transpose(float* from, float* to, Size first) const {
         memset(from + length * wide, 0, (round_up(length, LANES) - length) * wide * sizeof(float));
-        for (Size t = 0; t < length; t += LANES)
+        for (Size t = first / LANES * LANES; t < length; t += LANES)
             for (Size i = 0; i < wide; i += LANES) transpose_words(from + t * wide + i, wide, to + i * pitch + t, pitch);
     }
 
-    void read(const float* q_from, const float* k_from, const float* v_from, Size stride) {
-        if (wide != size) memset(q, 0, 5 * wide * pitch * sizeof(float));  // q to dy
-        for (Size t = 0; t < length; t++) {
-            const Size ahead = least(t + 8, length - 1) * stride;
-            prefetch(q_from + ahead, size), prefetch(k_from + ahead, size), prefetch(v_from + ahead, size);
-            rotate(q_from + t * stride, q + t * wide, t, 1, scale());
-            rotate(k_from + t * stride, k + t * wide, t, 1, 1);
-            copy(v_from + t * stride, v + t * wide);
+    // Takes the tokens from position `first` to `stop` from rows `stride` apart. Position 0 would have its query at `offset`.
+    void read(const float* qkv, Size offset, Size k_offset, Size v_offset, Size stride, Size first, Size stop) {
+        length = stop;
+        for (Size t = first; t < length; t++) {
+            const float *row = qkv + (offset + t * stride), *ahead = qkv + (offset + least(t + 8, length - 1) * stride);
+            prefetch(ahead, size), prefetch(ahead + k_offset, size), prefetch(ahead + v_offset, size);
+            rotate(row, q + t * wide, t, 1, scale());
+            rotate(row + k_offset, k + t * wide, t, 1, 1);
+            copy(row + v_offset, v + t * wide);
         }
-        transpose(k, k_transposed);
+        transpose(k, k_transposed, first);
     }
 
     Size seen_by(Size query, bool causal) const { return causal ? query + 1 : length; }
@@ -82,70 +103,87 @@ struct Head {
     }
 };
 
+// Hands over the gradients of the keys and values that sample i sees from position `from` on, and clears them.
+void retire_keys(Head& head, const Samples& samples, Size i, Size from, float* dk_out, Size third) {
+    for (Size stop = samples.length(i); stop > from; i--) {
+        const Size start = samples.first_position(i) > from ? samples.first_position(i) : from;
+        for (Size t = start; t < stop; t++) {
+            float* out = dk_out + (samples.origin(i) + t) * 3 * third;
+            head.rotate(head.dk + t * head.wide, out, t, -1, 1);
+            head.copy(head.dv + t * head.wide, out + third);
+        }
+        stop = least(stop, start);
+    }
+    const Size bytes = (head.length - from) * head.wide * sizeof(float);
+    if (from) memset(head.dk + from * head.wide, 0, bytes), memset(head.dv + from * head.wide, 0, bytes);
+}
+
 }  // namespace
 
 EXPORT Size KERNEL(attention_scratch)(Size length, Size size) { return Head::floats(length, size); }
 
 // qkv[tokens][heads + 2 kv_heads][size] gives y[tokens][heads][size].
-// Sample i is the tokens from starts[i] to starts[i + 1], and a token sees only its own sample.
-EXPORT void KERNEL(attention)(Size threads, const float* qkv, const int64_t* starts, const float* rotation, Size samples, Size longest,
-                              Size heads, Size kv_heads, Size size, Size causal, float* y, float* scratch) {
+EXPORT void KERNEL(attention)(Size threads, const float* qkv, const int64_t* positions, const int64_t* starts, const int64_t* chains, const float* rotation,
+                              Size chain_count, Size longest, Size heads, Size kv_heads, Size size, Size causal, float* y, float* scratch) {
     const Size stride = (heads + 2 * kv_heads) * size;
+    const Samples samples{positions, starts, chains};
 #pragma omp parallel for num_threads(int(threads)) schedule(dynamic)
-    for (Size job = 0; job < samples * heads; job++) {
+    for (Size job = 0; job < chain_count * heads; job++) {
         FlushToZero flush;
-        const Size first = starts[job / heads], length = starts[job / heads + 1] - first, h = job % heads, shared = h / (heads / kv_heads);
-        const float* rows = qkv + first * stride;
-        Head head(length, longest, size, rotation, scratch);
-        head.read(rows + h * size, rows + (heads + shared) * size, rows + (heads + kv_heads + shared) * size, stride);
-        for (Size start = 0; start < length; start += QUERIES) {
-            const Size stop = least(length, start + QUERIES), wide = head.wide;
-            for (Size t = start; t < stop; t++) prefetch(y + ((first + t) * heads + h) * size, size);
-            const Size keys = head.weigh(start, stop, causal);
-            float_product(head.scores, head.pitch, 1, head.v, wide, stop - start, wide, keys, {Triangle::LEFT, head.seen_by(start, causal)}, false, head.block, wide);
-            for (Size t = start; t < stop; t++) head.copy(head.block + (t - start) * wide, y + ((first + t) * heads + h) * size);
+        const Size chain = job / heads, h = job % heads, k_offset = (heads + h / (heads / kv_heads) - h) * size;
+        Head head(samples.longest(chain), longest, size, rotation, scratch);
+        for (Size i = chains[chain]; i < chains[chain + 1]; i++) {
+            const Size origin = samples.origin(i), first = samples.first_position(i), length = samples.length(i);
+            head.read(qkv, origin * stride + h * size, k_offset, k_offset + kv_heads * size, stride, first, length);
+            for (Size start = first; start < length; start += QUERIES) {
+                const Size stop = least(length, start + QUERIES), wide = head.wide;
+                for (Size t = start; t < stop; t++) prefetch(y + ((origin + t) * heads + h) * size, size);
+                const Size keys = head.weigh(start, stop, causal);
+                float_product(head.scores, head.pitch, 1, head.v, wide, stop - start, wide, keys, {Triangle::LEFT, head.seen_by(start, causal)}, false, head.block, wide);
+                for (Size t = start; t < stop; t++) head.copy(head.block + (t - start) * wide, y + ((origin + t) * heads + h) * size);
+            }
         }
     }
 }
 
 // dqkv[tokens][3][heads][size]: heads that share a key and a value each report their own part.
-EXPORT void KERNEL(attention_backward)(Size threads, const float* qkv, const int64_t* starts, const float* rotation, const float* dy,
-                                       Size samples, Size longest, Size heads, Size kv_heads, Size size, Size causal, float* dqkv, float* scratch) {
+EXPORT void KERNEL(attention_backward)(Size threads, const float* qkv, const int64_t* positions, const int64_t* starts, const int64_t* chains, const float* rotation,
+                                       const float* dy, Size chain_count, Size longest, Size heads, Size kv_heads, Size size, Size causal, float* dqkv, float* scratch) {
     const Size stride = (heads + 2 * kv_heads) * size, third = heads * size;
+    const Samples samples{positions, starts, chains};
 #pragma omp parallel for num_threads(int(threads)) schedule(dynamic)
-    for (Size job = 0; job < samples * heads; job++) {
+    for (Size job = 0; job < chain_count * heads; job++) {
         FlushToZero flush;
-        const Size first = starts[job / heads], length = starts[job / heads + 1] - first, h = job % heads, shared = h / (heads / kv_heads);
-        const float* rows = qkv + first * stride;
-        float* out = dqkv + first * 3 * third + h * size;
-        Head head(length, longest, size, rotation, scratch);
+        const Size chain = job / heads, h = job % heads, k_offset = (heads + h / (heads / kv_heads) - h) * size;
+        Head head(samples.longest(chain), longest, size, rotation, scratch);
         const Size wide = head.wide, pitch = head.pitch;
-        head.read(rows + h * size, rows + (heads + shared) * size, rows + (heads + kv_heads + shared) * size, stride);
-        head.transpose(head.v, head.v_transposed);
-        for (Size t = 0; t < length; t++) head.copy(dy + (first + t) * third + h * size, head.dy + t * wide);
+        float* out = dqkv + h * size;
         memset(head.dk, 0, 2 * wide * pitch * sizeof(float));  // dk and dv
-        for (Size start = 0; start < length; start += QUERIES) {
-            const Size stop = least(length, start + QUERIES), count = stop - start;
-            for (Size t = start; t < stop; t++)
-                for (Size part = 0; part < 3; part++) prefetch(out + (t * 3 + part) * third, size);
-            const Size keys = head.weigh(start, stop, causal), fewest = head.seen_by(start, causal);
-            float *weights = head.scores, *dscores = head.dscores;
-            float_product(head.dy + start * wide, wide, 1, head.v_transposed, pitch, count, round_up(keys, LANES), size, {Triangle::RESULT, fewest}, false, dscores, pitch);
-            for (Size r = 0; r < count; r++) {
-                float *p = weights + r * pitch, *d = dscores + r * pitch;
-                const Size seen = head.seen_by(start + r, causal);
-                memset(d + seen, 0, (round_up(keys, LANES) - seen) * sizeof(float));
-                const Floats mean = splat(dot(p, d, round_up(seen, LANES)));
-                for (Size i = 0; i < seen; i += LANES) store(d + i, mul(load(p + i), sub(load(d + i), mean)));
+        for (Size i = chains[chain]; i < chains[chain + 1]; i++) {
+            const Size origin = samples.origin(i), first = samples.first_position(i), length = samples.length(i);
+            head.read(qkv, origin * stride + h * size, k_offset, k_offset + kv_heads * size, stride, first, length);
+            head.transpose(head.v, head.v_transposed, first);
+            for (Size t = first; t < length; t++) head.copy(dy + (origin + t) * third + h * size, head.dy + t * wide);
+            for (Size start = first; start < length; start += QUERIES) {
+                const Size stop = least(length, start + QUERIES), count = stop - start;
+                for (Size t = start; t < stop; t++)
+                    for (Size part = 0; part < 3; part++) prefetch(out + ((origin + t) * 3 + part) * third, size);
+                const Size keys = head.weigh(start, stop, causal), fewest = head.seen_by(start, causal);
+                float *weights = head.scores, *dscores = head.dscores;
+                float_product(head.dy + start * wide, wide, 1, head.v_transposed, pitch, count, round_up(keys, LANES), size, {Triangle::RESULT, fewest}, false, dscores, pitch);
+                for (Size r = 0; r < count; r++) {
+                    float *p = weights + r * pitch, *d = dscores + r * pitch;
+                    const Size seen = head.seen_by(start + r, causal);
+                    memset(d + seen, 0, (round_up(keys, LANES) - seen) * sizeof(float));
+                    const Floats mean = splat(dot(p, d, round_up(seen, LANES)));
+                    for (Size j = 0; j < seen; j += LANES) store(d + j, mul(load(p + j), sub(load(d + j), mean)));
+                }
+                float_product(weights, 1, pitch, head.dy + start * wide, wide, keys, wide, count, {Triangle::LEFT_TRANSPOSED, fewest}, true, head.dv, wide);
+                float_product(dscores, 1, pitch, head.q + start * wide, wide, keys, wide, count, {Triangle::LEFT_TRANSPOSED, fewest}, true, head.dk, wide);
+                float_product(dscores, pitch, 1, head.k, wide, count, wide, keys, {Triangle::LEFT, fewest}, false, head.block, wide);
+                for (Size t = start; t < stop; t++) head.rotate(head.block + (t - start) * wide, out + (origin + t) * 3 * third, t, -1, head.scale());
             }
-            float_product(weights, 1, pitch, head.dy + start * wide, wide, keys, wide, count, {Triangle::LEFT_TRANSPOSED, fewest}, true, head.dv, wide);
-            float_product(dscores, 1, pitch, head.q + start * wide, wide, keys, wide, count, {Triangle::LEFT_TRANSPOSED, fewest}, true, head.dk, wide);
-            float_product(dscores, pitch, 1, head.k, wide, count, wide, keys, {Triangle::LEFT, fewest}, false, head.block, wide);
-            for (Size t = start; t < stop; t++) head.rotate(head.block + (t - start) * wide, out + t * 3 * third, t, -1, head.scale());
-        }
-        for (Size t = 0; t < length; t++) {
-            head.rotate(head.dk + t * wide, out + (t * 3 + 1) * third, t, -1, 1);
-            head.copy(head.dv + t * wide, out + (t * 3 + 2) * third);
+            retire_keys(head, samples, i, i + 1 < chains[chain + 1] ? samples.first_position(i + 1) : 0, out + third, third);
         }
     }
 }

@@ -13,7 +13,7 @@ import shoestring
 from shoestring import InputError
 from shoestring.models.build import build_model
 from shoestring.models.saved import describe
-from shoestring.objectives.distillation import Teacher, taught
+from shoestring.objectives.distillation import Distillation
 from shoestring.planning.cost_model import Choice
 from shoestring.planning.plan import Job
 from shoestring.settings.recipe import Updating
@@ -24,16 +24,17 @@ STUDENT = TINY | {"width": 16, "layers": 1, "vocab": 512, "lr": 0.01}
 def test_gradients_equal_autograd_on_the_published_loss(kernel, small_tiles, tmp_path):
     student, teacher = publish(tmp_path / "a", "llama"), publish(tmp_path / "b", "gpt2")
     own, other = (describe(tmp_path / name, "")[0] for name in "ab")
-    model = taught(build_model(own), build_model(other, prefix="teacher."), Teacher(other, 2.0, 0.3))
-    batch = random_batch(job := Job(model, Updating("adamw"), 3, 40), 0)
+    model = build_model(own)
+    objective = Distillation(build_model(other, prefix="teacher."), 2.0, 0.3)
+    batch = random_batch(job := Job(model, Updating("adamw"), 3, 40, objective=objective), 0)
     ids, targets = torch.stack([torch.from_numpy(sample.ids_S) for sample in batch]), torch.from_numpy(batch.targets)
     ours, theirs = student(ids).logits.flatten(0, 1), teacher(ids).logits.flatten(0, 1).detach()
     soft = functional.kl_div((ours / 2).log_softmax(1), (theirs / 2).softmax(1), reduction="batchmean")
     (0.7 * (hard := functional.cross_entropy(ours, targets)) + 0.3 * 2**2 * soft).backward()
     named = dict(student.named_parameters()) | {f"teacher.{name}": p for name, p in teacher.named_parameters()}
-    for plan in ({}, {"choice": Choice(len(model.body), 0, 0), "resident": 0}):
+    for plan in ({}, {"choice": Choice(len(job.stages) - 1, 0, 0), "resident": 0}):
         engine = started_engine(job, tmp_path / "scratch", **plan)
-        for weight in model.weights:
+        for weight in job.weights:
             engine.store.put(weight.spec.name, named[weight.spec.name].detach().clone())
         assert engine.gradients(batch).loss == pytest.approx(hard.item(), abs=1e-5)
         expected = {f"{name}@gradient": parameter.grad for name, parameter in student.named_parameters()}

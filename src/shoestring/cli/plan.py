@@ -41,18 +41,19 @@ def _summary(forecast: "Forecast") -> dict[str, str]:
     kind += f", Hadamard at {recipe.hadamard} bits" * bool(recipe.hadamard) + f", {recipe.objective}" * (
         recipe.objective != "causal"
     )
-    lead = forecast.phases[0].setup.job.model.lead
+    job = forecast.phases[0].setup.job
     rank = f" at rank {recipe.updating.rank}" if recipe.updating.rank else ""
     bits = {"state": recipe.updating.state_bits, "weights": recipe.weight_bits, "activations": recipe.activation_bits}
     narrow = "".join(f", {count}-bit {name}" for name, count in bits.items() if count != 32)
     place = f"{format_size(plan.scratch_bytes)} on disk" if plan.on_disk else "all in RAM"
-    recompute = f", {plan.recomputed - lead} of {len(plan.held) - lead} stages recomputed" * (plan.recomputed > lead)
+    recomputed = plan.recomputed - job.first_trained
+    recompute = f", {recomputed} of {len(plan.held) - job.first_trained} stages recomputed" if recomputed > 0 else ""
     end = datetime.now() + timedelta(seconds=min(forecast.seconds, 1e11))
     until = f", until {end:%Y-%m-%d %H:%M}" if forecast.seconds > 600 else ""
     hardware = f"{forecast.kernel} kernels" if forecast.device == "cpu" else forecast.device
     processes = f"; {forecast.processes} processes" if forecast.processes > 1 else ""
     narrow += f", gradients sent as {recipe.compressing.kind}" if recipe.compressing and processes else ""
-    narrow += ", with a teacher" * bool(lead)
+    narrow += ", with a teacher" * bool(job.first_own)
     if plan.on_device:
         place = f"{format_size(sum(plan.on_device.values()))} on the GPU" + f", {place}" * bool(plan.on_disk)
     return {

@@ -93,8 +93,8 @@ class Coordinator(DistributedEngine):
         """Give the others all the weights, and their parts of the checkpoint's state."""
         with _in_step(self.process_group, self._stop):
             _order(self.process_group, "weights")
-            self.spread(dict.fromkeys((weight.spec for weight in self.model.weights), 0))
-            for spec, places in self._job.holders.items():
+            self.spread(dict.fromkeys((weight.spec for weight in self.job.weights), 0))
+            for spec, places in self.job.holders.items():
                 for rank in (rank for rank in places if rank and spec.name in state):
                     _order(self.process_group, "take", name=spec.name, rank=rank)
                     for rows in spec.tiles:
@@ -102,7 +102,7 @@ class Coordinator(DistributedEngine):
                         self.process_group.pass_on(tile, 0, rank)
 
     def for_saving(self, spec: Spec, rows: range) -> Tensor:
-        if not (rank := self._job.holders.get(spec, (0,))[0]):
+        if not (rank := self.job.holders.get(spec, (0,))[0]):
             return super().for_saving(spec, rows)
         with _in_step(self.process_group, self._stop):
             _order(self.process_group, "give", name=spec.name, rank=rank, rows=[rows.start, rows.stop])
@@ -142,7 +142,7 @@ def _serve(engine: DistributedEngine, governor: Governor, specs: Mapping[str, Sp
     while (order := _next_order(process_group))[0] not in ("start", "end"):
         verb, details = order
         if verb == "weights":
-            engine.spread(dict.fromkeys((weight.spec for weight in engine.model.weights), 0))
+            engine.spread(dict.fromkeys((weight.spec for weight in engine.job.weights), 0))
         elif verb == "take" and details["rank"] == process_group.rank:
             for rows in (spec := specs[details["name"]]).tiles:
                 tile = process_group.pass_on(

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from shoestring.data.sampling.batches import Batch
 from shoestring.distributed.compression import Works
 from shoestring.distributed.process_group import ProcessGroup, ProcessGroupError
-from shoestring.engine.step import Engine, Micro, Outcome
+from shoestring.engine.step import Engine, Outcome
 from shoestring.errors import Interrupted, ShoestringError
 from shoestring.kernels.buffers import empty, widened
 from shoestring.kernels.update import square_sum
@@ -45,9 +45,11 @@ class DistributedEngine(Engine):
         self, job: Job, store: Store, plan: Plan, process_group: ProcessGroup, check: Callable[[], None]
     ) -> None:
         super().__init__(job, store, plan, self._check_and_advance)
-        self.process_group, self._job, self._sharing, self._own_check = process_group, job, job.sharing, check
+        self.process_group = process_group
+        self._sharing = job.sharing
+        self._own_check = check
         # A weight's gradient is whole once the backward pass has left its first stage.
-        self._last_stage = {w: i for i, stage in reversed([*enumerate(self._stages)]) for w in stage.weights}
+        self._last_stage = {w: i for i, stage in reversed([*enumerate(self.stages)]) for w in stage.weights}
         self._queue: deque[Works] = deque()
         self._work: Any = None  # the collective that the first in the queue waits for
         self._squares, self._is_agreed = list[float](), False
@@ -74,8 +76,10 @@ class DistributedEngine(Engine):
                     raise
                 raise ShoestringError("exchanging gradients ran out of memory.\nLower --device-memory.") from error
 
-    def _split(self, batch: Batch) -> list[Micro]:
-        return super()._split(Batch(batch[self.process_group.rank :: self.process_group.size]))
+    def _own_share(self, batch: Batch) -> Batch:
+        size = self.objective.group_size
+        starts = range(0, len(batch), size)[self.process_group.rank :: self.process_group.size]
+        return Batch(sample for start in starts for sample in batch[start : start + size])
 
     def _agree(self, reason: int = 0) -> Works:
         """Before each stage's gradients, anyone may call the step off."""
@@ -85,7 +89,7 @@ class DistributedEngine(Engine):
             _give_up([int(reasons[0]), -int(reasons[1])])
 
     def _left(self, index: int) -> None:
-        self._queue.append(self._reduce([w for w in self._job.procedures if self._last_stage[w] == index]))
+        self._queue.append(self._reduce([w for w in self.job.procedures if self._last_stage[w] == index]))
         self._advance(wait=False)
 
     def _reduce(self, weights: list[Weight]) -> Works:
@@ -114,16 +118,16 @@ class DistributedEngine(Engine):
         for spec, tensor in zip(specs, state, strict=True):
             tensor.copy_(store.read(spec, rows)) if spec in store else tensor.zero_()
         assert compressor is not None
-        seed = derive_seed(self._job.seed, "compression", self.weight_cache.step, weight.spec.name, rows.start)
+        seed = derive_seed(self.job.seed, "compression", self.weight_cache.step, weight.spec.name, rows.start)
         yield from compressor.sum(values.div_(self.loss_scale), state, seed)
         values.mul_(self.loss_scale)
         for spec, tensor in zip(specs, state, strict=True):
             store.write(self._sharing.pending(spec), rows, tensor)
 
-    def _passes(self, batch: Batch) -> float:
+    def _passes(self, batch: Batch, scale: float) -> float:
         self._squares, self._is_agreed = [], False
         try:
-            loss = super()._passes(batch)
+            loss = super()._passes(batch, scale)
             self._advance(wait=True)
         except (Interrupted, torch.OutOfMemoryError) as error:
             if not self._is_agreed:  # finish the stage that has begun, and say so before the next
@@ -142,7 +146,7 @@ class DistributedEngine(Engine):
     def update(self, outcome: Outcome, *, count: int, lr: float, decay: float, clip: float) -> None:
         super().update(outcome, count=count, lr=lr, decay=decay, clip=clip)
         self.flush()
-        for weight in self._job.procedures:
+        for weight in self.job.procedures:
             for spec in self._sharing.residuals(weight):
                 for rows in spec.tiles:
                     self.store.write(spec, rows, self.store.read(self._sharing.pending(spec), rows))

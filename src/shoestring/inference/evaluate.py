@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from shoestring.data.sampling.batches import Batch
 from shoestring.data.tokenizers.tokenizer import Tokenizer
-from shoestring.engine.step import Passes
+from shoestring.engine.passes import Passes
 
 
 @dataclass(frozen=True)

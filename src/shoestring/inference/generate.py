@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shoestring.data.sampling.batches import Batch
 from shoestring.data.tokenizers.tokenizer import Tokenizer
-from shoestring.engine.step import Passes
+from shoestring.engine.passes import Passes
 from shoestring.inference.long_context import WindowCache
 from shoestring.models.kv_cache import KVCache
 from shoestring.models.stage import Context
@@ -55,13 +55,13 @@ class Continuation:
         passes.weight_cache.step = None
         for index in stages:
             passes.weight_cache.hold = passes.plan.held[index]
-            x = passes.model.stages[index](x, context)
+            x = passes.stages[index](x, context)
             passes.weight_cache.release()
         return x, context
 
     @property
     def _body(self) -> range:
-        return range(self._passes.model.lead, len(self._passes.model.body))
+        return self._passes.body
 
     @torch.no_grad()
     def loss(self, batch: Batch, *, step: int | None = None) -> float:

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from shoestring.engine.step import Passes
+from shoestring.engine.passes import Passes
 from shoestring.errors import InputError
 from shoestring.inference.long_context import Window, WindowCache
 from shoestring.models.build import build_model

@@ -21,7 +21,7 @@ from shoestring.data.sampling.codecs import Task, report_all_cuts
 from shoestring.data.sampling.labels import Framing
 from shoestring.data.sampling.token_files import write_token_files
 from shoestring.data.survey import Part, Piece, Survey
-from shoestring.engine.step import Passes
+from shoestring.engine.passes import Passes
 from shoestring.errors import InputError
 from shoestring.inference.evaluate import Evaluation, accuracy, evaluate
 from shoestring.inference.generate import Continuation, Sampling, as_text

@@ -11,7 +11,7 @@ from shoestring.data.sampling.batches import Batch
 from shoestring.data.sampling.labels import Framing
 from shoestring.data.survey import Survey
 from shoestring.data.tokenizers.tokenizer import Tokenizer
-from shoestring.engine.step import Passes
+from shoestring.engine.passes import Passes
 from shoestring.errors import InputError
 from shoestring.settings.units import counted
 

@@ -1,7 +1,8 @@
 """Attention with rotary positions, on joined Q, K, V rows.
 
 Shapes: T = tokens, B = samples, S = their length, H = heads, E = a head's size, D = H E, J = the joined width,
-P = positions. Samples lie end to end; positions count up from 0 in each, and a token sees only its own sample.
+P = positions. Samples lie end to end; positions count up in each, and a token sees only its own sample.
+A sample whose positions start past 0 shares its first tokens with the sample before.
 """
 
 import itertools
@@ -14,7 +15,10 @@ from torch.nn import functional
 
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import HERE
-from shoestring.kernels.library import call, is_native, require_shape, size
+from shoestring.kernels.library import Kernel, is_native, require_shape, size
+
+_FORWARD = Kernel("attention", "v FLLLFnnnnnnFF")
+_BACKWARD = Kernel("attention_backward", "v FLLLFFnnnnnnFF")
 
 
 class Heads(NamedTuple):
@@ -46,7 +50,32 @@ def split_and_rotate(
     return q, k, v
 
 
-def _reference(qkv_TJ: Tensor, lengths: list[int], rotation_PE: Tensor, heads: Heads, dtype: torch.dtype) -> Tensor:
+class _Samples(NamedTuple):
+    positions_T: Tensor
+    starts: Tensor  # where each sample starts, and the last one stops
+    chains: Tensor  # the samples that share nothing with the one before, and then the number of samples
+
+    @property
+    def lengths(self) -> list[int]:
+        """With the shared tokens."""
+        return [position + 1 for position in self.positions_T[self.starts[1:] - 1].tolist()]
+
+
+def _reference(qkv_TJ: Tensor, samples: _Samples, rotation_PE: Tensor, heads: Heads, dtype: torch.dtype) -> Tensor:
+    if len(samples.chains) == len(samples.starts):
+        return _unshared_reference(qkv_TJ, samples.lengths, rotation_PE, heads, dtype)
+    outputs = []
+    tokens_S = torch.arange(0)
+    for start, stop in itertools.pairwise(samples.starts.tolist()):
+        shared = int(samples.positions_T[start])
+        tokens_S = torch.cat([tokens_S[:shared], torch.arange(start, stop)])
+        outputs.append(_unshared_reference(qkv_TJ[tokens_S], [len(tokens_S)], rotation_PE, heads, dtype)[shared:])
+    return torch.cat(outputs)
+
+
+def _unshared_reference(
+    qkv_TJ: Tensor, lengths: list[int], rotation_PE: Tensor, heads: Heads, dtype: torch.dtype
+) -> Tensor:
     """On a GPU, a 16-bit `dtype` lets PyTorch choose flash attention."""
     runs = [(len(list(same)), length) for length, same in itertools.groupby(lengths)]
     outputs = []
@@ -62,18 +91,22 @@ def _reference(qkv_TJ: Tensor, lengths: list[int], rotation_PE: Tensor, heads: H
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
-def _samples(qkv_TJ: Tensor, positions_T: Tensor, rotation_PE: Tensor, heads: Heads) -> tuple[Tensor, list[int]]:
-    """Check the shapes. Return where each sample starts and the last one stops, and their lengths."""
+def _samples(qkv_TJ: Tensor, positions_T: Tensor, rotation_PE: Tensor, heads: Heads) -> _Samples:
+    """Check the shapes, and find the samples."""
     require_shape((len(positions_T), (heads.queries + 2 * heads.kv) * heads.size), qkv_TJ)
     require_shape((len(rotation_PE), heads.size), rotation_PE)
     positions = positions_T.numpy()
-    counts_on = (positions[1:] == positions[:-1] + 1) | (positions[1:] == 0)
-    if positions[0] or not counts_on.all() or positions.max() >= len(rotation_PE):
-        raise ValueError("positions must count up from 0 in each sample, within the rotation table")
+    steps = np.diff(positions, prepend=-1)
+    if steps.max() > 1 or positions.min() < 0 or positions.max() >= len(rotation_PE):
+        raise ValueError("positions must count up in each sample, with no gap, within the rotation table")
     if heads.queries % heads.kv or heads.size % 2:
         raise ValueError(f"impossible heads: {heads}")
-    starts = np.append(np.flatnonzero(positions == 0), len(positions)).astype(np.int64)
-    return torch.from_numpy(starts), np.diff(starts).tolist()
+    starts = np.flatnonzero((steps != 1) | (positions == 0))
+    chains = np.flatnonzero(positions[starts] == 0)
+    if len(chains) < len(starts) and not heads.causal:
+        raise ValueError("samples can share tokens only in causal attention")
+    bounds = np.append(starts, len(positions)), np.append(chains, len(starts))
+    return _Samples(positions_T, *(torch.from_numpy(each.astype(np.int64)) for each in bounds))
 
 
 def scratch_floats(length: int, heads: Heads) -> int:
@@ -84,12 +117,13 @@ def scratch_floats(length: int, heads: Heads) -> int:
 def attention(
     qkv_TJ: Tensor, positions_T: Tensor, rotation_PE: Tensor, heads: Heads, dtype: torch.dtype = torch.float32
 ) -> Tensor:
-    starts, lengths = _samples(qkv_TJ, positions_T, rotation_PE, heads)
+    samples = _samples(qkv_TJ, positions_T, rotation_PE, heads)
     y_TD = empty(len(qkv_TJ), heads.queries * heads.size)
     if not is_native():
-        return y_TD.copy_(_reference(qkv_TJ, lengths, rotation_PE, heads, dtype))
-    scratch = empty(scratch_floats(max(lengths), heads))
-    call("attention", qkv_TJ, starts, rotation_PE, len(lengths), max(lengths), *heads, y_TD, scratch)
+        return y_TD.copy_(_reference(qkv_TJ, samples, rotation_PE, heads, dtype))
+    longest = max(samples.lengths)
+    scratch = empty(scratch_floats(longest, heads))
+    _FORWARD(qkv_TJ, *samples, rotation_PE, len(samples.chains) - 1, longest, *heads, y_TD, scratch)
     return y_TD
 
 
@@ -101,17 +135,18 @@ def attention_backward(
     dy_TD: Tensor,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    starts, lengths = _samples(qkv_TJ, positions_T, rotation_PE, heads)
+    samples = _samples(qkv_TJ, positions_T, rotation_PE, heads)
     tokens, width = len(qkv_TJ), heads.queries * heads.size
     require_shape((tokens, width), dy_TD)
     if not is_native():
         with torch.enable_grad():
             leaf_TJ = qkv_TJ.detach().requires_grad_()
-            along = (_reference(leaf_TJ, lengths, rotation_PE, heads, dtype) * dy_TD).sum()
+            along = (_reference(leaf_TJ, samples, rotation_PE, heads, dtype) * dy_TD).sum()
         return torch.autograd.grad(along, leaf_TJ)[0]
-    parts, scratch = empty(tokens, 3 * width), empty(scratch_floats(max(lengths), heads))
-    inputs = (qkv_TJ, starts, rotation_PE, dy_TD)
-    call("attention_backward", *inputs, len(lengths), max(lengths), *heads, parts, scratch)
+    longest = max(samples.lengths)
+    parts = empty(tokens, 3 * width)
+    scratch = empty(scratch_floats(longest, heads))
+    _BACKWARD(qkv_TJ, *samples, rotation_PE, dy_TD, len(samples.chains) - 1, longest, *heads, parts, scratch)
     if heads.kv == heads.queries:
         return parts
     dqkv_TJ = empty(*qkv_TJ.shape)

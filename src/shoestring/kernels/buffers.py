@@ -21,6 +21,7 @@ from shoestring.kernels.device import HERE
 
 SMALL = 32 * 1024  # bytes; smaller tensors are left to torch
 _M_MMAP_THRESHOLD = -3
+_MOST_SHRINKING = 8  # a stale block so many times too large is left for a larger tensor
 _NUMPY_TYPES = {
     torch.float32: np.float32,
     torch.int32: np.int32,
@@ -31,13 +32,18 @@ _NUMPY_TYPES = {
 
 
 class Pool:
-    """Blocks of memory, kept for the next tensor of the same size while `mapped` is within `limit`."""
+    """Blocks of memory, kept for the next tensor of the same size while `mapped` is within `limit`.
+
+    Micro-batches of examples differ in length, so most sizes never come again. A block that no tensor has wanted
+    since `next_batch` is stale, and gives its memory to a new size before any more is mapped.
+    """
 
     def __init__(self) -> None:
         self.limit = 0
         self.mapped = 0
         self._idle: dict[int, list[mmap.mmap]] = {}  # by size, the size longest unused first
         self._idle_bytes = 0
+        self._wanted: set[int] = set()  # the sizes taken since `next_batch`
         self._returned: deque[mmap.mmap] = deque()  # a tensor may die on any thread, at any time
         self._lock = threading.Lock()
         self.most_in_use = 0
@@ -47,17 +53,34 @@ class Pool:
         rounded = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         with self._lock:
             self._collect()
-            if self._idle.get(rounded):
-                block = self._idle[rounded].pop()
-                self._idle_bytes -= rounded
-            else:
-                self._shrink(self.limit - rounded)
-                block = _map(rounded)
-                self.mapped += rounded
+            self._wanted.add(rounded)
+            block = self._pop_idle(rounded) if rounded in self._idle else self._new_block(rounded)
             self.most_in_use = max(self.most_in_use, self.mapped - self._idle_bytes)
         array = np.ndarray(size, np.uint8, block)
         weakref.finalize(array, self._returned.append, block).atexit = False
         return array
+
+    def _pop_idle(self, size: int) -> mmap.mmap:
+        block = self._idle[size].pop()
+        if not self._idle[size]:
+            del self._idle[size]
+        self._idle_bytes -= size
+        return block
+
+    def _new_block(self, size: int) -> mmap.mmap:
+        stale = [other for other in self._idle if other not in self._wanted]
+        nearest = min(stale, key=lambda other: max(other / size, size / other), default=0)
+        old = self._pop_idle(nearest) if stale and nearest <= _MOST_SHRINKING * size else None
+        self.mapped += size - (len(old) if old else 0)
+        self._shrink(self.limit)
+        if old and sys.platform == "linux":  # it keeps its pages, and so spares their faults
+            old.resize(size)
+            return old
+        return _map(size)
+
+    def next_batch(self) -> None:
+        with self._lock:
+            self._wanted.clear()
 
     def set_limit(self, limit: int) -> None:
         with self._lock:
@@ -74,13 +97,7 @@ class Pool:
 
     def _shrink(self, target: int) -> None:
         while self.mapped > target and self._idle:
-            size, blocks = next(iter(self._idle.items()))
-            if blocks:
-                blocks.pop()  # the last reference, so this unmaps it
-                self.mapped -= size
-                self._idle_bytes -= size
-            else:
-                del self._idle[size]
+            self.mapped -= len(self._pop_idle(next(iter(self._idle))))  # the last reference, so this unmaps it
 
 
 def _map(size: int) -> mmap.mmap:

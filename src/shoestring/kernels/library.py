@@ -33,8 +33,6 @@ _KERNELS = {
     "absolute_sum": "x Fn",
     "adamw": "v FFFFnxxxxxxx",
     "adamw_coded": "v FFBBnxxxxxxx",
-    "attention": "v FLFnnnnnnFF",
-    "attention_backward": "v FLFFnnnnnnFF",
     "gemm_i8": "v FnnInnnnFFn",
     "cross_entropy": "v FLnnxF",
     "decode_state": "v BnnF",

@@ -45,13 +45,33 @@ class ModelConfig:
         return self.family in ("bert", "roberta")
 
     @property
+    def generates(self) -> bool:
+        """Whether it predicts the next token."""
+        return self.objective == "causal"
+
+    @property
+    def frames_input(self) -> bool:
+        """Whether it expects a text between two special tokens, such as [CLS] and [SEP]."""
+        return self.is_encoder
+
+    @property
+    def stores_transposed(self) -> bool:
+        """Whether the files hold its blocks' matrices as [inputs, outputs]."""
+        return self.family == "gpt2"
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether its frozen matrices are held in 8 bits or fewer, and multiplied in 8."""
+        return self.base_bits != 32 or bool(self.ggml_types)
+
+    @property
     def is_standard(self) -> bool:
         """Whether its tensors are those that transformers expects, with nothing to merge or multiply out."""
         return not (self.lora or self.factors)
 
     @property
     def standard(self) -> Self:
-        return replace(self, lora=None, factors=None)
+        return replace(self, lora=None, factors=None, base_bits=32)
 
     def in_form(self, form: ModelShape) -> Self:
         return replace(self, shape=form.shape, eps=form.eps, factors=form.factors)

@@ -13,7 +13,7 @@ from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import total
 from shoestring.kernels.rows import cross_entropy
 from shoestring.models.native.parts import Parts
-from shoestring.models.stage import Context, Cost, Head
+from shoestring.models.stage import Context, Cost, Head, LossOnLogits
 from shoestring.nn.layers import Tape
 from shoestring.nn.linear import Linear, LinearBytes, Saved
 from shoestring.nn.norms import Norm
@@ -42,29 +42,30 @@ class Transform:
 class LogitHead(Head):
     def __init__(self, norm: Norm, linear: Linear, transform: Transform | None = None) -> None:
         super().__init__()
-        self.norm, self.linear, self.transform = norm, linear, transform
+        self.norm = norm
+        self.linear = linear
+        self.transform = transform
         self.weights = (*norm.weights, *(transform.weights if transform else ()), *linear.weights)
+        self.outputs = linear.outputs
         self.chunk = min(512, max(64, _CHUNK_BYTES // (4 * linear.outputs) // 128 * 128))
 
-    def cost(self, sequences: int, seq: int) -> Cost:
-        tokens, width, vocab = sequences * seq, self.linear.inputs, self.linear.outputs
-        chunk, x = min(tokens, self.chunk), 4 * tokens * width
-        linear, inner = self.linear.memory(chunk), LinearBytes(0, 0, 0, 0)
-        if self.transform:
-            inner = self.transform.linear.memory(tokens)
+    def cost(self, sequences: int, seq: int, chunk: int | None = None) -> Cost:
+        tokens = sequences * seq
+        width = self.linear.inputs
+        chunk = min(tokens, chunk or self.chunk)
+        linear = self.linear.memory(chunk)
+        inner = self.transform.linear.memory(tokens) if self.transform else LinearBytes(0, 0, 0, 0)
+        hidden_states = (3 + len(self.norm.weights)) * 4 * tokens * width
+        logits = 4 * chunk * (self.outputs + 2 * width)
         return Cost(
-            work=(3 + len(self.norm.weights)) * x
-            + 4 * chunk * (vocab + 2 * width)
-            + linear.work
-            + 3 * inner.saved
-            + inner.work,
+            work=hidden_states + logits + linear.work + 3 * inner.saved + inner.work,
             derived=linear.derived,
             packed=linear.packed,
             cached=linear.cached + inner.cached,
-            unpooled=2 * inner.saved,
+            unpooled=2 * inner.saved + linear.unpooled,
             uses=-(-tokens // chunk),
             float_flops=self.linear.flops(tokens),
-            row_bytes=4 * tokens * (2 * width + vocab),
+            row_bytes=4 * tokens * (2 * width + self.outputs),
         )
 
     def features(self, x_TD: Tensor, context: Context) -> Tensor:
@@ -74,45 +75,63 @@ class LogitHead(Head):
     def forward(self, x_TD: Tensor, context: Context) -> Tensor:
         return self.linear(self.features(x_TD, context), context.weight_cache)
 
-    def _chunks(self, h_TD: Tensor, targets_T: Tensor) -> Iterator[tuple[Tensor, Saved]]:
+    def _chunks(self, h_TD: Tensor, targets_T: Tensor, chunk: int) -> Iterator[tuple[Tensor, Saved]]:
         """Only the supervised tokens: a prompt needs no logits."""
         supervised = (targets_T >= 0).nonzero()[:, 0]
-        for start in range(0, len(supervised), self.chunk):
-            chunk_C = supervised[start : start + self.chunk]
-            yield chunk_C, self.linear.prepare(gathered(h_TD, chunk_C))
+        for start in range(0, len(supervised), chunk):
+            tokens_C = supervised[start : start + chunk]
+            yield tokens_C, self.linear.prepare(gathered(h_TD, tokens_C))
+
+    def _losses(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each chunk's tokens, and their cross-entropies."""
+        for tokens_C, saved in self._chunks(self.features(x_TD, context), targets_T, self.chunk):
+            yield tokens_C, cross_entropy(self.linear.forward(saved, context.weight_cache), targets_T[tokens_C], 0.0)
 
     @torch.no_grad()
     def loss(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> float:
-        return sum(
-            total(cross_entropy(self.linear.forward(saved, context.weight_cache), targets_T[chunk_C], 0.0))
-            for chunk_C, saved in self._chunks(self.features(x_TD, context), targets_T)
-        )
+        return sum(total(losses_C) for _, losses_C in self._losses(x_TD, targets_T, context))
 
-    def _to_gradient(
-        self, logits_CV: Tensor, chunk_C: Tensor, targets_C: Tensor, context: Context, scale: float
-    ) -> float:
-        """Replace the logits by their gradient, and return the summed loss."""
-        return total(cross_entropy(logits_CV, targets_C, scale))
+    @torch.no_grad()
+    def log_probs(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> Tensor:
+        log_probs_T = x_TD.new_zeros(len(x_TD))
+        for tokens_C, losses_C in self._losses(x_TD, targets_T, context):
+            log_probs_T[tokens_C] = -losses_C
+        return log_probs_T
 
-    def learn(self, x_TD: Tensor, targets_T: Tensor, context: Context, scale: float) -> tuple[float, Tensor]:
+    def backward(
+        self,
+        x_TD: Tensor,
+        targets_T: Tensor,
+        context: Context,
+        loss_on_logits: LossOnLogits,
+        *,
+        chunk: int | None = None,
+        cross_entropy_scale: float | None = None,
+    ) -> tuple[float, Tensor]:
+        weight_cache = context.weight_cache
         h_TD = self.features(x_TD.requires_grad_(), context)
-        loss, dh_TD = 0.0, empty(*h_TD.shape).zero_()
-        for chunk_C, saved in self._chunks(h_TD.detach(), targets_T):
-            logits_CV = self.linear.forward(saved, context.weight_cache)
-            loss += self._to_gradient(logits_CV, chunk_C, targets_T[chunk_C], context, scale)
-            dh_TD.index_copy_(0, chunk_C, self.linear.backward(saved, logits_CV, context.weight_cache))
-            del logits_CV, saved  # before the next chunk's are made
+        dh_TD = empty(*h_TD.shape).zero_()
+        loss = 0.0
+        for tokens_C, saved in self._chunks(h_TD.detach(), targets_T, chunk or self.chunk):
+            logits_CV = self.linear.forward(saved, weight_cache)
+            loss += loss_on_logits(logits_CV, tokens_C)
+            if cross_entropy_scale is None:
+                dh_CD = self.linear.backward(saved, logits_CV, weight_cache)
+            else:
+                dh_CD = self.linear.backward_from_logits(saved, logits_CV, weight_cache, cross_entropy_scale)
+            dh_TD.index_copy_(0, tokens_C, dh_CD)
+            del logits_CV, saved, dh_CD  # before the next chunk's are made
         dx_TD = Tape(x_TD, h_TD).backward(dh_TD)
         assert dx_TD is not None
         return loss, dx_TD
 
 
-def gathered(h_TD: Tensor, chunk_C: Tensor) -> Tensor:
-    return torch.index_select(h_TD, 0, chunk_C, out=empty(len(chunk_C), h_TD.shape[1]))
+def gathered(h_TD: Tensor, tokens_C: Tensor) -> Tensor:
+    return torch.index_select(h_TD, 0, tokens_C, out=empty(len(tokens_C), h_TD.shape[1]))
 
 
 def decoder_head(parts: Parts, norm: Norm, embedding: Weight) -> LogitHead:
     config = parts.config
     if config.objective == "classify":
         return LogitHead(norm, parts.dense([parts.table("score", len(config.labels))]))
-    return LogitHead(norm, parts.output(embedding if config.shape.tied else parts.table("lm_head", config.shape.vocab)))
+    return LogitHead(norm, parts.output(embedding if config.shape.tied else parts.vocabulary("lm_head")))

@@ -1,8 +1,11 @@
-"""What the engine needs of a model. Shapes: T = tokens of a micro-batch, D = width."""
+"""The stage seam: what the engine needs of a model.
+
+Shapes: T = tokens of a micro-batch, D = width, C = tokens of a chunk, V = logits.
+"""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,19 +15,16 @@ from shoestring.models.kv_cache import Cache
 from shoestring.nn.low_rank import Factored, FactoredLinear
 from shoestring.nn.weights import Weight, WeightCache
 
-TEACHER = "teacher."  # how the names of its weights begin
-
 
 @dataclass(frozen=True)
 class Context:
     """What a stage is given beside its input."""
 
     weight_cache: WeightCache
-    positions_T: Tensor  # a 0 starts a new sample, which sees nothing before it
+    positions_T: Tensor  # of each token in its sample; `Packed` says how samples lie end to end
     seq: int  # no position reaches this
-    cache: Cache | None = None
+    cache: Cache | None = None  # the keys and values of earlier tokens, when generating
     dtype: torch.dtype = torch.float32  # of attention, where it is PyTorch's
-    teacher_hidden_TD: Tensor | None = None  # for the head: what a teacher's body made of the same tokens
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Cost:
     unpooled: int = 0  # bytes that torch allocates itself
     uses: int = 1  # how often it goes through its weights
     linear_flops: int = 0  # forward, in the blocks' kind of linear
-    out_proj_flops: int = 0  # the part of those that a replay skips
+    out_proj_flops: int = 0  # the part of those that recomputing skips
     float_flops: int = 0  # forward, in dense products that are not the blocks'
     attention_flops: int = 0  # forward, as if not causal
     row_bytes: int = 0  # moved between the products, forward
@@ -53,20 +53,50 @@ class Stage(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        """Take [T] token ids or [T, D] vectors. The head returns logits, and all others [T, D].
+        """Take [T] token ids or [T, D] hidden states. The head returns logits, and all others [T, D].
 
         Between the first stage and the head, each returns its input plus something.
         """
 
 
+# Takes the logits [C, V] of some tokens and their indices [C]. It replaces the logits by their gradient, and returns
+# the tokens' summed loss.
+LossOnLogits = Callable[[Tensor, Tensor], float]
+
+
 class Head(Stage):
-    @abstractmethod
-    def loss(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> float:
-        """The summed loss of the supervised tokens."""
+    """The last stage. It makes logits only for tokens that have a target, and for `chunk` of them at a time."""
+
+    outputs: int  # logits for each token
+    chunk: int
 
     @abstractmethod
-    def learn(self, x_TD: Tensor, targets_T: Tensor, context: Context, scale: float) -> tuple[float, Tensor]:
-        """Return that sum and x's gradient, and hand over the weights'. Gradients are times `scale`."""
+    def cost(self, sequences: int, seq: int, chunk: int | None = None) -> Cost: ...
+
+    @abstractmethod
+    def loss(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> float:
+        """The summed cross-entropy."""
+
+    @abstractmethod
+    def log_probs(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> Tensor:
+        """Return [T]: the log-probability of each target, and 0 where there is none."""
+
+    @abstractmethod
+    def backward(
+        self,
+        x_TD: Tensor,
+        targets_T: Tensor,
+        context: Context,
+        loss_on_logits: LossOnLogits,
+        *,
+        chunk: int | None = None,
+        cross_entropy_scale: float | None = None,
+    ) -> tuple[float, Tensor]:
+        """Return the summed loss and x's gradient, and give the weights' gradients to the weight cache.
+
+        Give `cross_entropy_scale` if the logits' gradient is that times (softmax - one-hot). It is then nearly sparse,
+        which a packed head makes use of.
+        """
 
 
 @dataclass(frozen=True)
@@ -76,8 +106,7 @@ class Model:
     width: int
     cache_bytes_per_token: int
     precision: str
-    lead: int = 0  # the first stages are a teacher's: they run only in training, and only forward
-    lead_width: int = 0
+    shares_prefixes: bool = False  # tokens with which several samples begin are computed once
 
     @property
     def stages(self) -> list[Stage]:
@@ -93,12 +122,22 @@ class Model:
         return [weight for weight in self.weights if not weight.frozen]
 
     @property
+    def is_packed(self) -> bool:
+        return any(weight.packing for weight in self.weights)
+
+    @property
+    def frozen_stages(self) -> int:
+        """How many of the first stages have nothing to train, and so need no backward pass."""
+        for index, stage in enumerate(self.body):
+            if not all(weight.frozen for weight in stage.weights):
+                return index
+        return len(self.body)
+
+    @property
     def factored(self) -> list[Factored]:
         linears = (part for stage in self.body for part in stage.modules() if isinstance(part, FactoredLinear))
         return [each for linear in linears for each in linear.factored]
 
     @property
     def parameters(self) -> int:
-        """Without a teacher's."""
-        own = (weight for weight in self.weights if not (self.lead and weight.spec.name.startswith(TEACHER)))
-        return sum(math.prod(weight.spec.shape) for weight in own)
+        return sum(math.prod(weight.shape) for weight in self.weights)

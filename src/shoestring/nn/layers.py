@@ -11,6 +11,7 @@ from shoestring.kernels.attention import Heads
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import here
 from shoestring.nn.linear import PrequantizedInput
+from shoestring.nn.packed import unpacked_rows
 from shoestring.nn.weights import Weight, WeightCache
 
 
@@ -81,12 +82,17 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _anchor: Tensor, ids_T: Tensor, table: Weight, weight_cache: WeightCache) -> Tensor:
         ctx.arguments = ids_T, table, weight_cache
-        y_TD, work_TD = (empty(len(ids_T), table.spec.shape[1]) for _ in range(2))
+        y_TD = empty(len(ids_T), table.shape[1])
+        work_TD = empty(*y_TD.shape)
         for rows in table.spec.tiles:
             tokens, index = _within(ids_T, rows)
-            if len(tokens):
+            if not len(tokens):
+                continue
+            if table.packing:
+                found = unpacked_rows(table, weight_cache.stored(table, rows), index)
+            else:
                 found = torch.index_select(weight_cache.value(table, rows), 0, index, out=work_TD[: len(tokens)])
-                y_TD.index_copy_(0, tokens, found)
+            y_TD.index_copy_(0, tokens, found)
         return y_TD
 
     @staticmethod

@@ -36,7 +36,7 @@ class LinearBytes(NamedTuple):
     work: int  # during one product, beside its inputs and outputs
     derived: int  # copies of the weights, for the stage's turn
     packed: int  # the part of those that the forward pass needs
-    cached: int = 0  # more such copies, kept only while the bench holds its weights
+    cached: int = 0  # more such copies, kept only while the weight cache holds its weights
     unpooled: int = 0  # that torch allocates itself
 
 
@@ -88,7 +88,11 @@ class Linear(nn.Module, ABC):
 
     @abstractmethod
     def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
-        """Hand the weights' gradients to the bench, and return the input's."""
+        """Hand the weights' gradients to the weight cache, and return the input's."""
+
+    def backward_from_logits(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache, _scale: float) -> Tensor:
+        """`backward`, for a dy that is `scale` times (softmax - one-hot), and so nearly sparse."""
+        return self.backward(saved, dy_TN, weight_cache)
 
     def __call__(
         self,
@@ -261,6 +265,14 @@ class Biased(Extended):
         return y_TN
 
     def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
-        for bias, columns in self._biases:
-            weight_cache.add_gradient(bias, dy_TN[:, columns].sum(0))
+        self._add_bias_gradients(dy_TN, weight_cache)
         return self.inner.backward(saved, dy_TN, weight_cache)
+
+    def backward_from_logits(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache, scale: float) -> Tensor:
+        self._add_bias_gradients(dy_TN, weight_cache)
+        return self.inner.backward_from_logits(saved, dy_TN, weight_cache, scale)
+
+    def _add_bias_gradients(self, dy_TN: Tensor, weight_cache: WeightCache) -> None:
+        for bias, columns in self._biases:
+            if not bias.frozen:
+                weight_cache.add_gradient(bias, dy_TN[:, columns].sum(0))

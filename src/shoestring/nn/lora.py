@@ -19,12 +19,21 @@ def adapter_names(matrix: str) -> tuple[str, str]:
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
 
 
+def adapter_weights(matrix: str, inputs: int, outputs: int, rank: int) -> tuple[Weight, Weight]:
+    """A, with PEFT's spread, and B, which starts at zero."""
+    down, up = adapter_names(matrix)
+    return (
+        Weight(Spec(down, (rank, inputs)), "matrix", std=(3 * inputs) ** -0.5),
+        Weight(Spec(up, (outputs, rank)), "matrix", std=0.0),
+    )
+
+
 class _Adapter(nn.Module):
     def __init__(self, name: str, inputs: int, columns: slice, rank: int) -> None:
         super().__init__()
-        a, b = adapter_names(name)
-        self.down = DenseLinear([Weight(Spec(a, (rank, inputs)), "matrix", (3 * inputs) ** -0.5)])  # PEFT's spread
-        self.up = DenseLinear([Weight(Spec(b, (columns.stop - columns.start, rank)), "matrix", 0.0)])
+        down, up = adapter_weights(name, inputs, columns.stop - columns.start, rank)
+        self.down = DenseLinear([down])
+        self.up = DenseLinear([up])
         self.columns = columns
 
 

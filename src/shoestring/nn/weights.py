@@ -1,4 +1,4 @@
-"""Weights as descriptions, and the bench on which a stage works with their values."""
+"""Weights as descriptions, and the cache through which a stage works with their values."""
 
 import contextlib
 import functools
@@ -134,10 +134,13 @@ class WeightCache:
         if not self.hold:
             self._hand_over()
 
-    def add_gradient(self, vector: Weight, part: Tensor) -> None:
-        if not vector.frozen:
-            with self.gradient(vector, vector.spec.rows) as (total, begun):
-                (total.add_ if begun else total.copy_)(part)
+    def add_gradient(self, weight: Weight, part: Tensor) -> None:
+        """`part` has the shape of the whole weight."""
+        if weight.frozen:
+            return
+        for rows in weight.spec.tiles:
+            with self.gradient(weight, rows) as (total, begun):
+                (total.add_ if begun else total.copy_)(part[rows.start : rows.stop])
 
     @contextlib.contextmanager
     def recompute(self) -> Iterator[None]:

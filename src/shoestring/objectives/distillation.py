@@ -1,4 +1,4 @@
-"""Distillation (Hinton et al. 2015): a frozen teacher's stages go before the student's, and its logits meet theirs.
+"""Distillation (Hinton et al. 2015): the student learns from a frozen teacher's probabilities as well as the data.
 
 Shapes: C = tokens of a chunk, V = vocabulary.
 """
@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 
 from shoestring.kernels.buffers import empty
+from shoestring.kernels.device import total
 from shoestring.kernels.rows import cross_entropy
 from shoestring.models.config import ModelConfig
-from shoestring.models.head import LogitHead, gathered
-from shoestring.models.stage import Context, Cost, Model
+from shoestring.models.head import gathered
+from shoestring.models.stage import Cost, Head, Model
+from shoestring.objectives.objective import HeadInput, Objective
+
+TEACHER = "teacher."  # how the names of its weights begin
 
 
 @dataclass(frozen=True)
@@ -22,54 +26,66 @@ class Teacher:
     weight: float  # the share of the loss that is the teacher's
 
 
-class _DistillingHead(LogitHead):
+class Distillation(Objective):
     """The loss that it reports is that of the real tokens alone, so that runs with and without a teacher compare."""
 
-    def __init__(self, own: LogitHead, teacher: LogitHead, distilled_from: Teacher) -> None:
-        super().__init__(own.norm, own.linear, own.transform)
-        self.teacher, self._teaching, self.weights = teacher, distilled_from, (*own.weights, *teacher.weights)
-        self.chunk = max(64, min(own.chunk, teacher.chunk) // 2)
+    def __init__(self, teacher: Model, temperature: float, weight: float) -> None:
+        self.auxiliary_stages = teacher.body
+        self.auxiliary_width = teacher.width
+        self.head_weights = teacher.head.weights
+        self._teacher_head = teacher.head
+        self._temperature = temperature
+        self._weight = weight
 
-    def cost(self, sequences: int, seq: int) -> Cost:
-        own, chunk = super().cost(sequences, seq), min(sequences * seq, self.chunk)
-        other = self.teacher.cost(1, chunk)
+    def _chunk(self, head: Head) -> int:
+        """Two models' logits exist at once."""
+        return max(64, min(head.chunk, self._teacher_head.chunk) // 2)
+
+    def head_cost(self, head: Head, sequences: int, seq: int) -> Cost:
+        chunk = min(sequences * seq, self._chunk(head))
+        student = head.cost(sequences, seq, chunk)
+        teacher = self._teacher_head.cost(1, chunk)
+        teacher_flops = self._teacher_head.cost(sequences, seq).float_flops // 3  # it has no gradients
         return replace(
-            own,
-            work=own.work + other.work + 4 * chunk * self.linear.outputs,
-            derived=own.derived + other.derived,
-            cached=own.cached + other.cached // 2,
-            unpooled=own.unpooled + other.unpooled,
-            float_flops=own.float_flops + self.teacher.linear.flops(sequences * seq) // 3,  # which has no gradients
-            row_bytes=3 * own.row_bytes,
+            student,
+            work=student.work + teacher.work + 4 * chunk * head.outputs,
+            derived=student.derived + teacher.derived,
+            cached=student.cached + teacher.cached // 2,
+            unpooled=student.unpooled + teacher.unpooled,
+            float_flops=student.float_flops + teacher_flops,
+            row_bytes=3 * student.row_bytes,
         )
 
     def _softened(self, logits_CV: Tensor, targets_C: Tensor, scale: float) -> Tensor:
-        """`scale` times the probabilities less the target. Either model may have rows that no token uses."""
-        shared = min(self.linear.outputs, self.teacher.linear.outputs)
-        soft_CV = torch.div(logits_CV[:, :shared], self._teaching.temperature, out=empty(len(logits_CV), shared))
+        """`scale` times (the softmax at the temperature - one-hot)."""
+        soft_CV = torch.div(logits_CV, self._temperature, out=empty(*logits_CV.shape))
         cross_entropy(soft_CV, targets_C, scale)
         return soft_CV
 
-    def _to_gradient(
-        self, logits_CV: Tensor, chunk_C: Tensor, targets_C: Tensor, context: Context, scale: float
-    ) -> float:
-        # The gradient of T^2 times the divergence is T (p - q), in which the targets cancel.
-        share, factor = self._teaching.weight, scale * self._teaching.weight * self._teaching.temperature
-        assert context.teacher_hidden_TD is not None
-        with torch.no_grad():
-            theirs_CV = self._softened(
-                self.teacher(gathered(context.teacher_hidden_TD, chunk_C), context), targets_C, factor
-            )
-        soft_CV = self._softened(logits_CV, targets_C, factor).sub_(theirs_CV)
-        loss = super()._to_gradient(logits_CV, chunk_C, targets_C, context, scale * (1 - share))
-        logits_CV[:, : soft_CV.shape[1]].add_(soft_CV)
-        return loss
+    def learn(self, head: Head, micro_batch: HeadInput, scale: float) -> tuple[float, Tensor]:
+        teacher_hidden_TD = micro_batch.auxiliary_TD
+        assert teacher_hidden_TD is not None
+        vocab = min(head.outputs, self._teacher_head.outputs)  # either model may have rows that no token uses
+        # The gradient of T^2 times the divergence is T (p - q), in which the one-hot targets cancel.
+        soft_scale = scale * self._weight * self._temperature
 
+        def teacher_softened(tokens_C: Tensor, targets_C: Tensor) -> Tensor:
+            with torch.no_grad():
+                logits_CV = self._teacher_head(gathered(teacher_hidden_TD, tokens_C), micro_batch.context)
+                return self._softened(logits_CV[:, :vocab], targets_C, soft_scale)
 
-def taught(student: Model, teacher: Model, distilled_from: Teacher) -> Model:
-    assert isinstance(student.head, LogitHead)
-    assert isinstance(teacher.head, LogitHead)
-    head = _DistillingHead(student.head, teacher.head, distilled_from)
-    return replace(
-        student, body=[*teacher.body, *student.body], head=head, lead=len(teacher.body), lead_width=teacher.width
-    )
+        def loss_on_logits(logits_CV: Tensor, tokens_C: Tensor) -> float:
+            targets_C = micro_batch.targets_T[tokens_C]
+            teacher_CV = teacher_softened(tokens_C, targets_C)
+            soft_CV = self._softened(logits_CV[:, :vocab], targets_C, soft_scale).sub_(teacher_CV)
+            loss = total(cross_entropy(logits_CV, targets_C, scale * (1 - self._weight)))
+            logits_CV[:, :vocab].add_(soft_CV)
+            return loss
+
+        return head.backward(
+            micro_batch.hidden_states_TD,
+            micro_batch.targets_T,
+            micro_batch.context,
+            loss_on_logits,
+            chunk=self._chunk(head),
+        )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoestring.planning.plan import Job, Plan, hidden_states_name, input_name, lesson_name
+from shoestring.planning.plan import Job, Plan, auxiliary_name, hidden_states_name, input_name
 from shoestring.store.disk import family
 from shoestring.store.tensor_files import TILE_BYTES
 
@@ -37,6 +37,7 @@ class Choice(NamedTuple):
     recomputed: int
     hold_limit: int  # bytes; a stage with more weights than this is not held
     window: int
+    depth_first: bool = False
 
 
 class _Item(NamedTuple):
@@ -62,17 +63,18 @@ _POOLED_AS = {"frozen": "weights", "carry": "activations", "stage inputs": "acti
 class CostModel:
     def __init__(self, job: Job, micro_batch: int) -> None:
         self.job, self.micro_batch = job, micro_batch
-        stages = job.model.stages
-        self._costs = [stage.cost(micro_batch, job.seq) for stage in stages]
-        self._learns_S = np.arange(len(stages)) >= job.model.lead
-        for index, cost in enumerate(self._costs[: job.model.lead]):
+        stages = job.stage_weights
+        self._costs = [stage.cost(micro_batch, job.seq) for stage in job.stages[:-1]]
+        self._costs.append(job.objective.head_cost(job.model.head, micro_batch, job.seq))
+        self._learns_S = np.arange(len(stages)) >= job.first_trained
+        for index, cost in enumerate(self._costs[: job.first_trained]):
             self._costs[index] = replace(cost, kept=0, work=cost.kept + cost.work, cached=cost.cached // 2)
         self._turns = max(1.0, job.own_batch / micro_batch)
         self._items, self._work_S = self._list_items(), self._list_work()
         self._working: dict[tuple[int, int], np.ndarray] = {}
         self._kept_S = np.array([cost.kept for cost in self._costs])
-        self.weight_bytes_S = np.array([sum(weight.spec.nbytes for weight in stage.weights) for stage in stages])
-        self._tile_S = np.array([max(weight.spec.tile_bytes for weight in stage.weights) for stage in stages])
+        self.weight_bytes_S = np.array([sum(weight.spec.nbytes for weight in weights) for weights in stages])
+        self._tile_S = np.array([max(weight.spec.tile_bytes for weight in weights) for weights in stages])
         self._resident_P = np.cumsum([0, *(item.size for item in self._items)])
         # Weights, gradients and the four kinds of traffic of each stage, summed over the items from p on.
         table = np.zeros((6, len(stages), len(self._items) + 1), np.int64)
@@ -85,14 +87,14 @@ class CostModel:
         self._from_SP = table[:, :, ::-1].cumsum(axis=2)[:, :, ::-1]
         self._update_S, self._rule_work_S = np.array([self._update_bytes(index) for index in range(len(stages))]).T
         # Vectors are too small to be worth a file.
-        specs = [spec for w in job.model.weights for spec in (w.spec, w.gradient, *job.state(w))]
+        specs = [spec for w in job.weights for spec in (w.spec, w.gradient, *job.state(w))]
         self._vector_bytes = sum(spec.nbytes for spec in specs if len(spec.shape) == 1)
         self._coding_S = np.array([self._coding_bytes(index) for index in range(len(stages))])
 
     def _list_work(self) -> np.ndarray:
         rows, seen = [], set()
-        for stage, c in zip(self.job.model.stages, self._costs, strict=True):
-            own = [weight for weight in stage.weights if weight not in seen and not weight.frozen]
+        for weights, c in zip(self.job.stage_weights, self._costs, strict=True):
+            own = [weight for weight in weights if weight not in seen and not weight.frozen]
             seen.update(own)
             own = [*filter(self.job.sharing.updates, own)]
             update = (
@@ -107,51 +109,48 @@ class CostModel:
                 c.row_bytes,
                 c.derived + c.cached // 2,
             )
-            frozen = sum(w.spec.nbytes for w in stage.weights if w.frozen) / sum(w.spec.nbytes for w in stage.weights)
+            frozen = sum(w.spec.nbytes for w in weights if w.frozen) / sum(w.spec.nbytes for w in weights)
             rows.append((*passes, *update, frozen))
         return np.array(rows, float).T
 
     def _list_items(self) -> list[_Item]:
-        job, stages = self.job, self.job.model.stages
-        boundary, lesson = (4 * job.own_batch * job.seq * width for width in (job.model.width, job.model.lead_width))
-        users, rank = defaultdict(list), {}
-        for index, stage in enumerate(stages):
-            for place, weight in enumerate(stage.weights):
+        job = self.job
+        head = len(job.stages) - 1
+        users = defaultdict(list)
+        ranks = {}
+        for stage, weights in enumerate(job.stage_weights):
+            for place, weight in enumerate(weights):
                 if not weight.is_vector:  # too small to be worth a file
-                    users[weight].append(index)
-                    rank[weight] = (place, index % 2, index * 0.618034 % 1)
-        weights = sorted(users, key=rank.__getitem__)  # spread over the stages, so that each can hide its share
-        return [
-            _Item("carry", hidden_states_name(0), max(boundary, lesson), tuple(range(len(stages)))),
-            *[_Item("stage inputs", lesson_name(0), lesson, (len(stages) - 1,))] * bool(lesson),
-            *(_Item("weights", w.spec.name, w.spec.nbytes, tuple(users[w])) for w in weights if not w.frozen),
-            *(
-                _Item("optimizer state", s.name, s.nbytes, (users[w][0],))
-                for w in weights
-                for s in job.state(w)
-                if len(s.shape) > 1
-            ),
-            *(_Item("gradients", w.gradient.name, w.spec.nbytes, tuple(users[w])) for w in weights if not w.frozen),
-            *(_Item("frozen", w.spec.name, w.spec.nbytes, tuple(users[w])) for w in weights if w.frozen),
-            *(
-                _Item(
-                    "stage inputs",
-                    input_name(stage, 0),
-                    int(boundary * job.inputs.size) * (stage > job.model.lead),
-                    (stage,),
-                )
-                for stage in range(1, len(stages) - 1)
-            ),
-        ]
+                    users[weight].append(stage)
+                    ranks[weight] = (place, stage % 2, stage * 0.618034 % 1)
+        spread = sorted(users, key=ranks.__getitem__)  # over the stages, so that each can hide its share of traffic
+        trained = [weight for weight in spread if not weight.frozen]
+
+        hidden_states = 4 * job.own_batch * job.seq * job.model.width
+        auxiliary = 4 * job.own_batch * job.seq * job.objective.auxiliary_width
+        items = [_Item("carry", hidden_states_name(0), max(hidden_states, auxiliary), tuple(range(head + 1)))]
+        if auxiliary:
+            items.append(_Item("stage inputs", auxiliary_name(0), auxiliary, (head,)))
+        items += [_Item("weights", w.spec.name, w.spec.nbytes, tuple(users[w])) for w in trained]
+        for weight in trained:
+            matrices = (spec for spec in job.state(weight) if len(spec.shape) > 1)
+            items += [_Item("optimizer state", spec.name, spec.nbytes, (users[weight][0],)) for spec in matrices]
+        items += [_Item("gradients", w.gradient.name, w.spec.nbytes, tuple(users[w])) for w in trained]
+        items += [_Item("frozen", w.spec.name, w.spec.nbytes, tuple(users[w])) for w in spread if w.frozen]
+        for stage in range(1, head):
+            is_stored = stage > job.first_own and stage >= job.first_trained
+            size = int(hidden_states * job.inputs.size) if is_stored else 0
+            items.append(_Item("stage inputs", input_name(stage, 0), size, (stage,)))
+        return items
 
     def _update_bytes(self, stage: int) -> tuple[int, int]:
         """The most that one part of an update reads, and that its rule needs beside."""
-        procedures = [self.job.procedures[w] for w in self.job.model.stages[stage].weights if not w.frozen]
+        procedures = [self.job.procedures[w] for w in self.job.stage_weights[stage] if not w.frozen]
         return max((p.read_bytes for p in procedures), default=0), max((p.work_bytes for p in procedures), default=0)
 
     def _coding_bytes(self, stage: int) -> int:
         """The float32 copies of a 16-bit tile and of its gradient, and what coding the stage's input takes."""
-        specs = [weight.spec for weight in self.job.model.stages[stage].weights]
+        specs = [weight.spec for weight in self.job.stage_weights[stage]]
         tiles = max((4 * spec.tile_bytes for spec in specs if spec.dtype.itemsize == 2), default=0)
         return tiles + int(self.job.inputs.work * 4 * self.micro_batch * self.job.seq * self.job.model.width)
 
@@ -159,8 +158,8 @@ class CostModel:
         """How many items there are. A stage that is not replayed stores no input."""
         return len(self._items) - (len(self._costs) - 1 - max(recomputed, 1))
 
-    def _activations(self, recomputed: int) -> int:
-        return int(self._kept_S[recomputed:].sum() * self._turns)
+    def _activations(self, choice: Choice) -> int:
+        return int(self._kept_S[choice.recomputed :].sum() * (1 if choice.depth_first else self._turns))
 
     def _working_P(self, choice: Choice) -> np.ndarray:
         """The most that any one stage needs during its turn."""
@@ -181,7 +180,7 @@ class CostModel:
     def pooled_P(self, choice: Choice) -> np.ndarray:
         """Peak bytes in tensors, for each placement."""
         working_P = self._working_P(choice)
-        fixed = self._activations(choice.recomputed) + self._vector_bytes + 2 * choice.window
+        fixed = self._activations(choice) + self._vector_bytes + 2 * choice.window
         total_P: np.ndarray = self._resident_P[: len(working_P)] + working_P + fixed
         return total_P
 
@@ -237,7 +236,7 @@ class CostModel:
         for item in self._items[:resident]:
             pooled[_POOLED_AS.get(item.purpose, item.purpose)] += item.size
         pooled["weights"] += self._vector_bytes
-        pooled["activations"] += self._activations(choice.recomputed)
+        pooled["activations"] += self._activations(choice)
         pooled["one stage at work"] = int(self._working_P(choice)[resident])
         pooled["disk buffers"] = 2 * choice.window
         away = self._items[resident : self.count(choice.recomputed)]
@@ -268,4 +267,5 @@ class CostModel:
             written_bytes=int(self.traffic(choice, resident)[1::2].sum()) * bool(away),
             pinned=frozenset(family(item.name) for item in pinned),
             on_device=on_device,
+            depth_first=choice.depth_first,
         )

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from shoestring.kernels.arithmetic import ARITHMETICS
-from shoestring.models.stage import Model
+from shoestring.models.stage import Model, Stage
 from shoestring.nn.activations import InputCodec
 from shoestring.nn.weights import Weight
+from shoestring.objectives.cross_entropy import CrossEntropy
+from shoestring.objectives.objective import Objective
 from shoestring.optim.procedure import Procedure, rule_for
 from shoestring.planning.sharing import Sharing, World
 from shoestring.runs.checkpoints import STATE, WEIGHTS
@@ -31,6 +33,33 @@ class Job:
     recomputes: bool = False  # every stage, even with room to keep its activations
     world: World = field(default_factory=World)
     compressor: "Compressor | None" = None
+    objective: Objective = field(default_factory=CrossEntropy)
+
+    @property
+    def stages(self) -> list[Stage]:
+        """In the order in which they run. A plan numbers them so."""
+        return [*self.objective.auxiliary_stages, *self.model.stages]
+
+    @property
+    def first_own(self) -> int:
+        """The number of the model's first stage."""
+        return len(self.objective.auxiliary_stages)
+
+    @property
+    def first_trained(self) -> int:
+        """The stages before it only run forward."""
+        return self.first_own + self.model.frozen_stages
+
+    @functools.cached_property
+    def stage_weights(self) -> list[list[Weight]]:
+        """What each stage's turn reads."""
+        *body, head = self.stages
+        return [*(list(stage.weights) for stage in body), [*head.weights, *self.objective.head_weights]]
+
+    @property
+    def weights(self) -> list[Weight]:
+        """The model's and the objective's, each once."""
+        return list(dict.fromkeys(weight for weights in self.stage_weights for weight in weights))
 
     @functools.cached_property
     def sharing(self) -> Sharing:
@@ -51,9 +80,14 @@ class Job:
     def flops_per_token(self) -> float:
         """As MFU counts them: nothing for recomputing or the optimizer, and attention in full."""
         total = 0.0
-        for stage in self.model.stages[self.model.lead :]:
-            cost, passes = stage.cost(1, self.seq), 2 if stage.weights[0].frozen else 3
-            total += passes * (cost.linear_flops + cost.float_flops) + 3 * self.fill * cost.attention_flops
+        for index, stage in enumerate(self.model.stages):
+            cost = stage.cost(1, self.seq)
+            products = cost.linear_flops + cost.float_flops
+            attention = self.fill * cost.attention_flops
+            if index < self.model.frozen_stages:
+                total += products + attention
+            else:
+                total += (2 if stage.weights[0].frozen else 3) * products + 3 * attention
         return total / self.seq
 
     def state(self, weight: Weight) -> list[Spec]:
@@ -99,6 +133,7 @@ class Plan:
     written_bytes: int = 0  # each step
     pinned: frozenset[str] = frozenset()  # in RAM, while a GPU computes
     on_device: Mapping[str, int] = field(default_factory=dict)  # bytes on that GPU, by purpose
+    depth_first: bool = False  # each micro-batch goes forward and back before the next begins
     keeps_packed: bool = False  # for inference: ternary matrices are read once, and live on as their packed copies
 
     @property
@@ -111,9 +146,9 @@ def hidden_states_name(micro_batch: int) -> str:
     return f"carry#{micro_batch}"
 
 
-def lesson_name(micro_batch: int) -> str:
-    """What a teacher's body leaves for the head."""
-    return f"lesson#{micro_batch}"
+def auxiliary_name(micro_batch: int) -> str:
+    """What an objective's own stages, such as a teacher's, leave for the head."""
+    return f"auxiliary#{micro_batch}"
 
 
 def input_name(stage: int, micro_batch: int) -> str:

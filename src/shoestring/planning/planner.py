@@ -14,6 +14,7 @@ from shoestring.planning.plan import Job, Plan
 from shoestring.store.tensor_files import TILE_BYTES
 
 _MICRO_TOKENS = 2048  # enough for the products to run at full speed
+_PACKED_MICRO_TOKENS = 1280  # with no weight gradients to sum, fewer are enough
 _WINDOWS = tuple(tiles * TILE_BYTES for tiles in (0, 1, 2, 4, 8, 16, 24))
 _WEAR = 0.25  # a second of disk work counts this much even when hidden: it wears the drive
 
@@ -33,7 +34,8 @@ class Candidate(NamedTuple):
 
 def _micro_batches(job: Job) -> Iterator[int]:
     """Even shares of the batch, from the size that is fastest when memory is plenty."""
-    turns = -(-job.own_batch // max(1, _MICRO_TOKENS * (1 if HERE.is_cpu else 8) // job.seq))
+    tokens = _PACKED_MICRO_TOKENS if job.model.is_packed else _MICRO_TOKENS
+    turns = -(-job.own_batch // max(1, tokens * (1 if HERE.is_cpu else 8) // job.seq))
     while turns < job.own_batch:
         yield -(-job.own_batch // turns)
         turns *= 2
@@ -41,9 +43,13 @@ def _micro_batches(job: Job) -> Iterator[int]:
 
 
 def _choices(cost_model: CostModel, room: int) -> Iterator[Choice]:
-    body, limits = len(cost_model.job.model.body), sorted({0, *map(int, cost_model.weight_bytes_S)}, reverse=True)
-    least = body if cost_model.job.recomputes else cost_model.job.model.lead
-    in_ram = (Choice(recomputed, limits[0], 0) for recomputed in range(least, body + 1))
+    job = cost_model.job
+    body = len(job.stages) - 1
+    limits = sorted({0, *map(int, cost_model.weight_bytes_S)}, reverse=True)
+    least = body if job.recomputes else job.first_trained
+    # Adapters' gradients are small, so it costs next to nothing to come back to them for each micro-batch.
+    depth_first = job.model.is_packed and HERE.is_cpu
+    in_ram = (Choice(recomputed, limits[0], 0, depth_first) for recomputed in range(least, body + 1))
     if best_in_ram := next((choice for choice in in_ram if cost_model.pooled_P(choice)[-1] <= room), None):
         yield best_in_ram
         if best_in_ram.recomputed == least:
@@ -75,14 +81,14 @@ def fastest_within(job: Job, room: int, micro_batch: int | None) -> Candidate | 
         # The micro-batch changes rounding, so a smaller one must be clearly faster.
         if found and (best is None or found[0] < 0.95 * best[0]):
             best = found
-        if found and found[1].choice.recomputed == job.model.lead and not found[1].plan(0).on_disk:
+        if found and found[1].choice.recomputed == job.first_trained and not found[1].plan(0).on_disk:
             break
     return best[1] if best else None
 
 
 def least_room(job: Job, micro_batch: int | None) -> int:
     cost_model = CostModel(job, min(micro_batch or 1, job.own_batch))
-    return int(cost_model.pooled_P(Choice(len(job.model.body), 0, 0)).min()) + cost_model.unpooled
+    return int(cost_model.pooled_P(Choice(len(job.stages) - 1, 0, 0)).min()) + cost_model.unpooled
 
 
 def plan_inference(model: Model, seq: int, limit: int, floor: int, *, windowed: bool = False) -> Plan:

@@ -62,7 +62,7 @@ class EngineFactory:
             self._scratch.mkdir(parents=True, exist_ok=True)
             specs, path = [source.spec for source in snapshot.sleepers], self._scratch / ASLEEP
             self.carried[path] = write_together(snapshot.stored, specs, path)
-        self._store, weights = (store := Store(self._scratch)), {weight.spec for weight in job.model.weights}
+        self._store, weights = (store := Store(self._scratch)), {weight.spec for weight in job.weights}
         for spec, read in (*tensors.values(), *self._teacher.values()):
             if spec in weights or 0 in job.holders.get(spec, ()):
                 store.adopt(spec, read)

@@ -25,11 +25,50 @@ class Sample(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """Samples end to end, with no padding."""
+    """A micro-batch: samples end to end, with no padding.
+
+    A sample that begins with the same tokens as the one before it may leave them out. Its positions then start at
+    the number of tokens left out, and attention takes those tokens from the sample before.
+    """
 
     ids_T: np.ndarray
     targets_T: np.ndarray
-    positions_T: np.ndarray  # from 0 in each sample
+    positions_T: np.ndarray  # of each token in its sample
+    samples: tuple[Sample, ...]
+    shared: tuple[int, ...]  # for each sample, how many of its first tokens are left out
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample], *, share_prefixes: bool = False) -> "Packed":
+        shared = _shared_lengths(samples) if share_prefixes else [0 for _ in samples]
+        pairs = list(zip(samples, shared, strict=True))
+        return cls(
+            np.concatenate([sample.ids_S[start:] for sample, start in pairs]),
+            np.concatenate([sample.targets_S[start:] for sample, start in pairs]),
+            np.concatenate([np.arange(start, len(sample.ids_S), dtype=np.int64) for sample, start in pairs]),
+            tuple(samples),
+            tuple(shared),
+        )
+
+    def token_indices(self) -> Iterator[np.ndarray]:
+        """For each sample, where all its tokens lie, the shared ones included."""
+        indices_S = np.empty(0, np.int64)
+        first = 0
+        for sample, start in zip(self.samples, self.shared, strict=True):
+            stop = first + len(sample.ids_S) - start
+            indices_S = np.concatenate([indices_S[:start], np.arange(first, stop)])
+            yield indices_S
+            first = stop
+
+
+def shared_length(before: Sample, sample: Sample) -> int:
+    """How many first tokens `sample` can take from `before`. It keeps those with a target, and at least one."""
+    most = min(len(before.ids_S), len(sample.ids_S) - 1)
+    is_own = (before.ids_S[:most] != sample.ids_S[:most]) | (sample.targets_S[:most] != IGNORED)
+    return int(is_own.argmax()) if is_own.any() else most
+
+
+def _shared_lengths(samples: Sequence[Sample]) -> list[int]:
+    return [0, *itertools.starmap(shared_length, itertools.pairwise(samples))]
 
 
 class Batch(tuple[Sample, ...]):
@@ -44,17 +83,38 @@ class Batch(tuple[Sample, ...]):
         supervised: np.ndarray = targets[targets != IGNORED]
         return supervised
 
-    def packed(self, room: int) -> Iterator[Packed]:
-        """Micro-batches of at most `room` tokens, in order."""
-        groups, used = list[list[Sample]](), room
-        for sample in self:
-            if used + len(sample.ids_S) > room:
-                groups, used = [*groups, []], 0
-            groups[-1].append(sample)
-            used += len(sample.ids_S)
+    @property
+    def common_prefix(self) -> int:
+        """How many first tokens all the samples can share."""
+        return min(_shared_lengths(self)[1:], default=0)
+
+    def packed(self, most_tokens: int, *, group_size: int = 1, share_prefixes: bool = False) -> Iterator[Packed]:
+        """Micro-batches of at most that many tokens. Each `group_size` consecutive samples stay in one of them.
+
+        They keep the samples' order, unless prefixes are shared: sorting brings those that begin alike together.
+        """
+        groups = [self[start : start + group_size] for start in range(0, len(self), group_size)]
+        if share_prefixes:
+            groups.sort(key=lambda group: group[0].ids_S.tolist())
+        samples: list[Sample] = []
+        tokens = 0
         for group in groups:
-            columns = zip(*((*sample, np.arange(len(sample.ids_S), dtype=np.int64)) for sample in group), strict=True)
-            yield Packed(*map(np.concatenate, columns))
+            if samples and tokens + _added_tokens(samples, group, share_prefixes) > most_tokens:
+                yield Packed.of(samples, share_prefixes=share_prefixes)
+                samples = []
+                tokens = 0
+            tokens += _added_tokens(samples, group, share_prefixes)
+            samples += group
+        if samples:
+            yield Packed.of(samples, share_prefixes=share_prefixes)
+
+
+def _added_tokens(samples: Sequence[Sample], group: Sequence[Sample], share_prefixes: bool) -> int:
+    """By how many tokens the group lengthens a micro-batch of these samples."""
+    tokens = Batch(group).tokens
+    if share_prefixes:
+        tokens -= sum(_shared_lengths([*samples[-1:], *group]))
+    return tokens
 
 
 class Samples(Protocol):
@@ -81,7 +141,7 @@ def permuted(index: int, size: int, key: int) -> int:
     half = (max(size - 1, 1).bit_length() + 1) // 2
     mask = (1 << half) - 1
     while True:
-        left, right = index >> half, index & mask
+        left, right = divmod(index, 1 << half)
         for turn in range(4):
             left, right = right, left ^ (derive_seed(key, turn, right) & mask)
         index = left << half | right

@@ -58,6 +58,24 @@ def row_scratch(columns: int) -> Tensor:
     return empty(torch.get_num_threads() * size("row_scratch", columns))
 
 
+def work_bytes(tokens: int, rows: int, columns: int) -> int:
+    """The most that either product with a tile of that many rows needs, beside its input and its result."""
+    width = padded(columns)
+    padded_dx = 4 * tokens * width if width != columns else 0
+    gradients = rounded_bytes(tokens, rows) + 4 * tokens + 8 * padded(rows)
+    if not is_native():
+        return padded_dx + gradients
+    panels = max(size("packed_panels_size", width, rows, 0), size("packed_panels_size", padded(rows), width, 0))
+    scratch = 4 * torch.get_num_threads() * size("row_scratch", max(rows, columns))
+    return padded_dx + gradients + panels + scratch
+
+
+def thin_work_bytes(tokens: int, rows: int, columns: int, rank: int) -> int:
+    """What an adapter of that rank adds to `work_bytes`."""
+    chunks = size("lora_chunks", rows) if is_native() else 1
+    return 4 * rank * ((chunks + 1) * tokens + rows + padded(columns))
+
+
 def _panels(depth: int, columns: int, rank: int) -> Tensor:
     return empty(size("packed_panels_size", depth, columns, rank), dtype=torch.int8)
 

@@ -41,7 +41,7 @@ def bert_stages(parts: Parts) -> tuple[list[Stage], Head]:
     config, shape, width = parts.config, parts.config.shape, parts.config.shape.width
     tables, norm = f"{config.family}.embeddings", functools.partial(parts.norm, size=width, centred=True)
     heads = Heads(shape.heads, shape.heads, shape.head_size, causal=config.objective == "causal")
-    embedding = parts.table(f"{tables}.word_embeddings", shape.vocab)
+    embedding = parts.vocabulary(f"{tables}.word_embeddings")
     positions = parts.table(f"{tables}.position_embeddings", config.first_position + config.context)
     types = parts.table(f"{tables}.token_type_embeddings", config.token_types)
     body: list[Stage] = [Embedding(embedding, positions, types, first_position=config.first_position)]

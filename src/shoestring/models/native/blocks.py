@@ -24,8 +24,9 @@ class Embedding(Stage):
         self.weights, self._first_position, self._ternary = tables, first_position, ternary
 
     def cost(self, sequences: int, seq: int) -> Cost:
-        size = 4 * sequences * seq * self.weights[0].spec.shape[1]
-        return Cost(work=(1 + len(self.weights) + self._ternary) * size, row_bytes=3 * size)
+        size = 4 * sequences * seq * self.weights[0].shape[1]
+        unpacking = 2 if self.weights[0].packing else 0
+        return Cost(work=(1 + len(self.weights) + self._ternary + unpacking) * size, row_bytes=3 * size)
 
     def forward(self, ids_T: Tensor, context: Context) -> Tensor:
         x_TD = lookup(ids_T, self.weights[0], context.weight_cache)

@@ -19,7 +19,7 @@ def gpt2_stages(parts: Parts) -> tuple[list[Stage], Head]:
         functools.partial(parts.norm, size=width, centred=True),
         functools.partial(parts.linear, transposed=True),
     )
-    embedding = parts.table("transformer.wte", shape.vocab)
+    embedding = parts.vocabulary("transformer.wte")
     body: list[Stage] = [Embedding(embedding, parts.table("transformer.wpe", config.context))]
     for layer in (f"transformer.h.{index}" for index in range(shape.layers)):
         body += [

@@ -12,7 +12,7 @@ def llama_stages(parts: Parts) -> tuple[list[Stage], Head]:
     config, shape = parts.config, parts.config.shape
     heads, width = Heads(shape.heads, shape.kv_heads, shape.head_size), shape.width
     queries, shared = heads.queries * heads.size, heads.kv * heads.size
-    embedding = parts.table("model.embed_tokens", shape.vocab)
+    embedding = parts.vocabulary("model.embed_tokens")
     body: list[Stage] = [Embedding(embedding, ternary=config.fully_ternary)]
     for layer in (f"model.layers.{index}" for index in range(shape.layers)):
         attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"

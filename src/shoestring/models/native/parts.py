@@ -8,13 +8,15 @@ from typing import Literal
 import torch
 
 from shoestring.kernels.arithmetic import ARITHMETICS
+from shoestring.kernels.frozen import ggml, packed
 from shoestring.models.config import ModelConfig
 from shoestring.nn.linear import Biased, DenseLinear, Linear, TransposedLinear
 from shoestring.nn.lora import LoraLinear
 from shoestring.nn.low_rank import FactoredLinear
 from shoestring.nn.norms import Norm
+from shoestring.nn.packed import PackedLinear, PackedLoraLinear
 from shoestring.nn.ternary import BlendedLinear, GroupedLinear, Rounding, TernaryLinear
-from shoestring.nn.weights import Weight
+from shoestring.nn.weights import Packing, Weight
 from shoestring.store.tensor_files import Spec
 
 HEADS = (
@@ -26,6 +28,7 @@ HEADS = (
     "classifier",
     "score",
 )  # how their names begin
+_FOUR_BIT_TYPES = ("Q4_K", "Q4_0")  # the first whose blocks divide the rows
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,34 @@ class Parts:
         spec = Spec(f"{self.prefix}{name}.{'bias' if role == 'bias' else 'weight'}", shape)
         if self.weight_bits == 16 and len(shape) > 1:
             spec = replace(spec, dtype=torch.bfloat16)
+        is_base = bool(self.config.lora) or self.config.is_packed
         is_new = self.config.objective == "classify" and name.startswith(HEADS)
-        return Weight(spec, role, std, frozen=bool(self.prefix or (self.config.lora and not is_new)))
+        return Weight(spec, role, std, frozen=bool(self.prefix) or (is_base and not is_new))
 
     def table(self, name: str, rows: int) -> Weight:
         return self._weight(name, (rows, self.config.shape.width), "embedding", self.std)
+
+    def vocabulary(self, name: str) -> Weight:
+        """A table with a row for each token: the embedding, or the head's matrix."""
+        return self._packed(self.table(name, self.config.shape.vocab))
+
+    def _packed(self, weight: Weight) -> Weight:
+        """The weight as a packed base holds it."""
+        if not (self.config.is_packed and weight.frozen):
+            return weight
+        rows, columns = weight.shape
+        kind = self.config.ggml_types.get(weight.spec.name.removeprefix(self.prefix), packed.KIND)
+        if self.config.base_bits == 4 and weight.role == "matrix":
+            kind = next((name for name in _FOUR_BIT_TYPES if columns % ggml.TYPES[name].block_weights == 0), kind)
+        spec = Spec(weight.spec.name, (rows, packed.row_bytes(kind, columns)), torch.int8)
+        return replace(weight, spec=spec, packing=Packing(kind, columns))
+
+    def _is_adapted(self, module: str, name: str) -> bool:
+        lora = self.config.lora
+        if lora is None or (lora.targets and name not in lora.targets):
+            return False
+        block = next(int(part) for part in module.split(".") if part.isdigit())
+        return lora.layers is None or block >= self.config.shape.layers - lora.layers
 
     def norm(self, name: str, size: int, *, centred: bool = False) -> Norm:
         bias = self._weight(name, (size,), "bias") if centred else None
@@ -56,6 +82,8 @@ class Parts:
 
     def dense(self, matrices: Sequence[Weight]) -> Linear:
         """Outside the blocks. In the gradient of logits, 8 bits would round most probabilities to zero."""
+        if matrices[0].packing:
+            return PackedLinear(matrices)
         return DenseLinear(matrices, ARITHMETICS[self.precision].fine)
 
     def output(self, table: Weight, bias: str | None = None) -> Linear:
@@ -65,6 +93,8 @@ class Parts:
         return Biased(linear, [self._weight(bias, table.spec.shape[:1], "bias")]) if bias else linear
 
     def block_linear(self, matrices: Sequence[Weight], *, is_out_proj: bool = False) -> Linear:
+        if matrices[0].packing:
+            return PackedLinear(matrices)
         if self.config.factors:
             return FactoredLinear(matrices, self.config.factors, ARITHMETICS[self.precision].fine)
         if not self.config.ternary:
@@ -84,21 +114,25 @@ class Parts:
         transposed: bool = False,
     ) -> Linear:
         # A closing one is smaller, so that the residual stream starts at the same size whatever the depth.
-        std, lora = self.std / math.sqrt(2 * self.config.shape.layers) if is_out_proj else self.std, self.config.lora
-        transposed &= not self.config.factors
-        matrices = {
-            name: self._weight(f"{module}.{name}", (inputs, size) if transposed else (size, inputs), "matrix", std)
-            for name, size in outputs.items()
-        }
+        std = self.std / math.sqrt(2 * self.config.shape.layers) if is_out_proj else self.std
+        transposed &= not (self.config.factors or self.config.is_packed)
+        matrices = {}
+        for name, size in outputs.items():
+            shape = (inputs, size) if transposed else (size, inputs)
+            matrices[name] = self._packed(self._weight(f"{module}.{name}", shape, "matrix", std))
         self.matrix_names.update(dict.fromkeys(matrices))
-        weights = [*matrices.values()]
-        linear = (
-            TransposedLinear(weights, ARITHMETICS[self.precision])
-            if transposed
-            else self.block_linear(weights, is_out_proj=is_out_proj)
-        )
-        if lora and (targets := [matrix for name, matrix in matrices.items() if name in (lora.targets or matrices)]):
-            linear = LoraLinear(linear, targets, lora)
+        weights = list(matrices.values())
+        linear: Linear
+        if transposed:
+            linear = TransposedLinear(weights, ARITHMETICS[self.precision])
+        else:
+            linear = self.block_linear(weights, is_out_proj=is_out_proj)
+        targets = [matrix for name, matrix in matrices.items() if self._is_adapted(module, name)]
+        if self.config.lora and targets:
+            if isinstance(linear, PackedLinear):
+                linear = PackedLoraLinear(linear, targets, self.config.lora)
+            else:
+                linear = LoraLinear(linear, targets, self.config.lora)
         if self.config.biased & outputs.keys():
             linear = Biased(linear, [self._weight(f"{module}.{name}", (n,), "bias") for name, n in outputs.items()])
         return linear

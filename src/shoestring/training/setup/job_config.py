@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from shoestring.distributed.compression import compressor_for
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
-from shoestring.models.stage import TEACHER
 from shoestring.nn.activations import InputCodec, Int8Codec
-from shoestring.objectives.distillation import Teacher, taught
+from shoestring.objectives.cross_entropy import CrossEntropy
+from shoestring.objectives.distillation import TEACHER, Distillation, Teacher
+from shoestring.objectives.objective import Objective
 from shoestring.planning.plan import Job
 from shoestring.planning.sharing import World
 from shoestring.settings.recipe import Recipe
@@ -30,11 +31,6 @@ class JobConfig:
     def job(self) -> Job:
         recipe = self.recipe
         model = build_model(self.config, self.precision, self.ramp, recipe.weight_bits, recipe.init_std)
-        if self.distilled_from:
-            teacher = build_model(
-                self.distilled_from.config, self.precision, weight_bits=recipe.weight_bits, prefix=TEACHER
-            )
-            model = taught(model, teacher, self.distilled_from)
         return Job(
             model,
             recipe.updating,
@@ -46,4 +42,12 @@ class JobConfig:
             self.recomputes,
             self.world,
             compressor_for(recipe.compressing) if recipe.compressing else None,
+            self._objective(),
         )
+
+    def _objective(self) -> Objective:
+        teacher = self.distilled_from
+        if teacher is None:
+            return CrossEntropy()
+        model = build_model(teacher.config, self.precision, weight_bits=self.recipe.weight_bits, prefix=TEACHER)
+        return Distillation(model, teacher.temperature, teacher.weight)

@@ -7,7 +7,7 @@ from shoestring.errors import InputError
 from shoestring.models.build import build_model
 from shoestring.models.hf_config import from_hf_config
 from shoestring.models.loading import weight_sources
-from shoestring.models.stage import TEACHER
+from shoestring.objectives.distillation import TEACHER
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.schema import Settings
 from shoestring.store.tensor_files import Source
