@@ -30,6 +30,12 @@ def shoestring(*arguments: object, check: bool = True) -> Weighed:
     return weigh(sys.executable, "-m", "shoestring", *arguments, check=check)
 
 
+def cpu_name() -> str:
+    """With the kernels that Shoestring uses on it."""
+    found = json.loads(shoestring("hardware", "--json").stdout)
+    return f"{found['cpu']} ({found['kernel']})"
+
+
 def step_rows(run: Path) -> list[dict[str, float]]:
     return [row for row in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if "loss" in row]
 

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import hypothesis
 import pytest
@@ -11,6 +12,9 @@ from shoestring.store import tensor_files
 pytest.register_assert_rewrite("support")
 from support import TINY, prose, slowly, use_kernel  # noqa: E402
 
+os.environ.setdefault("HF_HOME", os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
+_USER_CACHE = tempfile.TemporaryDirectory()  # packed bases go there
+os.environ["XDG_CACHE_HOME"] = _USER_CACHE.name
 os.environ["SHOESTRING_DEVICE"] = "cpu"  # the tests marked `gpu` ask for one
 hypothesis.settings.register_profile(
     "quick",

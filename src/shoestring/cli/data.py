@@ -49,12 +49,15 @@ def _print_records(survey: "Survey", system: str | None) -> None:
 
 
 def _tokenizer(settings: Settings) -> "Tokenizer":
-    from shoestring.data import hub
     from shoestring.data.tokenizers import saved as saved_tokenizers
     from shoestring.data.tokenizers import tokenizer
 
     if is_tuning(settings):
-        return saved_tokenizers.model_tokenizer(hub.locate(str(settings.model), weights=False))
+        from shoestring.models import saved
+        from shoestring.models.gguf.file import is_gguf
+
+        path = saved.locate(str(settings.model))
+        return saved.describe(path, str(settings.model))[1] if is_gguf(path) else saved_tokenizers.model_tokenizer(path)
     return saved_tokenizers.given_tokenizer(settings.tokenizer or "bytes") or tokenizer.bytes_tokenizer()
 
 

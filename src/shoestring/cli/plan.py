@@ -53,6 +53,7 @@ def _summary(forecast: "Forecast") -> dict[str, str]:
     hardware = f"{forecast.kernel} kernels" if forecast.device == "cpu" else forecast.device
     processes = f"; {forecast.processes} processes" if forecast.processes > 1 else ""
     narrow += f", gradients sent as {recipe.compressing.kind}" if recipe.compressing and processes else ""
+    narrow += f", {recipe.base_bits}-bit base" * (recipe.base_bits != 32)
     narrow += ", with a teacher" * bool(job.first_own)
     if plan.on_device:
         place = f"{format_size(sum(plan.on_device.values()))} on the GPU" + f", {place}" * bool(plan.on_disk)

@@ -1,6 +1,7 @@
 """A saved model's weights as they are shipped, a block of rows at a time, with adapters and factors multiplied out."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ _BLOCK_BYTES = 2**21
 class Tensors:
     def __init__(self, saved: Saved) -> None:
         self._config, self._store = saved.config, Store()
-        model = build_model(saved.config)
+        model = build_model(replace(saved.config, ggml_types={}))  # a GGUF base is read as floats
         everything, self.weights = model.weights, build_model(saved.config.standard).weights
         self._factored = {each.matrix.spec.name: each for each in model.factored}
         self.adapters = [weight for weight in everything if saved.config.lora and not weight.frozen]

@@ -71,7 +71,7 @@ class ModelConfig:
 
     @property
     def standard(self) -> Self:
-        return replace(self, lora=None, factors=None, base_bits=32)
+        return replace(self, lora=None, factors=None, base_bits=32, ggml_types={})
 
     def in_form(self, form: ModelShape) -> Self:
         return replace(self, shape=form.shape, eps=form.eps, factors=form.factors)

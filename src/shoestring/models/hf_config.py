@@ -48,6 +48,7 @@ _CLASSES = {
     "bert": "BertLMHeadModel",
     "roberta": "RobertaForCausalLM",
 }
+GGML_TYPES = "shoestring_ggml_types"  # in the config made for a GGUF file: the type of each matrix
 _OWN_TYPE = "shoestring_llama"  # so that transformers refuses what it would run wrongly
 _GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
 _DROPOUTS = (
@@ -92,6 +93,7 @@ def to_hf_config(config: ModelConfig, *, dtype: str = "float32", packed: bool = 
         values |= {"head_dim": config.shape.head_size, "rms_norm_eps": config.eps}
     else:
         outdated = (
+            GGML_TYPES,
             "quantization_config",
             "torch_dtype",
             "auto_map",
@@ -251,6 +253,7 @@ def from_hf_config(source: Mapping[str, Any], where: object) -> ModelConfig:
         if is_own:
             _require("hadamard", source["hadamard"], 0, 4, 8)
             config = replace(config, fully_ternary=bool(source["fully_ternary"]), hadamard=source["hadamard"])
+        config = replace(config, ggml_types=dict(source.get(GGML_TYPES, {})))
         for name in ("width", "layers", "heads", "kv_heads", "ff", "vocab"):
             if not isinstance(size := getattr(config.shape, name), int) or not 0 < size <= (
                 1024 if name == "layers" else 2**20

@@ -1,4 +1,4 @@
-"""Matching a model's weights to the tensors in safetensors files, whoever wrote them."""
+"""Matching a model's weights to the tensors in safetensors and GGUF files, whoever wrote them."""
 
 import math
 import re
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from shoestring.errors import InputError
 from shoestring.models.config import ModelConfig
+from shoestring.models.gguf.file import is_gguf, read_gguf
+from shoestring.models.gguf.weights import gguf_sources
 from shoestring.models.native.parts import HEADS
 from shoestring.nn.weights import Weight
 from shoestring.store.store import Store
@@ -104,6 +106,14 @@ def weight_sources(
     weights: Iterable[Weight], files: Iterable[Path], config: ModelConfig, where: object, *, may_lack_head: bool = False
 ) -> dict[str, Source]:
     """Each is read in the weight's own type."""
+    files = list(files)
+    gguf_files = [file for file in files if is_gguf(file)]
+    if gguf_files:
+        weights = list(weights)
+        sources = gguf_sources(weights, read_gguf(gguf_files[0]), config)
+        others = [weight for weight in weights if weight.spec.name not in sources]  # adapters, or a new head
+        other_files = [file for file in files if file not in gguf_files]
+        return sources | weight_sources(others, other_files, config, where, may_lack_head=may_lack_head)
     found = tensors_in(files)
     if may_lack_head:
         weights = (w for w in weights if not w.spec.name.startswith(HEADS) or found.keys() & _spellings(w.spec.name))

@@ -1,4 +1,4 @@
-"""Finding a model's config, tokenizer and weights in a run folder, a Hugging Face folder or on the Hub."""
+"""Finding a model's config, tokenizer and weights in a run folder, a Hugging Face folder, a GGUF file or on the Hub."""
 
 import contextlib
 import logging
@@ -12,6 +12,10 @@ from shoestring.data.tokenizers.saved import model_tokenizer, run_tokenizer
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.models.config import ModelConfig
+from shoestring.models.gguf import ollama
+from shoestring.models.gguf.config import model_config
+from shoestring.models.gguf.file import damaged, is_gguf, read_gguf
+from shoestring.models.gguf.vocabulary import read_vocabulary
 from shoestring.models.hf_config import encoder_config, from_hf_config
 from shoestring.runs.checkpoints import WEIGHTS
 from shoestring.runs.folder import RunFolder, is_run
@@ -50,7 +54,15 @@ def recipe_config(recipe: Recipe, base: ModelConfig | None, labels: Sequence[str
 
 def trained_model(config: ModelConfig) -> Trained:
     is_plain = not (config.fully_ternary or config.hadamard)
-    return Trained(config.shape, config.ternary, config.reach, config.is_encoder, config.objective, is_plain)
+    return Trained(
+        config.shape,
+        config.ternary,
+        config.reach,
+        config.is_encoder,
+        config.objective,
+        is_plain,
+        is_gguf=bool(config.ggml_types),
+    )
 
 
 def run_config(folder: RunFolder, step: int | None = None) -> ModelConfig:
@@ -63,15 +75,37 @@ def run_config(folder: RunFolder, step: int | None = None) -> ModelConfig:
     return config.in_form(ModelShape.from_json(form)) if (form := folder.checkpoints.form(step)) else config
 
 
+def locate(name: str, commit: str | None = None) -> Path:
+    """The folder or GGUF file that MODEL stands for. Of a model on the Hub, only the small files are fetched."""
+    if in_ollama := ollama.find(name):
+        return in_ollama.path
+    return hub.locate(name, weights=False, commit=commit)
+
+
+def _describe_gguf(path: Path) -> tuple[ModelConfig, Tokenizer]:
+    file = read_gguf(path)
+    config = model_config(file)
+    tokenizer = read_vocabulary(file)
+    if tokenizer.size > config.shape.vocab:
+        raise damaged(path, f"it has {tokenizer.size:,} tokens, and embeddings for {config.shape.vocab:,}")
+    return config, tokenizer
+
+
 def describe(path: Path, name: str) -> tuple[ModelConfig, Tokenizer]:
+    if is_gguf(path):
+        return _describe_gguf(path)
     if is_run(path):
         tokenizer = model_tokenizer(path)
         return run_config(RunFolder.existing(path)), tokenizer
     if (values := read_json(path / hub.CONFIG)) is None:
         if (path / "adapter_config.json").exists():
             raise InputError(f"{name} is an adapter without its model.\nGive the run, or a merged export.")
+        if gguf_files := sorted(path.glob("*.gguf")):
+            raise InputError(f"{name} is a folder of GGUF files.\nGive one of them, such as {gguf_files[0]}.")
         cause = "is neither a run nor a model folder" if path.exists() else "does not exist"
-        raise InputError(f"{name} {cause}.\nGive a run folder, a folder with a config.json, or a Hub name.")
+        raise InputError(
+            f"{name} {cause}.\nGive a run folder, a folder with a config.json, a GGUF file, or a name on the Hub or in Ollama."
+        )
     config, tokenizer = from_hf_config(values, f"{name}'s {hub.CONFIG}"), model_tokenizer(path)
     if tokenizer.size > config.shape.vocab:
         raise InputError(
@@ -115,11 +149,17 @@ def of_run(folder: RunFolder, step: int, files: list[Path], tokenizer: Tokenizer
 @contextlib.contextmanager
 def open_saved(name: str, checkpoint: str | None = None, commit: str | None = None) -> Iterator[Saved]:
     """The files stay in place meanwhile, even if the run is still training."""
-    path = hub.locate(name, weights=False, commit=commit)
+    path = locate(name, commit)
     if not is_run(path):
         config, tokenizer = describe(path, name)
         if checkpoint is not None:
             raise InputError(f"--checkpoint has no effect on {name}, which is not a run.\nLeave it out.")
+        if is_gguf(path):
+            if in_ollama := ollama.find(name):
+                for remark in ollama.remarks(name, in_ollama, "chat_template" in tokenizer.config):
+                    log.info("%s", remark)
+            yield Saved(name, config, tokenizer, list(read_gguf(path).parts))
+            return
         path = hub.locate(name, weights=True, commit=path.name)
         files = [path / file for file in hub.weight_files(path)]
         if missing := [file.name for file in files if not file.exists()]:

@@ -25,6 +25,7 @@ from shoestring.settings.recipe import Lora
 
 # Entries of the logits' gradient below this share of the largest possible are sampled, not all multiplied.
 _SPARSE_THRESHOLD = 2.0**-12
+_FEW_TOKENS = 4  # when generating, so many are multiplied by ggml rows as they are, without packing them
 
 # Gives the thin product, if any, that goes with these rows of a matrix.
 ThinOf = Callable[[Weight, range], Thin | None]
@@ -32,6 +33,10 @@ ThinOf = Callable[[Weight, range], Thin | None]
 
 def _no_thin(_matrix: Weight, _rows: range) -> None:
     return None
+
+
+def _rounded(saved: Saved) -> Rounded:
+    return Rounded(*saved[:2])
 
 
 def _kind(matrix: Weight) -> str:
@@ -54,26 +59,39 @@ class PackedLinear(Linear):
         return LinearBytes(saved, work, 0, 0, cached=sum(copies), unpooled=unpooled)
 
     def prepare(self, x_TK: Tensor) -> Saved:
-        return packed.round_inputs(x_TK.contiguous())
+        x_TK = x_TK.contiguous()
+        rounded = packed.round_inputs(x_TK)
+        return (*rounded, x_TK) if len(x_TK) <= _FEW_TOKENS else rounded
 
     def _packed_tile(self, matrix: Weight, rows: range, weight_cache: WeightCache) -> Tensor:
         kind = _kind(matrix)
         if kind == packed.KIND:
             return weight_cache.stored(matrix, rows)
-        return weight_cache.cached(
-            (matrix.spec.name, rows), lambda: packed.pack_rows(kind, weight_cache.stored(matrix, rows), self.inputs)
-        )
+
+        def pack() -> Tensor:
+            return packed.pack_rows(kind, weight_cache.stored(matrix, rows), self.inputs)
+
+        # Copies that outlived the turn would double the model's size.
+        return pack() if weight_cache.keeps_derived else weight_cache.cached((matrix.spec.name, rows), pack)
 
     def forward(
         self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor | None = None, thin_of: ThinOf = _no_thin
     ) -> Tensor:
-        x = Rounded(*saved)
+        x = _rounded(saved)
         y_TN = empty(len(x.scales_T), self.outputs)
+        is_generating = len(x.scales_T) <= _FEW_TOKENS and weight_cache.step is None
         for matrix, rows, columns in self._tiles:
+            y_TR = y_TN[:, columns]
             onto_TR = None if onto_TN is None else onto_TN[:, columns]
-            packed.forward(
-                x, self._packed_tile(matrix, rows, weight_cache), y_TN[:, columns], onto_TR, thin_of(matrix, rows)
-            )
+            thin = thin_of(matrix, rows)
+            if is_generating and _kind(matrix) != packed.KIND:
+                stored_rows.matvec(saved[2], _kind(matrix), weight_cache.stored(matrix, rows), y_TR)
+                if thin:
+                    y_TR.addmm_(thin.tokens_TA, thin.matrix.T)
+                if onto_TR is not None:
+                    y_TR.add_(onto_TR)
+            else:
+                packed.forward(x, self._packed_tile(matrix, rows, weight_cache), y_TR, onto_TR, thin)
         return y_TN
 
     def forward_onto(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
@@ -170,7 +188,7 @@ class PackedLoraLinear(Extended):
 
     def forward(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
         factors = self._factors(weight_cache)
-        h_TJ = self._narrow(Rounded(*saved), factors)
+        h_TJ = self._narrow(_rounded(saved), factors)
 
         def thin_of(matrix: Weight, rows: range) -> Thin | None:
             if matrix not in self._adapters:
@@ -183,7 +201,7 @@ class PackedLoraLinear(Extended):
         return self.forward(saved, weight_cache, onto_TN.contiguous())
 
     def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
-        x = Rounded(*saved)
+        x = _rounded(saved)
         factors = self._factors(weight_cache)
         h_TJ = self._narrow(x, factors)
         dh_TJ = empty(*h_TJ.shape)

@@ -7,6 +7,7 @@ from shoestring.errors import InputError
 RUN = 3  # 1 had no fine-tunes and read only text; 2 had no packed base, and read fewer layouts
 CHECKPOINT = 2  # 1 had only float32, and every weight
 TOKENS = 1  # also covers how text is split, held out and ordered, on which a resumed run's bits depend
+PACKED_BASE = 1  # also covers the rotation and the rounding, on which a resumed run's bits depend
 MIRROR = 1
 LOOP = 1  # the folder of `shoestring.loop.Checkpointer`
 

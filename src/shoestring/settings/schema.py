@@ -229,7 +229,9 @@ class Settings(Checked):
     device: Literal["auto", "cpu", "cuda", "mps"] | None = _setting("Place", "auto (default), cpu, cuda or mps.")
     device_memory: Budget | None = _setting("Place", "Peak memory on the GPU. Default: what is free.")
     scratch: Text | None = _setting("Place", "Folder for what does not fit in RAM. Default: in the run.")
-    cache: Text | None = _setting("Place", "Folder for tokens, shared between runs. Default: in the run.")
+    cache: Text | None = _setting(
+        "Place", "Folder for tokens and packed bases, shared between runs. Default: the run, and the user's cache."
+    )
     threads: Annotated[Positive, Field(le=1024)] | None = _setting("Place", "Default: one for each core.")
 
     micro_batch: Positive | None = _setting("Speed", "Sequences computed at once. Default: planned.")

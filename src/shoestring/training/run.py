@@ -23,7 +23,7 @@ from shoestring.training.estimate.forecast import Forecast, make_forecast
 from shoestring.training.estimate.trial import timed_step
 from shoestring.training.factorizing import factorize
 from shoestring.training.observer import Observer
-from shoestring.training.setup.base import base_sources, inherit_base, install_base
+from shoestring.training.setup.base import base_sources, inherit_base, install_base, packed_base_sources
 from shoestring.training.setup.inherit import split_origin, with_absolute_paths
 from shoestring.training.setup.length import settle_schedule, with_length
 from shoestring.training.setup.prepare import Prepared, prepare_data, report_training_cuts
@@ -81,16 +81,31 @@ def _starting_point(setup: RunSetup, folder: RunFolder, data: Prepared) -> Check
         return found
 
 
+def _base_tensors(
+    setup: RunSetup, folder: RunFolder, base_files: list[Path], observer: Observer, stop: StopRequest
+) -> dict[str, Source]:
+    if not (setup.base and base_files):
+        return {}
+    weight_bits = 32 if setup.config.is_packed else setup.recipe.weight_bits
+    tensors = base_sources(setup.base, base_files, setup.config, weight_bits)[0]
+    if setup.config.base_bits == 32:
+        return tensors
+
+    def progress(what: str, done: int, total: int) -> None:
+        stop.check()
+        observer.progress(what, done, total)
+
+    return tensors | packed_base_sources(setup.job.model, tensors, setup.base, folder, setup.settings.cache, progress)
+
+
 def _snapshot(
     setup: RunSetup,
     folder: RunFolder,
     engine_factory: EngineFactory,
-    base_files: list[Path],
+    tensors: dict[str, Source],
     checkpoint: Checkpoint | None,
 ) -> Snapshot:
-    tensors: dict[str, Source] = {}
-    if setup.base and base_files:
-        tensors = base_sources(setup.base, base_files, setup.config, setup.recipe.weight_bits)[0]
+    """`tensors` are the base's."""
     snapshot = engine_factory.snapshot(
         tensors | (checkpoint_sources(checkpoint, setup.job_config) if checkpoint else {})
     )
@@ -136,6 +151,7 @@ def open_run(
             install_base(setup.base, folder, setup.config)
         teacher = teacher_sources(setup.teacher, folder, setup.recipe.weight_bits) if setup.teacher else {}
         base_files = folder.base_files() if setup.base and (setup.recipe.lora or not checkpoint) else []
+        base_tensors = _base_tensors(setup, folder, base_files, observer, stop)
         floor = setup.floor()
         forecast = make_forecast(setup, schedule, floor, folder, start.step, probe=scratch, patience=0.2)
         settings = resolved_settings(setup, folder, forecast)
@@ -148,7 +164,7 @@ def open_run(
         engine_factory = stack.enter_context(
             contextlib.closing(EngineFactory(scratch, settings, process_group, stop, teacher))
         )
-        snapshot = _snapshot(setup, folder, engine_factory, base_files, checkpoint)
+        snapshot = _snapshot(setup, folder, engine_factory, base_tensors, checkpoint)
         engine = engine_factory.engine(setup.job_config, forecast.plan, snapshot, start.loss_scale)
         setup = setup.with_micro_batch(forecast.plan.micro_batch)
         yield Run(folder, setup, settings, forecast, data, engine, start, engine_factory, floor)

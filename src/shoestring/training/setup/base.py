@@ -7,21 +7,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shoestring.data import hub
+import platformdirs
+
+from shoestring.data import OnProgress, hub
 from shoestring.data.tokenizers.saved import run_tokenizer
 from shoestring.data.tokenizers.tokenizer import Tokenizer
-from shoestring.errors import InputError
+from shoestring.errors import DiskError, InputError
 from shoestring.export.hf import write_weights
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
+from shoestring.models.gguf import ollama
 from shoestring.models.head import LogitHead
 from shoestring.models.hf_config import dropouts, from_hf_config, to_hf_config
 from shoestring.models.loading import weight_sources
-from shoestring.models.saved import base_config, describe, open_saved
+from shoestring.models.packed_base import packed_sources
+from shoestring.models.saved import base_config, describe, locate, open_saved
+from shoestring.models.stage import Model
 from shoestring.runs.folder import RunFolder, is_run
 from shoestring.settings.presets import PRESETS
 from shoestring.store.tensor_files import Source
-from shoestring.system.files import link_or_copy
+from shoestring.system.files import existing_parent, link_or_copy
 from shoestring.system.uncached import checksum
 
 log = logging.getLogger(__name__)
@@ -38,18 +43,20 @@ class Base:
 def find_model(name: str, flag: str) -> Base:
     """Fetches no weights."""
     is_local = os.path.exists(os.path.expanduser(name))
-    if not is_local and not hub.looks_like_a_name(name):
+    is_on_hub = not is_local and hub.looks_like_a_name(name) and not ollama.find(name)
+    if not (is_local or is_on_hub or ollama.find(name)):
         is_model = flag == "--model"
         raise InputError(
             f"{flag} {name} {'is no preset, and ' * is_model}does not exist.\nGive "
             + f"one of {', '.join(PRESETS)}; " * is_model
-            + "a model's folder; or a Hub name such as openai-community/gpt2."
+            + "a model's folder; a GGUF file; a name that `ollama list` shows; "
+            + "or a Hub name such as openai-community/gpt2."
         )
-    path = hub.locate(name, weights=False)
+    path = locate(name)
     config, tokenizer = describe(path, name)
     if is_run(path):
         config = from_hf_config(to_hf_config(config), path)
-    return Base(os.path.abspath(path) if is_local else name, None if is_local else path.name, config, tokenizer)
+    return Base(os.path.abspath(path) if is_local else name, path.name if is_on_hub else None, config, tokenizer)
 
 
 def find_base(name: str, earlier: RunFolder | None) -> Base:
@@ -85,6 +92,30 @@ def base_sources(
         weights, files, base.config, base.name, may_lack_head=is_new_work or config.is_encoder or bool(unfit)
     )
     return sources, [weight.spec.name for weight in model.weights if weight.spec.name not in sources]
+
+
+def packed_base_sources(
+    model: Model, floats: dict[str, Source], base: Base, folder: RunFolder, cache: str | None, progress: OnProgress
+) -> dict[str, Source]:
+    """The model's packed matrices, from the float ones of its base. `cache` is the setting."""
+    where = Path(cache).expanduser() if cache else platformdirs.user_cache_path("shoestring")
+    if not cache and not os.access(existing_parent(where), os.W_OK):
+        log.info("%s cannot be written to, so the packed base is kept in the run.", where)
+        where = folder.cache
+    try:
+        return packed_sources(
+            model.weights,
+            floats,
+            where,
+            checksums=folder.record()["base"]["files"],
+            transposed=base.config.stores_transposed,
+            progress=lambda done, total: progress("Packing the base", done, total),
+        )
+    except OSError as error:
+        raise DiskError(
+            f"writing the packed base to {where} failed: {error.strerror or error}.\n"
+            "Free some space, or give another folder with --cache."
+        ) from error
 
 
 def install_base(base: Base, folder: RunFolder, config: ModelConfig) -> None:

@@ -17,7 +17,7 @@ from shoestring.distributed.process_group import ProcessGroup
 from shoestring.errors import InputError
 from shoestring.growth import ranks
 from shoestring.kernels.arithmetic import ARITHMETICS
-from shoestring.kernels.library import announce_reference
+from shoestring.kernels.library import announce_reference, is_native
 from shoestring.mirror import mirror
 from shoestring.models.config import ModelConfig
 from shoestring.models.saved import recipe_config, trained_model
@@ -184,6 +184,19 @@ def _precision(settings: Settings, recipe: Recipe, earlier: RunFolder | None) ->
     return fastest_precision(ternary=recipe.ternary, tuning=recipe.is_tuning)
 
 
+def _packs_by_default(settings: Settings, base: Base) -> bool:
+    """Only where packing is faster and its quality has been measured, and where no flag asks for other arithmetic."""
+    is_unspecified = not settings.base_bits and not settings.weight_bits and settings.precision in (None, "auto")
+    is_float_decoder = base.config.generates and not base.config.is_packed
+    return (
+        bool(settings.lora)
+        and is_unspecified
+        and is_float_decoder
+        and settings.objective in (None, "causal")
+        and is_native()
+    )
+
+
 def _preset_in_time(settings: Settings, data_bytes: int) -> str:
     rate = product_rate(ARITHMETICS[fastest_precision(ternary=False)], patience=0.1)
     name = preset_for(data_bytes, _UTILISATION * rate * parse_duration(str(settings.time)))
@@ -232,12 +245,14 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
         and not any(getattr(settings, name) for name in SHAPE_SETTINGS)
     ):
         settings = settings.changed(model=_preset_in_time(settings, data_bytes))
+    if base and not earlier and _packs_by_default(settings, base):
+        settings = settings.changed(base_bits=8)
     recipe = resolve_recipe(settings, data_bytes=data_bytes, tokenizer_size=size, base=trained)
     check_kind(settings, recipe, trained)
     labels = (earlier and earlier.record().get("labels")) or ("", "") * (recipe.objective == "classify")  # until read
     config = recipe_config(recipe, base.config if base else None, labels)
     form = ModelShape(config.shape, config.eps, recipe.reshaping.first_factors)
-    config = config.in_form(form)
+    config = replace(config.in_form(form), base_bits=recipe.base_bits)
     announce_reference()
     precision, ramp = _precision(settings, recipe, earlier), default(settings.ternary_ramp, 1) * recipe.blends
     world = World(0, process_group.size if process_group else 1)

@@ -1,0 +1,1 @@
+"""Reading models from GGUF files, and finding them in the Ollama store."""

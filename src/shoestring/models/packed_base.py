@@ -1,0 +1,111 @@
+"""A float model's matrices, rounded and packed once into a cache that every run on that model shares."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+import xxhash
+from filelock import FileLock
+from torch import Tensor
+
+from shoestring.errors import InputError
+from shoestring.kernels.buffers import host_empty
+from shoestring.kernels.frozen import ggml_quantize, packed
+from shoestring.models.loading import tensors_in
+from shoestring.nn.weights import Weight
+from shoestring.runs import formats
+from shoestring.store.tensor_files import Source, TensorWriter
+from shoestring.system.files import PARTIAL, publish, read_json, sync, write_json
+from shoestring.system.uncached import checksum
+
+WEIGHTS_FILE = "packed.safetensors"
+INDEX_FILE = "index.json"
+_BLOCK_VALUES = 2**19  # held as floats at once
+_ROW_MULTIPLE = 64  # rows are packed in groups of so many
+
+
+def _entry(cache: Path, weights: Sequence[Weight], checksums: Mapping[str, str]) -> Path:
+    layout = [(weight.spec.name, weight.packing.kind) for weight in weights if weight.packing]
+    key = json.dumps([formats.PACKED_BASE, sorted(checksums.values()), layout])
+    return cache / f"base-{xxhash.xxh3_64_hexdigest(key.encode())}"
+
+
+def _is_sound(entry: Path) -> bool:
+    index = read_json(entry / INDEX_FILE) or {}
+    return (entry / WEIGHTS_FILE).is_file() and checksum(entry / WEIGHTS_FILE) == index.get("checksum")
+
+
+def _row_reader(source: Source, *, transposed: bool) -> Callable[[range], Tensor]:
+    """It gives rows of the matrix as [outputs, inputs]."""
+
+    def read(rows: range) -> Tensor:
+        values = host_empty(len(rows), source.spec.shape[1])
+        source.read(rows, values)
+        return values
+
+    if not transposed:
+        return read
+    whole = read(source.spec.rows).T
+    return lambda rows: whole[rows.start : rows.stop].contiguous()
+
+
+def _pack(kind: str, values: Tensor) -> Tensor:
+    return packed.pack_floats(values) if kind == packed.KIND else ggml_quantize.quantize(kind, values)
+
+
+def _write(
+    path: Path,
+    weights: Sequence[Weight],
+    floats: Mapping[str, Source],
+    transposed: bool,
+    progress: Callable[[int, int], None],
+) -> str:
+    """Return the file's checksum."""
+    writer = TensorWriter([weight.spec for weight in weights], lambda _: path)
+    total = sum(weight.spec.nbytes for weight in weights)
+    done = 0
+    for weight in weights:
+        assert weight.packing
+        read = _row_reader(floats[weight.spec.name], transposed=transposed and weight.role == "matrix")
+        height = math.ceil(_BLOCK_VALUES / weight.packing.columns / _ROW_MULTIPLE) * _ROW_MULTIPLE
+        for start in range(0, weight.shape[0], height):
+            values = read(weight.spec.rows[start : start + height])
+            if not torch.isfinite(values).all():
+                raise InputError(f"the model's {weight.spec.name} holds NaN or infinity.\nDownload the model again.")
+            writer.append(_pack(weight.packing.kind, values))
+            done += len(values) * weight.spec.row_bytes
+            progress(done, total)
+    sync(path)
+    return writer.checksum
+
+
+def packed_sources(
+    weights: Sequence[Weight],
+    floats: Mapping[str, Source],
+    cache: Path,
+    *,
+    checksums: Mapping[str, str],
+    transposed: bool,
+    progress: Callable[[int, int], None],
+) -> dict[str, Source]:
+    """Those of the weights that are packed. A missing or damaged entry of the cache is made again, to the same bits.
+
+    `checksums` are those of the files that `floats` reads. `transposed` says that they hold the blocks' matrices as
+    [inputs, outputs].
+    """
+    weights = [weight for weight in weights if weight.packing]
+    entry = _entry(cache, weights, checksums)
+    entry.mkdir(parents=True, exist_ok=True)
+    with FileLock(entry / ".lock"):
+        if not _is_sound(entry):
+            partial = entry / f"{WEIGHTS_FILE}{PARTIAL}"
+            partial.unlink(missing_ok=True)
+            try:
+                written = _write(partial, weights, floats, transposed, progress)
+                publish(partial, entry / WEIGHTS_FILE)
+            finally:
+                partial.unlink(missing_ok=True)
+            write_json(entry / INDEX_FILE, {"format": formats.PACKED_BASE, "checksum": written})
+    return {name: Source(each.spec, each.read) for name, each in tensors_in([entry / WEIGHTS_FILE]).items()}
