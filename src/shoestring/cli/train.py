@@ -29,7 +29,11 @@ def _run(settings: Settings) -> int:
     talk = "chat {}" if record.get("tokenizer_config", {}).get("chat_template") else 'generate {} --prompt "..."'
     uses = {"classify": "predict {} FILE", "masked": "train LABELLED.csv --model {} --objective classify --out NEW"}
     say("Try it: shoestring " + uses.get(record["recipe"]["objective"], talk).format(result.out))
-    say(f"Finished at step {result.step}{score}. The model is in {result.out / 'model'}.", sys.stdout)
+    is_adapter = (result.out / "model" / "adapter_config.json").exists()
+    if is_adapter:
+        say(f"For llama.cpp or Ollama: shoestring export {result.out} --format gguf --adapter --out adapter.gguf")
+    shipped = "adapter" if is_adapter else "model"
+    say(f"Finished at step {result.step}{score}. The {shipped} is in {result.out / 'model'}.", sys.stdout)
     return 0
 
 

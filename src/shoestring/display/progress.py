@@ -13,8 +13,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from shoestring.cli.plan import short_form
 from shoestring.display.console import printable, say, terminal_may_be_gone
+from shoestring.display.forecast import short_form
 from shoestring.runs.metrics import Row
 from shoestring.runs.status import step_tokens
 from shoestring.settings.units import format_duration, format_size

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from shoestring.data.sampling.batches import Batch, Sample
 from shoestring.distributed.exchange import DistributedEngine
+from shoestring.distributed.job_config import JobConfig
 from shoestring.distributed.process_group import ProcessGroup
 from shoestring.engine.step import Outcome
 from shoestring.errors import InputError, Interrupted, ShoestringError
@@ -33,7 +34,6 @@ from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Source, Spec
 from shoestring.system.signals import StopRequest
-from shoestring.training.setup.job_config import JobConfig
 
 _JOB_CONFIG = TypeAdapter(JobConfig)
 _INHERITED = ("memory", "device_memory", "threads", "compile")  # unless a process was given its own

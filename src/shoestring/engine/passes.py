@@ -140,7 +140,7 @@ class Passes:
     @torch.no_grad()
     def sequence_log_probs(self, batch: Batch) -> Tensor:
         """The log-probability of each sample's supervised tokens, by this process alone."""
-        by_identity = {}  # micro-batches may be in another order
+        by_identity: dict[int, float] = {}  # micro-batches may be in another order
         for part in self._at_head(batch, None):
             log_probs = part.sequence_log_probs(self.model.head).tolist()
             by_identity.update(zip(map(id, part.packed.samples), log_probs, strict=True))
@@ -149,7 +149,7 @@ class Passes:
     @torch.no_grad()
     def logits(self, batch: Batch) -> Tensor:
         """At its supervised tokens, all at once, and by this process alone: so for few labels or few tokens."""
-        by_identity = {}
+        by_identity: dict[int, Tensor] = {}
         for part in self._at_head(batch, None):
             logits = self.model.head(part.hidden_states_TD[part.targets_T >= 0], part.context).cpu()
             counts = [len(Batch([sample]).targets) for sample in part.packed.samples]

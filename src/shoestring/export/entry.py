@@ -6,19 +6,21 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator
 
 from shoestring.errors import DiskError, InputError
-from shoestring.export import gguf, hf
+from shoestring.export import gguf, gguf_adapter, gguf_file, gguf_types, hf
 from shoestring.export.card import model_card
 from shoestring.export.ollama import modelfile
+from shoestring.export.survival import Survival, measure_survival
 from shoestring.growth.ranks import work_bytes
 from shoestring.models.build import build_model
+from shoestring.models.gguf import ollama
 from shoestring.models.saved import Saved, open_saved
 from shoestring.planning.budget import Budget, floor_bytes
 from shoestring.planning.execution import computing
@@ -42,16 +44,18 @@ class Exported:
     quant: str
     modelfile: Path | None  # beside a GGUF file
     chats: bool  # whether it has a chat template
+    base: Path | None = None  # the GGUF file that a GGUF adapter goes with
+    survival: Survival | None = None  # of a LoRA run's tuning, in a merged and rounded GGUF file
 
 
 def _check(request: Request, out: Path) -> None:
-    known = hf.TYPES if request.format == "hf" else gguf.BLOCKS
+    known: Collection[str] = hf.TYPES
+    flags = f"--format {request.format}"
+    if request.format == "gguf":
+        known = gguf_adapter.ADAPTER_QUANTS if request.adapter else gguf_types.QUANTS
+        flags += " --adapter" if request.adapter else ""
     if request.quant and request.quant not in known:
-        raise InputError(
-            f"--quant cannot be {request.quant!r} with --format {request.format}.\nGive {', '.join(known)}."
-        )
-    if request.adapter and request.format == "gguf":
-        raise InputError("--adapter writes a PEFT folder.\nUse --format hf, or leave it out to merge the adapter.")
+        raise InputError(f"--quant cannot be {request.quant!r} with {flags}.\nGive {', '.join(known)}.")
     if request.format == "gguf" and out.is_dir():
         raise InputError(f"{out} is a folder, and a GGUF model is one file.\nGive --out {out / 'model.gguf'}.")
     if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):
@@ -115,27 +119,50 @@ def _require_runnable(saved: Saved, request: Request) -> None:
         raise InputError(
             f"GGUF is written only for decoders that write text, and {saved.name} is none.\nUse --format hf."
         )
+    if request.adapter and not config.lora:
+        raise InputError(f"{saved.name} was not trained with --lora, so it has no adapter.\nLeave out --adapter.")
     if request.adapter and config.labels:
         raise InputError("a classifier's new head is no part of an adapter.\nLeave out --adapter to merge it.")
 
 
-def _export(saved: Saved, request: Request, out: Path) -> Exported:
-    _require_runnable(saved, request)
-    chats = bool(saved.tokenizer.config.get("chat_template"))
-    if request.format == "gguf":
-        quant, config = gguf.choose_quant(saved.config, request.quant), saved.config
-        text = modelfile(out.name, saved.tokenizer, config.reach)
-        with _publishing(out) as partial:
-            gguf.write_gguf(partial, saved, quant, out.stem)
-        return Exported(out, quant, _write_modelfile(out, text), chats)
-    if request.adapter and not saved.config.lora:
-        raise InputError(f"{saved.name} was not trained with --lora, so it has no adapter.\nLeave out --adapter.")
-    quant, parameters = request.quant or "f32", build_model(saved.config.standard).parameters
+def _chats(saved: Saved) -> bool:
+    return bool(saved.tokenizer.config.get("chat_template"))
+
+
+def _export_gguf(saved: Saved, request: Request, out: Path) -> Exported:
+    quant = gguf_types.choose_quant(saved.config, request.quant)
+    text = modelfile(f"./{out.name}", saved.tokenizer, saved.config.reach)
+    with _publishing(out) as partial:
+        gguf.write_gguf(partial, saved, quant, out.stem)
+    return Exported(out, quant, _write_modelfile(out, text), _chats(saved))
+
+
+def _export_gguf_adapter(saved: Saved, request: Request, out: Path) -> Exported:
+    quant = request.quant or "f32"
+    name = str(saved.facts["base"])
+    if not saved.config.ggml_types:  # the user has yet to export or download it
+        base = out.with_name(f"{out.stem}-base.gguf")
+        source = f"./{base.name}"
+    elif ollama.find(name):
+        base = saved.files[0].absolute()
+        source = name
+    else:
+        base = Path(name) if os.path.isfile(name) else saved.files[0].absolute()
+        source = str(base)
+    text = modelfile(source, saved.tokenizer, saved.config.reach, adapter=f"./{out.name}")
+    with _publishing(out) as partial:
+        gguf_adapter.write_adapter(partial, saved, quant, out.stem)
+    return Exported(out, quant, _write_modelfile(out, text), _chats(saved), base)
+
+
+def _export_hf(saved: Saved, request: Request, out: Path) -> Exported:
+    quant = request.quant or "f32"
+    parameters = build_model(saved.config.standard).parameters
     with _publishing(out) as partial:
         partial.mkdir()
         (hf.write_adapter if request.adapter else hf.write_model)(partial, saved, quant)
         write_text(partial / "README.md", model_card(saved, format_count(parameters), adapter=request.adapter))
-    return Exported(out, quant, None, chats)
+    return Exported(out, quant, None, _chats(saved))
 
 
 def export_model(
@@ -155,8 +182,16 @@ def export_model(
     path = path if path.name not in ("", "..") else path.resolve()
     _check(request, path)
     if request.format == "gguf":
-        gguf.library()
+        gguf_file.library()
     chosen = None if checkpoint is None else str(checkpoint)
     with computing(settings.threads), open_saved(os.fspath(model), chosen) as saved:
         _require_room(saved, request, settings.memory)
-        return _export(saved, request, path)
+        _require_runnable(saved, request)
+        if request.format == "hf":
+            return _export_hf(saved, request, path)
+        if request.adapter:
+            return _export_gguf_adapter(saved, request, path)
+        exported = _export_gguf(saved, request, path)
+        if saved.config.lora and exported.quant in gguf_types.LOSSY:
+            return replace(exported, survival=measure_survival(saved, path, settings))
+        return exported

@@ -1,4 +1,4 @@
-"""One GGUF file for llama.cpp, written a block of rows at a time."""
+"""A whole model as one GGUF file for llama.cpp. Shapes: R = rows, K = columns, Y = bytes in a row."""
 
 import contextlib
 import logging
@@ -11,53 +11,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoestring.data.readers.files import need
 from shoestring.errors import InputError
+from shoestring.export.gguf_file import Entry, architecture, encoded, interleaved, library, their_name, write_file
+from shoestring.export.gguf_types import BLOCKS, QUANTS, choose_type
 from shoestring.export.gguf_vocab import add_vocabulary
 from shoestring.export.hf import rounded
 from shoestring.export.tensors import Tensors
+from shoestring.kernels.frozen import ggml_quantize
 from shoestring.models.config import ModelConfig
+from shoestring.models.gguf.file import GgufFile, GgufTensor, read_gguf
+from shoestring.models.gguf.weights import is_permuted, read_vector
 from shoestring.models.native.rope import Rope
 from shoestring.models.saved import Saved
 from shoestring.nn.ternary import round_groups
 from shoestring.nn.weights import Weight
+from shoestring.settings.randomness import derive_seed
 from shoestring.settings.units import counted
-from shoestring.system.files import sync
-from shoestring.system.uncached import write_at
 
-BLOCKS = {"f32": 1, "f16": 1, "q8_0": 32, "tq1_0": 256, "tq2_0": 256}  # a row's length must be a multiple of this
-_ALIGNMENT = 32
+# Of a GGUF base's metadata, these describe the old file and not the model.
+_NOT_CARRIED = (
+    "split.",
+    "quantize.",
+    "general.alignment",
+    "general.architecture",
+    "general.file_type",
+    "general.name",
+    "general.quantization_version",
+)
+_ROPE_FACTORS = "rope_freqs.weight"
 log = logging.getLogger(__name__)
-
-
-def library() -> Any:
-    return need("gguf", "--format gguf")
-
-
-def _architecture(config: ModelConfig) -> str:
-    return "llama" if config.family == "mistral" else config.family
-
-
-def _input_widths(config: ModelConfig) -> list[int]:
-    shape = config.shape
-    return sorted({shape.width, shape.heads * shape.head_size, shape.ff})
-
-
-def choose_quant(config: ModelConfig, quant: str | None) -> str:
-    widths = _input_widths(config)
-    if quant is None:
-        fits = config.ternary and any(width % 256 == 0 for width in widths)
-        if config.ternary and not fits:
-            log.info("The ternary types need widths that divide by 256, and this model's are %s: using f16.", widths)
-        return "tq2_0" if fits else "f16"
-    if quant.startswith("tq") and not config.ternary:
-        raise InputError(f"--quant {quant} holds ternary weights, and this model is dense.\nUse f16 or q8_0.")
-    if all(width % BLOCKS[quant] for width in widths):
-        raise InputError(
-            f"--quant {quant} needs widths that divide by {BLOCKS[quant]}, and this model's are "
-            f"{' and '.join(map(str, widths))}.\nUse {'q8_0 or ' * (widths[0] % 32 == 0)}f16."
-        )
-    return quant
 
 
 def _add_rope(writer: Any, config: ModelConfig) -> Tensor | None:
@@ -67,7 +49,7 @@ def _add_rope(writer: Any, config: ModelConfig) -> Tensor | None:
     writer.add_rope_dimension_count(size)
     if rope.kind == "default":
         return None
-    if rope.kind == "llama3" and _architecture(config) == "llama":
+    if rope.kind == "llama3" and architecture(config) == "llama":
         return Rope(rope.theta).frequencies(size) / rope.frequencies(size)
     is_plain_yarn = rope.turns == (1, 32) and math.isclose(rope.amplitude, 1 + 0.1 * math.log(rope.factor))
     if rope.kind != "linear" and not is_plain_yarn:
@@ -98,7 +80,18 @@ def _add_sizes(writer: Any, config: ModelConfig) -> Tensor | None:
     return _add_rope(writer, config)
 
 
-def _blocks(tensors: Tensors, weight: Weight, config: ModelConfig) -> Iterator[Tensor]:
+def _carry_metadata(writer: Any, base: GgufFile) -> Tensor | None:
+    """So the tokenizer and the template stay exactly the base's. Return what `_add_sizes` does."""
+    types = library().GGUFValueType
+    for key in base.metadata:
+        value = base.metadata[key]
+        if not key.startswith(_NOT_CARRIED) and value != []:
+            value_type, item_type = base.metadata.types(key)
+            writer.add_key_value(key, value, types(value_type), None if item_type is None else types(item_type))
+    return torch.from_numpy(read_vector(base.tensors[_ROPE_FACTORS])) if _ROPE_FACTORS in base.tensors else None
+
+
+def _float_blocks(tensors: Tensors, weight: Weight, name: str, config: ModelConfig) -> Iterator[Tensor]:
     """Rows as llama.cpp wants them."""
     size = config.shape.head_size
     if tensors.is_transposed(weight):
@@ -110,71 +103,68 @@ def _blocks(tensors: Tensors, weight: Weight, config: ModelConfig) -> Iterator[T
     elif tensors.is_ternary(weight):
         scale = tensors.scale(weight)
         blocks = (codes.float().sub_(1).mul_(scale) for codes in tensors.codes(weight, scale, size))
-    # Its `llama` turns neighbouring values together, where transformers pairs the two halves of a head.
-    pairs_up = _architecture(config) == "llama" and weight.spec.name.split(".")[-2] in ("q_proj", "k_proj")
     for block in blocks:
-        yield block.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).reshape(block.shape) if pairs_up else block
+        yield interleaved(block, size) if is_permuted(name, config) else block
 
 
-def _type_of(weight: Weight, inputs: int, quant: str, config: ModelConfig) -> str:
-    if weight.is_vector or weight.spec.name.endswith("wpe.weight"):
-        return "f32"
-    if quant.startswith("tq") and weight.role != "matrix" and not config.fully_ternary:
-        quant = "q8_0"
-    return quant if inputs % BLOCKS[quant] == 0 else "f16"
+def _on_the_same_grid(blocks: Iterator[Tensor], stored: GgufTensor) -> Iterator[np.ndarray]:
+    """Round to the levels that the base has, up or down at random, so that the mean is the exact value.
+
+    The base's weights lie on those levels, and an adapter moves most of them by a small part of a step.
+    Rounding to the nearest level would take them all back, and so erase the tuning.
+    """
+    generator = torch.Generator().manual_seed(derive_seed(0, "merge", stored.name) % 2**63)
+    start = 0
+    for values_RK in blocks:
+        rows_RY = np.empty((len(values_RK), stored.row_bytes), np.uint8)
+        stored.read_bytes(range(start, start + len(values_RK)), rows_RY)
+        start += len(values_RK)
+        values_RK = rounded(values_RK, torch.float32, stored.name)
+        yield ggml_quantize.round_onto(
+            stored.kind, torch.from_numpy(rows_RY.view(np.int8)), values_RK, generator
+        ).numpy()
 
 
-def _encoded(block: Tensor, kind: str, name: str) -> np.ndarray:
-    if kind == "f32":
-        return rounded(block, torch.float32, name).numpy()
-    halves = rounded(block, torch.float16, name)  # every other type has its scales in 16 bits
-    gguf = library()
-    return (
-        halves.numpy()
-        if kind == "f16"
-        else np.asarray(gguf.quantize(block.numpy(), gguf.GGMLQuantizationType[kind.upper()]))
-    )
+def _entry(tensors: Tensors, weight: Weight, quant: str, config: ModelConfig, base: GgufFile | None) -> Entry:
+    name = their_name(weight.spec.name, config)
+    shape = weight.shape[::-1] if tensors.is_transposed(weight) else weight.shape
+    kind = choose_type(name, shape, quant, config).kind
+    blocks = _float_blocks(tensors, weight, name, config)
+    if base and base.tensors[name].kind == kind and kind in ggml_quantize.BLOCK_TYPES:
+        return Entry(name, shape, kind, _on_the_same_grid(blocks, base.tensors[name]))
+    return Entry(name, shape, kind, (encoded(block, kind, name) for block in blocks))
+
+
+def _report_fallbacks(entries: list[Entry], quant: str, config: ModelConfig) -> None:
+    matrices = [entry for entry in entries if entry.name.startswith("blk.")]
+    fallen = [each for each in matrices if each.kind != choose_type(each.name, each.shape, quant, config).wanted]
+    if fallen:
+        log.warning(
+            "%s needs rows that divide by %d, so %s with rows of %s stay %s.",
+            quant,
+            BLOCKS[QUANTS[quant]],
+            counted(len(fallen), "tensor"),
+            " or ".join(map(str, sorted({entry.shape[-1] for entry in fallen}))),
+            " or ".join(sorted({entry.kind.lower() for entry in fallen})),
+        )
 
 
 def write_gguf(path: Path, saved: Saved, quant: str, name: str) -> None:
-    gguf, config = library(), saved.config
-    writer = gguf.GGUFWriter(path, _architecture(config))
+    gguf = library()
+    config = saved.config
+    writer = gguf.GGUFWriter(path, architecture(config))
     writer.add_name(name)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quant == "f32" else f"MOSTLY_{quant.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    divisors = _add_sizes(writer, config)
-    add_vocabulary(writer, saved.tokenizer, config.shape.vocab)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[_architecture(config).upper()], config.shape.layers)
+    base = read_gguf(saved.files[0]) if config.ggml_types else None
+    if base:
+        divisors = _carry_metadata(writer, base)
+    else:
+        divisors = _add_sizes(writer, config)
+        add_vocabulary(writer, saved.tokenizer, config.shape.vocab)
     with contextlib.closing(Tensors(saved)) as tensors:
-        contents: list[tuple[str, tuple[int, ...], str, Iterator[Tensor]]] = []
+        entries = [_entry(tensors, weight, quant, config, base) for weight in tensors.weights]
         if divisors is not None:
-            contents.append(("rope_freqs.weight", divisors.shape, "f32", iter([divisors])))
-        narrow = list[int]()
-        for weight in tensors.weights:
-            shape = weight.spec.shape[:: -1 if tensors.is_transposed(weight) else 1]
-            kind = _type_of(weight, shape[-1], quant, config)
-            narrow += [shape[-1]] * (weight.role == "matrix" and kind != quant)
-            theirs = names.get_name(weight.spec.name, try_suffixes=(".weight", ".bias"))
-            contents.append((theirs, shape, kind, _blocks(tensors, weight, config)))
-        if narrow:
-            log.warning(
-                "%s needs rows that divide by %d, so %s with rows of %s stay f16.",
-                *(quant, BLOCKS[quant], counted(len(narrow), "tensor"), " or ".join(map(str, sorted(set(narrow))))),
-            )
-        for theirs, shape, kind, _ in contents:
-            their_type = gguf.GGMLQuantizationType[kind.upper()]
-            size = math.prod(gguf.quant_shape_to_byte_shape(shape, their_type))
-            writer.add_tensor_info(theirs, shape, np.dtype(np.float32), size, raw_dtype=their_type)
-        with contextlib.closing(writer):  # it would take each tensor only whole
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-        end = path.stat().st_size
-        for theirs, _, kind, blocks in contents:
-            end += -end % _ALIGNMENT
-            for block in blocks:
-                data = _encoded(block, kind, theirs).reshape(-1).view(np.uint8)
-                write_at(path, end, data.data)
-                end += len(data)
-    write_at(path, end, memoryview(bytes(-end % _ALIGNMENT)))
-    sync(path)
+            entries.insert(0, Entry(_ROPE_FACTORS, tuple(divisors.shape), "F32", [divisors.numpy()]))
+        _report_fallbacks(entries, quant, config)
+        write_file(writer, path, entries)

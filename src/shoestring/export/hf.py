@@ -24,6 +24,7 @@ from shoestring.nn.weights import Weight
 from shoestring.store.tensor_files import Spec, TensorWriter, read_header
 from shoestring.system.files import link_or_copy, sync, write_json, write_text
 
+ADAPTER_CONFIG = "adapter_config.json"
 TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 log = logging.getLogger(__name__)
 
@@ -118,9 +119,14 @@ def _link_weights(folder: Path, files: list[Path]) -> None:
 def write_run_model(folder: Path, saved: Saved) -> None:
     """Links to the checkpoint, unless adapters must be merged or factors multiplied out.
 
+    On a GGUF base it is the adapter alone, as a merged model would be several times the base's size.
     The config goes first and comes back last, so no tool opens a folder that is half written.
     """
     folder.mkdir(exist_ok=True)
+    if saved.config.ggml_types:
+        (folder / ADAPTER_CONFIG).unlink(missing_ok=True)
+        write_adapter(folder, saved, "f32")
+        return
     for old in (folder / CONFIG, folder / INDEX, folder / SINGLE, *folder.glob("model-*-of-*.safetensors")):
         old.unlink(missing_ok=True)
     if saved.config.is_standard:
@@ -162,4 +168,6 @@ def write_adapter(folder: Path, saved: Saved, quant: str) -> None:
         "lora_dropout": 0.0,
         "bias": "none",
     }
-    write_json(folder / "adapter_config.json", config)
+    if layers := saved.config.lora.layers:
+        config["layers_to_transform"] = list(range(saved.config.shape.layers))[-layers:]
+    write_json(folder / ADAPTER_CONFIG, config)

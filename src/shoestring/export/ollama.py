@@ -58,7 +58,8 @@ def _template(chat: Chat) -> tuple[str, str | None]:
     return "".join(parts), default
 
 
-def modelfile(file_name: str, tokenizer: Tokenizer, context: int) -> str:
+def modelfile(source: str, tokenizer: Tokenizer, context: int, adapter: str | None = None) -> str:
+    """`source` and `adapter` are paths from the Modelfile's folder, or `source` is a name in Ollama."""
     template, system, stops = "{{ .Prompt }}", None, tokenizer.stop_ids
     if tokenizer.config.get("chat_template"):
         stops = (chat := Chat(tokenizer)).stop_ids
@@ -66,7 +67,10 @@ def modelfile(file_name: str, tokenizer: Tokenizer, context: int) -> str:
             template, system = _template(chat)
         except BadRecord as bad:
             log.warning("The Modelfile has no chat template, as %s.", bad.cause)
-    lines = [f"FROM ./{file_name}", f'TEMPLATE """{template}"""']
+    lines = [f"FROM {source}"]
+    if adapter:
+        lines.append(f"ADAPTER {adapter}")
+    lines.append(f'TEMPLATE """{template}"""')
     if system and _is_safe(system):  # otherwise the template has it
         lines.append(f'SYSTEM """{system}"""')
     lines += [f'PARAMETER stop "{tokenizer.decode([stop])}"' for stop in stops]

@@ -4,29 +4,25 @@ import contextlib
 import logging
 import os
 import sys
-import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 from shoestring.data import OnProgress
 from shoestring.data.chat.template import Chat
-from shoestring.data.readers.reading import Reading, pieces
+from shoestring.data.readers.reading import pieces
 from shoestring.data.readers.records import BadRecord, Message
-from shoestring.data.readers.sources import find_sources
 from shoestring.data.sampling.batches import Batch, Samples, evaluation_batches
-from shoestring.data.sampling.codecs import Task, report_all_cuts
+from shoestring.data.sampling.codecs import report_all_cuts
 from shoestring.data.sampling.labels import Framing
-from shoestring.data.sampling.token_files import write_token_files
-from shoestring.data.survey import Part, Piece, Survey
+from shoestring.data.survey import Piece, Survey
 from shoestring.engine.passes import Passes
 from shoestring.errors import InputError
 from shoestring.inference.evaluate import Evaluation, accuracy, evaluate
 from shoestring.inference.generate import Continuation, Sampling, as_text
 from shoestring.inference.loading import Opened
 from shoestring.inference.predict import Prediction, predict, texts_of
+from shoestring.inference.samples import survey_of, tokenized
 from shoestring.kernels.buffers import POOL
 from shoestring.kernels.library import announce_reference
 from shoestring.models.saved import open_saved
@@ -183,39 +179,23 @@ class LanguageModel:
             raise InputError("there is nothing to evaluate.\nName files or folders.")
         if settings.system and self._config.objective != "causal":
             raise InputError("--system has no effect on this model, which holds no conversations.\nLeave it out.")
-        survey, config = (
-            self._survey(settings, settings.columns or self._trained_with.columns, labelled=bool(self._config.labels)),
-            self._config,
-        )
-        task = Task(config.objective, config.is_encoder, config.labels, self._opened.seq)
-        with tempfile.TemporaryDirectory(prefix="shoestring-") as folder, self._computing() as passes:
-            self._progress("Tokenizing", 0, 0)
+        config = self._config
+        survey = self._survey(settings, labelled=bool(config.labels))
+        self._progress("Tokenizing", 0, 0)
+        with (
+            self._computing() as passes,
+            tokenized(survey, settings, config, self._tokenizer, self._opened.seq) as files,
+        ):
             self._forget()
-            parts = [part for part in (Part(False), Part(True)) if survey.size(part)]
-            files = [self._tokenize(survey, part, task, settings, Path(folder)) for part in parts]
-            report_all_cuts(files, task.seq, "evaluation")
-            if not any(file.tokens for file in files):
-                raise InputError("every record was left out, so there is nothing to evaluate.\nGive other data.")
+            report_all_cuts(files, self._opened.seq, "evaluation")
             batches = self._batches(files, settings.eval_tokens)
             if config.labels:
                 return accuracy(passes, batches)
             with self._opened.cache(peeks=False) as cache:
                 return evaluate(Continuation(passes, 0, cache=cache) if cache else passes, batches, self._tokenizer)
 
-    def _survey(self, settings: Settings, columns: str | None, *, labelled: bool) -> Survey:
-        reading = Reading.of(settings.changed(columns=columns), labelled=labelled)
-        if not labelled:
-            reading = replace(reading, columns=tuple(pair for pair in reading.columns if pair[0] != "label"))
-        survey = Survey(find_sources(settings.data or ()), reading, hold_out=False, progress=self._progress)
-        if settings.columns:
-            survey.require_columns_used()
-        return survey
-
-    def _tokenize(self, survey: Survey, part: Part, task: Task, settings: Settings, folder: Path) -> Samples:
-        name = "chat" if part.is_chat else "text"
-        codec = task.codec(part, self._tokenizer, settings.system, skip_bad=bool(settings.skip_bad))
-        write_token_files(folder, [name], ((name, piece) for piece in survey.pieces(part)), codec)
-        return codec.open(folder / name)
+    def _survey(self, settings: Settings, *, labelled: bool) -> Survey:
+        return survey_of(settings, settings.columns or self._trained_with.columns, self._progress, labelled=labelled)
 
     def _predictions(self, texts: Iterable[str]) -> Iterator[Prediction]:
         framing = Framing(self._tokenizer, self._opened.seq, is_encoder=self._config.is_encoder)
@@ -238,9 +218,7 @@ class LanguageModel:
         self._require("classify")
         if not (settings := Settings.parse({"data": data, "columns": columns, "skip_bad": skip_bad})).data:
             raise InputError("there is nothing to label.\nName files or folders.")
-        return self._predictions(
-            texts_of(self._survey(settings, settings.columns or self._trained_with.columns, labelled=False))
-        )
+        return self._predictions(texts_of(self._survey(settings, labelled=False)))
 
     def _batches(self, files: list[Samples], limit: int | None) -> Iterator[Batch]:
         total, done, room = sum(file.tokens for file in files), 0, self._passes.plan.micro_batch * self._passes.seq

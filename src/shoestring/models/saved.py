@@ -34,6 +34,7 @@ class Saved:
     files: list[Path]
     step: int | None = None
     facts: Mapping[str, Any] = field(default_factory=dict)  # of a run, for its model card
+    base_file_count: int = 0  # of a LoRA run: so many of the first files are its base's
 
 
 def base_config(folder: RunFolder) -> ModelConfig:
@@ -104,7 +105,8 @@ def describe(path: Path, name: str) -> tuple[ModelConfig, Tokenizer]:
             raise InputError(f"{name} is a folder of GGUF files.\nGive one of them, such as {gguf_files[0]}.")
         cause = "is neither a run nor a model folder" if path.exists() else "does not exist"
         raise InputError(
-            f"{name} {cause}.\nGive a run folder, a folder with a config.json, a GGUF file, or a name on the Hub or in Ollama."
+            f"{name} {cause}.\n"
+            "Give a run folder, a folder with a config.json, a GGUF file, or a name on the Hub or in Ollama."
         )
     config, tokenizer = from_hf_config(values, f"{name}'s {hub.CONFIG}"), model_tokenizer(path)
     if tokenizer.size > config.shape.vocab:
@@ -141,9 +143,8 @@ def of_run(folder: RunFolder, step: int, files: list[Path], tokenizer: Tokenizer
     config, base = run_config(folder, step), folder.record().get("base") or {}
     facts = {"base": base.get("name"), "commit": base.get("commit"), "settings": folder.settings()}
     facts["val_loss"] = folder.metrics.val_losses().get(step)
-    return Saved(
-        str(folder.path), config, tokenizer, folder.base_files() + files if config.lora else files, step, facts
-    )
+    base_files = folder.base_files() if config.lora else []
+    return Saved(str(folder.path), config, tokenizer, base_files + files, step, facts, len(base_files))
 
 
 @contextlib.contextmanager

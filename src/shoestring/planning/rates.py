@@ -13,16 +13,20 @@ from shoestring.kernels.arithmetic import FLOAT, Arithmetic
 from shoestring.kernels.attention import Heads, attention, attention_backward, rotation_table
 from shoestring.kernels.buffers import POOL, empty
 from shoestring.kernels.device import HERE, fill_normal, here
+from shoestring.kernels.frozen import packed
 from shoestring.kernels.library import call, is_native
 from shoestring.models.native.parts import Parts
-from shoestring.nn.linear import LinearKind
-from shoestring.nn.weights import Weight, WeightCache
+from shoestring.nn.linear import Linear, LinearKind
+from shoestring.nn.packed import PackedLinear, PackedLoraLinear
+from shoestring.nn.weights import Packing, Weight, WeightCache
 from shoestring.planning.cost_model import GPU_RATES, Rates
 from shoestring.planning.devices import synchronize
 from shoestring.settings.presets import Shape
+from shoestring.settings.recipe import Lora
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import TILE_BYTES, Spec
 
+_USUAL_RANK = 16
 _POOL_LIMIT = 2 * TILE_BYTES  # within what any run allows for preparing its data
 
 
@@ -65,10 +69,30 @@ def _linear(kind: LinearKind, shape: Shape, tokens: int, patience: float) -> tup
     linear = kind([weight])
     for each in linear.weights:
         each.initialise(weight_cache.store, seed=0)
-    x, dy = empty(tokens, inputs).fill_(0.5), empty(tokens, linear.outputs).fill_(0.5)
+    return _rates_of(linear, weight_cache, tokens, patience)
+
+
+def _rates_of(linear: Linear, weight_cache: WeightCache, tokens: int, patience: float) -> tuple[float, float]:
+    """Flops a second, forward and backward."""
+    x, dy = empty(tokens, linear.inputs).fill_(0.5), empty(tokens, linear.outputs).fill_(0.5)
     saved, flops = linear.prepare(x), linear.flops(tokens)
     forward_s = seconds_per_call(lambda: linear.forward(linear.prepare(x), weight_cache), patience)
     return flops / forward_s, flops / seconds_per_call(lambda: linear.backward(saved, dy, weight_cache), patience)
+
+
+def _packed_linear(shape: Shape, tokens: int, patience: float) -> tuple[float, float]:
+    inputs = min(shape.width, 1024)
+    rows_RB = packed.pack_floats(empty(min(shape.ff, 1024), inputs).fill_(0.5))
+    weight = Weight(
+        Spec("sample", tuple(rows_RB.shape), torch.int8), "matrix", frozen=True, packing=Packing(packed.KIND, inputs)
+    )
+    weight_cache = WeightCache(Store())
+    weight_cache.store.put(weight.spec.name, rows_RB)
+    linear = PackedLoraLinear(PackedLinear([weight]), [weight], Lora(_USUAL_RANK, _USUAL_RANK, ()))
+    for each in linear.weights[1:]:
+        each.initialise(weight_cache.store, seed=0)
+    forward, backward = _rates_of(linear, weight_cache, tokens, patience)
+    return forward, backward / 2  # as if the matrix had a gradient too, which the cost model takes off again
 
 
 def _attention(shape: Shape, seq: int, patience: float) -> float:
@@ -122,7 +146,10 @@ def measure_rates(parts: Parts, tokens: int, seq: int, disk: Path | None, patien
     """
     POOL.set_limit(_POOL_LIMIT)
     shape = parts.config.shape
-    forward, backward = _linear(parts.block_linear, shape, min(tokens, 1024), patience)
+    if parts.config.is_packed:
+        forward, backward = _packed_linear(shape, min(tokens, 1024), patience)
+    else:
+        forward, backward = _linear(parts.block_linear, shape, min(tokens, 1024), patience)
     is_dense = not (parts.config.ternary or parts.config.factors)
     floats = forward if is_dense else _linear(parts.dense, shape, min(tokens, 512), patience)[0]
     moved = disk_rate(disk, shape, patience) if disk else (Rates() if HERE.is_cpu else GPU_RATES).disk

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import types
 import typing
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 T = TypeVar("T")
 _field_types = functools.cache(typing.get_type_hints)
@@ -21,7 +21,9 @@ def from_json(kind: type[T], values: object, name: str = "the file") -> T:
     """Keys that `kind` does not have are passed over."""
     if not isinstance(values, dict):
         raise Damaged(f"{name} is not an object")
-    fields = {key: _checked(hint, values[key], key) for key, hint in _field_types(kind).items() if key in values}
+    fields = {
+        key: _checked(hint, values[key], key) for key, hint in _field_types(cast(Any, kind)).items() if key in values
+    }
     try:
         return kind(**fields)
     except TypeError:

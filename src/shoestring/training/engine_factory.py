@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from shoestring.distributed.coordinator import Coordinator
+from shoestring.distributed.job_config import JobConfig
 from shoestring.distributed.process_group import ProcessGroup
 from shoestring.engine.step import Engine
 from shoestring.growth.snapshot import Snapshot
@@ -20,7 +21,6 @@ from shoestring.store.checkpoint import write_together
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Source
 from shoestring.system.signals import StopRequest
-from shoestring.training.setup.job_config import JobConfig
 
 log = logging.getLogger(__name__)
 

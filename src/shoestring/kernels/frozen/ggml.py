@@ -37,7 +37,7 @@ def _fields(packed: Bytes, bits: int, run: int) -> Bytes:
     return fields.reshape(len(packed), -1)
 
 
-def _centered(codes: Bytes, zero: int) -> Floats:
+def _centered(codes: NDArray[np.generic], zero: int) -> Floats:
     return codes.astype(np.float32) - np.float32(zero)
 
 
@@ -50,7 +50,7 @@ def _scaled(codes: NDArray[np.generic], steps: Floats, offsets: Floats | None = 
     return weights
 
 
-def _five_bits(packed: Bytes) -> Bytes:
+def _five_bits(packed: Bytes) -> NDArray[np.generic]:
     """From 4 bytes of fifth bits, and 16 of nibbles."""
     return _fields(packed[:, 4:], 4, 16) | _fields(packed[:, :4], 1, 1) << 4
 
@@ -108,7 +108,7 @@ def _q2_k(blocks: Bytes) -> Floats:
 def _q3_k(blocks: Bytes) -> Floats:
     codes = _fields(blocks[:, 32:96], 2, 32) | _fields(blocks[:, :32], 1, 32) << 2
     scales = _fields(blocks[:, 96:104], 4, 8) | _fields(blocks[:, 104:108], 2, 4) << 4
-    return _scaled(_centered(codes, 4), _half(blocks, 108) * _centered(scales, 32))
+    return _scaled(_centered(codes, 4), np.multiply(_half(blocks, 108), _centered(scales, 32)))
 
 
 def _q4_k(blocks: Bytes) -> Floats:
@@ -131,7 +131,7 @@ def _iq4_nl(blocks: Bytes) -> Floats:
 
 def _iq4_xs(blocks: Bytes) -> Floats:
     scales = _fields(blocks[:, 4:8], 4, 1) | _fields(blocks[:, 2:4], 2, 1) << 4
-    return _scaled(_iq4_levels(blocks[:, 8:]), _half(blocks, 0) * _centered(scales, 32))
+    return _scaled(_iq4_levels(blocks[:, 8:]), np.multiply(_half(blocks, 0), _centered(scales, 32)))
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from shoestring.kernels.frozen import ggml
 from shoestring.kernels.library import Kernel, is_native
 
 _FIT_AFFINE = Kernel("fit_affine_groups", "v FnnxnFF")
@@ -223,6 +224,7 @@ class BlockType(NamedTuple):
         return torch.cat([scales_BY, *self.pack(codes_BV)], 1)
 
 
+_MARGIN = 2.0**-10
 BLOCK_TYPES = {
     "Q4_0": BlockType(32, 4, 2, partial(_round_centered, half=8), _pack_q4_0),
     "Q5_0": BlockType(32, 5, 2, partial(_round_centered, half=16), _pack_q5),
@@ -253,3 +255,19 @@ def with_codes(kind: str, rows_RY: Tensor, codes_RK: Tensor) -> Tensor:
     blocks_BY = rows_RY.view(torch.uint8).view(-1, block.nbytes)
     scales_BY = blocks_BY[:, -block.scale_bytes :] if block.scales_last else blocks_BY[:, : block.scale_bytes]
     return block.join(scales_BY, codes_RK.view(-1, block.values)).view(rows_RY.shape).view(torch.int8)
+
+
+def round_onto(kind: str, rows_RY: Tensor, w_RK: Tensor, generator: torch.Generator) -> Tensor:
+    """Return the rows with their scales kept, and codes for w. Each is rounded up as often as w is near that level."""
+    top = 2 ** BLOCK_TYPES[kind].bits - 1
+
+    def level(code: int) -> Tensor:
+        codes_RK = torch.full(w_RK.shape, code, dtype=torch.uint8)
+        return ggml.dequantize(kind, with_codes(kind, rows_RY, codes_RK), w_RK.shape[1])
+
+    lowest_RK = level(0)
+    step_RK = level(top).sub_(lowest_RK).div_(top)
+    position_RK = (w_RK - lowest_RK).div_(step_RK).nan_to_num_()
+    # The margin keeps a weight that is on a level there, whatever the error of the division.
+    noise_RK = torch.empty_like(position_RK).uniform_(_MARGIN, 1 - _MARGIN, generator=generator)
+    return with_codes(kind, rows_RY, position_RK.add_(noise_RK).floor_().clamp_(0, top).to(torch.uint8))

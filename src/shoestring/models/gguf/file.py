@@ -144,38 +144,31 @@ def _reading(path: Path, position: int = 0) -> Iterator[_Cursor]:
         raise InputError(f"{path} cannot be read: {error.strerror}.\nCheck the file and its permissions.") from None
 
 
-@dataclass(frozen=True)
-class _Entry:
-    start: int
-    type_start: int  # after the key
-    end: int
-
-
 class Metadata(Mapping[str, Any]):
     """Each look-up reads the file. An array is a list."""
 
-    def __init__(self, path: Path, entries: Mapping[str, _Entry]) -> None:
+    def __init__(self, path: Path, positions: Mapping[str, int]) -> None:
         self._path = path
-        self._entries = entries
+        self._positions = positions  # of each value's type, which follows its key
 
     def __getitem__(self, key: str) -> Any:
-        with _reading(self._path, self._entries[key].type_start) as cursor:
+        with _reading(self._path, self._positions[key]) as cursor:
             return cursor.value()
 
     def __contains__(self, key: object) -> bool:
-        return key in self._entries
+        return key in self._positions
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self._positions)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._positions)
 
-    def raw(self, key: str) -> bytes:
-        """The whole entry as it is in the file: key, type and value."""
-        entry = self._entries[key]
-        with _reading(self._path, entry.start) as cursor:
-            return cursor.read(entry.end - entry.start)
+    def types(self, key: str) -> tuple[int, int | None]:
+        """The number of the value's type, and for an array that of its items."""
+        with _reading(self._path, self._positions[key]) as cursor:
+            value_type = cursor.integer(4)
+            return value_type, cursor.integer(4) if value_type == _ARRAY else None
 
     def typed(self, key: str, expected: type[T], default: T | None = None) -> T:
         """Without a default, the key is required."""
@@ -196,7 +189,7 @@ class Metadata(Mapping[str, Any]):
         """The items of a required array, one at a time."""
         if key not in self:
             raise damaged(self._path, f"it lacks {key}")
-        with _reading(self._path, self._entries[key].type_start) as cursor:
+        with _reading(self._path, self._positions[key]) as cursor:
             if cursor.integer(4) != _ARRAY or cursor.integer(4) != _STRING:
                 raise damaged(self._path, f"{key} is not an array of strings")
             for _ in range(cursor.integer(8)):
@@ -274,16 +267,14 @@ def _check_version(cursor: _Cursor) -> None:
 
 
 def _read_metadata(cursor: _Cursor, count: int) -> Metadata:
-    entries = {}
+    positions = {}
     for _ in range(count):
-        start = cursor.position
         key = cursor.name()
-        if key in entries:
+        if key in positions:
             raise damaged(cursor.path, f"it has the key {key!r} twice")
-        type_start = cursor.position
+        positions[key] = cursor.position
         cursor.skip_value()
-        entries[key] = _Entry(start, type_start, cursor.position)
-    return Metadata(cursor.path, entries)
+    return Metadata(cursor.path, positions)
 
 
 def _read_tensor(cursor: _Cursor) -> GgufTensor:

@@ -83,7 +83,8 @@ def unlinked_bytes(job: Job, plan: Plan, folder: RunFolder, settings: Settings) 
 def _disk_needs(setup: RunSetup, job: Job, plan: Plan, folder: RunFolder) -> dict[Path, int]:
     """The least that the run needs on each disk, to train and to save once."""
     scratch = folder.scratch(setup.settings)
-    merged = 0 if setup.config.is_standard else 4 * build_model(setup.config.standard).parameters  # for `model/`
+    is_merged = not (setup.config.is_standard or setup.config.ggml_types)
+    merged = 4 * build_model(setup.config.standard).parameters if is_merged else 0  # for `model/`
     own = unlinked_bytes(job, plan, folder, setup.settings) + merged
     changed = 0 if setup.recipe.reshaping.is_static else sum(spec.nbytes for spec in job.checkpoint_specs)
     if _same_disk(folder.path, scratch):

@@ -13,6 +13,7 @@ from shoestring.data.sampling.dataset import Dataset
 from shoestring.data.sampling.masking import with_encoder_tokens
 from shoestring.data.tokenizers.saved import given_tokenizer, run_tokenizer
 from shoestring.data.tokenizers.tokenizer import Tokenizer, training_bytes
+from shoestring.distributed.job_config import JobConfig
 from shoestring.distributed.process_group import ProcessGroup
 from shoestring.errors import InputError
 from shoestring.growth import ranks
@@ -45,7 +46,6 @@ from shoestring.settings.units import format_size, parse_duration
 from shoestring.system import machine
 from shoestring.training.setup.base import Base, find_base
 from shoestring.training.setup.inherit import branching, continuing, split_origin
-from shoestring.training.setup.job_config import JobConfig
 from shoestring.training.setup.suggestions import smaller_recipes
 from shoestring.training.setup.teacher import find_teacher
 

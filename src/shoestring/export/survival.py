@@ -1,0 +1,59 @@
+"""How much of a run's tuning is left in a merged GGUF file, after rounding."""
+
+import contextlib
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shoestring.data.sampling.batches import Batch, evaluation_batches
+from shoestring.errors import InputError
+from shoestring.inference.evaluate import evaluate
+from shoestring.inference.loading import Opened
+from shoestring.inference.samples import survey_of, tokenized
+from shoestring.models.saved import Saved, open_saved
+from shoestring.settings.schema import Settings
+
+_TOKENS = 1500  # of the run's examples, scored three times
+_LEAST_GAIN = 0.02  # nats; a share of less would be noise
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Survival:
+    """Losses on the same sample of the run's training examples."""
+
+    base: float
+    tuned: float  # with the adapter beside the base
+    merged: float
+
+    @property
+    def share(self) -> float | None:
+        """Of what the tuning gained. None if it gained too little to tell."""
+        gain = self.base - self.tuned
+        return (self.base - self.merged) / gain if gain >= _LEAST_GAIN else None
+
+
+def _examples(run: Saved) -> list[Batch]:
+    settings: Settings = run.facts["settings"]
+    survey = survey_of(settings, settings.columns, lambda *_: None, labelled=False)
+    with tokenized(survey, settings, run.config, run.tokenizer, settings.seq or run.config.reach) as files:
+        return list(evaluation_batches(files, 1, _TOKENS))
+
+
+def _loss(saved: Saved, batches: list[Batch], settings: Settings) -> float:
+    seq = max(batch.tokens for batch in batches)
+    with contextlib.ExitStack() as stack:
+        opened = Opened(saved, settings.changed(seq=seq), None, stack)
+        return evaluate(opened.passes, batches, saved.tokenizer).loss
+
+
+def measure_survival(run: Saved, merged_file: Path, settings: Settings) -> Survival | None:
+    """None, with a remark, if it cannot be measured: the file itself is good."""
+    base = replace(run, config=replace(run.config, lora=None), files=run.files[: run.base_file_count])
+    try:
+        with open_saved(str(merged_file)) as merged:
+            batches = _examples(run)
+            return Survival(*(_loss(each, batches, settings) for each in (base, run, merged)))
+    except InputError as error:
+        log.warning("How much of the tuning survived the rounding was not measured: %s", str(error).splitlines()[0])
+        return None
