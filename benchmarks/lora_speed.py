@@ -15,7 +15,7 @@ from weigh import cpu_name, shoestring, step_rows, weigh
 
 LR = 1e-4
 RANK = 16
-WARM_STEPS = 2  # are not timed
+WARM_STEPS = 1  # not timed
 PEERS = ("unpadded", "padded", "compiled", "bf16", "bitsandbytes")
 
 

@@ -26,6 +26,8 @@ class JobConfig:
     recomputes: bool = False
     world: World = field(default_factory=World)
     distilled_from: Teacher | None = None
+    shared_prefix: int = 0
+    revisited_samples: int = 0
 
     @functools.cached_property
     def job(self) -> Job:
@@ -43,6 +45,8 @@ class JobConfig:
             self.world,
             compressor_for(recipe.compressing) if recipe.compressing else None,
             self._objective(),
+            self.shared_prefix if model.shares_prefixes else 0,
+            self.revisited_samples,
         )
 
     def _objective(self) -> Objective:

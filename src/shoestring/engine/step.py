@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shoestring.data.sampling.batches import Batch
+from shoestring.engine.frozen_outputs import FrozenOutputs
 from shoestring.engine.passes import MicroBatch, Passes
 from shoestring.engine.updater import Updater
 from shoestring.kernels.buffers import POOL, widened
@@ -16,7 +17,7 @@ from shoestring.models.stage import Stage
 from shoestring.nn.layers import Tape
 from shoestring.objectives.objective import HeadInput
 from shoestring.optim.rule import Update
-from shoestring.planning.plan import Job, Plan, auxiliary_name, hidden_states_name, input_name
+from shoestring.planning.plan import FROZEN_OUTPUTS, Job, Plan, auxiliary_name, hidden_states_name, input_name
 from shoestring.store.disk import Part
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Spec
@@ -44,6 +45,12 @@ class Engine(Passes):
         self._updater = Updater(job, self.weight_cache)
         self._frozen = range(job.first_own, job.first_trained)
         self._trained = range(job.first_trained, self._head)
+
+    def follow(self, plan: Plan) -> None:
+        self._frozen_outputs: FrozenOutputs | None = None  # the old ones go before anything else moves
+        super().follow(plan)
+        if FROZEN_OUTPUTS in plan.pooled:
+            self._frozen_outputs = FrozenOutputs(plan.pooled[FROZEN_OUTPUTS], self.model.width)
 
     def initialise(self, seed: int) -> None:
         """Those weights that the store does not have."""
@@ -145,7 +152,7 @@ class Engine(Passes):
 
     def _forward(self, micro_batches: list[MicroBatch]) -> Tapes:
         self._run(range(self.body.start), micro_batches, auxiliary_name)
-        self._run(self._frozen, micro_batches, hidden_states_name)
+        self._run_frozen(micro_batches)
         tapes: Tapes = {}
         for index in self._trained:
             is_recomputed = index < self.plan.recomputed
@@ -153,6 +160,19 @@ class Engine(Passes):
                 for micro in self._each(micro_batches):
                     self._forward_stage(index, micro, None if is_recomputed else tapes)
         return tapes
+
+    def _run_frozen(self, micro_batches: list[MicroBatch]) -> None:
+        kept = self._frozen_outputs
+        if kept is None:
+            self._run(self._frozen, micro_batches, hidden_states_name)
+            return
+        for micro in micro_batches:
+            x_TD = kept.get(micro.packed)
+            if x_TD is None:
+                self._run(self._frozen, [micro], hidden_states_name)
+                x_TD = self.store.take(hidden_states_name(micro.number))
+                kept.put(micro.packed, x_TD)
+            self.store.put(hidden_states_name(micro.number), x_TD)
 
     def _forward_stage(self, index: int, micro: MicroBatch, tapes: Tapes | None) -> None:
         """Without `tapes`, only the stage's input is kept, for recomputing."""

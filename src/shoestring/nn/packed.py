@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.frozen import packed
@@ -127,11 +128,11 @@ class _Adapter(NamedTuple):
 
 
 class _Factors(NamedTuple):
-    """The adapters' weights as the kernels take them."""
+    """The adapters' weights as the kernels take them. A is times alpha / rank."""
 
+    down_JK: Tensor
     down_packed_JB: Tensor
-    down_rotated_JW: Tensor
-    ups_NA: dict[Weight, Tensor]  # by the matrix beside which each stands, and times alpha / rank
+    ups_NA: dict[Weight, Tensor]  # by the matrix beside which each stands
 
 
 class PackedLoraLinear(Extended):
@@ -168,20 +169,23 @@ class PackedLoraLinear(Extended):
         return inner._replace(work=work, derived=factors, packed=factors)
 
     def _factors(self, weight_cache: WeightCache) -> _Factors:
+        padding = self._padded_rank - self._rank
+
         def make() -> _Factors:
-            down_JK = empty(self._joined_rank, self.inputs).zero_()
+            downs = []
             ups_NA = {}
             for matrix, adapter in self._adapters.items():
-                _read(adapter.down, weight_cache, down_JK[adapter.ranks][: self._rank])
-                up_NA = empty(matrix.shape[0], self._padded_rank).zero_()
-                _read(adapter.up, weight_cache, up_NA[:, : self._rank])
-                ups_NA[matrix] = up_NA.mul_(self._scale)
-            return _Factors(packed.pack_floats(down_JK), packed.rotate(down_JK), ups_NA)
+                down = _whole(adapter.down, weight_cache)
+                up = _whole(adapter.up, weight_cache)
+                downs.append(functional.pad(down, (0, 0, 0, padding)) if padding else down)
+                ups_NA[matrix] = functional.pad(up, (0, padding)) if padding else up
+            down_JK = torch.cat(downs, out=empty(self._joined_rank, self.inputs)).mul_(self._scale)
+            return _Factors(down_JK, packed.pack_floats(down_JK), ups_NA)
 
         return weight_cache.derived(self, make)
 
     def _narrow(self, x: Rounded, factors: _Factors) -> Tensor:
-        """x A^T, for all the adapters."""
+        """x A^T times alpha / rank, for all the adapters."""
         h_TJ = empty(len(x.scales_T), self._joined_rank)
         packed.forward(x, factors.down_packed_JB, h_TJ)
         return h_TJ
@@ -209,21 +213,21 @@ class PackedLoraLinear(Extended):
             dup_NA, dh_TJ[:, adapter.ranks] = packed.up_backward(
                 dy_TN[:, adapter.columns], h_TJ[:, adapter.ranks], factors.ups_NA[matrix]
             )
-            weight_cache.add_gradient(adapter.up, dup_NA.mul_(self._scale)[:, : self._rank])
-        ddown_JK = packed.down_backward(x, dh_TJ, self.inputs)
+            weight_cache.add_gradient(adapter.up, dup_NA[:, : self._rank])
+        ddown_JK = packed.down_backward(x, dh_TJ, self.inputs).mul_(self._scale)
         for adapter in self._adapters.values():
             weight_cache.add_gradient(adapter.down, ddown_JK[adapter.ranks][: self._rank])
 
         def thin_of(matrix: Weight, rows: range) -> Thin | None:
             is_first_tile = matrix is self.matrices[0] and rows.start == 0
-            return Thin(dh_TJ, factors.down_rotated_JW) if is_first_tile else None
+            return Thin(dh_TJ, packed.rotate(factors.down_JK)) if is_first_tile else None
 
         return self.inner.backward(saved, dy_TN, weight_cache, thin_of)
 
 
-def _read(weight: Weight, weight_cache: WeightCache, into: Tensor) -> None:
-    for rows in weight.spec.tiles:
-        into[rows.start : rows.stop] = weight_cache.value(weight, rows)
+def _whole(weight: Weight, weight_cache: WeightCache) -> Tensor:
+    tiles = [weight_cache.value(weight, rows) for rows in weight.spec.tiles]
+    return tiles[0] if len(tiles) == 1 else torch.cat(tiles)
 
 
 def unpacked_rows(table: Weight, tile_RB: Tensor, indices: Tensor) -> Tensor:

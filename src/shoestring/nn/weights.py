@@ -140,7 +140,9 @@ class WeightCache:
             return
         for rows in weight.spec.tiles:
             with self.gradient(weight, rows) as (total, begun):
-                (total.add_ if begun else total.copy_)(part[rows.start : rows.stop])
+                (total.add_ if begun else total.copy_)(
+                    part if rows == weight.spec.rows else part[rows.start : rows.stop]
+                )
 
     @contextlib.contextmanager
     def recompute(self) -> Iterator[None]:

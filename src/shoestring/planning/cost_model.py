@@ -70,6 +70,9 @@ class CostModel:
         for index, cost in enumerate(self._costs[: job.first_trained]):
             self._costs[index] = replace(cost, kept=0, work=cost.kept + cost.work, cached=cost.cached // 2)
         self._turns = max(1.0, job.own_batch / micro_batch)
+        self._filled_turns = (
+            self._computed_tokens() / (micro_batch * job.seq) if job.shared_prefix else self._turns * job.fill
+        )
         self._items, self._work_S = self._list_items(), self._list_work()
         self._working: dict[tuple[int, int], np.ndarray] = {}
         self._kept_S = np.array([cost.kept for cost in self._costs])
@@ -90,6 +93,13 @@ class CostModel:
         specs = [spec for w in job.weights for spec in (w.spec, w.gradient, *job.state(w))]
         self._vector_bytes = sum(spec.nbytes for spec in specs if len(spec.shape) == 1)
         self._coding_S = np.array([self._coding_bytes(index) for index in range(len(stages))])
+
+    def _computed_tokens(self) -> float:
+        """In a step. Each micro-batch computes the shared prefix once."""
+        job = self.job
+        own = max(1.0, job.fill * job.seq - job.shared_prefix)
+        samples_in_each = max(1.0, (self.micro_batch * job.seq - job.shared_prefix) // own)
+        return job.own_batch * own + math.ceil(job.own_batch / samples_in_each) * job.shared_prefix
 
     def _list_work(self) -> np.ndarray:
         rows, seen = [], set()
@@ -197,7 +207,7 @@ class CostModel:
         )
         linear, out_proj, floats = self._work_S[:3]
         recompute_S = (np.arange(len(linear)) < choice.recomputed) * (linear - out_proj) / np.maximum(linear, 1)
-        uses_S = np.ceil(self._turns * self.job.fill) * np.array([cost.uses for cost in self._costs])
+        uses_S = np.ceil(self._filled_turns) * np.array([cost.uses for cost in self._costs])
         backward_S = (
             uses_S * (recompute_S + (linear + floats > 0)) * self._learns_S
         )  # a look-up has no use for its table there
@@ -214,7 +224,7 @@ class CostModel:
         backward = (linear / rates.backward + 2 * floats / rates.floats) * (1 - frozen / 2) + 2 * between
         backward += (np.arange(len(linear)) < choice.recomputed) * (forward - out_proj / rates.forward)
         # A product reads its weights once for each micro-batch, which tells when that is small.
-        turns = self._turns * self.job.fill * (1 + 32 / (self.micro_batch * self.job.seq))
+        turns = self._filled_turns * (1 + 32 / (self.micro_batch * self.job.seq))
         once = (self.weight_bytes_S + 3 * derived) / rates.stream
         update = rule_flops / rates.floats + 7 * updated / rates.stream
         return turns * forward + update + once * (derived > 0), (turns * backward + once) * self._learns_S

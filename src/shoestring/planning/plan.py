@@ -1,11 +1,13 @@
 """A job, and a plan for running it. Of a plan, only the micro-batch can change a bit of the result."""
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from shoestring.kernels.arithmetic import ARITHMETICS
+from shoestring.kernels.library import is_native
 from shoestring.models.stage import Model, Stage
 from shoestring.nn.activations import InputCodec
 from shoestring.nn.weights import Weight
@@ -19,6 +21,9 @@ from shoestring.store.tensor_files import Spec
 
 if TYPE_CHECKING:
     from shoestring.distributed.compression import Compressor
+
+KEPT_BLOCK_TOKENS = 16  # the frozen stages' output is kept in blocks of so many
+FROZEN_OUTPUTS = "frozen layers' output"  # among a plan's purposes
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Job:
     world: World = field(default_factory=World)
     compressor: "Compressor | None" = None
     objective: Objective = field(default_factory=CrossEntropy)
+    shared_prefix: int = 0  # tokens with which the samples of a batch usually all begin, if the model shares them
+    revisited_samples: int = 0  # in the data, if the run goes through it more than once
 
     @property
     def stages(self) -> list[Stage]:
@@ -49,6 +56,19 @@ class Job:
     def first_trained(self) -> int:
         """The stages before it only run forward."""
         return self.first_own + self.model.frozen_stages
+
+    @property
+    def frozen_output_bytes(self) -> int:
+        """What it takes to keep the frozen stages' output for every sample. 0 if that would not help or be exact."""
+        # Only these kernels give a token the same bits whatever else is in its micro-batch.
+        if self.model.frozen_stages < 2 or not (self.model.shares_prefixes and is_native()):
+            return 0
+        tokens = self.fill * self.seq - self.shared_prefix + KEPT_BLOCK_TOKENS
+        return (
+            math.ceil(self.revisited_samples * tokens + self.shared_prefix) * 4 * self.model.width
+            if self.revisited_samples
+            else 0
+        )
 
     @functools.cached_property
     def stage_weights(self) -> list[list[Weight]]:

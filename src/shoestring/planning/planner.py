@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from shoestring.kernels.device import HERE
 from shoestring.models.stage import Model
 from shoestring.nn.ternary import TernaryLinear
 from shoestring.planning.cost_model import GPU_RATES, Choice, CostModel, Rates
-from shoestring.planning.plan import Job, Plan
+from shoestring.planning.plan import FROZEN_OUTPUTS, Job, Plan
 from shoestring.store.tensor_files import TILE_BYTES
 
 _MICRO_TOKENS = 2048  # enough for the products to run at full speed
@@ -24,17 +25,21 @@ class Candidate(NamedTuple):
     choice: Choice
     resident: int
     host_room: int | None = None  # for a GPU
+    frozen_output_bytes: int = 0
 
     def step_s(self, rates: Rates, wear: float = 0.0) -> float:
         return self.cost_model.step_s(self.choice, self.resident, rates, wear=wear)
 
     def plan(self, floor: int) -> Plan:
-        return self.cost_model.plan(self.choice, self.resident, floor, self.host_room)
+        plan = self.cost_model.plan(self.choice, self.resident, floor, self.host_room)
+        if self.frozen_output_bytes:
+            return replace(plan, pooled={**plan.pooled, FROZEN_OUTPUTS: self.frozen_output_bytes})
+        return plan
 
 
 def _micro_batches(job: Job) -> Iterator[int]:
     """Even shares of the batch, from the size that is fastest when memory is plenty."""
-    tokens = _PACKED_MICRO_TOKENS if job.model.is_packed else _MICRO_TOKENS
+    tokens = _PACKED_MICRO_TOKENS + job.shared_prefix if job.model.is_packed else _MICRO_TOKENS
     turns = -(-job.own_batch // max(1, tokens * (1 if HERE.is_cpu else 8) // job.seq))
     while turns < job.own_batch:
         yield -(-job.own_batch // turns)
@@ -83,7 +88,13 @@ def fastest_within(job: Job, room: int, micro_batch: int | None) -> Candidate | 
             best = found
         if found and found[1].choice.recomputed == job.first_trained and not found[1].plan(0).on_disk:
             break
-    return best[1] if best else None
+    if best is None:
+        return None
+    candidate = best[1]
+    plan = candidate.plan(0)
+    if job.frozen_output_bytes and not plan.on_disk and plan.peak_bytes + job.frozen_output_bytes <= room:
+        return candidate._replace(frozen_output_bytes=job.frozen_output_bytes)
+    return candidate
 
 
 def least_room(job: Job, micro_batch: int | None) -> int:

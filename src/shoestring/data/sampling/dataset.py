@@ -1,11 +1,14 @@
 """All of a run's data: its text and its conversations, from one source or a weighted mix."""
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 from shoestring.data.sampling.batches import Batch, Sample, Samples, evaluation_batches, sample_at
 from shoestring.data.sampling.corpus import Corpus
+
+_PROBES = 5
 
 
 def _size(corpus: Corpus) -> int:
@@ -47,6 +50,14 @@ class Dataset:
         if any(corpus.shard_count > 1 or not corpus.part.is_chat for corpus in self.corpora):
             return seq
         return max(file.longest for corpus in self.corpora for file in (corpus.validation, *corpus.shards))
+
+    def shared_prefix(self, size: int) -> int:
+        """With how many tokens the samples of a batch usually all begin."""
+        if len(self._used) != 1 or not self.has_conversations:
+            return 0
+        first_shard = self._used[0].shards[:1]
+        batches = (Batch(sample_at(first_shard, at * size + row, 0) for row in range(size)) for at in range(_PROBES))
+        return statistics.median_low(batch.common_prefix for batch in batches)
 
     def _sample(self, position: int, seed: int) -> Sample:
         """Each part takes its share of the positions that those before it have left, evenly spaced."""

@@ -152,7 +152,10 @@ def measure_step(setup: RunSetup, floor: int, probe: Path, patience: float) -> f
 def make_forecast(
     setup: RunSetup, schedule: Schedule, floor: int, folder: RunFolder, first_step: int, *, probe: Path, patience: float
 ) -> Forecast:
-    recipe, candidate, phases = setup.recipe, setup.fit(floor), Phases(setup, floor).of(first_step, schedule.steps)
+    setup = setup.for_steps(schedule.steps)
+    recipe = setup.recipe
+    candidate = setup.fit(floor)
+    phases = Phases(setup, floor).of(first_step, schedule.steps)
     plan, scratch = candidate.plan(floor), existing_parent(folder.scratch(setup.settings))
     largest = max(phases, key=lambda phase: phase.setup.job.model.parameters)
     if (largest.plan.on_disk or setup.settings.scratch) and not (scratch.is_dir() and os.access(scratch, os.W_OK)):

@@ -68,7 +68,8 @@ class RunSetup:
     room: MemoryBudget
     network_rate: float  # bytes a second
     first_form: ModelShape
-    form: ModelShape  # the one that the blueprint is in
+    form: ModelShape  # the one that `job_config` is in
+    epoch_samples: int = 0  # once the data is prepared
 
     @property
     def recipe(self) -> Recipe:
@@ -87,8 +88,18 @@ class RunSetup:
 
     def for_data(self, dataset: Dataset, labels: tuple[str, ...]) -> "RunSetup":
         """Conversations are mostly far shorter than `--seq`, so the plan need not allow for it."""
-        longest, mean = dataset.longest(self.recipe.seq), dataset.mean_length(self.recipe.seq)
-        return self.changed(seq=longest, fill=mean / longest, config=replace(self.config, labels=labels))
+        longest = dataset.longest(self.recipe.seq)
+        changed = self.changed(
+            seq=longest,
+            fill=dataset.mean_length(self.recipe.seq) / longest,
+            shared_prefix=dataset.shared_prefix(self.recipe.batch),
+            config=replace(self.config, labels=labels),
+        )
+        return replace(changed, epoch_samples=dataset.prepare(0))
+
+    def for_steps(self, steps: int) -> "RunSetup":
+        is_revisited = steps * self.recipe.batch > self.epoch_samples
+        return self.changed(revisited_samples=self.epoch_samples) if is_revisited else self
 
     def in_form(self, form: ModelShape) -> "RunSetup":
         return self if form == self.form else replace(self.changed(config=self.config.in_form(form)), form=form)
