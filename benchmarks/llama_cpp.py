@@ -4,19 +4,29 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
 
 def run(program: str, model: Path, *arguments: object) -> subprocess.CompletedProcess[str]:
-    command = [os.path.join(os.environ.get("LLAMA_CPP", ""), f"llama-{program}"), "-m", model, *arguments]
+    return run_plain(program, "-m", model, *arguments)
+
+
+def run_plain(program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
+    command = [os.path.join(os.environ.get("LLAMA_CPP", ""), f"llama-{program}"), *arguments]
     result = subprocess.run(
         [*map(str, command)], capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL
     )
     if result.returncode:
         raise RuntimeError(result.stderr[-3000:])
     return result
+
+
+def quantize(model: Path, out: Path, quant: str) -> Path:
+    run_plain("quantize", model, out, quant)
+    return out
 
 
 def token_ids(model: Path, text: Path) -> list[int]:
@@ -43,11 +53,44 @@ def our_perplexity(model: Path, text: Path, seq: int, chunks: int) -> float:
     return float(np.exp(nats / count))
 
 
-def reply(model: Path, question: str) -> str:
+def logit_agreement(
+    model: Path, text: Path, seq: int, adapter: Path | None = None, ours: Path | None = None
+) -> tuple[float, float]:
+    """The mean KL divergence of our probabilities from llama.cpp's, and how often the likeliest token is the same.
+
+    Over the second half of the first chunk. `ours` is the model to open here, if it is not the same file.
+    """
+    import torch
+
+    import shoestring
+    from shoestring.data.sampling.batches import IGNORED, Batch, Sample
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "logits")
+        options = ["-c", seq, "-b", seq, "--chunks", 1, "--no-escape", "--kl-divergence-base", path]
+        run("perplexity", model, "-f", text, *options, *(["--lora", adapter] if adapter else []))
+        # A magic word, three sizes and the tokens. Then for each token a scale, a least value and 16-bit codes.
+        _, vocab, _, *ids = np.fromfile(path, np.int32, 3 + seq, offset=8).tolist()
+        rows = np.fromfile(path, np.uint16, offset=8 + 4 * (3 + seq)).reshape(seq - 1 - seq // 2, -1)
+    scale, least = rows[:, :4].copy().view(np.float32).T
+    theirs = torch.from_numpy(rows[:, 4 : 4 + vocab] * scale[:, None] + least[:, None]).log_softmax(1)
+    sample = Sample.of(np.array(ids))
+    sample.targets_S[: seq // 2] = IGNORED
+    with shoestring.load(ours or model, seq=seq) as loaded:
+        found = loaded._passes.logits(Batch([sample])).log_softmax(1)
+    divergence = (theirs.exp() * (theirs - found)).sum(1).mean()
+    return float(divergence), float((theirs.argmax(1) == found.argmax(1)).float().mean())
+
+
+def reply(model: Path, question: str, adapter: Path | None = None) -> str:
     """Greedy, through the chat template in the file."""
     options = ["--jinja", "-cnv", "-st", "--temp", 0, "-n", 64, "-c", 256, "--no-display-prompt", "--no-escape"]
-    return run("completion", model, "-p", question, *options).stdout
+    return run("completion", model, "-p", question, *options, *(["--lora", adapter] if adapter else [])).stdout
 
 
 def tokens_per_s(model: Path) -> float:
     return json.loads(run("bench", model, "-p", 0, "-n", 64, "-r", 3, "-o", "json").stdout)[0]["avg_ts"]
+
+
+def prompt_tokens_per_s(model: Path) -> float:
+    return json.loads(run("bench", model, "-p", 256, "-n", 0, "-r", 2, "-o", "json").stdout)[0]["avg_ts"]
