@@ -12,10 +12,16 @@ import torch
 
 from shoestring.kernels import blocked, library, ternary
 from shoestring.kernels.buffers import POOL, empty
+from shoestring.kernels.frozen import packed
 
 
 def product(form: blocked.Format, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
     blocked.multiply(a, blocked.pack(form, b), out)
+
+
+def packed_gradient(dy: torch.Tensor, frozen: torch.Tensor, dx: torch.Tensor) -> None:
+    packed.backward(dy, frozen, dx, accumulate=False)
+    packed.unrotate(dx, dx.shape[1])
 
 
 def main() -> None:
@@ -32,12 +38,15 @@ def main() -> None:
     q, codes = ternary.quantize(x, floor=1e-5), torch.randint(3, w.shape, dtype=torch.int8)
     forward, backward, flops = ternary.pack(codes), ternary.pack(codes, transposed=True), 2 * tokens * inputs * outputs
     floats = [lambda: torch.mm(x, w.T, out=y), lambda: torch.mm(dy, w, out=dx), lambda: torch.mm(dy.T, x, out=dw)]
+    frozen = packed.pack_floats(w)
     rows = {  # the product, which float product it replaces, and its kind of inner loop
         "int16, forward": (lambda: product(blocked.INT16, x, w.T, y), 0, 1),
         "int16, input gradient": (lambda: product(blocked.INT16, dy, w, dx), 1, 1),
         "int16, weight gradient": (lambda: product(blocked.INT16, dy.T, x, dw), 2, 1),
-        "int8, input gradient": (lambda: product(blocked.BYTES, dy, w, dx), 1, 3),
-        "int8, weight gradient": (lambda: product(blocked.BYTES, dy.T, x, dw), 2, 3),
+        "int8, input gradient": (lambda: product(blocked.INT8, dy, w, dx), 1, 3),
+        "int8, weight gradient": (lambda: product(blocked.INT8, dy.T, x, dw), 2, 3),
+        "packed, forward": (lambda: packed.forward(packed.round_inputs(x), frozen, y), 0, 4),
+        "packed, input gradient": (lambda: packed_gradient(dy, frozen, dx), 1, 4),
         "ternary, forward": (lambda: ternary.product(ternary.quantize(x, floor=1e-5), forward), 0, 2),
         "ternary, input gradient": (lambda: ternary.product(ternary.quantize(dy, floor=1e-5), backward), 1, 2),
         "ternary, weight gradient in int16": (lambda: ternary.weight_gradient(dy, q, dw, accumulate=False), 2, 1),

@@ -70,6 +70,10 @@ NOINLINE void packed_tile(const TokenRun* tokens, const int8_t* panel, Size coun
     if (HAS_DOT_PRODUCT) each_sum([&](Ints& own, Ints& sum, int) { sum = own; });
 }
 
+#ifdef MATRIX_UNIT
+#include MATRIX_UNIT
+#endif
+
 // The tokens' side of the adapter's product: h[tokens][rank].
 struct Thin {
     const float* h;
@@ -110,27 +114,34 @@ struct PackedProduct {
 
     void band(Size first_tile, Size tiles, Size panel_index) const {
         const Size count = depth / PACKED_RUN, panel_bytes = packed_panel_bytes(depth, thin.rank);
-        const Size block = ceil_div(count, ceil_div(count, BLOCK_RUNS));
         const int8_t* const panel = panels + panel_index * panel_bytes;
         const auto corner = [&](Size tile) {
             const Size row = (first_tile + tile) * TILE_ROWS, at = row * stride + panel_index * PANEL;
             return Corner{least(TILE_ROWS, tokens - row), least(PANEL, columns - panel_index * PANEL), onto ? onto + at : nullptr, c + at, stride};
         };
         Ints sums[PACKED_BAND][TILE];
+        const auto finish = [&](Size tile) {
+            const Size row = (first_tile + tile) * TILE_ROWS;
+            finish_tile(sums[tile], token_scales + row, reinterpret_cast<const float*>(panel + depth * PANEL),
+                        {thin.h + row * thin.stride, thin.stride, thin.rank}, corner(tile));
+        };
+#ifdef MATRIX_UNIT
+        band_sums(runs + first_tile * count, tiles, count, panel, sums);
+        for (Size tile = 0; tile < tiles; tile++) finish(tile);
+#else
+        const Size block = ceil_div(count, ceil_div(count, BLOCK_RUNS));
         for (Size run = 0; run < count; run += block) {
             const Size length = least(block, count - run);
             const bool is_last = run + length == count;
             const int8_t* const next = is_last ? panel + panel_bytes : panel + (run + length) * RUN_BYTES;
             for (Size tile = 0; tile < tiles; tile++) {
-                const Size row = (first_tile + tile) * TILE_ROWS;
                 if (is_last) corner(tile).prefetch_rows();
                 packed_tile(runs + (first_tile + tile) * count + run, panel + run * RUN_BYTES, length, run == 0,
                             next + tile * block * (RUN_BYTES / PACKED_BAND), sums[tile]);
-                if (is_last)
-                    finish_tile(sums[tile], token_scales + row, reinterpret_cast<const float*>(panel + depth * PANEL),
-                                {thin.h + row * thin.stride, thin.stride, thin.rank}, corner(tile));
+                if (is_last) finish(tile);
             }
         }
+#endif
     }
 
     // By every thread of a team. A job is a band of tokens and some panels.

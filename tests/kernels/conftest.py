@@ -21,14 +21,21 @@ BUILDS = {  # the instruction set, and the one that must be in the hardware
     "avxvnni in SIMDe": ("avxvnni", "avx2"),
     "avx512vnni in SIMDe": ("avx512vnni", "avx512"),
     "neon in qemu": ("neon", "avx2"),
+    "amx emulated": ("avx512amx", "avx2"),
+    "i8mm in qemu": ("neoni8mm", "avx2"),
 }
+ONLY_FOR_PACKED = ("avx512amx", "neoni8mm")  # in all else they are the kernels that they build on
 
 
 def build(name, needs, folder):
     """Return the command that serves the kernels."""
     server, shared = folder / "server", folder / "libshoestring_kernels.so"
-    if name == "neon":
-        compiler, flags, launcher = "aarch64-linux-gnu-g++", [], ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+    if name.startswith("neon"):
+        compiler, flags, launcher = (
+            "aarch64-linux-gnu-g++",
+            [],
+            ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"],
+        )
         target = {
             "SYSTEM_NAME": "Linux",
             "SYSTEM_PROCESSOR": "aarch64",
@@ -40,6 +47,8 @@ def build(name, needs, folder):
     else:
         compiler, flags, launcher = "g++", SANITIZERS * (name == needs), []
         options = [*X86[needs], *flags, *["-include", ELSEWHERE / "vnni.h"] * (name != needs)]
+        if name == "avx512amx":
+            options = ["-Wno-psabi", "-include", ELSEWHERE / "avx512.h", *options, "-include", ELSEWHERE / "amx.h"]
         common = ["-std=c++17", "-O1", "-fopenmp", "-ffp-contract=off", "-fPIC", "-shared"]
         subprocess.run([compiler, *common, *options, ROOT / f"csrc/{name}.cpp", "-o", shared], check=True)
     subprocess.run([compiler, "-std=c++17", *flags, ELSEWHERE / "server.cpp", "-ldl", "-o", server], check=True)
@@ -78,6 +87,8 @@ def serving_commands():
 @pytest.fixture(params=[*library.available(), *(pytest.param(name, marks=pytest.mark.slow) for name in BUILDS)])
 def kernel(request, monkeypatch, serving_commands, tmp_path_factory):
     name, needs = BUILDS.get(request.param, (request.param, None))
+    if name in ONLY_FOR_PACKED and request.path.name != "test_packed.py":
+        pytest.skip("it differs only in the packed product")
     with contextlib.ExitStack() as stack:
         if needs:
             if needs not in library.available() or platform.system() != "Linux":

@@ -17,7 +17,8 @@ from shoestring.kernels.device import HERE
 
 VARIABLE = "SHOESTRING_KERNEL"
 REFERENCE = "torch"
-_INSTRUCTION_SETS = ("avx512vnni", "avxvnni", "avx512", "avx2", "neon")  # fastest first
+# The first that runs is the default. The last two have only been emulated, so they must be asked for.
+_INSTRUCTION_SETS = ("avx512vnni", "avxvnni", "avx512", "avx2", "neon", "avx512amx", "neoni8mm")
 
 # Result and arguments. A kernel's first argument, the number of threads, is added by `call`.
 _TYPES = {
@@ -73,14 +74,18 @@ def _library() -> ctypes.CDLL | str:
     return "no native kernels were built at install time (they need an x86-64 or ARM64 CPU and a C++ compiler)"
 
 
+def _has(instruction_set: str) -> bool:
+    return bool(getattr(_library(), f"shoestring_has_{instruction_set}")())
+
+
 @functools.cache
 def available() -> tuple[str, ...]:
-    """The kernels that run here, fastest first."""
+    """The kernels that run here, the default first."""
     library = _library()
     if isinstance(library, str):
         return (REFERENCE,)
     built = (name for name in _INSTRUCTION_SETS if hasattr(library, f"shoestring_{name}_pack_ternary"))
-    return (*(name for name in built if library[f"shoestring_has_{name}"]()), REFERENCE)
+    return (*(name for name in built if _has(name)), REFERENCE)
 
 
 @functools.cache
@@ -89,6 +94,9 @@ def kernel() -> str:
     forced = os.environ.get(VARIABLE)
     if forced and forced not in available():
         raise InputError(f"{VARIABLE}={forced} cannot run here.\nUnset it, or choose from: {', '.join(available())}.")
+    enable = getattr(_library(), f"shoestring_enable_{forced}", None)
+    if enable and _has(str(forced)) and not enable():
+        raise InputError(f"the system does not let this process use {VARIABLE}={forced}.\nUnset it.")
     return forced or available()[0]
 
 
@@ -116,7 +124,8 @@ def _function(instruction_set: str, name: str, signature: str) -> Callable[..., 
     assert not isinstance(library, str)
     function = library[f"shoestring_{instruction_set}_{name}"]
     types: list[Any] = [ctypes.c_void_p if c.isupper() else _TYPES[c] for c in signature.replace(" ", "")]
-    function.restype, function.argtypes = types[0], types[1:]
+    function.restype = types[0]
+    function.argtypes = types[1:]
     return function
 
 
