@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import shoestring
-from shoestring.data.readers.reading import Reading
+from shoestring.data.readers.options import Reading
 from shoestring.data.readers.sources import find_sources
 from shoestring.data.survey import Survey
 from shoestring.data.tokenizers.saved import given_tokenizer, run_tokenizer

@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--variants", nargs="+", default=["", "--memory 900MB", "--lora 16 --memory 900MB"])
+    parser.add_argument("--variants", nargs="+", default=["", "--memory 900MB"])
     parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:

@@ -67,12 +67,11 @@ def main() -> None:
         write_model(folder / "8b.gguf", options.tokenizer)
         print(f"{(folder / '8b.gguf').stat().st_size / 1e9:.2f} GB, on {cpu_name()}")
         print(
-            "| Budget | Peak (GB) | Tokens a step | Tokens/s | Waiting for the disk | Plan |\n|---|---|---|---|---|---|"
+            "| Flags | Peak (GB) | Tokens a step | Tokens/s | Waiting for the disk | Plan |\n|---|---|---|---|---|---|"
         )
         recipe = [f"--model={folder / '8b.gguf'}", "--lora=16", f"--batch={options.batch}", f"--steps={options.steps}"]
-        for memory in (options.memory, None):
-            out = folder / f"run-{memory}"
-            budget = [f"--memory={memory}"] if memory else []
+        for number, budget in enumerate(([f"--memory={options.memory}"], [], ["--recompute"])):
+            out = folder / f"run-{number}"
             run = shoestring("train", options.data, *recipe, "--eval-every=0", *budget, "--out", out)
             first, *rows = step_rows(out)
             tokens = rows[-1]["tokens"] - first["tokens"]
@@ -80,7 +79,7 @@ def main() -> None:
             waiting = sum(row["disk_wait_s"] for row in rows) / seconds
             plan = next(line for line in run.stderr.splitlines() if line.startswith("Memory")).partition("; ")[2]
             speed = f"{tokens / len(rows):.0f} | {tokens / seconds:.2f} | {waiting:.0%}"
-            print(f"| {memory or 'none'} | {run.peak_bytes / 1e9:.2f} | {speed} | {plan} |", flush=True)
+            print(f"| {' '.join(budget) or 'none'} | {run.peak_bytes / 1e9:.2f} | {speed} | {plan} |", flush=True)
 
 
 if __name__ == "__main__":

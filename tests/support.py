@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load_file
 
 from shoestring import cli
-from shoestring.data.readers.reading import Reading
+from shoestring.data.readers.options import Reading
 from shoestring.data.readers.sources import find_sources
 from shoestring.data.sampling.batches import Batch, Sample
 from shoestring.data.survey import Survey

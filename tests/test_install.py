@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
@@ -66,3 +67,20 @@ def test_without_a_compiler_it_installs_and_says_so_once(repository, text_file, 
     kernel, said = install_and_train(repository, text_file, tmp_path, no_compiler)
     assert kernel == "torch"
     assert said.count("slower PyTorch kernels") == 1
+
+
+def test_the_oldest_dependencies_that_we_allow(tmp_path):
+    """All but torch, which would take gigabytes."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    required = [*project["dependencies"], *project["optional-dependencies"]["gguf"]]
+    oldest = [each.replace(">=", "==") for each in required if not each.startswith("torch")]
+    run(sys.executable, "-m", "pip", "install", "--quiet", "--target", tmp_path / "old", *oldest)
+    path = os.pathsep.join(filter(None, [str(tmp_path / "old"), os.environ.get("PYTHONPATH")]))
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": path}}
+    assert "old" in run(sys.executable, "-c", "import huggingface_hub as hub; print(hub.__file__)", **options).stdout
+    (tmp_path / "a.csv").write_text("question,answer\nWhy?,So.\n")
+    tuning = flags({"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora": 4, "steps": 1, "eval_every": 0})
+    command = [sys.executable, "-m", "shoestring"]
+    run(*command, "train", "a.csv", *tuning, "--out", "run", **options)
+    run(*command, "export", "run", "--format", "gguf", "--out", "a.gguf", **options)
+    assert run(*command, "chat", "a.gguf", "--prompt", "Hello", "--max-tokens", 3, **options).stdout.strip()

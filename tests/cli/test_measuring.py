@@ -30,16 +30,11 @@ def test_hardware_reports_the_machine_and_leaves_nothing(command, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_cards_are_found_and_emulated_bf16_does_not_count(monkeypatch, tmp_path):
+def test_cards_are_found_and_emulated_bf16_does_not_count(monkeypatch):
     cards = [SimpleNamespace(name=name, major=major, total_memory=7) for name, major in (("T4", 7), ("A100", 8))]
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
-    for slot, device in enumerate(("0x0063", "0x0042")):  # the second is a network card
-        (tmp_path / str(slot)).mkdir()
-        (tmp_path / f"{slot}/vendor").write_text("0x1ae0\n")
-        (tmp_path / f"{slot}/device").write_text(device + "\n")
-    found = [(card["name"], card["bf16"]) for card in hardware.accelerators(tmp_path)]
-    assert found == [("T4", False), ("A100", True), ("TPU v5e", True)]
+    assert [(card["name"], card["bf16"]) for card in hardware.accelerators()] == [("T4", False), ("A100", True)]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Encoders, the masked objective, and classifiers."""
 
 import csv
+import importlib
 import json
 
 import numpy as np
@@ -256,3 +257,16 @@ def test_a_real_encoder_computes_what_it_does_in_transformers(name):
     ids[5] = tokenizer.mask_token_id
     expected = their_logits(AUTO["masked"].from_pretrained(name).eval(), ids)
     torch.testing.assert_close(our_logits(ours, ids), expected, rtol=0, atol=1e-3)
+
+
+def test_a_masked_adapter_opens_with_the_class_that_export_names(text_file, tmp_path):
+    publish_encoder(tmp_path / "base", "bert", "masked")
+    run = shoestring.train(
+        text_file, model=tmp_path / "base", lora=4, steps=4, seq=32, lr=0.02, out=tmp_path / "run"
+    ).out
+    logits = []
+    for adapter in (True, False):
+        exported = shoestring.export_model(run, format="hf", adapter=adapter, out=tmp_path / str(adapter))
+        library, name = exported.loader.split(".")
+        logits.append(their_logits(getattr(importlib.import_module(library), name).from_pretrained(exported.path), IDS))
+    torch.testing.assert_close(*logits, rtol=0, atol=1e-4)

@@ -18,7 +18,7 @@ from shoestring.errors import InputError
 from shoestring.models.saved import describe
 
 IDS = list(range(5, 300, 7))
-TUNING = {"lora": 16, "steps": 60, "batch": 4, "lr": 0.02, "eval_every": 0}
+TUNING = {"lora": 16, "steps": 80, "batch": 4, "lr": 0.02, "eval_every": 0}
 
 
 def as_gguf(model, out, quant, **options):
@@ -33,12 +33,14 @@ def dequantized(path):
 def base(tmp_path_factory):
     folder = tmp_path_factory.mktemp("base")
     publish(folder / "hf")
+    write_faq(folder / "faq.csv")
     return as_gguf(folder / "hf", folder / "base.gguf", "q4_0").path
 
 
 @pytest.fixture(scope="module")
 def tuned(base):
-    return shoestring.train(write_faq(base.with_name("faq.csv")), model=base, out=base.with_name("run"), **TUNING).out
+    data = base.with_name("faq.csv")
+    return shoestring.train(data, val=data, model=base, out=base.with_name("run"), **TUNING).out
 
 
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "gpt2"])
@@ -46,7 +48,7 @@ def test_a_file_gives_the_logits_and_the_tokens_of_the_model_that_it_was_made_fr
     theirs = their_logits(publish(tmp_path / "hf", variant, noise=0.08), IDS)
     path = as_gguf(tmp_path / "hf", tmp_path / "a.gguf", "f32").path
     loaded, original = shoestring.load(path), shoestring.load(tmp_path / "hf")
-    assert (our_logits(loaded, IDS) - theirs).norm() < 0.03 * theirs.norm()
+    assert (our_logits(loaded, IDS) - theirs).norm() < 0.05 * theirs.norm()  # nine products, each good to 1.6%
     torch.testing.assert_close(our_logits(loaded, IDS[:3]), theirs[:3], atol=1e-4, rtol=1e-4)  # few stay in floats
     text = prose(500, seed=3) + " naïve 🙂\r\n <|im_end|>"
     assert loaded._tokenizer.encode(text) == original._tokenizer.encode(text)
@@ -63,7 +65,8 @@ def test_a_file_learns_and_only_the_adapter_is_written(base, tuned):
 
 
 def test_a_run_on_a_file_resumes_from_the_disk_to_the_same_bits(base, tuned, tmp_path):
-    shoestring.train(base.with_name("faq.csv"), model=base, out=tmp_path, **TUNING, stop_at=50)
+    data = base.with_name("faq.csv")
+    shoestring.train(data, val=data, model=base, out=tmp_path, **TUNING, stop_at=70)
     with all_on_disk():
         assert_same_run(shoestring.resume(tmp_path).out, tuned)
 

@@ -80,3 +80,22 @@ def test_a_stored_loop_is_restored(enter):
     ) as saved:
         assert (saved.step, saved.tokens, saved.best_step) == (1, 5, 1)
     assert optimizer.state[model.weight]["exp_avg"].tolist() == [pytest.approx([0.1, 0.1])]
+
+
+def test_a_run_of_format_2_keeps_the_tokens_that_a_new_run_would_not_have(enter, caplog):
+    enter("misread-by-format-2")
+    expected = learned(Path("misread"))
+    for folder in ("misread/cache", "misread/checkpoints/step-000004"):
+        shutil.rmtree(folder)
+    assert learned(shoestring.resume("misread").out) == [pytest.approx(row, rel=1e-4) for row in expected]
+    assert "A new run would read its data differently" in caplog.text
+
+
+def test_a_stored_packed_base_is_used_as_it_is(enter):
+    enter("format-3-2-1")
+    (packed,) = Path("lora/cache").glob("base-*/packed.safetensors")
+    made = packed.stat().st_ino
+    shutil.rmtree("lora/checkpoints/step-000004")
+    shoestring.resume("lora")
+    assert [path.stat().st_ino for path in Path("lora/cache").glob("base-*/packed.safetensors")] == [made]
+    assert json.loads(packed.with_name("index.json").read_text())["format"] == formats.PACKED_BASE

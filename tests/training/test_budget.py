@@ -7,7 +7,7 @@ import sys
 
 import pyarrow.parquet
 import pytest
-from support import assert_same_run, flags, metrics
+from support import assert_same_run, flags, metrics, prose
 from weigh import shoestring
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="weighs with getrusage")
@@ -77,3 +77,35 @@ def test_a_parquet_row_group_is_streamed(tmp_path):
         assert json.loads(result.stdout)["records"] == rows
         peaks.append(result.peak_bytes)
     assert peaks[1] < peaks[0] + 60e6  # of 300 MB
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["a long answer", "an unused key", "a long cell", "a long Parquet cell"])
+def test_a_huge_record_is_refused_by_name_within_the_budget(tmp_path, kind):
+    row = {"question": "Why?", "answer": "so " * 2_600_000}
+    path = tmp_path / {"a long cell": "a.csv", "a long Parquet cell": "a.parquet"}.get(kind, "a.jsonl")
+    if kind == "a long Parquet cell":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), path)
+    elif kind == "a long cell":
+        path.write_text(f"question,answer\nWhy?,{row['answer']}\n")
+    else:
+        path.write_text(json.dumps(row if kind == "a long answer" else row | {"answer": "So.", "v": [0.5] * 1_500_000}))
+    train = ["train", path, "--model", "1m", "--steps", 1, "--eval-every", 0, "--out", tmp_path / "run"]
+    budget = least_budget(*train) + 20 * 10**6
+    result = shoestring(*train, "--memory", budget, check=False)
+    assert result.peak_bytes <= budget
+    assert result.code == 2
+    assert re.search(rf"{path.name}, (line|row) \d: the record needs about", result.stderr)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [None, 600 * 10**6])
+def test_lora_on_a_packed_base_stays_within_its_plan(tmp_path, budget):
+    rows = [{"question": prose(100 + 37 * seed % 500, seed), "answer": prose(200, seed)} for seed in range(40)]
+    (data := tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora": 16, "steps": 4, "out": tmp_path / "run"}
+    arguments = [data, *flags(settings | ({"memory": budget} if budget else {}))]
+    planned = json.loads(shoestring("plan", *arguments, "--json").stdout)["peak_bytes"]
+    result = shoestring("train", *arguments)
+    assert 0.7 * planned < result.peak_bytes <= (budget or 1.05 * planned)
+    assert "more than was planned" not in result.stderr

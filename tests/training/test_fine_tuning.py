@@ -115,7 +115,7 @@ def test_scratch_files_do_not_pile_up_as_examples_vary(base, tmp_path, monkeypat
 def test_lora_saves_only_adapters_and_ships_merged_or_for_peft(faq, tmp_path, variant):
     original = publish(tmp_path / "base", variant, tokenizer=byte_level_tokenizer(None))
     targets = "c_attn,c_fc" if variant == "gpt2" else "v_proj,down_proj"
-    run = tune(faq, tmp_path / "base", tmp_path / "run", lora=4, lora_alpha=12, lora_targets=targets).out
+    run = tune(faq, tmp_path / "base", tmp_path / "run", lora=4, lora_alpha=12, lora_targets=targets, base_bits=32).out
     assert all(".lora_" in name for name in tensors_in(run / "checkpoints/step-000006"))
     expected = our_logits(shoestring.load(run), IDS)
     assert (expected - their_logits(original, IDS)).abs().max() > 0.1

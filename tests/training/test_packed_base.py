@@ -5,20 +5,21 @@ import json
 import peft
 import pytest
 import torch
+from launching import together
 from published import FAQ, asking, opened, publish, their_logits, transformers_reply, write_faq
-from support import all_on_disk, assert_same_run, use_kernel
+from support import all_on_disk, assert_same_run, flags, metrics, use_kernel
 
 import shoestring
 from shoestring.kernels import library
 
-TUNING = {"lora": 16, "steps": 60, "batch": 4, "lr": 0.02, "eval_every": 0}
+TUNING = {"lora": 16, "steps": 80, "batch": 4, "lr": 0.02, "eval_every": 0}
 
 
 @pytest.fixture(scope="module")
 def given(tmp_path_factory):
     folder = tmp_path_factory.mktemp("packed")
     publish(folder / "base")
-    return write_faq(folder / "faq.csv"), {"model": folder / "base"}
+    return write_faq(folder / "faq.csv"), {"model": folder / "base", "val": folder / "faq.csv"}
 
 
 def base_bits(run):
@@ -31,7 +32,7 @@ def test_a_run_learns_and_resumes_to_the_same_bits_whatever_became_of_the_cache(
     whole = shoestring.train(data, out=tmp_path / "a", **settings).out
     (packed,) = (tmp_path / "cache").glob("base-*/packed.safetensors")
     made, contents = packed.stat().st_ino, packed.read_bytes()
-    shoestring.train(data, out=tmp_path / "b", **settings, stop_at=50)
+    shoestring.train(data, out=tmp_path / "b", **settings, stop_at=70)
     assert packed.stat().st_ino == made
     packed.write_bytes(contents[:-9] + bytes(9))
     with all_on_disk():
@@ -69,3 +70,17 @@ def test_the_plan_keeps_the_frozen_layers_output_only_for_a_second_epoch(given, 
         return json.loads(command("plan", given[0], *flags, "--epochs", epochs, "--json")[1])["memory_bytes"]
 
     assert parts(3).keys() - parts(1).keys() == {"frozen layers' output"}
+
+
+def test_two_processes_give_the_losses_of_one(given, tmp_path):
+    settings = given[1] | TUNING | {"steps": 4, "base_bits": 8, "micro_batch": 1}
+    alone = shoestring.train(given[0], out=tmp_path / "a", **settings).out
+    assert together(2, "train", given[0], *flags(settings), "--out", tmp_path / "b") == [0, 0]
+    losses = [[row["loss"] for row in metrics(run)] for run in (alone, tmp_path / "b")]
+    assert losses[1] == pytest.approx(losses[0], abs=0.02)
+
+
+def test_trial_steps_run_on_a_made_up_packed_base(given, command):
+    code, out, _ = command("benchmark", given[0], "--model", given[1]["model"], "--lora", 4, "--seconds", 0.1, "--json")
+    assert code == 0
+    assert json.loads(out)["tokens_per_s"] > 0

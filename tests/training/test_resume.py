@@ -138,7 +138,7 @@ def test_moved_data_and_a_moved_run_change_nothing(stopped, unbroken, tmp_path):
 
 
 def test_a_newer_format_is_refused_untouched(stopped):
-    (stopped / "run.json").write_text(json.dumps(RunFolder(stopped).record() | {"format": 99}))
+    (stopped / "run.json").write_text(json.dumps(json.loads((stopped / "run.json").read_text()) | {"format": 99}))
     before = snapshot(stopped)
     for use in (shoestring.resume, shoestring.load):
         with pytest.raises(InputError, match="Upgrade"):
@@ -213,7 +213,7 @@ def test_an_impossible_branch_leaves_nothing_behind(unbroken, tmp_path, step, ch
 def test_a_run_that_diverges_stops_and_saves_nothing_broken(text_file, tmp_path):
     with pytest.raises(shoestring.ShoestringError, match="--lr below"):
         shoestring.train(text_file, out=tmp_path / "run", **TINY, steps=30, lr=1e12, save_every=1, keep=1)
-    assert RunFolder(tmp_path / "run").record()["state"] == "failed"
+    assert RunFolder(tmp_path / "run").record().state == "failed"
     assert all(math.isfinite(value) for row in metrics(tmp_path / "run") for value in row.values())
     (checkpoint,) = tmp_path.glob("run/checkpoints/step-*")
     assert all(tensor.isfinite().all() for tensor in tensors_in(checkpoint).values())

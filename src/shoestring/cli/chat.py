@@ -9,7 +9,7 @@ from cyclopts import Parameter
 
 from shoestring.cli.arguments import Attended, CheckpointChoice, ModelPath, Seed, Temperature, TopK, TopP, Window
 from shoestring.cli.flags import takes_settings
-from shoestring.display.console import say
+from shoestring.display.console import say, show
 from shoestring.errors import InputError
 
 
@@ -59,10 +59,11 @@ def chat(
             if line.strip() == "/new":
                 messages = opening
                 continue
-            messages, reply = [*messages, {"role": "user", "content": line}], ""
+            messages = [*messages, {"role": "user", "content": line}]
+            reply = ""
             try:
                 for text in loaded.stream_chat(messages, **options):
-                    print(text if reply else text.removeprefix(" "), end="", flush=True)
+                    show(text if reply else text.removeprefix(" "), end="")
                     reply += text
             except KeyboardInterrupt:  # on a terminal it only cuts the reply short
                 if prompt is not None or not sys.stdin.isatty():

@@ -14,7 +14,7 @@ from cyclopts import Parameter
 
 from shoestring.cli.arguments import Files, Json
 from shoestring.cli.flags import takes_settings
-from shoestring.display.console import print_table
+from shoestring.display.console import print_table, printable, say
 from shoestring.display.progress import Display
 from shoestring.errors import InputError
 from shoestring.settings.recipe import is_tuning
@@ -34,17 +34,17 @@ def _print_records(survey: "Survey", system: str | None) -> None:
         sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     for document in survey.documents():
         if isinstance(document, Labelled):
-            print(document.as_json())
+            print(printable(document.as_json()))
             continue
         if isinstance(document, Conversation):
-            opening = [{"role": "system", "content": system}] * bool(
-                system and document.messages[0]["role"] != "system"
+            opening = (
+                [{"role": "system", "content": system}] if system and document.messages[0]["role"] != "system" else []
             )
-            print(replace(document, messages=opening + document.messages).as_json())
+            print(printable(replace(document, messages=opening + document.messages).as_json()))
             continue
         print('{"text": "', end="")
         for chunk in [document] if isinstance(document, str) else document:
-            print(json.dumps(chunk, ensure_ascii=False)[1:-1], end="")
+            print(printable(json.dumps(chunk, ensure_ascii=False)[1:-1]), end="")
         print('"}')
 
 
@@ -62,19 +62,22 @@ def _tokenizer(settings: Settings) -> "Tokenizer":
 
 
 def _marked(survey: "Survey", settings: Settings) -> Iterator[str]:
+    from shoestring.data.chat.adapting import adapt_template
     from shoestring.data.chat.template import Chat
     from shoestring.data.readers.records import BadRecord, Conversation, Labelled
 
-    tokenizer, seq = _tokenizer(settings), settings.seq or 2**30
+    tokenizer = _tokenizer(settings)
+    seq = settings.seq or 2**30
+    adapt_template(tokenizer, has_reasoning=survey.tally.has_reasoning, is_head_frozen=False)
     chat = functools.cache(lambda: Chat(tokenizer, settings.system))
     for document in survey.documents():
         if isinstance(document, Labelled):
-            more = "..." * (len(document.text) > _SHOWN)
+            more = "..." if len(document.text) > _SHOWN else ""
             yield f"--- {document.place}\n{document.text[:_SHOWN]}{more} ⟦{document.label}⟧"
             continue
         if not isinstance(document, Conversation):
             text = document if isinstance(document, str) else next(document)
-            yield f"--- text: every token is supervised\n⟦{text[:_SHOWN]}{'...' * (len(text) > _SHOWN)}⟧"
+            yield f"--- text: every token is supervised\n⟦{text[:_SHOWN]}{'...' if len(text) > _SHOWN else ''}⟧"
             continue
         try:
             examples = list(chat().examples(document, seq))
@@ -86,7 +89,7 @@ def _marked(survey: "Survey", settings: Settings) -> Iterator[str]:
                 (flag, [index for index, _ in run]) for flag, run in itertools.groupby(kept, key=lambda pair: pair[1])
             ]
             text = "".join(f"⟦{tokenizer.decode(run)}⟧" if flag else tokenizer.decode(run) for flag, run in runs)
-            cut = f", {len(ids) - len(kept)} cut off" * (len(ids) > len(kept))
+            cut = f", {len(ids) - len(kept)} cut off" if len(ids) > len(kept) else ""
             yield f"--- {document.place}: {len(kept)} tokens, {sum(flag for _, flag in kept)} supervised{cut}\n{text}"
 
 
@@ -101,7 +104,7 @@ def data(
     **settings: object,
 ) -> None:
     """Show what is read from data, what is skipped and why, and which tokens are supervised."""
-    from shoestring.data.readers.reading import Reading
+    from shoestring.data.readers.options import Reading
     from shoestring.data.readers.sources import find_sources
     from shoestring.data.survey import Part, Survey
 
@@ -110,15 +113,24 @@ def data(
         raise InputError("--jsonl, --json and --show N each choose what is printed.\nGive one, with N from 1.")
     if show is None and (given.model or given.tokenizer or given.seq):
         show = 3 * (not jsonl and not as_json)
-    sources, labelled = find_sources(files), given.objective == "classify"
+    sources = find_sources(files)
+    labelled = given.objective == "classify"
     with Display() as display:
-        survey = Survey(sources, Reading.of(given, labelled=labelled), hold_out=True, progress=display.progress)
+        survey = Survey(
+            sources,
+            Reading.of(given, labelled=labelled),
+            hold_out=not any(source.validation for source in sources),
+            progress=display.progress,
+        )
     survey.require_columns_used()
+    for source in sources:
+        if source.validation:
+            say(f"Training validates on {', '.join(source.validation)}.")
     if jsonl:
         _print_records(survey, given.system)
         return
     if show:
-        print("\n\n".join(itertools.islice(_marked(survey, given), show)))
+        print(printable("\n\n".join(itertools.islice(_marked(survey, given), show))))
         return
     counts = Counter[str]()
     for piece in survey.pieces(Part(is_chat=True)):
@@ -126,7 +138,8 @@ def data(
     skipped = survey.tally.skipped + Counter[str]()
     for source in sources:
         skipped.update({reason: len(paths) for reason, paths in source.skipped.items()})
-    records, text = survey.tally.layouts.total(), survey.size(Part())
+    records = survey.tally.layouts.total()
+    text = survey.size(Part())
     if as_json:
         found = {"records": records, "conversations": counts["conversations"], "text_characters": text}
         print(json.dumps(found | {"layouts": survey.tally.layouts, "skipped": skipped}))

@@ -10,7 +10,7 @@ from cyclopts import Parameter
 
 from shoestring.cli.arguments import CheckpointChoice, ModelPath
 from shoestring.cli.flags import takes_settings
-from shoestring.display.console import say
+from shoestring.display.console import say, show
 from shoestring.settings.units import format_size
 
 if TYPE_CHECKING:
@@ -67,10 +67,9 @@ def export(
 
     done = export_model(model, format=format, out=out, quant=quant, adapter=adapter, checkpoint=checkpoint, **settings)
     size = sum(file.stat().st_size for file in (done.path.iterdir() if done.path.is_dir() else [done.path]))
-    print(f"Wrote {done.path} ({done.quant}, {format_size(size)}).")
+    show(f"Wrote {done.path} ({done.quant}, {format_size(size)}).")
     if done.modelfile is None:
-        loader = "peft.AutoPeftModelForCausalLM" if adapter else "transformers.AutoModelForCausalLM"
-        say(f"Open it with: {loader}.from_pretrained({str(done.path)!r})")
+        say(f"Open it with: {done.loader}.from_pretrained({str(done.path)!r})")
         return
     if done.survival:
         _report_survival(done.survival)

@@ -7,6 +7,7 @@ from cyclopts import Parameter
 
 from shoestring.cli.arguments import Attended, CheckpointChoice, ModelPath, Seed, Temperature, TopK, TopP, Window
 from shoestring.cli.flags import takes_settings
+from shoestring.display.console import show
 from shoestring.errors import InputError
 
 
@@ -41,4 +42,4 @@ def generate(
     with load(model, checkpoint=checkpoint, seq=seq, window=window, **settings) as loaded:
         texts = loaded.stream(text, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
         for part in itertools.chain([prompt], texts, ["\n"]):
-            print(part, end="", flush=True)
+            show(part, end="")

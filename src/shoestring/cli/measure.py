@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ from cyclopts import Parameter
 
 from shoestring.cli.arguments import Config, Json
 from shoestring.cli.flags import Data, takes_settings
-from shoestring.display.console import print_table, say
+from shoestring.display.console import print_table, say, show
 from shoestring.display.progress import Display
 from shoestring.errors import InputError
 from shoestring.runs.folder import without_secrets
@@ -42,10 +43,10 @@ def hardware(
     if as_json:
         print(json.dumps(found))
         return
-    limit, disk = found["container_limit_bytes"], found["disk_bytes_per_s"]
+    limit = found["container_limit_bytes"]
+    disk = found["disk_bytes_per_s"]
     cards = [
         f"{card['name']}, {format_size(card['memory_bytes'])}, {'' if card['bf16'] else 'no '}bf16"
-        + " (Shoestring cannot use it)" * (card["kind"] == "tpu")
         for card in found["accelerators"]
     ]
     rows = {
@@ -62,7 +63,7 @@ def hardware(
         "Products": _rates(found["product_flops"]),
         "Disk": f"{format_size(found['disk_free_bytes'])} free, "
         + (f"{format_size(disk)}/s" if disk else "not writable")
-        + "; it is held in RAM" * found["disk_is_ram"],
+        + ("; it is held in RAM" if found["disk_is_ram"] else ""),
         "GPU": "; ".join(cards) or "none",
     }
     print_table({name: text for name, text in rows.items() if text})
@@ -84,7 +85,8 @@ def benchmark(
     *data: Data, config: Config = None, seconds: Seconds = 10, as_json: Json = False, **settings: object
 ) -> None:
     """Time real steps with `train`'s settings, and show where the time goes. Keeps nothing."""
-    given, seconds = gather({"data": data or None} | settings, config), _checked(seconds)
+    given = gather({"data": data or None} | settings, config)
+    seconds = _checked(seconds)
     from shoestring.training.estimate.benchmark import benchmark as measure
     from shoestring.training.estimate.trial import PHASES
 
@@ -93,10 +95,8 @@ def benchmark(
     if as_json:
         print(json.dumps(result))
         return
-    step_s, hardware = (
-        result["step_s"],
-        f"{result['kernel']} kernels" if result["device"] == "cpu" else result["device"],
-    )
+    step_s = result["step_s"]
+    hardware = f"{result['kernel']} kernels" if result["device"] == "cpu" else result["device"]
     print_table(
         {
             "Model": "{model}, {batch} x {seq}; ".format(**result) + f"{hardware}, {_execution(result)}",
@@ -120,7 +120,8 @@ def autotune(
     **settings: object,
 ) -> None:
     """Find the fastest execution settings for a recipe, and write them as a config. The recipe does not change."""
-    given, target = gather({"data": data or None} | settings, config), Path(write).expanduser()
+    given = gather({"data": data or None} | settings, config)
+    target = Path(write).expanduser()
     if target.exists() or not target.parent.is_dir():
         cause = "already exists" if target.exists() else "is in a folder that does not exist"
         raise InputError(f"{target} {cause}.\nName another file with --write.")
@@ -135,6 +136,6 @@ def autotune(
         print(json.dumps({"config": str(target), "settings": found, "gain": gain}))
         return
     print(f"{gain:.2f} times the default speed." if gain > 1 else "Nothing was clearly faster than the defaults.")
-    print(f"Train with: shoestring train --config {target}{'' if given.out else ' --out RUN'}")
+    show(f"Train with: shoestring train --config {shlex.quote(str(target))}{'' if given.out else ' --out RUN'}")
     if given.mirror or given.notify:
         say("--mirror and --notify may hold secrets, so they are not in the config. Give them again.")

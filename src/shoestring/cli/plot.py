@@ -1,5 +1,6 @@
 """`plot`."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -7,12 +8,14 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from shoestring.display.console import show
 from shoestring.errors import InputError
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.status import binned
 
 Curve = tuple[list[float], list[float]]
 _TITLES = ("Loss", "Learning rate", "Tokens per second", "Peak memory (MB)")
+_SIGNATURE = "Drawn by shoestring plot"  # in a picture's metadata
 _VALIDATION = "validation"
 
 
@@ -21,7 +24,7 @@ def _curves(folder: RunFolder, points: int) -> dict[str, Curve]:
     steps, checks = ([row for row in rows if key in row] for key in ("loss", "val_loss"))
     if not steps:
         raise InputError(f"{folder.path} has taken no step yet.\nPlot it later.")
-    before = [folder.record()["origin"].get("tokens", 0), *(row["tokens"] for row in steps)]
+    before = [folder.record().origin.tokens, *(row["tokens"] for row in steps)]
     series = (
         [row["loss"] for row in steps],
         [row["lr"] for row in steps],
@@ -53,7 +56,7 @@ def _draw_file(runs: dict[str, dict[str, Curve]], path: Path) -> None:
         axes.set(xlabel="Step" if title in _TITLES[2:] else "")
         axes.grid(alpha=0.3)
     try:
-        figure.savefig(path, dpi=110)
+        figure.savefig(path, dpi=110, metadata={"Description": _SIGNATURE})
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}.\nChoose another --out.") from None
 
@@ -62,7 +65,8 @@ def _draw_text(runs: dict[str, dict[str, Curve]], width: int) -> None:
     from shoestring.data.readers.files import need
 
     text = need("plotext", "plot")
-    colours, markers = ("blue", "red", "green", "magenta", "cyan", "orange"), "•x+o*#"
+    colours = ("blue", "red", "green", "magenta", "cyan", "orange")
+    markers = "•x+o*#"
     for title in _TITLES:
         text.clear_figure()
         text.theme("clear")
@@ -80,7 +84,14 @@ def _draw_text(runs: dict[str, dict[str, Curve]], width: int) -> None:
             text.ylim(0, top := _top(runs, title))
             text.yticks(ticks := [0, top / 2, top], [f"{tick:,.0f}" if top > 100 else f"{tick:.2g}" for tick in ticks])
         print(text.build() if sys.stdout.isatty() else text.uncolorize(text.build()))
-    print("   ".join([*(f"{markers[number % 6]} {name}" for number, name in enumerate(runs)), "V validation"]))
+    show("   ".join([*(f"{markers[number % 6]} {name}" for number, name in enumerate(runs)), "V validation"]))
+
+
+def _is_our_plot(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _SIGNATURE.encode() in file.read(4096)
 
 
 def plot(
@@ -92,10 +103,12 @@ def plot(
         raise InputError("there is nothing to plot.\nName one or more run folders.")
     if out and Path(out).suffix.lower() not in (".png", ".svg"):
         raise InputError(f"--out {out} is no picture.\nGive a name that ends in .png or .svg.")
+    if out and os.path.lexists(Path(out).expanduser()) and not _is_our_plot(Path(out).expanduser()):
+        raise InputError(f"{out} already exists, and is no earlier plot. It was left as it is.\nChoose another --out.")
     width = min(shutil.get_terminal_size().columns, 120)
     found = {run: _curves(RunFolder.existing(Path(run).expanduser()), 500 if out else width) for run in runs}
     if out is None:
         _draw_text(found, width)
         return
     _draw_file(found, Path(out).expanduser())
-    print(f"Wrote {out}.")
+    show(f"Wrote {out}.")

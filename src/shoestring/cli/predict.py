@@ -35,12 +35,13 @@ def _is_formula(cell: str) -> bool:
 
 def _write_csv(file: IO[str], predictions: Iterable["Prediction"]) -> None:
     # Quoted throughout, so that a spreadsheet that splits at semicolons finds no cell inside a text.
-    writer, guarded = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"), 0
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    guarded = 0
     writer.writerow(["text", "label", "confidence"])
     for each in predictions:
         cells = (each.text, each.label)
         guarded += sum(map(_is_formula, cells))
-        writer.writerow([*("'" * _is_formula(cell) + cell for cell in cells), round(each.confidence, 4)])
+        writer.writerow([*(("'" if _is_formula(cell) else "") + cell for cell in cells), round(each.confidence, 4)])
     if guarded:
         say(f"Put an apostrophe before {counted(guarded, 'cell')} that a spreadsheet would run. --jsonl adds none.")
 
@@ -81,7 +82,8 @@ def predict(
     **settings: object,
 ) -> None:
     """Label each record of a table, or each line of a text file, with a classifier."""
-    given, jsonl = Settings.parse(settings | {"seq": seq}), jsonl or (out or "").lower().endswith(".jsonl")
+    given = Settings.parse(settings | {"seq": seq})
+    jsonl = jsonl or (out or "").lower().endswith(".jsonl")
     if (out or "").lower().endswith((".xlsx", ".parquet", ".tsv", ".json")):
         raise InputError(f"predict writes CSV or JSONL, and {out} would be neither.\nEnd its name in .csv or .jsonl.")
     from shoestring.inference.model import LanguageModel

@@ -1,6 +1,7 @@
 """`status`."""
 
 import json
+import shlex
 import sys
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from shoestring.settings.units import format_count, format_duration, format_size
 
 def _sparkline(values: list[float]) -> str:
     bars = "▁▂▃▄▅▆▇█" if (sys.stdout.encoding or "").lower().startswith("utf") else "_.-=+*%#"
-    low, span = min(values), max(values) - min(values) or 1
+    low = min(values)
+    span = max(values) - min(values) or 1
     return f"{values[0]:.2f} {''.join(bars[round(7 * (value - low) / span)] for value in values)} {values[-1]:.2f}"
 
 
@@ -46,5 +48,5 @@ def status(run: RunPath, /, *, as_json: Json = False) -> None:
     if found["emergency_step"]:
         rows["Checkpoints"] += f" (step {found['emergency_step']} was kept from before the last alarm)"
     if found["state"] in ("stopped", "interrupted"):
-        rows["Continue"] = f"shoestring resume {run}"
+        rows["Continue"] = f"shoestring resume {shlex.quote(run)}"
     print_table(rows)

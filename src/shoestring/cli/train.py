@@ -1,5 +1,6 @@
 """`train` and `resume`."""
 
+import shlex
 import sys
 
 from shoestring.cli.arguments import Config, RunPath
@@ -17,8 +18,9 @@ def _run(settings: Settings) -> int:
         result, has_led = run_training(settings, display)
     if not has_led:
         return 75 if result.state == "stopped" else 0
+    run = shlex.quote(str(result.out))
     if result.state == "stopped":
-        say(f"Stopped at step {result.step}. Continue with: shoestring resume {result.out}")
+        say(f"Stopped at step {result.step}. Continue with: shoestring resume {run}")
         return 75
     score = ""
     if result.val_loss is not None:
@@ -26,12 +28,12 @@ def _run(settings: Settings) -> int:
     if result.model_step != result.step:
         say(f"Validation was best at step {result.model_step}, so that is the model. For the last: --checkpoint last")
     record = RunFolder(result.out).record()
-    talk = "chat {}" if record.get("tokenizer_config", {}).get("chat_template") else 'generate {} --prompt "..."'
+    talk = "chat {}" if record.tokenizer_config.get("chat_template") else 'generate {} --prompt "..."'
     uses = {"classify": "predict {} FILE", "masked": "train LABELLED.csv --model {} --objective classify --out NEW"}
-    say("Try it: shoestring " + uses.get(record["recipe"]["objective"], talk).format(result.out))
+    say("Try it: shoestring " + uses.get(record.recipe["objective"], talk).format(run))
     is_adapter = (result.out / "model" / "adapter_config.json").exists()
     if is_adapter:
-        say(f"For llama.cpp or Ollama: shoestring export {result.out} --format gguf --adapter --out adapter.gguf")
+        say(f"For llama.cpp or Ollama: shoestring export {run} --format gguf --adapter --out adapter.gguf")
     shipped = "adapter" if is_adapter else "model"
     say(f"Finished at step {result.step}{score}. The {shipped} is in {result.out / 'model'}.", sys.stdout)
     return 0

@@ -11,11 +11,15 @@ from pathlib import Path
 from shoestring.errors import InputError
 from shoestring.system.files import read_json
 
-CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _SMALL_FILES = (CONFIG, INDEX, "generation_config.json", "chat_template.jinja", "special_tokens_map.json")
 # The client's switches belong to the process, and a mirror uses it from two threads.
-_frugal_lock, _frugal_users, _undo_frugal = threading.Lock(), list[None](), contextlib.ExitStack()
+_frugal_lock = threading.Lock()
+_frugal_users = list[None]()
+_undo_frugal = contextlib.ExitStack()
 log = logging.getLogger(__name__)
 
 
@@ -56,19 +60,28 @@ def fetch(name: str, files: Sequence[str], revision: str | None = None) -> Path:
             return Path(
                 huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[*files], max_workers=2)
             )
-    except errors.GatedRepoError:
-        cause, fix = "is gated", f"Accept its terms at https://huggingface.co/{name}, then run: hf auth login"
-    except errors.LocalEntryNotFoundError:
-        cause, fix = "is not in the cache, and the Hub cannot be reached", "Go online once, or give its folder."
-    except errors.HfHubHTTPError as error:
-        cause = f"does not exist here, and the Hub does not give it (HTTP {error.response.status_code})"
-        fix = "Check the spelling. For a private or gated model, run: hf auth login"
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        # The client reports a refused file as missing from the cache, with the refusal as the cause.
+        refusal = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+        status = refusal.response.status_code if isinstance(refusal, errors.HfHubHTTPError) else None
+        if isinstance(refusal, errors.GatedRepoError) or status == 403:
+            cause = "is gated, or your token may not read it"
+            fix = f"Accept its terms at https://huggingface.co/{name}, then run: hf auth login"
+        elif refusal is error:
+            cause = f"does not exist here, and the Hub does not give it (HTTP {status})"
+            fix = "Check the spelling. For a private or gated model, run: hf auth login"
+        else:
+            cause = "is not in the cache, and the Hub cannot be reached"
+            fix = "Go online once, or give its folder."
     except Exception as error:  # the client passes on those of its network library
-        cause, fix = f"could not be downloaded ({type(error).__name__}: {error})", "Check the network and the disk."
+        cause = f"could not be downloaded ({type(error).__name__}: {error})"
+        fix = "Check the network and the disk."
     raise InputError(f"{name} {cause}.\n{fix}")
 
 
 def weight_files(folder: Path) -> list[str]:
+    if (folder / SINGLE).exists():  # as in transformers, it wins over an index that an earlier save left
+        return [SINGLE]
     shards = (read_json(folder / INDEX) or {}).get("weight_map") or {"": SINGLE}
     if not isinstance(shards, dict) or any(Path(str(name)).name != name for name in shards.values()):
         raise InputError(f"{folder / INDEX} names files outside its folder.\nCopy the model again.")

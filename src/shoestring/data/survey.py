@@ -12,7 +12,8 @@ import xxhash
 from shoestring.data import OnProgress
 from shoestring.data.readers.encoding import UTF8, guess_encoding
 from shoestring.data.readers.files import MissingLibrary, stamp
-from shoestring.data.readers.reading import BAD, DataFile, Reading, identify, pieces, records
+from shoestring.data.readers.options import Reading
+from shoestring.data.readers.reading import BAD, LEFT_OUT, DataFile, identify, notice_markers, pieces, records
 from shoestring.data.readers.records import Conversation, NotData, Record, Tally
 from shoestring.data.readers.sources import Source, text_size
 from shoestring.errors import InputError
@@ -20,6 +21,7 @@ from shoestring.settings.units import counted, format_size
 
 _SHARE, _MOST_HELD_OUT = 0.05, 2_000_000  # of all characters
 _SHORT = 8192  # characters; a shorter file is held out whole or not at all, like a record
+_SEARCHED = 2**22  # characters of a text file, for a template's markers
 log = logging.getLogger(__name__)
 
 
@@ -60,22 +62,32 @@ def holdout_key(record: Record) -> int:
 
 
 def _read(data: DataFile, reading: Reading, source: int) -> tuple[_File, Tally]:
-    file, tally, has_records = _File(data, stamp(data.path), source), Tally(), data.kind != "text"
-    digest, is_blank = xxhash.xxh3_128(), True
+    file = _File(data, stamp(data.path), source)
+    tally = Tally()
+    has_records = data.kind != "text"
+    digest = xxhash.xxh3_128()
+    is_blank = True
     for part in records(data, reading, tally) if has_records else data.text():
         if isinstance(part, Conversation):
-            is_blank, file.characters[True] = False, file.characters[True] + len(part.text)
+            is_blank = False
+            file.characters[True] = file.characters[True] + len(part.text)
             digest.update(part.as_json().encode() + b"\xfe")
         else:
-            is_blank, file.characters[False] = is_blank and part.isspace(), file.characters[False] + len(part)
+            is_blank = is_blank and part.isspace()
+            file.characters[False] = file.characters[False] + len(part)
+            if not has_records and not tally.remarks and file.characters[False] < _SEARCHED:
+                notice_markers(part, data.path, tally)
             digest.update(part.encode() + b"\xff" * has_records)
         if has_records or not file.lowest_keys:
             file.lowest_keys = heapq.nsmallest(2, {*file.lowest_keys, holdout_key(part)})
     if is_blank and BAD in tally.skipped:
         raise NotData(data.path, "no record that can be used", f"The first: {tally.examples[BAD]}.", verb="has")
+    if is_blank and (reason := next((each for each in tally.skipped if each.startswith(LEFT_OUT)), None)):
+        raise NotData(data.path, f"only records that are {reason}", "Give good answers too.", verb="has")
     if is_blank:
         raise NotData(data.path, "empty", "Give a file with text in it.")
-    file.digest, file.by_tail = digest.digest(), not has_records and file.characters[False] >= _SHORT
+    file.digest = digest.digest()
+    file.by_tail = not has_records and file.characters[False] >= _SHORT
     return file, tally
 
 
@@ -103,8 +115,12 @@ def _report(source: Source, files: list[_File], tally: Tally) -> None:
         examples = ", ".join(paths[:3]) + (", ..." if len(paths) > 3 else "")
         log.info("Skipped %d in %s (%s): %s", len(paths), source.name, reason, examples)
     for reason, count in tally.skipped.items():
-        level, first = logging.WARNING if reason == BAD else logging.INFO, "the first is " * (count > 1)
+        level = logging.WARNING if reason.startswith((BAD, LEFT_OUT)) else logging.INFO
+        first = "the first is " if count > 1 else ""
         log.log(level, "Skipped %d in %s (%s): %s%s", count, source.name, reason, first, tally.examples[reason])
+    for remark, count in tally.remarks.items():
+        others = f" and {count - 1:,} more" if count > 1 else ""
+        log.warning("%s%s: %s.", tally.examples[remark], others, remark)
     if not files:
         raise InputError(f"{source.name} holds no text.\nGive text, JSONL, CSV, xlsx or Parquet files.")
     size = format_size(sum(file.stamp[0] for file in files))
@@ -118,10 +134,15 @@ class Survey:
     def __init__(self, sources: Sequence[Source], reading: Reading, *, hold_out: bool, progress: OnProgress) -> None:
         self._files: list[_File] = []
         self._chosen: set[int] = set()
-        self._reading, self.tally = reading, Tally()
-        digest, done, total = xxhash.xxh3_128(), 0, sum(source.size() for source in sources)
+        self._reading = reading
+        self.tally = Tally()
+        digest = xxhash.xxh3_128()
+        done = 0
+        total = sum(source.size() for source in sources)
         for number, source in enumerate(sources):
-            files, tally, seen = list[_File](), Tally(), set[bytes]()
+            files = list[_File]()
+            tally = Tally()
+            seen = set[bytes]()
             for path in source.paths:
                 progress("Reading", done, total)
                 done += text_size(path)
@@ -143,7 +164,8 @@ class Survey:
             self._ensure_share(files)
             self._files += files
             digest.update(b"".join(file.digest for file in files) + b"\xff")
-        self.fingerprint, self.characters = digest.hexdigest(), self.size(None)
+        self.fingerprint = digest.hexdigest()
+        self.characters = self.size(None)
         self._share = min(_SHARE, _MOST_HELD_OUT / self.characters) if hold_out else 0.0
 
     def require_columns_used(self, *others: "Survey") -> None:
@@ -199,7 +221,8 @@ class Survey:
     @staticmethod
     def _split(chunks: Iterable[str], length: int, tail: int) -> Iterator[Piece]:
         """The pieces of one document, with about its last `tail` characters held out."""
-        cut, start = length - tail, 0
+        cut = length - tail
+        start = 0
         for part in pieces(chunks):
             stop = start + len(part)
             if start < cut < stop and (space := part.rfind(" ", max(1, cut - start - 64), cut - start + 1)) > 0:

@@ -55,7 +55,8 @@ class _Handler(logging.Handler):
 
 @contextlib.contextmanager
 def showing_log() -> Iterator[None]:
-    logger, handler = logging.getLogger("shoestring"), _Handler()
+    logger = logging.getLogger("shoestring")
+    handler = _Handler()
     level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)

@@ -15,7 +15,8 @@ def shown_phases(forecast: "Forecast") -> list["Phase"]:
 
 
 def describe_phase(forecast: "Forecast", phase: "Phase") -> str:
-    parameters, on_disk = format_count(phase.setup.job.model.parameters), ", and disk" * bool(phase.plan.on_disk)
+    parameters = format_count(phase.setup.job.model.parameters)
+    on_disk = ", and disk" if phase.plan.on_disk else ""
     speed = forecast.step_tokens / forecast.step_s / phase.cost
     return (
         f"steps {phase.steps[0]:,} to {phase.steps[-1]:,}: {phase.setup.form}; {parameters} parameters, "
@@ -23,51 +24,81 @@ def describe_phase(forecast: "Forecast", phase: "Phase") -> str:
     )
 
 
-def summary(forecast: "Forecast") -> dict[str, str]:
-    recipe, schedule, plan = forecast.recipe, forecast.schedule, forecast.largest_plan
-    tokens = format_count(schedule.steps * forecast.step_tokens)
-    adapters = (
-        f", {format_count(forecast.trained)} of them trained (LoRA rank {recipe.lora.rank})" if recipe.lora else ""
-    )
-    length = f"{'about ' * (forecast.step_tokens < recipe.batch * recipe.seq)}{forecast.step_tokens / recipe.batch:.0f}"
+def _model(forecast: "Forecast") -> str:
+    recipe = forecast.recipe
+    parts = [recipe.model]
+    if recipe.ternary:
+        parts.append("fully ternary" if recipe.fully_ternary else "ternary")
+    if recipe.hadamard:
+        parts.append(f"Hadamard at {recipe.hadamard} bits")
+    if recipe.objective != "causal":
+        parts.append(recipe.objective)
+    parts.append(f"{format_count(forecast.parameters)} parameters")
     if factors := forecast.phases[0].setup.form.factors:
-        adapters = f" (factors of rank {factors.rank}{f', and {factors.sparse:.0%} sparse' * bool(factors.sparse)})"
-    kind = ", fully ternary" if recipe.fully_ternary else ", ternary" * recipe.ternary
-    kind += f", Hadamard at {recipe.hadamard} bits" * bool(recipe.hadamard) + f", {recipe.objective}" * (
-        recipe.objective != "causal"
-    )
-    job = forecast.phases[0].setup.job
+        sparse = f", and {factors.sparse:.0%} sparse" if factors.sparse else ""
+        parts[-1] += f" (factors of rank {factors.rank}{sparse})"
+    elif recipe.lora:
+        parts.append(f"{format_count(forecast.trained)} of them trained (LoRA rank {recipe.lora.rank})")
+    hardware = f"{forecast.kernel} kernels" if forecast.device == "cpu" else forecast.device
+    if not forecast.phases[0].setup.config.is_packed:
+        hardware += f", precision {forecast.precision}"
+    processes = f"; {forecast.processes} processes" if forecast.processes > 1 else ""
+    return f"{', '.join(parts)}; {hardware}{processes}"
+
+
+def _recipe(forecast: "Forecast") -> str:
+    recipe = forecast.recipe
+    steps = forecast.schedule.steps
+    length = f"{forecast.step_tokens / recipe.batch:.0f}"
+    if forecast.step_tokens < recipe.batch * recipe.seq:
+        length = f"about {length}"
     rank = f" at rank {recipe.updating.rank}" if recipe.updating.rank else ""
+    parts = [f"{recipe.optimizer}{rank}", f"lr {forecast.schedule.lr:g}"]
     bits = {"state": recipe.updating.state_bits, "weights": recipe.weight_bits, "activations": recipe.activation_bits}
-    narrow = "".join(f", {count}-bit {name}" for name, count in bits.items() if count != 32)
-    place = f"{format_size(plan.scratch_bytes)} on disk" if plan.on_disk else "all in RAM"
-    recomputed = plan.recomputed - job.first_trained
-    recompute = f", {recomputed} of {len(plan.held) - job.first_trained} stages recomputed" if recomputed > 0 else ""
+    parts += [f"{count}-bit {name}" for name, count in (bits | {"base": recipe.base_bits}).items() if count != 32]
+    if recipe.compressing and forecast.processes > 1:
+        parts.append(f"gradients sent as {recipe.compressing.kind}")
+    if forecast.phases[0].setup.teacher:
+        parts.append("with a teacher")
+    tokens = format_count(steps * forecast.step_tokens)
+    return f"{counted(steps, 'step')} of {recipe.batch} x {length} ({tokens} tokens); {', '.join(parts)}"
+
+
+def _memory(forecast: "Forecast") -> str:
+    plan = forecast.largest_plan
+    parts = [f"micro-batch {plan.micro_batch}"]
+    if plan.on_device:
+        parts.append(f"{format_size(sum(plan.on_device.values()))} on the GPU")
+    if plan.scratch_bytes:
+        parts.append(f"{format_size(plan.scratch_bytes)} on disk")
+    elif plan.on_disk:
+        parts.append("the base streamed from disk")
+    elif not plan.on_device:
+        parts.append("all in RAM")
+    forward_only = forecast.phases[0].setup.job.first_trained
+    if plan.recomputed > forward_only:
+        parts.append(f"{plan.recomputed - forward_only} of {len(plan.held) - forward_only} stages recomputed")
+    return f"{format_size(forecast.peak_bytes)} of {format_size(forecast.budget_bytes)}; {', '.join(parts)}"
+
+
+def summary(forecast: "Forecast") -> dict[str, str]:
     end = datetime.now() + timedelta(seconds=min(forecast.seconds, 1e11))
     until = f", until {end:%Y-%m-%d %H:%M}" if forecast.seconds > 600 else ""
-    hardware = f"{forecast.kernel} kernels" if forecast.device == "cpu" else forecast.device
-    processes = f"; {forecast.processes} processes" if forecast.processes > 1 else ""
-    narrow += f", gradients sent as {recipe.compressing.kind}" if recipe.compressing and processes else ""
-    narrow += f", {recipe.base_bits}-bit base" * (recipe.base_bits != 32)
-    narrow += ", with a teacher" * bool(job.first_own)
-    if plan.on_device:
-        place = f"{format_size(sum(plan.on_device.values()))} on the GPU" + f", {place}" * bool(plan.on_disk)
-    return {
-        "Model": f"{recipe.model}{kind}, "
-        f"{format_count(forecast.parameters)} parameters{adapters}; "
-        f"{hardware}, precision {forecast.precision}{processes}",
-        "Recipe": f"{counted(schedule.steps, 'step')} of {recipe.batch} x {length} ({tokens} tokens); "
-        f"{recipe.optimizer}{rank}, lr {schedule.lr:g}{narrow}",
-        "Memory": f"{format_size(forecast.peak_bytes)} of {format_size(forecast.budget_bytes)}; "
-        f"micro-batch {plan.micro_batch}, {place}{recompute}",
-        "Disk": f"up to {format_size(forecast.disk_bytes)}; "
-        f"{format_size(forecast.disk_writes_per_day_bytes)} written a day",
+    writes = format_size(forecast.disk_writes_per_day_bytes)
+    rows = {
+        "Model": _model(forecast),
+        "Recipe": _recipe(forecast),
+        "Memory": _memory(forecast),
+        "Disk": f"up to {format_size(forecast.disk_bytes)}; {writes} written a day",
         "Time": f"about {format_duration(forecast.seconds)} at {forecast.tokens_per_s:,.0f} tokens/s{until}",
-    } | {f"Phase {number}": describe_phase(forecast, phase) for number, phase in enumerate(shown_phases(forecast), 1)}
+    }
+    for number, phase in enumerate(shown_phases(forecast), 1):
+        rows[f"Phase {number}"] = describe_phase(forecast, phase)
+    return rows
 
 
 def short_form(forecast: "Forecast") -> str:
     lines = [f"{name:6}  {text}" for name, text in summary(forecast).items()]
     if forecast.first_step == forecast.schedule.steps:
         return "The run has taken all its steps. Give it more --steps to extend it."
-    return "\n".join(lines + [f"Going on from step {forecast.first_step}."] * bool(forecast.first_step))
+    return "\n".join(lines + ([f"Going on from step {forecast.first_step}."] if forecast.first_step else []))

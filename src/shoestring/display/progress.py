@@ -45,7 +45,8 @@ class Display(Observer):
             Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) if on_terminal else None
         )
         self._cell = _notebook_line() if self._live is None else None
-        self._task, self._shown_at = "", -math.inf
+        self._task = ""
+        self._shown_at = -math.inf
         self._recent: deque[Row] = deque(maxlen=20)
 
     def __enter__(self) -> Self:
@@ -59,7 +60,8 @@ class Display(Observer):
                 self._live.stop()
 
     def _is_time(self, *, now: bool = False) -> bool:
-        if not now and time.monotonic() - self._shown_at < (0.2 if self._live else 1 if self._cell else 10):
+        interval_s = 1 if self._cell else 10
+        if not now and time.monotonic() - self._shown_at < (0.2 if self._live else interval_s):
             return False
         self._shown_at = time.monotonic()
         return True
@@ -75,7 +77,8 @@ class Display(Observer):
             self._live.update(Group(Text(printable(line)), ProgressBar(total or 1, done, width=76)), refresh=True)
 
     def progress(self, task: str, done: int, total: int) -> None:
-        is_new, self._task = task != self._task, task
+        is_new = task != self._task
+        self._task = task
         if is_new and self._live is None:  # a log needs a line only for work that takes a while
             self._shown_at = time.monotonic()
         elif self._is_time(now=is_new):
@@ -88,7 +91,8 @@ class Display(Observer):
             self._show("Starting...", forecast.first_step, forecast.schedule.steps)
 
     def recorded(self, row: Row) -> None:
-        step, forecast = row["step"], self._forecast
+        step = row["step"]
+        forecast = self._forecast
         if "val_loss" in row:
             score = described_score(row.get("val_bpb"), row.get("val_accuracy"))
             say(f"step {step}  validation loss {row['val_loss']:.4f}  {score}")

@@ -58,7 +58,8 @@ class RandomK(Compressor):
         return 4 * math.ceil(self.share * rows * columns)
 
     def sum(self, x_NK: Tensor, state: Sequence[Tensor], seed: int, group: Any = None) -> Works:
-        x, count = x_NK.view(-1), self.sent_bytes(*x_NK.shape) // 4
+        x = x_NK.view(-1)
+        count = self.sent_bytes(*x_NK.shape) // 4
         chosen = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))[:count].to(x.device)
         yield dist.all_reduce(values := x[chosen] + 0 * x.sum(), group=group, async_op=True)  # a NaN is never lost
         x.zero_().index_copy_(0, chosen, values * (len(x) / count))
@@ -75,7 +76,8 @@ class _Gathered(Compressor):
     def add_decoded(self, parts: Sequence[Tensor], x: Tensor, sign: int) -> None: ...
 
     def sum(self, x_NK: Tensor, state: Sequence[Tensor], seed: int, group: Any = None) -> Works:
-        x, residual = x_NK.view(-1), state[0].view(-1)
+        x = x_NK.view(-1)
+        residual = state[0].view(-1)
         parts = self.encode(residual.add_(x))
         self.add_decoded(parts, residual, -1)
         own = torch.cat([part.view(-1).view(torch.uint8) for part in parts])
@@ -142,12 +144,14 @@ class TwoBits(_Gathered):
         return -(-rows * columns // self.block) * (self.block // 4 + 4)
 
     def encode(self, x: Tensor) -> list[Tensor]:
-        blocks, counts_B1 = _blocks(x, self.block), _counts(x, self.block)
+        blocks = _blocks(x, self.block)
+        counts_B1 = _counts(x, self.block)
         total_B1 = (sizes := blocks.abs()).sum(1, keepdim=True)
         between_B1 = total_B1 / counts_B1
         for _ in range(self.rounds):
             large = sizes > between_B1
-            many_B1, sum_B1 = large.sum(1, keepdim=True), (sizes * large).sum(1, keepdim=True)
+            many_B1 = large.sum(1, keepdim=True)
+            sum_B1 = (sizes * large).sum(1, keepdim=True)
             means_B2 = torch.cat([total_B1 - sum_B1, sum_B1], 1) / torch.cat([counts_B1 - many_B1, many_B1], 1).clamp_(
                 min=1
             )
@@ -155,7 +159,8 @@ class TwoBits(_Gathered):
         return [means_B2.bfloat16(), _pack(large.to(torch.uint8) + 2 * (blocks < 0).to(torch.uint8), 2)]
 
     def add_decoded(self, parts: Sequence[Tensor], x: Tensor, sign: int) -> None:
-        levels_B4, codes = torch.cat([parts[0], -parts[0]], 1).float(), _unpack(parts[1], 2).view(-1, self.block)
+        levels_B4 = torch.cat([parts[0], -parts[0]], 1).float()
+        codes = _unpack(parts[1], 2).view(-1, self.block)
         x.add_(levels_B4.gather(1, codes.long()).view(-1)[: len(x)], alpha=sign)
 
 
@@ -181,7 +186,8 @@ class PowerSGD(Compressor):
         return 4 * min(self.rank, rows, columns) * (rows + columns)
 
     def sum(self, x_NK: Tensor, state: Sequence[Tensor], seed: int, group: Any = None) -> Works:
-        residual_NK, left_NR = state[0].add_(x_NK), state[1][:, : min(self.rank, *x_NK.shape)]
+        residual_NK = state[0].add_(x_NK)
+        left_NR = state[1][:, : min(self.rank, *x_NK.shape)]
         if not left_NR.any():
             left_NR.copy_(fill_normal(x_NK.new_empty(left_NR.shape), 1.0, seed))
         yield dist.all_reduce(right_KR := residual_NK.T @ left_NR, group=group, async_op=True)

@@ -138,7 +138,8 @@ def _scratch(given: Settings, process_group: ProcessGroup) -> Path:
 
 def _serve(engine: DistributedEngine, governor: Governor, specs: Mapping[str, Spec]) -> tuple[str, dict[str, Any]]:
     """Until the order to start anew or to end, which it returns."""
-    process_group, store = engine.process_group, engine.store
+    process_group = engine.process_group
+    store = engine.store
     while (order := _next_order(process_group))[0] not in ("start", "end"):
         verb, details = order
         if verb == "weights":
@@ -173,7 +174,8 @@ def _take_part(
     job_config = replace(
         _JOB_CONFIG.validate_python(details["job_config"]), world=World(process_group.rank, process_group.size)
     )
-    leaders, scratch = Settings.parse(details["settings"]), _scratch(given, process_group)
+    leaders = Settings.parse(details["settings"])
+    scratch = _scratch(given, process_group)
     settings = given.over(leaders).changed(device=leaders.device, micro_batch=leaders.micro_batch, device_memory=None)
     with contextlib.ExitStack() as stack:
         try:

@@ -52,7 +52,8 @@ class DistributedEngine(Engine):
         self._last_stage = {w: i for i, stage in reversed([*enumerate(self.stages)]) for w in stage.weights}
         self._queue: deque[Works] = deque()
         self._work: Any = None  # the collective that the first in the queue waits for
-        self._squares, self._is_agreed = list[float](), False
+        self._squares = list[float]()
+        self._is_agreed = False
 
     def _check_and_advance(self) -> None:
         self._own_check()
@@ -113,7 +114,9 @@ class DistributedEngine(Engine):
                 self.store.delete(weight.gradient.name)
 
     def _compressed(self, weight: Weight, rows: range, values: torch.Tensor) -> Works:
-        specs, store, compressor = self._sharing.residuals(weight), self.store, self._sharing.compressor
+        specs = self._sharing.residuals(weight)
+        store = self.store
+        compressor = self._sharing.compressor
         state = [empty(len(rows), spec.shape[1]) for spec in specs]
         for spec, tensor in zip(specs, state, strict=True):
             tensor.copy_(store.read(spec, rows)) if spec in store else tensor.zero_()
@@ -125,7 +128,8 @@ class DistributedEngine(Engine):
             store.write(self._sharing.pending(spec), rows, tensor)
 
     def _passes(self, batch: Batch, scale: float) -> float:
-        self._squares, self._is_agreed = [], False
+        self._squares = []
+        self._is_agreed = False
         try:
             loss = super()._passes(batch, scale)
             self._advance(wait=True)
@@ -136,7 +140,8 @@ class DistributedEngine(Engine):
                 self._advance(wait=True)
             raise
         finally:
-            self._queue, self._work = deque(), None
+            self._queue = deque()
+            self._work = None
         return loss
 
     def _outcome(self, loss: float, norm: float) -> Outcome:
@@ -177,7 +182,8 @@ class DistributedEngine(Engine):
         try:
             own = super().loss(batch, step=step)
         except (Interrupted, torch.OutOfMemoryError) as error:
-            own, reasons[self.process_group.rank] = 0.0, _reason(error)
+            own = 0.0
+            reasons[self.process_group.rank] = _reason(error)
         total, *reasons = self.process_group.sum(own, *reasons)
         _give_up(reasons)
         return total

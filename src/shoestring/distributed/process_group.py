@@ -24,8 +24,11 @@ _LAUNCHERS = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
-_MEETING, _SILENCE, _FOR_EVER = timedelta(minutes=15), timedelta(seconds=60), timedelta(days=20)
-_BEAT_S, _GRACE_S = 1.0, 20.0
+_MEETING = timedelta(minutes=15)
+_SILENCE = timedelta(seconds=60)
+_FOR_EVER = timedelta(days=20)
+_BEAT_S = 1.0
+_GRACE_S = 20.0
 log = logging.getLogger(__name__)
 
 
@@ -73,9 +76,15 @@ class ProcessGroup:
     """Place 0 leads. `signal` is the one that any process has received; `report` gives this one's."""
 
     def __init__(self, local: int, neighbours: int, report: Callable[[], int | None]) -> None:
-        self.rank, self.size, self.local, self.neighbours = dist.get_rank(), dist.get_world_size(), local, neighbours
-        self.signal, self.is_whole, self._report = 0, True, report
-        self._ended, self._beats = threading.Event(), dist.new_group(backend="gloo", timeout=_SILENCE)
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.local = local
+        self.neighbours = neighbours
+        self.signal = 0
+        self.is_whole = True
+        self._report = report
+        self._ended = threading.Event()
+        self._beats = dist.new_group(backend="gloo", timeout=_SILENCE)
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self._heart.start()
         self.rate = self._measure_rate()
@@ -124,7 +133,8 @@ class ProcessGroup:
     def _measure_rate(self) -> float:
         """Bytes a second that a sum over all takes in."""
         self.sum(0)
-        start, x = time.perf_counter(), torch.zeros(2**18)
+        start = time.perf_counter()
+        x = torch.zeros(2**18)
         self.wait(dist.all_reduce(x, async_op=True))
         return x.nbytes / (time.perf_counter() - start)
 

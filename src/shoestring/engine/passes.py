@@ -120,6 +120,15 @@ class Passes:
                 for micro in self._each(micro_batches):
                     self.store.put(name(micro.number), stage(self._input(index, micro), micro.context))
 
+    @torch.no_grad()
+    def through(self, indices: range, x: Tensor, context: Context) -> Tensor:
+        """One input through those stages of the model as it is shipped."""
+        self.weight_cache.step = None
+        for index in indices:
+            with self._turn(index, range(0)) as stage:
+                x = stage(x, context)
+        return x
+
     def _at_head(self, batch: Batch, step: int | None) -> Iterator[HeadInput]:
         """Run the body, and yield each micro-batch during the head's turn."""
         micro_batches = self._split(batch)

@@ -23,7 +23,9 @@ from shoestring.store.store import Store
 from shoestring.store.tensor_files import Spec
 
 # In float16, gradients are computed times a scale, lest they round to zero. It is halved when they overflow.
-_FIRST_SCALE, _GREATEST_SCALE, _SCALE_PATIENCE = 2.0**16, 2.0**24, 200
+_FIRST_SCALE = 2.0**16
+_GREATEST_SCALE = 2.0**24
+_SCALE_PATIENCE = 200
 
 Tapes = dict[tuple[int, int], Tape]  # by stage and micro-batch
 

@@ -11,7 +11,9 @@ from shoestring.store.disk import Part
 
 class Updater:
     def __init__(self, job: Job, weight_cache: WeightCache) -> None:
-        self._job, self._weight_cache, self._store = job, weight_cache, weight_cache.store
+        self._job = job
+        self._weight_cache = weight_cache
+        self._store = weight_cache.store
         self.pending: dict[Weight, Update] = {}
 
     def begin(self, update: Update) -> None:
@@ -33,9 +35,12 @@ class Updater:
                 self._store.delete(weight.gradient.name)
 
     def _apply(self, weight: Weight, part: int, update: Update) -> None:
-        store, procedure = self._store, self._job.procedures[weight]
-        rows, places = procedure.parts[part], procedure.state_rows(part)
-        value, gradient = store.read(weight.spec, rows), store.read(weight.gradient, rows)
+        store = self._store
+        procedure = self._job.procedures[weight]
+        rows = procedure.parts[part]
+        places = procedure.state_rows(part)
+        value = store.read(weight.spec, rows)
+        gradient = store.read(weight.gradient, rows)
         state = [store.read(*place) if place[0] in store else store.blank(*place).zero_() for place in places]
         procedure.apply(part, value, gradient, state, update)
         for place, tensor in zip([(weight.spec, rows), *places], [value, *state], strict=True):

@@ -22,12 +22,13 @@ tokenizer = transformers.AutoTokenizer.from_pretrained("path/to/this/folder")
 
 
 def model_card(saved: Saved, parameters: str, *, adapter: bool) -> str:
-    config, facts = saved.config, saved.facts
+    config = saved.config
+    facts = saved.facts
     base = facts.get("base") if facts.get("commit") else None  # only one from the Hub has a name that others know
     task, tag = _TASKS[config.objective]
     library, loader = ("peft", f"AutoPeftModelFor{task}") if adapter else ("transformers", f"AutoModelFor{task}")
     front = {"library_name": library, "pipeline_tag": tag, "base_model": base, "tags": ["shoestring"]}
-    kind = f"{'ternary ' * config.ternary}{config.family} model of {parameters} parameters"
+    kind = f"{'ternary ' if config.ternary else ''}{config.family} model of {parameters} parameters"
     origin = f"fine-tuned from {base or 'another model'}" if facts.get("base") else "trained from scratch"
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items() if value), "---", ""]
     lines.append(
@@ -45,7 +46,10 @@ def model_card(saved: Saved, parameters: str, *, adapter: bool) -> str:
         if facts["val_loss"] is not None:
             rows["Validation loss"] = f"{facts['val_loss']:.4f}"
         lines += ["", "| Training | |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]
-    lines += ["", _USE.format(libraries="peft, " * adapter + "transformers", library=library, loader=loader)]
+    lines += [
+        "",
+        _USE.format(libraries=("peft, " if adapter else "") + "transformers", library=library, loader=loader),
+    ]
     if config.ternary:
         lines.append("For ternary weights, transformers needs the `accelerate` package.\n")
     return "\n".join(lines)

@@ -24,8 +24,9 @@ from shoestring.models.gguf import ollama
 from shoestring.models.saved import Saved, open_saved
 from shoestring.planning.budget import Budget, floor_bytes
 from shoestring.planning.execution import computing
-from shoestring.settings.schema import Checked, Settings, StrPath, Text
+from shoestring.settings.schema import Checked, Settings, StrPath
 from shoestring.settings.units import format_count
+from shoestring.settings.values import Text
 from shoestring.system.files import PARTIAL, publish, write_text
 
 _WORK_BYTES = 48_000_000  # a tile, and the copies of a block that quantizing makes
@@ -46,6 +47,7 @@ class Exported:
     chats: bool  # whether it has a chat template
     base: Path | None = None  # the GGUF file that a GGUF adapter goes with
     survival: Survival | None = None  # of a LoRA run's tuning, in a merged and rounded GGUF file
+    loader: str | None = None  # the class that opens a Hugging Face folder
 
 
 def _check(request: Request, out: Path) -> None:
@@ -106,7 +108,8 @@ def _write_modelfile(out: Path, text: str) -> Path:
 
 def _require_runnable(saved: Saved, request: Request) -> None:
     """By the program that the format is for."""
-    config, own = saved.config, "Use it through Shoestring."
+    config = saved.config
+    own = "Use it through Shoestring."
     if config.hadamard:
         raise InputError(
             f"neither transformers nor llama.cpp has the Hadamard transform that {saved.name} needs.\n{own}"
@@ -162,7 +165,7 @@ def _export_hf(saved: Saved, request: Request, out: Path) -> Exported:
         partial.mkdir()
         (hf.write_adapter if request.adapter else hf.write_model)(partial, saved, quant)
         write_text(partial / "README.md", model_card(saved, format_count(parameters), adapter=request.adapter))
-    return Exported(out, quant, None, _chats(saved))
+    return Exported(out, quant, None, _chats(saved), loader=hf.loader(saved.config, adapter=request.adapter))
 
 
 def export_model(
@@ -178,7 +181,8 @@ def export_model(
 ) -> Exported:
     """Write a model for transformers (`format="hf"`) or for llama.cpp and Ollama (`"gguf"`)."""
     request = Request.parse({"format": format, "out": out, "quant": quant, "adapter": adapter})
-    settings, path = Settings.parse({"memory": memory, "threads": threads}), Path(request.out).expanduser()
+    settings = Settings.parse({"memory": memory, "threads": threads})
+    path = Path(request.out).expanduser()
     path = path if path.name not in ("", "..") else path.resolve()
     _check(request, path)
     if request.format == "gguf":

@@ -44,7 +44,8 @@ log = logging.getLogger(__name__)
 
 def _add_rope(writer: Any, config: ModelConfig) -> Tensor | None:
     """Return what each frequency is divided by, if that must be a tensor."""
-    rope, size = config.rope, config.shape.head_size
+    rope = config.rope
+    size = config.shape.head_size
     writer.add_rope_freq_base(rope.theta)
     writer.add_rope_dimension_count(size)
     if rope.kind == "default":

@@ -2,11 +2,14 @@
 
 import json
 import logging
+import re
 from typing import Any
 
+from shoestring.data.chat.template import Chat
 from shoestring.data.tokenizers.tokenizer import SPLIT_RULE, Tokenizer
 from shoestring.errors import InputError
 from shoestring.export.hf import special_tokens
+from shoestring.models.gguf.vocabulary import SAMPLING_KEYS
 
 _QWEN2 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
@@ -32,7 +35,8 @@ def _split_rule(described: dict[str, Any]) -> str | None:
     steps = []
     for step in _steps(described["pre_tokenizer"], "pretokenizers"):
         if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
-            steps += ["words"] * step.get("use_regex", True)
+            if step.get("use_regex", True):
+                steps.append("words")
         elif step["type"] == "Split" and step["behavior"] == "Isolated":
             steps.append(step["pattern"].get("Regex"))
         else:
@@ -50,20 +54,51 @@ def _adds_a_space(described: dict[str, Any]) -> bool:
     return any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
 
 
+def _probe(tokenizer: Tokenizer) -> tuple[str, list[int]] | None:
+    """A prompt in the model's chat template, as text and as tokens."""
+    if not tokenizer.config.get("chat_template"):
+        return None
+    chat = Chat(tokenizer)
+    messages = [{"role": "user", "content": "a"}]
+    return chat.render(messages, asking=True), chat.prompt(messages)
+
+
+def _begins_with_start_token(tokenizer: Tokenizer) -> bool:
+    """llama.cpp would add one to a chat's prompt too, where transformers leaves that to the template."""
+    probe = _probe(tokenizer)
+    return bool(tokenizer.start) and (probe is None or probe[1][:1] == tokenizer.start)
+
+
+def _spaces_a_prompt(tokenizer: Tokenizer) -> bool:
+    """llama.cpp puts a space before every text between control tokens or before none; transformers before some."""
+    probe = _probe(tokenizer)
+    if probe is None:
+        return True
+    text, ids = probe
+    names = {index: name for name, index in tokenizer.vocabulary.items()}
+    return "".join(names[index] for index in ids).count("\u2581") > text.count(" ")
+
+
 def add_vocabulary(writer: Any, tokenizer: Tokenizer, rows: int) -> None:
     """`rows` is the embedding's height. Rows that no token uses get a name of their own."""
     described = json.loads(tokenizer.json)
-    model, rule = described["model"], _split_rule(described)
+    model = described["model"]
+    rule = _split_rule(described)
     if model["type"] != "BPE" or not (rule or model.get("byte_fallback")):
         raise InputError(
             "llama.cpp would split text differently from this model's tokenizer.\nExport it with --format hf."
         )
-    tokens, kinds = [f"[PAD{index}]" for index in range(rows)], [_UNUSED] * rows
+    tokens = [f"[PAD{index}]" for index in range(rows)]
+    kinds = [_UNUSED] * rows
     for token, index in model["vocab"].items():
         is_byte = not rule and len(token) == 6 and token.startswith("<0x")
-        tokens[index], kinds[index] = token, _BYTE if is_byte else _NORMAL
+        tokens[index] = token
+        kinds[index] = _BYTE if is_byte else _NORMAL
     for added in described["added_tokens"]:
-        tokens[added["id"]], kinds[added["id"]] = added["content"], _CONTROL if added["special"] else _USER_DEFINED
+        # llama.cpp takes such names as Qwen's <|fim_prefix|> for control tokens anyway, and warns if the file does not.
+        is_control = added["special"] or re.fullmatch(r"<\|\w+\|>", added["content"])
+        tokens[added["id"]] = added["content"]
+        kinds[added["id"]] = _CONTROL if is_control else _USER_DEFINED
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     writer.add_tokenizer_model("gpt2" if rule else "llama")
     writer.add_tokenizer_pre(rule or "default")
@@ -72,7 +107,7 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, rows: int) -> None:
     else:  # as SentencePiece: of two possible merges, the one with the higher score goes first
         scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(merges)))}
         writer.add_token_scores([scores.get(token, -1e9) for token in tokens])
-        writer.add_add_space_prefix(_adds_a_space(described))
+        writer.add_add_space_prefix(_adds_a_space(described) and _spaces_a_prompt(tokenizer))
         if (unknown := model["vocab"].get(model.get("unk_token"))) is not None:
             kinds[unknown] = _UNKNOWN
             writer.add_unk_token_id(unknown)
@@ -83,7 +118,14 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, rows: int) -> None:
     writer.add_eos_token_id(tokenizer.end_id)
     for add, stop in zip((writer.add_eot_token_id, writer.add_eom_token_id), tokenizer.stop_ids[:0:-1], strict=False):
         add(stop)
-    writer.add_add_bos_token(bool(tokenizer.start))
+    writer.add_add_bos_token(_begins_with_start_token(tokenizer))
     writer.add_add_eos_token(False)
     if template := tokenizer.config.get("chat_template"):
         writer.add_chat_template(template)
+    sampling = tokenizer.config.get("sampling", {})
+    for key, name in SAMPLING_KEYS.items():
+        if name in sampling:
+            if name == "top_k":
+                writer.add_int32(key, int(sampling[name]))
+            else:
+                writer.add_float32(key, sampling[name])

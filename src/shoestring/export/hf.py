@@ -18,9 +18,11 @@ from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.export.tensors import Tensors
 from shoestring.kernels.buffers import empty
+from shoestring.models.config import ModelConfig
 from shoestring.models.hf_config import to_hf_config
 from shoestring.models.saved import Saved
 from shoestring.nn.weights import Weight
+from shoestring.runs.folder import is_run
 from shoestring.store.tensor_files import Spec, TensorWriter, read_header
 from shoestring.system.files import link_or_copy, sync, write_json, write_text
 
@@ -42,7 +44,8 @@ def special_tokens(tokenizer: Tokenizer) -> dict[str, str]:
 
 def _write_tokenizer(folder: Path, saved: Saved) -> dict[str, Any]:
     """Return the ids that belong in a model's config."""
-    tokenizer, names = saved.tokenizer, special_tokens(saved.tokenizer)
+    tokenizer = saved.tokenizer
+    names = special_tokens(saved.tokenizer)
     is_framed = saved.config.is_encoder and saved.config.objective != "causal"
     if saved.config.is_encoder:
         names = {"pad_token": tokenizer.end, "eos_token": tokenizer.end} | encoder_roles(tokenizer)
@@ -63,7 +66,9 @@ def _write_tokenizer(folder: Path, saved: Saved) -> dict[str, Any]:
     }
     pad = tokenizer.controls.get(names["pad_token"], tokenizer.end_id)
     if saved.config.objective == "causal":
-        write_json(folder / "generation_config.json", ids | {"pad_token_id": pad})
+        write_json(
+            folder / "generation_config.json", tokenizer.config.get("sampling", {}) | ids | {"pad_token_id": pad}
+        )
     # A decoder's classifier finds the last token by it. RoBERTa counts its positions from its own.
     needs_pad = (saved.config.labels or saved.config.is_encoder) and saved.config.family != "roberta"
     return ids | ({"pad_token_id": pad} if needs_pad else {})
@@ -77,8 +82,10 @@ def rounded(block: Tensor, dtype: torch.dtype, name: str) -> Tensor:
 
 def _packed(tensors: Tensors, matrix: Weight) -> Iterator[Tensor]:
     """Bit pair k of packed row i is row i + k * height. The scale follows."""
-    scale, (rows, columns) = tensors.scale(matrix), matrix.spec.shape
-    codes, start = empty(rows, columns, dtype=torch.int8).view(torch.uint8), 0
+    scale = tensors.scale(matrix)
+    (rows, columns) = matrix.spec.shape
+    codes = empty(rows, columns, dtype=torch.int8).view(torch.uint8)
+    start = 0
     for block in tensors.codes(matrix, scale):
         codes[start : (start := start + len(block))] = block
     first, *others = codes.chunk(4)
@@ -90,9 +97,11 @@ def _packed(tensors: Tensors, matrix: Weight) -> Iterator[Tensor]:
 
 def write_weights(path: Path, saved: Saved, dtype: torch.dtype = torch.float32, *, packed: bool = False) -> None:
     with contextlib.closing(Tensors(saved)) as tensors:
-        specs, contents = list[Spec](), list[Iterator[Tensor]]()
+        specs = list[Spec]()
+        contents = list[Iterator[Tensor]]()
         for weight in tensors.weights:
-            name, shape = weight.spec.name, weight.spec.shape
+            name = weight.spec.name
+            shape = weight.spec.shape
             if packed and tensors.is_ternary(weight):
                 specs += [Spec(name, (shape[0] // 4, shape[1]), torch.uint8), Spec(f"{name}_scale", (1,))]
                 contents.append(_packed(tensors, weight))
@@ -106,12 +115,15 @@ def write_weights(path: Path, saved: Saved, dtype: torch.dtype = torch.float32, 
 
 
 def _link_weights(folder: Path, files: list[Path]) -> None:
-    count, weight_map, size = len(files), {}, 0
+    count = len(files)
+    weight_map = {}
+    size = 0
     for number, file in enumerate(files, 1):
         name = SINGLE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
         link_or_copy(file, folder / name)
         for stored in read_header(file):
-            weight_map[stored.spec.name], size = name, size + stored.spec.nbytes
+            weight_map[stored.spec.name] = name
+            size = size + stored.spec.nbytes
     if count > 1:
         write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
 
@@ -140,10 +152,19 @@ def write_model(folder: Path, saved: Saved, quant: str) -> None:
     packed = saved.config.ternary
     if packed and any(rows % 4 for rows in (saved.config.shape.ff, *(r for r, _ in saved.config.shape.block_matrices))):
         log.warning("Four rows are packed together, and this model's do not divide by four: its weights stay floats.")
-        packed, quant = False, "f32"
+        packed = False
+        quant = "f32"
     write_weights(folder / SINGLE, saved, TYPES[quant], packed=packed)
     config = to_hf_config(saved.config, dtype=str(TYPES[quant]).removeprefix("torch."), packed=packed)
     write_json(folder / CONFIG, config | _write_tokenizer(folder, saved))
+
+
+def loader(config: ModelConfig, *, adapter: bool) -> str:
+    """The class that opens the export."""
+    if adapter:
+        return "peft.AutoPeftModelForCausalLM" if config.generates else "peft.AutoPeftModel"
+    tasks = {"causal": "CausalLM", "masked": "MaskedLM", "classify": "SequenceClassification"}
+    return f"transformers.AutoModelFor{tasks[config.objective]}"
 
 
 def write_adapter(folder: Path, saved: Saved, quant: str) -> None:
@@ -156,10 +177,11 @@ def write_adapter(folder: Path, saved: Saved, quant: str) -> None:
                 writer.append(rounded(block, TYPES[quant], weight.spec.name))
     sync(writer.path)
     _write_tokenizer(folder, saved)
+    base = Path(saved.facts["base"])
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": saved.facts["base"],
+        "task_type": "CAUSAL_LM" if saved.config.generates else None,
+        "base_model_name_or_path": str(base / "model") if is_run(base) else saved.facts["base"],
         "revision": saved.facts["commit"],
         "r": saved.config.lora.rank,
         "lora_alpha": saved.config.lora.alpha,
@@ -168,6 +190,9 @@ def write_adapter(folder: Path, saved: Saved, quant: str) -> None:
         "lora_dropout": 0.0,
         "bias": "none",
     }
+    if not saved.config.generates:  # PEFT has no task for it, and finds the class by its name
+        architecture = to_hf_config(saved.config)["architectures"][0]
+        config["auto_mapping"] = {"base_model_class": architecture, "parent_library": "transformers"}
     if layers := saved.config.lora.layers:
         config["layers_to_transform"] = list(range(saved.config.shape.layers))[-layers:]
     write_json(folder / ADAPTER_CONFIG, config)

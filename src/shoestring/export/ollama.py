@@ -8,6 +8,9 @@ from shoestring.data.chat.template import Chat
 from shoestring.data.readers.records import BadRecord
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 
+_PARAMETERS = {key: key for key in ("temperature", "top_k", "top_p", "min_p")} | {
+    "repetition_penalty": "repeat_penalty"
+}
 log = logging.getLogger(__name__)
 
 
@@ -40,7 +43,8 @@ def _template(chat: Chat) -> tuple[str, str | None]:
     try:
         before, after, _ = _between(chat, "system", "user")
     except BadRecord:
-        before, after = opening, "\n\n"
+        before = opening
+        after = "\n\n"
     has_default = opening.startswith(before) and opening.endswith(after) and len(opening) > len(before + after)
     default = opening[len(before) : len(opening) - len(after)] if has_default else None
     opening, before, after, asking, answering, following = map(
@@ -60,7 +64,9 @@ def _template(chat: Chat) -> tuple[str, str | None]:
 
 def modelfile(source: str, tokenizer: Tokenizer, context: int, adapter: str | None = None) -> str:
     """`source` and `adapter` are paths from the Modelfile's folder, or `source` is a name in Ollama."""
-    template, system, stops = "{{ .Prompt }}", None, tokenizer.stop_ids
+    template = "{{ .Prompt }}"
+    system = None
+    stops = tokenizer.stop_ids
     if tokenizer.config.get("chat_template"):
         stops = (chat := Chat(tokenizer)).stop_ids
         try:
@@ -74,4 +80,6 @@ def modelfile(source: str, tokenizer: Tokenizer, context: int, adapter: str | No
     if system and _is_safe(system):  # otherwise the template has it
         lines.append(f'SYSTEM """{system}"""')
     lines += [f'PARAMETER stop "{tokenizer.decode([stop])}"' for stop in stops]
+    sampling = tokenizer.config.get("sampling", {})
+    lines += [f"PARAMETER {name} {sampling[key]}" for key, name in _PARAMETERS.items() if key in sampling]
     return "\n".join([*lines, f"PARAMETER num_ctx {min(context, 4096)}", ""])

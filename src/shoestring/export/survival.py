@@ -35,7 +35,7 @@ class Survival:
 
 def _examples(run: Saved) -> list[Batch]:
     settings: Settings = run.facts["settings"]
-    survey = survey_of(settings, settings.columns, lambda *_: None, labelled=False)
+    survey = survey_of(settings, settings.columns, lambda *_: None, labelled=False, split="train")
     with tokenized(survey, settings, run.config, run.tokenizer, settings.seq or run.config.reach) as files:
         return list(evaluation_batches(files, 1, _TOKENS))
 

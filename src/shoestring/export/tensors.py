@@ -22,9 +22,11 @@ _BLOCK_BYTES = 2**21
 
 class Tensors:
     def __init__(self, saved: Saved) -> None:
-        self._config, self._store = saved.config, Store()
+        self._config = saved.config
+        self._store = Store()
         model = build_model(replace(saved.config, ggml_types={}))  # a GGUF base is read as floats
-        everything, self.weights = model.weights, build_model(saved.config.standard).weights
+        everything = model.weights
+        self.weights = build_model(saved.config.standard).weights
         self._factored = {each.matrix.spec.name: each for each in model.factored}
         self.adapters = [weight for weight in everything if saved.config.lora and not weight.frozen]
         adopt_weights(everything, saved.files, saved.config, self._store, saved.name)
@@ -39,7 +41,8 @@ class Tensors:
 
     def _factors(self, weight: Weight) -> tuple[Tensor, Tensor] | None:
         """Two matrices whose product is what the adapter adds."""
-        lora, specs = self._config.lora, [self._store.specs.get(name) for name in adapter_names(weight.spec.name)]
+        lora = self._config.lora
+        specs = [self._store.specs.get(name) for name in adapter_names(weight.spec.name)]
         if lora is None or None in specs:
             return None
         a, b = (self._store.read(spec, spec.rows) for spec in specs if spec)
@@ -48,7 +51,8 @@ class Tensors:
 
     def blocks(self, weight: Weight, multiple: int = 1) -> Iterator[Tensor]:
         """Each has a multiple of that many rows, and may be overwritten."""
-        spec, factors = weight.spec, self._factors(weight)
+        spec = weight.spec
+        factors = self._factors(weight)
         height = max(1, _BLOCK_BYTES // spec.row_bytes // multiple) * multiple
         if factored := self._factored.get(spec.name):
             yield from self._multiplied_out(factored, height, transposed=self.is_transposed(weight))

@@ -46,12 +46,14 @@ def grow(
     snapshot: Snapshot, old: Job, new: Job, shapes: tuple[Shape, Shape], step: int, check: Callable[[], None]
 ) -> None:
     """New moments are zero. With a second beta of 0.95, no step from there is over a tenth larger than usual."""
-    places, seed = layer_places(*(shape.layers for shape in shapes)), derive_seed(new.seed, "growth", step)
+    places = layer_places(*(shape.layers for shape in shapes))
+    seed = derive_seed(new.seed, "growth", step)
     states = {moved(weight.spec.name, places): dict(snapshot.moments(p)) for weight, p in old.procedures.items()}
     snapshot.rename(lambda name: moved(name, places))
     for weight, procedure in new.procedures.items():
         check()
-        name, source = weight.spec.name, snapshot.tensors.get(weight.spec.name)
+        name = weight.spec.name
+        source = snapshot.tensors.get(weight.spec.name)
         if source and source.spec.shape == weight.spec.shape:
             continue
         is_zero = starts_at_zero(name, in_new_block=source is None)

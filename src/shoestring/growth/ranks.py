@@ -31,7 +31,8 @@ def factorize(snapshot: Snapshot, new: Job, check: Callable[[], None], *, transp
     errors = {}
     for each in new.model.factored:
         check()
-        w, name = snapshot.whole(each.matrix.spec.name), each.matrix.spec.name
+        w = snapshot.whole(each.matrix.spec.name)
+        name = each.matrix.spec.name
         places = each.places() if each.sparse else None
         triple, values, errors[name] = factors.approximate(w.T if transposed else w, each.s.spec.shape[0], places)
         del w
@@ -103,7 +104,8 @@ class Tally:
 
 class _Matrix:
     def __init__(self, snapshot: Snapshot, each: Factored, job: Job) -> None:
-        self._snapshot, self._procedures = snapshot, [job.procedures[weight] for weight in each.triple]
+        self._snapshot = snapshot
+        self._procedures = [job.procedures[weight] for weight in each.triple]
         self._names = [weight.spec.name for weight in each.triple]
 
     def awake(self) -> Directions:
@@ -144,7 +146,8 @@ class _Matrix:
 
 def _extended(awake: Directions, asleep: Directions, count: int, seed: int) -> tuple[Directions, Directions]:
     """The latest sleepers wake first. Like new directions they come in faint, so the function hardly moves."""
-    staying, faint = max(0, len(asleep) - count), factors.faint(awake.triple)
+    staying = max(0, len(asleep) - count)
+    faint = factors.faint(awake.triple)
     woken = asleep.take(range(staying, len(asleep)))
     lengths_R = woken.triple._replace(s_R=torch.ones(len(woken))).strengths().clamp(min=1e-12)
     new = Directions(factors.newborn(awake.triple, count - len(woken), seed), {})
@@ -157,7 +160,8 @@ def review(snapshot: Snapshot, job: Job, asked: Review, step: int, check: Callab
     tally = Tally()
     for each in job.model.factored:
         check()
-        spec, matrix = each.matrix.spec, _Matrix(snapshot, each, job)
+        spec = each.matrix.spec
+        matrix = _Matrix(snapshot, each, job)
         asleep = matrix.take_sleepers(awake := matrix.awake())
         more = asked.target.rank_of(spec.name, spec.shape) - len(awake)
         if len(awake) < asked.flat_up_to and factors.is_flat(awake.triple):
@@ -168,11 +172,13 @@ def review(snapshot: Snapshot, job: Job, asked: Review, step: int, check: Callab
         if asked.refactors or more < 0:
             awake = awake.diagonalised()
         if more > 0:
-            tally.revived, tally.made = tally.revived + min(more, len(asleep)), tally.made + max(0, more - len(asleep))
+            tally.revived = tally.revived + min(more, len(asleep))
+            tally.made = tally.made + max(0, more - len(asleep))
             awake, asleep = _extended(awake, asleep, more, derive_seed(job.seed, "directions", step, spec.name))
         elif more < 0:
             tally.dropped += len(awake) - (kept := max(1, len(awake) + more))
             awake = awake.take(range(kept))
         matrix.store(awake, asleep.join(tired), job.updating.state_bits)
-        tally.ranks[spec.name], tally.slept = len(awake), tally.slept + len(tired)
+        tally.ranks[spec.name] = len(awake)
+        tally.slept = tally.slept + len(tired)
     return tally

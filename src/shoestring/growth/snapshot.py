@@ -25,7 +25,9 @@ def read(source: Source, rows: range | None = None) -> Tensor:
 
 class Snapshot:
     def __init__(self, tensors: Mapping[str, Source], scratch: Path) -> None:
-        self.tensors, self._scratch, self._numbers = dict(tensors), scratch, itertools.count()
+        self.tensors = dict(tensors)
+        self._scratch = scratch
+        self._numbers = itertools.count()
 
     def rows_of(self, name: str) -> Rows:
         source = self.tensors[name]
@@ -44,7 +46,8 @@ class Snapshot:
                 yield slot, self._decoding(procedure, slot) if spec.dtype == torch.int8 else self.rows_of(spec.name)
 
     def _decoding(self, procedure: Procedure, slot: int) -> Rows:
-        source, signed = self.tensors[procedure.state[slot].name], procedure.slots[slot].code == "signed"
+        source = self.tensors[procedure.state[slot].name]
+        signed = procedure.slots[slot].code == "signed"
 
         def decode(rows: range) -> Tensor:
             result = host_empty(len(rows), *procedure.spec.shape[1:])
@@ -68,7 +71,8 @@ class Snapshot:
         self._write(spec, [values] if isinstance(values, Tensor) else map(values, spec.tiles))
 
     def set_moment(self, procedure: Procedure, slot: int, values: Rows) -> None:
-        spec, signed = procedure.state[slot], procedure.slots[slot].code == "signed"
+        spec = procedure.state[slot]
+        signed = procedure.slots[slot].code == "signed"
 
         def encode(part: range) -> Tensor:
             data = torch.zeros(1, spec.shape[1], dtype=torch.int8)

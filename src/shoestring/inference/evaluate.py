@@ -27,16 +27,22 @@ class Scorer(Protocol):
 
 
 def accuracy(passes: Passes, batches: Iterable[Batch]) -> Evaluation:
-    nats, right, texts = 0.0, 0, 0
+    nats = 0.0
+    right = 0
+    texts = 0
     for batch in batches:
-        logits, labels = passes.logits(batch), torch.from_numpy(batch.targets)
+        logits = passes.logits(batch)
+        labels = torch.from_numpy(batch.targets)
         nats += float(functional.cross_entropy(logits.double(), labels, reduction="sum"))
-        right, texts = right + int((logits.argmax(1) == labels).sum()), texts + len(labels)
+        right = right + int((logits.argmax(1) == labels).sum())
+        texts = texts + len(labels)
     return Evaluation(nats / texts, math.exp(min(nats / texts, 700)), None, texts, right / texts)
 
 
 def evaluate(passes: Scorer, batches: Iterable[Batch], tokenizer: Tokenizer, step: int | None = None) -> Evaluation:
-    nats, tokens, size = 0.0, 0, 0
+    nats = 0.0
+    tokens = 0
+    size = 0
     for batch in batches:
         nats += passes.loss(batch, step=step)
         tokens += len(batch.targets)

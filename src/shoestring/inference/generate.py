@@ -17,9 +17,11 @@ from shoestring.engine.passes import Passes
 from shoestring.inference.long_context import WindowCache
 from shoestring.models.kv_cache import KVCache
 from shoestring.models.stage import Context
-from shoestring.settings.schema import Amount, Checked, Natural, Positive, Rate
+from shoestring.settings.schema import Checked
+from shoestring.settings.values import Amount, Natural, Positive, Rate
 
 _PREFILL = 128  # tokens of the prompt taken at once
+_DECODED_BEFORE = 8  # tokens of the prompt; they decide whether the first new one has a space
 log = logging.getLogger(__name__)
 
 
@@ -45,19 +47,17 @@ class Continuation:
 
     def __init__(self, passes: Passes, vocab: int, seq: int | None = None, cache: WindowCache | None = None) -> None:
         """With a `cache` of that kind, the sequence may have any length."""
-        self._passes, self._vocab, self._seq, self._known = passes, vocab, seq or passes.seq, list[int]()
-        self._cache, self._limit = cache or KVCache(self._seq), sys.maxsize if cache else self._seq
+        self._passes = passes
+        self._vocab = vocab
+        self._seq = seq or passes.seq
+        self._known = list[int]()
+        self._cache = cache or KVCache(self._seq)
+        self._limit = sys.maxsize if cache else self._seq
         self._chunk = cache.window.chunk if cache else _PREFILL
 
     def _through(self, stages: range, x: Tensor, first: int) -> tuple[Tensor, Context]:
-        passes = self._passes
-        context = Context(passes.weight_cache, torch.arange(first, first + len(x)), self._seq, self._cache)
-        passes.weight_cache.step = None
-        for index in stages:
-            passes.weight_cache.hold = passes.plan.held[index]
-            x = passes.stages[index](x, context)
-            passes.weight_cache.release()
-        return x, context
+        context = Context(self._passes.weight_cache, torch.arange(first, first + len(x)), self._seq, self._cache)
+        return self._passes.through(stages, x, context), context
 
     @property
     def _body(self) -> range:
@@ -66,7 +66,8 @@ class Continuation:
     @torch.no_grad()
     def loss(self, batch: Batch, *, step: int | None = None) -> float:
         """The summed loss, taking each sample in as if it were being generated."""
-        self._known, nats = [], 0.0
+        self._known = []
+        nats = 0.0
         for ids_S, targets_S in (map(torch.from_numpy, sample) for sample in batch):
             for first in range(0, len(ids_S), self._chunk):
                 x, context = self._through(self._body, ids_S[first : first + self._chunk], first)
@@ -85,7 +86,8 @@ class Continuation:
         return logits[0, : self._vocab].cpu()  # the embedding may have rows that no token uses
 
     def tokens(self, ids: list[int], sampling: Sampling, stops: Collection[int]) -> Iterator[int]:
-        generator, seq = torch.Generator(), self._limit
+        generator = torch.Generator()
+        seq = self._limit
         generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
         if len(ids) > seq:
             log.warning(
@@ -105,12 +107,14 @@ class Continuation:
 
 def as_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
     """Yield text as soon as it is whole: one character may take several tokens."""
-    before, waiting, text = prompt[-8:], [], ""
+    decode = tokenizer.stream_decoder()
+    for token in prompt[-_DECODED_BEFORE:]:
+        decode(token)
+    waiting = []
     for token in tokens:
         waiting.append(token)
-        text = tokenizer.decode(before + waiting)[len(tokenizer.decode(before)) :]
-        if text and not text.endswith("\ufffd"):
+        if text := decode(token):
             yield text
-            before, waiting, text = waiting, [], ""
-    if text:
+            waiting = []
+    if text := tokenizer.decode(waiting):  # a character that was cut off
         yield text

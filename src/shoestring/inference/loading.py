@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from shoestring.data.tokenizers.tokenizer import LEFT_BY_TOKENIZING
 from shoestring.engine.passes import Passes
 from shoestring.errors import InputError
 from shoestring.inference.long_context import Window, WindowCache
@@ -18,14 +19,15 @@ from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
 from shoestring.system import machine
 
-_TOKENIZING_BYTES = 20_000_000
 _USUAL_SEQ = 2048  # tokens; the whole context of a published model may take gigabytes
-_LEAST_WINDOW, _SCORED_WINDOWS = 32, 8
+_LEAST_WINDOW = 32
+_SCORED_WINDOWS = 8
 log = logging.getLogger(__name__)
 
 
 def _seq(saved: Saved, seq: int | None) -> int:
-    config, trained = saved.config, getattr(saved.facts.get("settings"), "seq", 0)
+    config = saved.config
+    trained = getattr(saved.facts.get("settings"), "seq", 0)
     if seq:
         config.for_seq(seq)
         return seq
@@ -53,13 +55,16 @@ class Opened:
     def __init__(self, saved: Saved, settings: Settings, window: int | None, stack: contextlib.ExitStack) -> None:
         if settings.scratch and window is None:
             raise InputError("--scratch has no effect without --window.\nLeave it out.")
-        self.window, self._scratch = None if window is None else _window(saved, window), settings.scratch
-        model, budget, store = build_model(saved.config), Budget.of(settings.memory), Store()
+        self.window = None if window is None else _window(saved, window)
+        self._scratch = settings.scratch
+        model = build_model(saved.config)
+        budget = Budget.of(settings.memory)
+        store = Store()
         stack.callback(store.close)
         adopt_weights(model.weights, saved.files, saved.config, store, saved.name)
         seen = window or _seq(saved, settings.seq)
         self.seq = settings.seq or _SCORED_WINDOWS * seen if window else seen
-        floor = floor_bytes(model.width) + _TOKENIZING_BYTES
+        floor = floor_bytes(model.width) + LEFT_BY_TOKENIZING
         plan = plan_inference(
             model,
             seen,
@@ -69,7 +74,8 @@ class Opened:
         )
         if plan.peak_bytes > budget.limit:
             raise budget.refusal(plan.peak_bytes, f"give a smaller {'--window' if window else '--seq'}")
-        self.passes, self._spare_bytes = Passes(model, seen, store, plan), int(0.9 * (budget.limit - plan.peak_bytes))
+        self.passes = Passes(model, seen, store, plan)
+        self._spare_bytes = int(0.9 * (budget.limit - plan.peak_bytes))
 
     @contextlib.contextmanager
     def cache(self, *, peeks: bool) -> Iterator[WindowCache | None]:

@@ -47,7 +47,8 @@ class Window:
     def work_bytes(self, config: ModelConfig) -> int:
         """Each layer's unfinished page and last queries, and one layer's scores and copies of its window."""
         shape = config.shape
-        queries, kv = shape.heads * shape.head_size, 2 * shape.kv_heads * shape.head_size
+        queries = shape.heads * shape.head_size
+        kv = 2 * shape.kv_heads * shape.head_size
         scores = 3 * shape.heads * self.chunk * max(PAGE, self.size)
         return 4 * (shape.layers * (PAGE * kv + self.chunk * queries) + scores + 3 * self.size * (kv + queries))
 
@@ -66,13 +67,17 @@ class WindowCache:
 
         Unless it `peeks`, a chunk's later tokens have no say in its spans, as they must not when they are being scored.
         """
-        self.window, self._store, self._near_bytes, self._peeks = window, store, near_bytes, peeks
+        self.window = window
+        self._store = store
+        self._near_bytes = near_bytes
+        self._peeks = peeks
         self._layers: dict[Hashable, _Layer] = {}
         store.place({FAR}, window=0)
 
     def _read(self, layer: _Layer, part: int, tokens: range) -> Tensor:
         """Keys (0) or values (1), from within one page."""
-        page, rows = tokens.start // PAGE, range(tokens.start % PAGE, (tokens.stop - 1) % PAGE + 1)
+        page = tokens.start // PAGE
+        rows = range(tokens.start % PAGE, (tokens.stop - 1) % PAGE + 1)
         if page == len(layer.pages):
             return layer.tail[part, rows.start : rows.stop]
         return self._store.read(self._store.specs[layer.pages[page] + "kv"[part]], rows)
@@ -101,7 +106,8 @@ class WindowCache:
     def _votes(self, layer: _Layer, q_HTE: Tensor, middle: range, heads: Heads) -> list[int]:
         """The tokens that some query ranks among its best: by how many do, and then by how highly."""
         q_GXE = q_HTE.reshape(heads.kv, -1, heads.size)
-        best, places = torch.empty(*q_GXE.shape[:2], 0), torch.empty(*q_GXE.shape[:2], 0, dtype=torch.long)
+        best = torch.empty(*q_GXE.shape[:2], 0)
+        places = torch.empty(*q_GXE.shape[:2], 0, dtype=torch.long)
         for tokens in _by_page(middle):
             k_GEP = self._read(layer, 0, tokens).view(len(tokens), heads.kv, -1).permute(1, 2, 0)
             top, index = torch.bmm(q_GXE, k_GEP).topk(min(_VOTES, len(tokens)))
@@ -115,7 +121,8 @@ class WindowCache:
         window = self.window
         if stop <= window.size:
             return [range(stop)]
-        middle, chosen = range(window.first, stop - window.recent), set[int]()
+        middle = range(window.first, stop - window.recent)
+        chosen = set[int]()
         room = window.size - window.first - window.recent
         for token in self._votes(layer, q_HTE, middle, heads):
             start = min(max(token - window.span // 2, middle.start), middle.stop - window.span)
@@ -126,10 +133,12 @@ class WindowCache:
         return [range(run[0], run[-1] + 1) for run in np.split(tokens, np.flatnonzero(np.diff(tokens) > 1) + 1)]
 
     def attend(self, layer: Hashable, qkv_TJ: Tensor, start: int, rotation: Tensor, heads: Heads) -> Tensor:
-        count, width = len(qkv_TJ), heads.queries * heads.size
+        count = len(qkv_TJ)
+        width = heads.queries * heads.size
         if layer not in self._layers:
             self._layers[layer] = _Layer(len(self._layers), empty(2, PAGE, heads.kv * heads.size))
-        own, q_HTE = self._layers[layer], qkv_TJ[:, :width].view(count, heads.queries, -1).transpose(0, 1)
+        own = self._layers[layer]
+        q_HTE = qkv_TJ[:, :width].view(count, heads.queries, -1).transpose(0, 1)
         self._rewind(own, start)
         self._append(own, start, qkv_TJ[:, width:].view(count, 2, -1).transpose(0, 1))
         asking = q_HTE

@@ -45,15 +45,18 @@ class LanguageModel:
     def __init__(
         self, name: str, checkpoint: str | None, settings: Settings, progress: OnProgress, window: int | None = None
     ) -> None:
-        self._threads, self._progress = settings.threads, progress
+        self._threads = settings.threads
+        self._progress = progress
         with contextlib.ExitStack() as stack, computing(self._threads):
             announce_reference()
             saved = stack.enter_context(open_saved(name, checkpoint))
             self._opened = Opened(saved, settings, window, stack)
-            self._passes, self._config = self._opened.passes, saved.config
+            self._passes = self._opened.passes
+            self._config = saved.config
             self._caches = stack.enter_context(contextlib.ExitStack())
             self._close = weakref.finalize(self, stack.pop_all().close)
-        self._tokenizer, self._trained_with = saved.tokenizer, saved.facts.get("settings", Settings())
+        self._tokenizer = saved.tokenizer
+        self._trained_with = saved.facts.get("settings", Settings())
         self._chat: Chat | None = None
         self._spare: Continuation | None = None  # of the last reply, whose cache the next one can use
         self.step = saved.step
@@ -121,7 +124,8 @@ class LanguageModel:
 
     def _chat_prompt(self, chat: Chat, messages: list[Message], room: int) -> list[int]:
         """Whole exchanges are forgotten, oldest first, until there is room for the reply."""
-        first, whole = int(messages[0]["role"] == "system"), len(messages)
+        first = int(messages[0]["role"] == "system")
+        whole = len(messages)
         try:
             while len(ids := chat.prompt(messages)) > room:
                 later = [i for i, message in enumerate(messages) if i > first and message["role"] == "user"]
@@ -157,7 +161,8 @@ class LanguageModel:
 
     def _reply(self, ids: list[int], sampling: Sampling, stops: list[int]) -> Iterator[str]:
         with self._computing():
-            continuation, self._spare = self._spare or self._new_continuation(), None
+            continuation = self._spare or self._new_continuation()
+            self._spare = None
             yield from as_text(self._tokenizer, ids, continuation.tokens(ids, sampling, stops))
             self._spare = continuation
 
@@ -198,7 +203,7 @@ class LanguageModel:
         return survey_of(settings, settings.columns or self._trained_with.columns, self._progress, labelled=labelled)
 
     def _predictions(self, texts: Iterable[str]) -> Iterator[Prediction]:
-        framing = Framing(self._tokenizer, self._opened.seq, is_encoder=self._config.is_encoder)
+        framing = Framing(self._tokenizer, self._opened.seq, frames_input=self._config.frames_input)
         with self._computing() as passes:
             yield from predict(passes, self._tokenizer, framing, self._config.labels, texts)
 
@@ -221,7 +226,9 @@ class LanguageModel:
         return self._predictions(texts_of(self._survey(settings, labelled=False)))
 
     def _batches(self, files: list[Samples], limit: int | None) -> Iterator[Batch]:
-        total, done, room = sum(file.tokens for file in files), 0, self._passes.plan.micro_batch * self._passes.seq
+        total = sum(file.tokens for file in files)
+        done = 0
+        room = self._passes.plan.micro_batch * self._passes.seq
         for batch in evaluation_batches(files, max(1, room // max(file.longest for file in files)), limit):
             self._progress("Evaluating", done, min(total, limit or total))
             yield batch

@@ -47,7 +47,8 @@ def texts_of(survey: Survey) -> Iterator[str]:
 def predict(
     passes: Passes, tokenizer: Tokenizer, framing: Framing, labels: Sequence[str], texts: Iterable[str]
 ) -> Iterator[Prediction]:
-    remaining, cut = iter(texts), 0
+    remaining = iter(texts)
+    cut = 0
     while group := list(itertools.islice(remaining, _AT_ONCE)):
         # No token is that long, and tokenizing takes some hundred bytes a character.
         ids = tokenizer.encode_all([text[: 64 * (framing.room + 1)] for text in group])

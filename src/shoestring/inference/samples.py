@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from shoestring.data import OnProgress
-from shoestring.data.readers.reading import Reading
+from shoestring.data.readers.options import Reading
 from shoestring.data.readers.sources import find_sources
+from shoestring.data.readers.splits import Split
 from shoestring.data.sampling.batches import Samples
 from shoestring.data.sampling.codecs import Task
 from shoestring.data.sampling.token_files import write_token_files
@@ -19,12 +20,14 @@ from shoestring.models.config import ModelConfig
 from shoestring.settings.schema import Settings
 
 
-def survey_of(settings: Settings, columns: str | None, progress: OnProgress, *, labelled: bool) -> Survey:
+def survey_of(
+    settings: Settings, columns: str | None, progress: OnProgress, *, labelled: bool, split: Split = "test"
+) -> Survey:
     """`columns` are those given, or those that the model was trained with."""
     reading = Reading.of(settings.changed(columns=columns), labelled=labelled)
     if not labelled:
         reading = replace(reading, columns=tuple(pair for pair in reading.columns if pair[0] != "label"))
-    survey = Survey(find_sources(settings.data or ()), reading, hold_out=False, progress=progress)
+    survey = Survey(find_sources(settings.data or (), split=split), reading, hold_out=False, progress=progress)
     if settings.columns:
         survey.require_columns_used()
     return survey
@@ -35,7 +38,7 @@ def tokenized(
     survey: Survey, settings: Settings, config: ModelConfig, tokenizer: Tokenizer, seq: int
 ) -> Iterator[list[Samples]]:
     """The text and the conversations, each in a temporary file of tokens."""
-    task = Task(config.objective, config.is_encoder, config.labels, seq)
+    task = Task(config.objective, config.frames_input, config.labels, seq)
     with tempfile.TemporaryDirectory(prefix="shoestring-") as folder:
         files = []
         for part in (Part(False), Part(True)):

@@ -36,7 +36,8 @@ def rotation_table(positions: int, frequencies: Tensor, amplitude: float = 1.0) 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     """By those rows of the table, which broadcast against x."""
-    (cos, sin), (a, b) = rotation.chunk(2, dim=-1), x.chunk(2, dim=-1)
+    (cos, sin) = rotation.chunk(2, dim=-1)
+    (a, b) = x.chunk(2, dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
 
@@ -85,7 +86,9 @@ def _unshared_reference(
         )
         if not HERE.is_cpu:  # the kernel that serves cards before Ampere cannot share keys
             k, v = (x.repeat_interleave(heads.queries // heads.kv, dim=1) for x in (k, v))
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+        q = q.to(dtype)
+        k = k.to(dtype)
+        v = v.to(dtype)
         y = functional.scaled_dot_product_attention(q, k, v, is_causal=heads.causal, enable_gqa=HERE.is_cpu).float()
         outputs.append(y.transpose(1, 2).reshape(len(rows), -1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
@@ -136,7 +139,8 @@ def attention_backward(
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     samples = _samples(qkv_TJ, positions_T, rotation_PE, heads)
-    tokens, width = len(qkv_TJ), heads.queries * heads.size
+    tokens = len(qkv_TJ)
+    width = heads.queries * heads.size
     require_shape((tokens, width), dy_TD)
     if not is_native():
         with torch.enable_grad():

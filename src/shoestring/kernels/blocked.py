@@ -13,7 +13,8 @@ from torch import Tensor
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.library import call, is_native, require_shape, size
 
-_DEPTH_BLOCK, _SHORTEST = 512, 1e-16
+_DEPTH_BLOCK = 512
+_SHORTEST = 1e-16
 
 
 class Format(NamedTuple):
@@ -69,7 +70,8 @@ def _as_stored(matrix: Tensor) -> tuple[Tensor, int, bool]:
 
 
 def _rounded(form: Format, x_MK: Tensor, *, is_right: bool) -> Tensor:
-    rounded_MK, block = empty(*x_MK.shape), form.block(x_MK.shape[1])
+    rounded_MK = empty(*x_MK.shape)
+    block = form.block(x_MK.shape[1])
     for part, out in zip(x_MK.split(block, dim=1), rounded_MK.split(block, dim=1), strict=True):
         scales_M1 = form.scales(part, is_right)
         torch.div(part, scales_M1, out=out).round_().mul_(scales_M1)
@@ -111,5 +113,6 @@ def multiply(a_MK: Tensor, b: Packed, out_MN: Tensor, onto_MN: Tensor | None = N
             torch.add(onto_MN, torch.mm(rounded_MK, b.data, out=empty(rows, b.columns)), out=out_MN)
         return
     require_shape((packed_bytes(b.form, b.depth, b.columns) // 4,), b.data)
-    onto, shape = None if onto_MN is None else onto_MN[0], (rows, b.depth, b.columns)
+    onto = None if onto_MN is None else onto_MN[0]
+    shape = (rows, b.depth, b.columns)
     call(f"gemm_{b.form.name}", *_as_stored(a_MK), b.data, *shape, False, onto, out_MN[0], out_MN.stride(0))

@@ -47,6 +47,7 @@ class Pool:
         self._returned: deque[mmap.mmap] = deque()  # a tensor may die on any thread, at any time
         self._lock = threading.Lock()
         self.most_in_use = 0
+        self._overrun = 0
 
     def take(self, size: int) -> np.ndarray:
         """Return `size` bytes, which come back when the array and all its views are gone."""
@@ -56,6 +57,7 @@ class Pool:
             self._wanted.add(rounded)
             block = self._pop_idle(rounded) if rounded in self._idle else self._new_block(rounded)
             self.most_in_use = max(self.most_in_use, self.mapped - self._idle_bytes)
+            self._overrun = max(self._overrun, self.mapped - self.limit)
         array = np.ndarray(size, np.uint8, block)
         weakref.finalize(array, self._returned.append, block).atexit = False
         return array
@@ -77,6 +79,12 @@ class Pool:
             old.resize(size)
             return old
         return _map(size)
+
+    def take_overrun(self) -> int:
+        """The most bytes by which the limit has been passed since the last call."""
+        overrun = self._overrun
+        self._overrun = 0
+        return overrun
 
     def next_batch(self) -> None:
         with self._lock:

@@ -16,7 +16,8 @@ from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import CPU, using
 from shoestring.kernels.library import call, is_native
 
-BLOCK, GROUP = 256, 4096
+BLOCK = 256
+GROUP = 4096
 _LEAST = 1e-37
 _HASHED = 2**16  # values that the reference rounds at once
 

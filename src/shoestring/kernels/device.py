@@ -27,7 +27,9 @@ HERE = _Here()
 @contextlib.contextmanager
 def using(device: torch.device, *, compiles: bool = False) -> Iterator[None]:
     before = vars(HERE).copy()
-    HERE.device, HERE.is_cpu, HERE.compiles = device, device == CPU, compiles
+    HERE.device = device
+    HERE.is_cpu = device == CPU
+    HERE.compiles = compiles
     try:
         yield
     finally:

@@ -17,7 +17,8 @@ def block_size(inputs: int) -> int:
 
 def transform(x_TK: Tensor) -> Tensor:
     """In place. It is its own inverse and its own transpose."""
-    block, half = block_size(x_TK.shape[1]), 1
+    block = block_size(x_TK.shape[1])
+    half = 1
     if is_native():
         call("hadamard", x_TK, *x_TK.shape, block)
         return x_TK
@@ -37,9 +38,11 @@ def rounded(x_TK: Tensor, *, turned: bool, bits: int, floor: float) -> Quantized
         x_TK = transform(empty(tokens, inputs).copy_(x_TK)) if turned else x_TK
         if bits == 8:
             return quantize(x_TK, floor=floor)
-    values_TK, scales_T = empty(tokens, -(-inputs // 4) * 4, dtype=torch.int8), empty(tokens)
+    values_TK = empty(tokens, -(-inputs // 4) * 4, dtype=torch.int8)
+    scales_T = empty(tokens)
     if is_native():
-        block, scratch = block_size(inputs) if turned else 1, empty(torch.get_num_threads(), inputs)
+        block = block_size(inputs) if turned else 1
+        scratch = empty(torch.get_num_threads(), inputs)
         call("hadamard_quantize", x_TK, tokens, inputs, block, bits, floor, values_TK, scales_T, scratch)
         return Quantized(values_TK, scales_T)
     work_TK = torch.abs(x_TK, out=empty(tokens, inputs))

@@ -20,10 +20,12 @@ def rms_norm(x_TD: Tensor, gain_D: Tensor, eps: float) -> Tensor:
 def rms_norm_backward(
     x_TD: Tensor, gain_D: Tensor, eps: float, dy_TD: Tensor, dskip_TD: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    dx_TD, width = empty(*x_TD.shape), x_TD.shape[1]
+    dx_TD = empty(*x_TD.shape)
+    width = x_TD.shape[1]
     inverse_T1 = _inverse_rms(x_TD, eps)
     terms_TD = torch.mul(x_TD, inverse_T1, out=dx_TD).mul_(dy_TD)
-    dgain_D, pull_T1 = terms_TD.sum(0), (terms_TD @ gain_D)[:, None] * inverse_T1 / width
+    dgain_D = terms_TD.sum(0)
+    pull_T1 = (terms_TD @ gain_D)[:, None] * inverse_T1 / width
     torch.mul(dy_TD, gain_D, out=dx_TD).addcmul_(x_TD, pull_T1, value=-1).mul_(inverse_T1)
     return dx_TD if dskip_TD is None else dx_TD.add_(dskip_TD), dgain_D
 
@@ -45,7 +47,8 @@ def swiglu_backward(x_TG: Tensor, dy_TF: Tensor) -> None:
 
 @fusable
 def cross_entropy(logits_TV: Tensor, targets_T: Tensor, scale: Tensor) -> Tensor:
-    counted_T1, index_T1 = (targets_T >= 0).float()[:, None], targets_T.clamp(min=0)[:, None]
+    counted_T1 = (targets_T >= 0).float()[:, None]
+    index_T1 = targets_T.clamp(min=0)[:, None]
     chosen_T1 = logits_TV.sub_(logits_TV.amax(1, keepdim=True)).gather(1, index_T1)
     total_T1 = logits_TV.exp_().sum(1, keepdim=True)
     logits_TV.mul_(counted_T1 * scale / total_T1).scatter_add_(1, index_T1, counted_T1 * -scale)

@@ -47,13 +47,15 @@ def rms_norm_backward(
     require_shape((tokens, width), dy_TD, dskip_TD)
     if not is_native():
         return row_references.rms_norm_backward(x_TD, gain_D, eps, dy_TD, dskip_TD)
-    dx_TD, parts = empty(tokens, width), empty(-(-tokens // _GAIN_BLOCK), width)
+    dx_TD = empty(tokens, width)
+    parts = empty(-(-tokens // _GAIN_BLOCK), width)
     call("rms_norm_backward", x_TD, gain_D, dy_TD, dskip_TD, tokens, width, eps, _GAIN_BLOCK, dx_TD, parts)
     return dx_TD, parts.sum(0)
 
 
 def swiglu(x_TG: Tensor) -> Tensor:
-    tokens, width = len(x_TG), x_TG.shape[1] // 2
+    tokens = len(x_TG)
+    width = x_TG.shape[1] // 2
     require_shape((tokens, 2 * width), x_TG)
     if not is_native():
         return row_references.swiglu(x_TG)
@@ -64,7 +66,8 @@ def swiglu(x_TG: Tensor) -> Tensor:
 def rounded_swiglu(x_TG: Tensor, floor: float) -> Quantized:
     if not is_native():
         return quantize(swiglu(x_TG), floor=floor)
-    tokens, width = len(x_TG), x_TG.shape[1] // 2
+    tokens = len(x_TG)
+    width = x_TG.shape[1] // 2
     require_shape((tokens, 2 * width), x_TG)
     return _rounded("swiglu", x_TG, tokens, width, tokens=tokens, width=width, floor=floor)
 

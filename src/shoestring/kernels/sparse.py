@@ -63,7 +63,8 @@ def add_gradients(
     x_TK: Tensor, places_NM: Tensor, columns: ByColumn, values_NM: Tensor, dy_TN: Tensor, dx_TK: Tensor
 ) -> Tensor:
     """Add to the input's gradient, and return that of the values."""
-    (outputs, count), values_E = places_NM.shape, values_NM.reshape(-1)[columns.order_E]
+    (outputs, count) = places_NM.shape
+    values_E = values_NM.reshape(-1)[columns.order_E]
     rows_N = torch.arange(outputs, dtype=torch.int32, device=places_NM.device)
     bags = places_NM.view(-1), rows_N * count, rows_N.repeat_interleave(count)
     dvalues_E = torch.zeros_like(values_E)

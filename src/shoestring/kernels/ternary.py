@@ -68,7 +68,8 @@ def ternarize_groups(
     if is_native():
         call("ternarize_groups", weight_NK, scales_NG.numel(), span, floor, codes_NK, rounded_NK, scales_NG)
         return scales_NG
-    grouped, values = weight_NK.view(-1, span), empty(scales_NG.numel(), span)
+    grouped = weight_NK.view(-1, span)
+    values = empty(scales_NG.numel(), span)
     scales = torch.mean(torch.abs(grouped, out=values), 1, keepdim=True, out=scales_NG.view(-1, 1)).clamp_(min=floor)
     torch.mul(grouped, scales.reciprocal(), out=values).round_().clamp_(-1, 1)
     if rounded_NK is not None:
@@ -95,6 +96,12 @@ def pack(codes: Tensor, *, transposed: bool = False, groups: int = 1) -> Packed:
     return Packed(packed, outputs, inputs, groups)
 
 
+def round_rows(x_TK: Tensor, *, floor: float) -> tuple[Tensor, Tensor]:
+    """`quantize` in plain torch, for any device. Return x, rounded in place, and the scales."""
+    factors_T = torch.tensor(127.0) / torch.maximum(x_TK.amax(1), -x_TK.amin(1)).clamp_(min=floor)
+    return x_TK.mul_(factors_T[:, None]).round_(), factors_T.reciprocal_()
+
+
 def quantize(x_TK: Tensor, *, floor: float, scales_K: Tensor | None = None) -> Quantized:
     """Round each row of `x_TK * scales_K` to int8, with a scale of max(absmax, floor) / 127."""
     tokens, inputs = x_TK.shape
@@ -105,10 +112,9 @@ def quantize(x_TK: Tensor, *, floor: float, scales_K: Tensor | None = None) -> Q
         call("quantize_rows", x_TK, scales_K, tokens, inputs, floor, values_TK, scales_T)
         return Quantized(values_TK, scales_T)
     x_TK = torch.mul(x_TK, 1.0 if scales_K is None else scales_K, out=empty(tokens, inputs))
-    factors_T = torch.tensor(127.0) / torch.maximum(x_TK.amax(1), -x_TK.amin(1)).clamp_(min=floor)
-    values_TK[:, :inputs] = x_TK.mul_(factors_T[:, None]).round_()
+    values_TK[:, :inputs], scales_T = round_rows(x_TK, floor=floor)
     values_TK[:, inputs:] = 0
-    return Quantized(values_TK, factors_T.reciprocal_())
+    return Quantized(values_TK, scales_T)
 
 
 def as_floats(values: Tensor) -> Tensor:
@@ -120,7 +126,9 @@ def product(x: Quantized, weight: Packed, scales_N: Tensor | None = None, onto_T
 
     The scales may be [N, groups], for equal groups of inputs.
     """
-    tokens, depth, groups = len(x.scales_T), _round_up(weight.inputs, 4), weight.groups
+    tokens = len(x.scales_T)
+    depth = _round_up(weight.inputs, 4)
+    groups = weight.groups
     require_shape((tokens, depth), x.values_TK)
     require_shape((weight.outputs * groups,), None if scales_N is None else scales_N.view(-1))
     require_shape((tokens, weight.outputs), onto_TN)
@@ -142,7 +150,8 @@ def product(x: Quantized, weight: Packed, scales_N: Tensor | None = None, onto_T
 
 def weight_gradient(dy_TN: Tensor, x: Quantized, dw_NK: Tensor, *, accumulate: bool) -> None:
     """Set `dw_NK` to dy^T x, or add that, with dy in 16 bits. `dy_TN` may be a slice of columns."""
-    (tokens, outputs), inputs = dy_TN.shape, dw_NK.shape[1]
+    (tokens, outputs) = dy_TN.shape
+    inputs = dw_NK.shape[1]
     require_shape((outputs, inputs), dw_NK)
     require_shape((tokens, _round_up(inputs, 4)), x.values_TK)
     require_shape((tokens,), x.scales_T)

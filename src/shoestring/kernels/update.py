@@ -38,7 +38,8 @@ def adamw(
     require_shape(weight.shape, gradient, *(() if is_coded else (mean, square)))
     for data in (mean, square) if is_coded else ():
         require_coded(data, weight.numel())
-    shrink, step = 1 - lr * decay, lr / (1 - betas[0] ** count)
+    shrink = 1 - lr * decay
+    step = lr / (1 - betas[0] ** count)
     root_correction = (1 - betas[1] ** count) ** -0.5
     if is_native():
         tensors = (weight, gradient, mean, square)
@@ -85,9 +86,12 @@ def nesterov(gradient: Tensor, momentum: Tensor, *, beta: float, clip: float) ->
 
 def orthogonalise(matrix: Tensor, arithmetic: Arithmetic) -> Tensor:
     """Push the singular values towards 1 by five Newton-Schulz steps. Overwrites its argument."""
-    a, b, c = 3.4445, -4.7750, 2.0315
+    a = 3.4445
+    b = -4.7750
+    c = 2.0315
     norm = max(math.sqrt(square_sum(matrix)), 1e-7)
-    spare, tall = empty(*matrix.shape), matrix.shape[0] > matrix.shape[1]
+    spare = empty(*matrix.shape)
+    tall = matrix.shape[0] > matrix.shape[1]
     gram_RR, poly_RR = (empty(min(matrix.shape), min(matrix.shape)) for _ in range(2))
     if isinstance(arithmetic, IntegerArithmetic) and is_native():  # in one call, which matters for small matrices
         size = max(arithmetic.right_bytes(*matrix.shape), arithmetic.right_bytes(*reversed(matrix.shape)))
@@ -95,7 +99,8 @@ def orthogonalise(matrix: Tensor, arithmetic: Arithmetic) -> Tensor:
         call("newton_schulz", matrix, *matrix.shape, 1 / norm, a, b, c, *work)
         return spare
     matrix.div_(norm)
-    multiply, right = arithmetic.multiply, arithmetic.right
+    multiply = arithmetic.multiply
+    right = arithmetic.right
     for _ in range(5):
         x_RC = matrix.T if tall else matrix
         multiply(x_RC, right(x_RC.T), gram_RR)

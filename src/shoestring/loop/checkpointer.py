@@ -24,7 +24,8 @@ from shoestring.settings.schema import StrPath
 from shoestring.system.files import read_json, write_json
 from shoestring.system.uncached import checksum
 
-_RECORD, _RANDOM = "loop.json", f"{STATE}.safetensors"
+_RECORD = "loop.json"
+_RANDOM = f"{STATE}.safetensors"
 
 
 def _random_state() -> dict[str, Any]:
@@ -55,13 +56,15 @@ class Checkpointer:
         if unfit := [name for name, value in objects.items() if not hasattr(value, "load_state_dict")]:
             raise TypeError(f"{unfit[0]} has no state_dict and load_state_dict")
         self.step = self.tokens = 0
-        self._folder, self._keep, self._url, self._accelerator = Path(folder).expanduser(), keep, mirror, accelerator
+        self._folder = Path(folder).expanduser()
+        self._keep = keep
+        self._url = mirror
+        self._accelerator = accelerator
         self._objects = {name: self._unwrapped(value) for name, value in objects.items()}
-        self._checkpoints, self._metrics = (
-            Checkpoints(self._folder / "checkpoints"),
-            Metrics(self._folder / "metrics.jsonl"),
-        )
-        self._is_main, self._stack = accelerator is None or accelerator.is_main_process, contextlib.ExitStack()
+        self._checkpoints = Checkpoints(self._folder / "checkpoints")
+        self._metrics = Metrics(self._folder / "metrics.jsonl")
+        self._is_main = accelerator is None or accelerator.is_main_process
+        self._stack = contextlib.ExitStack()
         self._mirror: Mirror | None = None
         self._is_open = False
 
@@ -106,7 +109,8 @@ class Checkpointer:
                 self._checkpoints.clear_after(self.step)
                 self._metrics.drop_after(self.step)
                 self._submit()
-            self._stack, self._is_open = stack.pop_all(), True
+            self._stack = stack.pop_all()
+            self._is_open = True
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
@@ -132,7 +136,8 @@ class Checkpointer:
                 value.load_state_dict(read_state(found.path / self._file(name)))
             states = read_state(found.path / _RANDOM)
             _set_random_state(states[self._accelerator.process_index % len(states) if self._accelerator else 0])
-        self.step, self.tokens = found.progress.step, found.progress.tokens
+        self.step = found.progress.step
+        self.tokens = found.progress.tokens
 
     def save(self, step: int, *, tokens: int = 0, val_loss: float | None = None) -> None:
         """After the update of that step, counted from 1. With Accelerate, every process must call it."""
@@ -141,7 +146,8 @@ class Checkpointer:
         states = [_random_state()]
         if self._accelerator and self._accelerator.num_processes > 1:
             torch.distributed.all_gather_object(states := [{}] * self._accelerator.num_processes, _random_state())
-        self.step, self.tokens = step, tokens
+        self.step = step
+        self.tokens = tokens
         if self._is_main:
             self._write(states, val_loss)
         self._meet()

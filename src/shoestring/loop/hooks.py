@@ -29,7 +29,9 @@ class GradientCompression:
             Settings.parse({"compression": kind, "compression_share": share, "compression_rank": rank})
         )
         assert compressing is not None
-        self._compressor, self._group, self._seed = compressor_for(compressing), model.process_group, seed
+        self._compressor = compressor_for(compressing)
+        self._group = model.process_group
+        self._seed = seed
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in model.module.named_parameters()}
         self._state: dict[str, list[Tensor]] = {}
         self._step = 0
@@ -62,4 +64,5 @@ class GradientCompression:
         return {"step": self._step, "state": dict(self._state)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._step, self._state = state_dict["step"], dict(state_dict["state"])
+        self._step = state_dict["step"]
+        self._state = dict(state_dict["state"])

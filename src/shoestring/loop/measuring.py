@@ -1,12 +1,7 @@
 """Memory and speed of any training step."""
 
-import multiprocessing
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-
-import torch
 
 from shoestring.errors import InputError
 from shoestring.kernels.buffers import POOL, tighten_allocator
@@ -15,6 +10,7 @@ from shoestring.planning.rates import seconds_per_call
 from shoestring.settings.schema import Settings
 from shoestring.settings.units import format_size
 from shoestring.system import machine
+from shoestring.training.estimate.search import in_fresh_process, measure_while_fitting, micro_batch_sizes
 
 Step = Callable[[], object]
 
@@ -66,26 +62,24 @@ def autotune(
     It must be defined at the top of a module: each trial has a fresh process. A size is not tried if the ones
     before it predict that it will not fit.
     """
-    limit, results, points = _budget(memory), dict[int, Benchmark](), list[tuple[int, int]]()
-    for size in (size for size in range(1, batch + 1) if batch % size == 0):
-        if len(points) > 2:
-            (a, low), (b, high) = points[-2:]
-            if high + max(high - low, 0) * (size - b) / (b - a) > limit:
-                break
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-            try:
-                before, result = child.submit(_trial, make_step, size, seconds).result()
-            except (BrokenProcessPool, MemoryError, torch.OutOfMemoryError):
-                if not results:
-                    raise
-                break
+    limit = _budget(memory)
+    peaks: list[tuple[int, int]] = []  # by size, from the process before any step on
+
+    def measure(size: int) -> Benchmark:
+        if len(peaks) > 2:
+            (smaller, low), (larger, high) = peaks[-2:]
+            if high + max(high - low, 0) * (size - larger) / (larger - smaller) > limit:
+                raise MemoryError
+        before, result = in_fresh_process(_trial, make_step, size, seconds)
         if result.peak_bytes > limit:
-            if not results:
-                raise InputError(
-                    f"a micro-batch of 1 takes {format_size(result.peak_bytes)}, of {format_size(limit)}.\n"
-                    "Allow more memory, or use a smaller model."
-                )
-            break
-        points = [*(points or [(0, before)]), (size, result.peak_bytes)]
-        results[size] = result
-    return dict(sorted(results.items(), key=lambda item: item[1].step_s))
+            raise InputError(
+                f"a micro-batch of {size} takes {format_size(result.peak_bytes)}, of {format_size(limit)}.\n"
+                "Allow more memory, or use a smaller model."
+            )
+        if not peaks:
+            peaks.append((0, before))
+        peaks.append((size, result.peak_bytes))
+        return result
+
+    results = measure_while_fitting("a micro-batch of", micro_batch_sizes(batch), measure, first_must_fit=True)
+    return dict(sorted(results, key=lambda item: item[1].step_s))

@@ -12,7 +12,9 @@ class Sampler:
     def __init__(self, size: int, batch: int, *, seed: int = 0) -> None:
         if min(size, batch) < 1:
             raise ValueError("size and batch must be 1 or more")
-        self._size, self._batch, self._seed = size, batch, seed
+        self._size = size
+        self._batch = batch
+        self._seed = seed
 
     def batch(self, step: int) -> list[int]:
         """Steps count from 1."""

@@ -24,7 +24,7 @@ def _flatten(value: Any, name: str, tensors: dict[str, Tensor], storages: set[in
         is_shared = (
             storage := tensor.untyped_storage().data_ptr()
         ) in storages or tensor.nbytes != tensor.untyped_storage().nbytes()
-        name += "+" * (name in tensors) + str(len(tensors)) * (name in tensors)
+        name += ("+" if name in tensors else "") + str(len(tensors)) * (name in tensors)
         tensors[name] = tensor.clone() if is_shared else tensor
         storages.add(storage)
         return {"tensor" if isinstance(value, Tensor) else "array": name}

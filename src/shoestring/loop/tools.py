@@ -18,7 +18,8 @@ class CleanStop:
     """
 
     def __init__(self) -> None:
-        self._request, self._stack = StopRequest(), contextlib.ExitStack()
+        self._request = StopRequest()
+        self._stack = contextlib.ExitStack()
 
     @property
     def requested(self) -> bool:
@@ -44,8 +45,10 @@ def probe(model: nn.Module, ids: Sequence[int], max_tokens: int = 40, stops: Col
 
     Each module's mode and the random state are left as they were.
     """
-    modes, device = {module: module.training for module in model.modules()}, next(model.parameters()).device
-    tokens, greedy = list(ids), Sampling(temperature=0)
+    modes = {module: module.training for module in model.modules()}
+    device = next(model.parameters()).device
+    tokens = list(ids)
+    greedy = Sampling(temperature=0)
     try:
         model.eval()
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):

@@ -33,7 +33,8 @@ def _has_died_here(claim: dict[str, Any]) -> bool:
 
 class Claim:
     def __init__(self, remote: Remote, where: str) -> None:
-        self._remote, self.owner = remote, uuid.uuid4().hex[:8]
+        self._remote = remote
+        self.owner = uuid.uuid4().hex[:8]
         if (other := self._read()) and not _has_died_here(other):
             left = other["time"] + _MISSED_BEATS * remote.beat_s - time.time()
             if left > 0:

@@ -18,11 +18,13 @@ from shoestring.settings.units import format_duration
 from shoestring.system.files import read_json
 
 MEMORY_BYTES = 64_000_000  # a part of an upload, in the copies that the libraries make of it
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
+_FIRST_PAUSE_S = 1.0
+_LONGEST_PAUSE_S = 60.0
 _TRIES = 3  # failures in a row before an alarm, and before the last upload is given up
 _BEHIND_S = 1800.0
 # Timed if a deadline needs the speed before an upload has shown it.
-_SAMPLE, _SAMPLE_BYTES = "shoestring-speed-test", 2**22
+_SAMPLE = "shoestring-speed-test"
+_SAMPLE_BYTES = 2**22
 _ASSUMED_RATE = 2e6  # bytes a second, if even that fails
 log = logging.getLogger(__name__)
 
@@ -35,16 +37,21 @@ class Mirror:
     """Creating it claims the mirror, and fetches its newest sound checkpoint if the folder has none as new."""
 
     def __init__(self, url: str, local: Mirrored) -> None:
-        self.where, self._local = redacted(url), local
+        self.where = redacted(url)
+        self._local = local
         self._changed = threading.Condition()
         self._wanted: tuple[int, dict[str, Any]] | None = None  # the step, and the facts of its snapshot
-        self._since, self._failures, self._error, self._rate = 0.0, 0, "", 0.0
+        self._since = 0.0
+        self._failures = 0
+        self._error = ""
+        self._rate = 0.0
         self._is_lost = self._has_warned = False
         self._closed = threading.Event()
         with contextlib.ExitStack() as undo:
             try:
                 remote = self._remote = open_remote(url)
-                self._snapshots, self._claim = Snapshots(remote, local), Claim(remote, self.where)
+                self._snapshots = Snapshots(remote, local)
+                self._claim = Claim(remote, self.where)
                 undo.callback(self.close, 10.0)
                 self._beating = threading.Thread(
                     target=self._beat, args=(remote.beat_s,), name="mirror claim", daemon=True
@@ -108,13 +115,16 @@ class Mirror:
                 continue
             with self._changed:
                 self._wanted = None if self._wanted is wanted else self._wanted
-                self._since, self._failures, self._has_warned = time.monotonic(), 0, False
+                self._since = time.monotonic()
+                self._failures = 0
+                self._has_warned = False
                 self._changed.notify_all()
 
     def _note_failure(self, error: Exception) -> None:
         with self._changed:
             self._is_lost |= isinstance(error, ClaimLost)
-            self._failures, self._error = self._failures + 1, str(error) if self._is_lost else _cause(error)
+            self._failures = self._failures + 1
+            self._error = str(error) if self._is_lost else _cause(error)
             self._changed.notify_all()
 
     def _beat(self, every_s: float) -> None:

@@ -66,7 +66,8 @@ class FileSystemRemote:
     def upload(self, files: Mapping[str, Path]) -> None:
         buffer = memoryview(mmap.mmap(-1, _BLOCK // 2))
         for name, path in files.items():
-            size, target = path.stat().st_size, self._target(name)
+            size = path.stat().st_size
+            target = self._target(name)
             with self._system.open(target, "wb", block_size=max(_BLOCK, size // _MOST_PARTS)) as file:
                 for offset in range(0, size, len(buffer)):
                     read_into(path, offset, part := buffer[: size - offset])
@@ -102,8 +103,10 @@ class HubRemote:
 
         if not (match := re.fullmatch(r"hf://(datasets/)?([\w.-]+/[\w.-]+)/?(.*?)/?", url)):
             raise InputError(f"--mirror {url} names no repository.\nWrite hf://OWNER/NAME, or hf://OWNER/NAME/FOLDER.")
-        self._hub, self._api = huggingface_hub, huggingface_hub.HfApi()
-        self._repo, self._type = match[2], "dataset" if match[1] else "model"
+        self._hub = huggingface_hub
+        self._api = huggingface_hub.HfApi()
+        self._repo = match[2]
+        self._type = "dataset" if match[1] else "model"
         self._prefix = f"{match[3]}/" if match[3] else ""
         if not self._api.repo_exists(self._repo, repo_type=self._type):
             self._api.create_repo(self._repo, repo_type=self._type, private=True, exist_ok=True)

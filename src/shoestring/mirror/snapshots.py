@@ -17,7 +17,8 @@ from typing import Any
 from shoestring.errors import InputError
 from shoestring.mirror.remotes import Remote
 from shoestring.runs import formats
-from shoestring.runs.checkpoints import MANIFEST, Checkpoints, Damaged
+from shoestring.runs.checkpoints import MANIFEST, Checkpoints
+from shoestring.runs.stored import Damaged
 from shoestring.system.files import PARTIAL, publish, sync
 from shoestring.system.uncached import checksum
 
@@ -52,7 +53,8 @@ class Snapshot:
 
 class Snapshots:
     def __init__(self, remote: Remote, local: Mirrored) -> None:
-        self._remote, self._local = remote, local
+        self._remote = remote
+        self._local = local
 
     def listed(self) -> list[Snapshot]:
         """Newest first."""
@@ -77,7 +79,8 @@ class Snapshots:
 
     def send(self, step: int, owner: str, facts: dict[str, Any], still_ours: Callable[[], None]) -> int:
         """`facts` are the run's id, its best step, and the checksums of its files in base/. Return the bytes sent."""
-        folder, staging = f"snapshots/step-{step:06}-{owner}", self._local.folder / f"mirror{PARTIAL}"
+        folder = f"snapshots/step-{step:06}-{owner}"
+        staging = self._local.folder / f"mirror{PARTIAL}"
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
         try:
@@ -122,7 +125,8 @@ class Snapshots:
 
     def fetch(self, snapshot: Snapshot, *, small_files: bool) -> dict[str, Any]:
         """Return its index. Nothing local changes until all of it has arrived sound."""
-        index, root = self.index(snapshot), self._local.folder
+        index = self.index(snapshot)
+        root = self._local.folder
         staging = root / f"mirror{PARTIAL}"
         shutil.rmtree(staging, ignore_errors=True)
         (staging / "checkpoint").mkdir(parents=True)
@@ -153,7 +157,8 @@ class Snapshots:
 
     def catch_up(self, run_id: str | None, local_step: int, where: str) -> set[int]:
         """Fetch the newest sound snapshot, if it is past `local_step`. Return the steps that need no upload."""
-        whole, damaged = [snapshot for snapshot in self.listed() if snapshot.is_whole], set[int]()
+        whole = [snapshot for snapshot in self.listed() if snapshot.is_whole]
+        damaged = set[int]()
         for snapshot in whole:
             try:
                 if run_id and self.index(snapshot)["id"] != run_id:

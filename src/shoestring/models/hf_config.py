@@ -133,7 +133,8 @@ class _Unsupported(Exception):
 
 def _rope(values: Mapping[str, Any]) -> Rope:
     given = {**(values.get("rope_parameters") or {}), **(values.get("rope_scaling") or {})}
-    theta, kind = given.get("rope_theta", values.get("rope_theta", 1e4)), given.get("rope_type", given.get("type"))
+    theta = given.get("rope_theta", values.get("rope_theta", 1e4))
+    kind = given.get("rope_type", given.get("type"))
     _require("partial_rotary_factor", given.get("partial_rotary_factor", values.get("partial_rotary_factor")), 1, None)
     _require("rope_interleaved", bool(values.get("rope_interleaved")), False)
     if kind is None:
@@ -161,7 +162,9 @@ def _is_ternary(values: Mapping[str, Any]) -> bool:
 
 
 def _llama(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfig:
-    family, context, rope = values["model_type"], values["max_position_embeddings"], _rope(values)
+    family = values["model_type"]
+    context = values["max_position_embeddings"]
+    rope = _rope(values)
     _require("hidden_act", values["hidden_act"], "silu", "swish")
     sizes: dict[str, Any] = {
         name: values.get(key) if name in ("kv_heads", "head_dim") else values[key] for name, key in _SHAPE_KEYS.items()
@@ -178,7 +181,8 @@ def _llama(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfig:
     is_dynamic = "dynamic" in (values.get("rope_scaling") or values.get("rope_parameters") or {}).values()
     limits = [values["sliding_window"] if slides else None, context if is_dynamic else None]
     limit = min(filter(None, limits), default=None)
-    eps, ternary = values["rms_norm_eps"], _is_ternary(values)
+    eps = values["rms_norm_eps"]
+    ternary = _is_ternary(values)
     return ModelConfig(shape, context, ternary, eps, rope, family, frozenset(biased), limit=limit, source=source)
 
 
@@ -187,8 +191,11 @@ def _gpt2(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfig:
     _require("scale_attn_weights", values.get("scale_attn_weights", True), True)
     for key in ("scale_attn_by_inverse_layer_idx", "add_cross_attention", "pruned_heads", "quantization_config"):
         _require(key, values.get(key) or False, False)
-    width, heads, context = values["n_embd"], values["n_head"], values["n_positions"]
-    ff, tied = values.get("n_inner") or 4 * width, values["tie_word_embeddings"]
+    width = values["n_embd"]
+    heads = values["n_head"]
+    context = values["n_positions"]
+    ff = values.get("n_inner") or 4 * width
+    tied = values["tie_word_embeddings"]
     return ModelConfig(
         Shape(width, values["n_layer"], heads, heads, ff, values["vocab_size"], tied),
         context,
@@ -211,7 +218,8 @@ def _encoder(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfi
     width, layers, heads, ff, vocab = (
         values[_SHAPE_KEYS[name]] for name in ("width", "layers", "heads", "ff", "vocab")
     )
-    family, first = values["model_type"], (values["pad_token_id"] + 1 if values["model_type"] == "roberta" else 0)
+    family = values["model_type"]
+    first = values["pad_token_id"] + 1 if values["model_type"] == "roberta" else 0
     return replace(
         encoder_config(
             Shape(width, layers, heads, heads, ff, vocab, True), values["max_position_embeddings"] - first, family
@@ -225,8 +233,9 @@ def _encoder(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfi
 
 
 def _with_objective(config: ModelConfig, source: Mapping[str, Any]) -> ModelConfig:
-    family, classifier = config.family, _class(config.family, "classify")
-    known = [_CLASSES[family], classifier, *["LLaMAForCausalLM"] * (family == "llama")]
+    family = config.family
+    classifier = _class(config.family, "classify")
+    known = [_CLASSES[family], classifier, *(["LLaMAForCausalLM"] if family == "llama" else [])]
     if config.is_encoder:
         known += [
             _class(family, "masked").replace("ForMaskedLM", end) for end in ("ForMaskedLM", "ForPreTraining", "Model")

@@ -35,5 +35,6 @@ class KVCache:
         stop = start + len(qkv_TJ)
         q, k, v = split_and_rotate(qkv_TJ, torch.arange(start, stop)[None], rotation, heads)
         keys, values = self._layers[layer][:, :, :, :stop]
-        keys[:, :, start:], values[:, :, start:] = k, v
+        keys[:, :, start:] = k
+        values[:, :, start:] = v
         return attend_last(q, keys, values)

@@ -25,7 +25,9 @@ _BUFFERS = (
     ".weight_scale",
     ".position_ids",
 )  # derived, or read with their matrix
-_BLOCK = 256  # packed rows handled at once
+_BLOCK = 256  # rows handled at once
+_HEAD = "lm_head.weight"
+_EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight")
 
 
 def tensors_in(files: Iterable[Path]) -> dict[str, Stored]:
@@ -36,6 +38,25 @@ def _spellings(name: str) -> list[str]:
     """GPT-2 and bare encoders were published without the prefix, and BERT with TensorFlow's names for a norm."""
     older = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
     return [name, older, *(re.sub(r"^(transformer|bert|roberta)\.", "", each) for each in (name, older))]
+
+
+def has_own_head(files: Iterable[Path], config: ModelConfig) -> bool:
+    """Whether the files have a head that differs from the embedding to which the config ties it."""
+    if not (config.shape.tied and config.generates):
+        return False
+    found = tensors_in(files)
+    embedding = next((found[each] for name in _EMBEDDINGS for each in _spellings(name) if each in found), None)
+    head = found.get(_HEAD)
+    if not (head and embedding and head.spec.shape == embedding.spec.shape):
+        return False
+    for start in range(0, head.spec.shape[0], _BLOCK):
+        rows = head.spec.rows[start : start + _BLOCK]
+        values = torch.empty(2, len(rows), head.spec.shape[1])
+        head.read(rows, values[0])
+        embedding.read(rows, values[1])
+        if not torch.equal(values[0], values[1]):
+            return True
+    return False
 
 
 def _codes(packed: Stored, rows: range) -> np.ndarray:
@@ -49,7 +70,9 @@ def _unpacking(packed: Stored, scale: Stored, *, divides: bool) -> Reader:
 
     The floats are larger than the scale by the share of zeros, so that rounding them finds that scale again.
     """
-    height, value, used = packed.spec.shape[0], torch.empty(1), 0
+    height = packed.spec.shape[0]
+    value = torch.empty(1)
+    used = 0
     scale.read(range(1), value)
     for start in range(0, height, _BLOCK):
         part = _codes(packed, packed.spec.rows[start : start + _BLOCK])
@@ -84,8 +107,12 @@ def _narrowing(read: Reader) -> Reader:
 
 
 def _reader(weight: Weight, found: dict[str, Stored], config: ModelConfig, where: object) -> Reader:
-    name, shape = weight.spec.name, weight.spec.shape
-    stored, *_ = *(found.pop(spelling) for spelling in _spellings(name) if spelling in found), None
+    name = weight.spec.name
+    shape = weight.spec.shape
+    spellings = _spellings(name)
+    if config.shape.tied and name in _EMBEDDINGS:
+        spellings.append(_HEAD)  # either of two tied tensors may be the one that was saved
+    stored, *_ = *(found.pop(spelling) for spelling in spellings if spelling in found), None
     if stored and stored.spec.shape == shape and stored.spec.dtype in FLOATS:
         return stored.read if weight.spec.dtype in (torch.float32, stored.spec.dtype) else _narrowing(stored.read)
     scale = found.get(f"{name}_scale")
@@ -119,7 +146,7 @@ def weight_sources(
         weights = (w for w in weights if not w.spec.name.startswith(HEADS) or found.keys() & _spellings(w.spec.name))
     sources = {weight.spec.name: Source(weight.spec, _reader(weight, found, config, where)) for weight in weights}
     # A tied head may have been saved as a copy of the embedding, and a model may come with heads for other work.
-    unused = HEADS if config.is_encoder or config.labels or may_lack_head else ("lm_head.weight",)
+    unused = HEADS if config.is_encoder or config.labels or may_lack_head else (_HEAD,)
     if strangers := [name for name in found if not name.endswith(_BUFFERS) and not name.startswith(unused)]:
         raise InputError(
             f"{where} holds {strangers[0]}, for which its config.json has no place.\n"

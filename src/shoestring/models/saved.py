@@ -17,8 +17,9 @@ from shoestring.models.gguf.config import model_config
 from shoestring.models.gguf.file import damaged, is_gguf, read_gguf
 from shoestring.models.gguf.vocabulary import read_vocabulary
 from shoestring.models.hf_config import encoder_config, from_hf_config
+from shoestring.models.loading import has_own_head
 from shoestring.runs.checkpoints import WEIGHTS
-from shoestring.runs.folder import RunFolder, is_run
+from shoestring.runs.folder import RunFolder, is_run, lost_record
 from shoestring.settings.form import ModelShape
 from shoestring.settings.recipe import Recipe, Trained, resolve_recipe
 from shoestring.system.files import read_json
@@ -39,7 +40,7 @@ class Saved:
 
 def base_config(folder: RunFolder) -> ModelConfig:
     """Of the model that a run fine-tunes."""
-    return from_hf_config(folder.record()["base"]["config"], folder.path)
+    return from_hf_config(folder.base_record().config, folder.path)
 
 
 def recipe_config(recipe: Recipe, base: ModelConfig | None, labels: Sequence[str]) -> ModelConfig:
@@ -72,7 +73,7 @@ def run_config(folder: RunFolder, step: int | None = None) -> ModelConfig:
     recipe = resolve_recipe(
         folder.settings(), data_bytes=0, tokenizer_size=None, base=trained_model(base) if base else None
     )
-    config = recipe_config(recipe, base, folder.record().get("labels") or ())
+    config = recipe_config(recipe, base, folder.record().labels)
     return config.in_form(ModelShape.from_json(form)) if (form := folder.checkpoints.form(step)) else config
 
 
@@ -101,6 +102,8 @@ def describe(path: Path, name: str) -> tuple[ModelConfig, Tokenizer]:
     if (values := read_json(path / hub.CONFIG)) is None:
         if (path / "adapter_config.json").exists():
             raise InputError(f"{name} is an adapter without its model.\nGive the run, or a merged export.")
+        if error := lost_record(path):
+            raise error
         if gguf_files := sorted(path.glob("*.gguf")):
             raise InputError(f"{name} is a folder of GGUF files.\nGive one of them, such as {gguf_files[0]}.")
         cause = "is neither a run nor a model folder" if path.exists() else "does not exist"
@@ -108,7 +111,14 @@ def describe(path: Path, name: str) -> tuple[ModelConfig, Tokenizer]:
             f"{name} {cause}.\n"
             "Give a run folder, a folder with a config.json, a GGUF file, or a name on the Hub or in Ollama."
         )
-    config, tokenizer = from_hf_config(values, f"{name}'s {hub.CONFIG}"), model_tokenizer(path)
+    config = from_hf_config(values, f"{name}'s {hub.CONFIG}")
+    tokenizer = model_tokenizer(path)
+    files = [path / file for file in hub.weight_files(path)]
+    if all(file.is_file() for file in files) and has_own_head(files, config):
+        log.info(
+            "%s has a head that differs from its embedding, so the two are not tied, whatever its config says.", name
+        )
+        config = from_hf_config(values | {"tie_word_embeddings": False}, name)
     if tokenizer.size > config.shape.vocab:
         raise InputError(
             f"the tokenizer of {name} has {tokenizer.size:,} tokens, and its model only {config.shape.vocab:,}.\n"
@@ -130,7 +140,7 @@ def _chosen_step(folder: RunFolder, checkpoint: str) -> int | None:
 
 
 def warn_if_worse(losses: Mapping[int, float], step: int) -> None:
-    if losses[step] > losses.get(0, float("inf")):
+    if step in losses and losses[step] > losses.get(0, float("inf")):
         log.warning(
             "Even at its best (%.4f at step %d), the validation loss is worse than before training (%.4f). "
             "More data, or a lower --lr, may help.",
@@ -140,8 +150,9 @@ def warn_if_worse(losses: Mapping[int, float], step: int) -> None:
 
 def of_run(folder: RunFolder, step: int, files: list[Path], tokenizer: Tokenizer) -> Saved:
     """`files` are the weights of that step's checkpoint."""
-    config, base = run_config(folder, step), folder.record().get("base") or {}
-    facts = {"base": base.get("name"), "commit": base.get("commit"), "settings": folder.settings()}
+    config = run_config(folder, step)
+    base = folder.record().base
+    facts: dict[str, Any] = {"base": base and base.name, "commit": base and base.commit, "settings": folder.settings()}
     facts["val_loss"] = folder.metrics.val_losses().get(step)
     base_files = folder.base_files() if config.lora else []
     return Saved(str(folder.path), config, tokenizer, base_files + files, step, facts, len(base_files))
@@ -152,6 +163,9 @@ def open_saved(name: str, checkpoint: str | None = None, commit: str | None = No
     """The files stay in place meanwhile, even if the run is still training."""
     path = locate(name, commit)
     if not is_run(path):
+        if not is_gguf(path) and not Path(name).expanduser().exists():
+            describe(path, name)  # to refuse a model before its weights are fetched
+            path = hub.locate(name, weights=True, commit=path.name)
         config, tokenizer = describe(path, name)
         if checkpoint is not None:
             raise InputError(f"--checkpoint has no effect on {name}, which is not a run.\nLeave it out.")
@@ -161,7 +175,6 @@ def open_saved(name: str, checkpoint: str | None = None, commit: str | None = No
                     log.info("%s", remark)
             yield Saved(name, config, tokenizer, list(read_gguf(path).parts))
             return
-        path = hub.locate(name, weights=True, commit=path.name)
         files = [path / file for file in hub.weight_files(path)]
         if missing := [file.name for file in files if not file.exists()]:
             raise InputError(

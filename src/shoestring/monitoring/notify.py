@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 
 class Notifier:
     def __init__(self, urls: Sequence[str], name: str) -> None:
-        self._name, self._sending = name, list[threading.Thread]()
+        self._name = name
+        self._sending = list[threading.Thread]()
         self._services = need("apprise", "--notify").Apprise() if urls else None
         for number, url in enumerate(urls, 1):
             if self._services is not None and not self._services.add(url):

@@ -67,7 +67,8 @@ class Tracker:
                 self._service.write(row["step"], {name: value for name, value in row.items() if name != "step"})
 
     def close(self) -> None:
-        service, self._service = self._service, None
+        service = self._service
+        self._service = None
         if service:
             with self._only_warning():
                 service.close()

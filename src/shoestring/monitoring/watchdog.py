@@ -15,7 +15,9 @@ from shoestring.settings.units import format_size
 _WINDOW, _FEWEST = 50, 10  # steps that the present one is compared with
 _DEVIATIONS = 8  # above the median; a deviation is 1.48 median absolute deviations
 _TRIES, _LASTING_SPIKE = 3, 50  # steps in a row
-_SLOWER, _SLOW_STEPS, _SLOW_S = 3.0, 8, 10.0
+_SLOWER = 3.0
+_SLOW_STEPS = 8
+_SLOW_S = 10.0
 _LASTING_SHORTAGE_S = 600.0
 
 
@@ -33,8 +35,10 @@ class Watchdog:
     """
 
     def __init__(self, recent_losses: Iterable[float] = (), *, least_jump: float = 1.0) -> None:
-        self._losses, self._least_jump = deque(recent_losses, maxlen=_WINDOW), least_jump
-        self._paces, self._slow = deque[float](maxlen=_WINDOW), list[tuple[float, float]]()
+        self._losses = deque(recent_losses, maxlen=_WINDOW)
+        self._least_jump = least_jump
+        self._paces = deque[float](maxlen=_WINDOW)
+        self._slow = list[tuple[float, float]]()
         self._failures = self._spikes = 0
         self._short_since: float | None = None
 

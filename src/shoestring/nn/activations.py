@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shoestring.kernels.buffers import empty
-from shoestring.kernels.ternary import TINY, quantize
+from shoestring.kernels.ternary import TINY, quantize, round_rows
 
 _BLOCK = 64
 
@@ -35,7 +35,9 @@ class Int8Codec(InputCodec):
         self.work = 2 * self.size + 2 * self._padded / width
 
     def split(self, x_TD: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        (tokens, width), padded, whole = x_TD.shape, self._padded, x_TD
+        (tokens, width) = x_TD.shape
+        padded = self._padded
+        whole = x_TD
         if padded != width:
             (whole := empty(tokens, padded).zero_())[:, :width] = x_TD
         values, scales = quantize(whole.view(-1, _BLOCK), floor=TINY)
@@ -52,10 +54,9 @@ class Int8Codec(InputCodec):
 
 
 def _coded(x: Tensor) -> tuple[Tensor, Tensor]:
-    """In plain torch, for any device."""
     blocks = nn.functional.pad(x.flatten().float(), (0, -x.numel() % _BLOCK)).view(-1, _BLOCK)
-    scales = blocks.abs().amax(1, keepdim=True).clamp_(min=TINY) / 127
-    return (blocks / scales).round_().to(torch.int8), scales
+    values, scales = round_rows(blocks.clone(), floor=TINY)
+    return values.to(torch.int8), scales[:, None]
 
 
 class _Rounded(torch.autograd.Function):
@@ -92,7 +93,8 @@ class Checkpoint8bit(nn.Module):
 
     def __init__(self, module: nn.Module, *, residual: bool = False) -> None:
         super().__init__()
-        self.module, self.residual = module, residual
+        self.module = module
+        self.residual = residual
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not (self.training and torch.is_grad_enabled()):
@@ -101,7 +103,9 @@ class Checkpoint8bit(nn.Module):
             raise TypeError(f"the first input must be floating point, not {x.dtype}")
         from torch.utils.checkpoint import checkpoint
 
-        shape, dtype, (values, scales) = x.shape, x.dtype, _coded(x.detach())
+        shape = x.shape
+        dtype = x.dtype
+        (values, scales) = _coded(x.detach())
 
         def run(stand: Tensor, values: Tensor, scales: Tensor, *others: Any) -> Any:
             return self.module(_Rounded.apply(stand, values, scales, shape, dtype), *others, **kwargs)

@@ -11,7 +11,9 @@ from shoestring.settings.randomness import derive_seed
 
 RANK_AXES = (1, 0, 0)  # of U, S and V
 _NEWBORN = 1e-2  # a new direction's S, against the mean
-_SMALL, _IDLE, _ALIKE = 0.1, 0.5, 0.95
+_SMALL = 0.1
+_IDLE = 0.5
+_ALIKE = 0.95
 _FLAT = 0.25
 
 
@@ -52,7 +54,9 @@ def truncate(w_NK: Tensor, rank: int) -> Triple:
 
 def approximate(w_NK: Tensor, rank: int, places_NM: Tensor | None = None) -> tuple[Triple, Tensor | None, float]:
     """Factors, what they miss at the sparse places, and the remaining error against w's norm. It overwrites w."""
-    norm, triple, values_NM = float(w_NK.norm()), truncate(w_NK, rank), None
+    norm = float(w_NK.norm())
+    triple = truncate(w_NK, rank)
+    values_NM = None
     w_NK.addmm_(triple.u_NR * triple.s_R, triple.v_RK, alpha=-1)
     if places_NM is not None:
         values_NM = w_NK.gather(1, places_NM.long())
@@ -65,10 +69,13 @@ def diagonalise(old: Triple) -> tuple[Triple, Triple]:
 
     With G the matrix's gradient, U's is G (S V)^T, and S' V' = U'^T U S V: so U's map is exact, and V's likewise.
     """
-    (left_NR, a_RR), (right_KR, b_RR) = torch.linalg.qr(old.u_NR), torch.linalg.qr(old.v_RK.T)
+    (left_NR, a_RR) = torch.linalg.qr(old.u_NR)
+    (right_KR, b_RR) = torch.linalg.qr(old.v_RK.T)
     p_RR, s_R, q_RR = torch.linalg.svd(((a_RR * old.s_R) @ b_RR.T).double())
-    p_RR, q_RR = p_RR.float(), q_RR.float()
-    u_RQ, v_RQ = a_RR.T @ p_RR, b_RR.T @ q_RR.T
+    p_RR = p_RR.float()
+    q_RR = q_RR.float()
+    u_RQ = a_RR.T @ p_RR
+    v_RQ = b_RR.T @ q_RR.T
     return Triple(left_NR @ p_RR, s_R.float(), q_RR @ right_KR.T), Triple(u_RQ, u_RQ * v_RQ, v_RQ)
 
 
@@ -79,7 +86,8 @@ def mapped(moment: Tensor, axis: int, map_RQ: Tensor, *, is_square: bool) -> Ten
 
 def newborn(old: Triple, count: int, seed: int) -> Triple:
     """Random directions, too faint to move the function."""
-    outputs, inputs = len(old.u_NR), old.v_RK.shape[1]
+    outputs = len(old.u_NR)
+    inputs = old.v_RK.shape[1]
     u_NR = fill_normal(old.u_NR.new_empty(outputs, count), outputs**-0.5, derive_seed(seed, "U"))
     v_RK = fill_normal(old.v_RK.new_empty(count, inputs), inputs**-0.5, derive_seed(seed, "V"))
     return Triple(u_NR, old.s_R.new_full((count,), faint(old)), v_RK)
@@ -100,12 +108,14 @@ def superfluous(triple: Triple, drive_R: Tensor) -> tuple[Tensor, list[int]]:
 
     `drive_R` says how steadily each S is being pushed: its first moment over the root of its second.
     """
-    strengths_R, s_R = triple.strengths(), triple.s_R.clone()
+    strengths_R = triple.strengths()
+    s_R = triple.s_R.clone()
     overlaps_RR = (triple.u_NR.T @ triple.u_NR) * (triple.v_RK @ triple.v_RK.T)
     lengths_R = overlaps_RR.diagonal().sqrt().clamp(min=1e-15)
     alike_RR = (overlaps_RR / lengths_R / lengths_R[:, None]).abs() > _ALIKE
     idle_R = (strengths_R < _SMALL * strengths_R.mean()) & (drive_R.abs() < _IDLE)
-    kept, gone = list[int](), list[int]()
+    kept = list[int]()
+    gone = list[int]()
     for index in strengths_R.argsort(descending=True, stable=True).tolist():
         twins = alike_RR[index, kept].nonzero()
         if len(twins):

@@ -40,11 +40,9 @@ def grow(
 
     `writers` names the layers that add to the residual stream. The optimizer then trains `large`.
     """
-    places, news, modules = (
-        layer_places(_depth(small), _depth(large)),
-        dict(large.named_parameters()),
-        dict(large.named_modules()),
-    )
+    places = layer_places(_depth(small), _depth(large))
+    news = dict(large.named_parameters())
+    modules = dict(large.named_modules())
     names = {
         _BLOCK.sub(lambda match: str(places[int(match[0])]), name, count=1): name
         for name, _ in small.named_parameters()
@@ -54,7 +52,8 @@ def grow(
             f"the model has no layer named {unknown[0]!r}; say in `writers` what adds to its residual stream"
         )
     for name, old_name in names.items():
-        old, (owner, parent) = small.get_parameter(old_name), (".".join(old_name.split(".")[:-n]) for n in (1, 2))
+        old = small.get_parameter(old_name)
+        (owner, parent) = (".".join(old_name.split(".")[:-n]) for n in (1, 2))
         _check(name, old, news.get(name), (small.get_submodule(parent), modules.get(".".join(name.split(".")[:-2]))))
         if old.shape != news[name].shape and name.endswith((".sparse", ".S")):
             raise ValueError(f"{name} cannot be widened; keep the rank, and grow a sparse model only in depth")
@@ -72,8 +71,10 @@ def grow(
         if name not in names:
             migration.enrol(optimizer, small.get_parameter(_BLOCK.sub("0", name, count=1)), [(name, new)])
     for name, old_name in names.items():
-        old, new = small.get_parameter(old_name), news[name]
-        norm, new_norm = small.get_submodule(old_name.rpartition(".")[0]), modules[name.rpartition(".")[0]]
+        old = small.get_parameter(old_name)
+        new = news[name]
+        norm = small.get_submodule(old_name.rpartition(".")[0])
+        new_norm = modules[name.rpartition(".")[0]]
         overlay(new, old)
         if eps_name := _eps_name(norm):
             new.mul_(factor := gain_factor(len(old), len(new)))

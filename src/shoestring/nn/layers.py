@@ -58,7 +58,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, positions: Tensor, rotation: Tensor, heads: Heads, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(qkv, positions, rotation)
-        ctx.heads, ctx.dtype = heads, dtype
+        ctx.heads = heads
+        ctx.dtype = dtype
         return attention_kernels.attention(qkv, positions, rotation, heads, dtype)
 
     @staticmethod
@@ -131,7 +132,8 @@ class Tape:
     """
 
     def __init__(self, x: Tensor, y: Tensor) -> None:
-        self._x, self._box = x, list[Tensor]()
+        self._x = x
+        self._box = list[Tensor]()
         self._end = _Seed.apply(y, self._box)
 
     def backward(self, dy: Tensor) -> Tensor | None:

@@ -117,7 +117,8 @@ class _Product(torch.autograd.Function):
         ctx: Any, _x_TK: Tensor, onto_TN: Tensor | None, saved: Saved, linear: Linear, weight_cache: WeightCache
     ) -> Tensor:
         ctx.save_for_backward(*saved)
-        ctx.linear, ctx.weight_cache = linear, weight_cache
+        ctx.linear = linear
+        ctx.weight_cache = weight_cache
         if onto_TN is None:
             return linear.forward(saved, weight_cache)
         if weight_cache.recomputing:
@@ -139,7 +140,8 @@ def float_gradients(
     right: Callable[[Weight, range, slice], Any],
 ) -> Tensor:
     """Both gradients, for a product whose weights had the tiles that `right` returns, in the arithmetic's form."""
-    dx_TK, x = empty(*x_TK.shape), None
+    dx_TK = empty(*x_TK.shape)
+    x = None
     for weight, rows, columns in linear.tiles():
         arithmetic.multiply(dy_TN[:, columns], right(weight, rows, columns), dx_TK, dx_TK if columns.start else None)
         if not weight.frozen:
@@ -155,12 +157,14 @@ class DenseLinear(Linear):
         self.arithmetic = arithmetic
 
     def memory(self, tokens: int) -> LinearBytes:
-        forward, backward = self.arithmetic, self.arithmetic.backward
+        forward = self.arithmetic
+        backward = self.arithmetic.backward
         tiles = [(len(rows), weight.spec.shape[1]) for weight in self.matrices for rows in weight.spec.tiles]
         turned = self.sides(self.matrices[0]) != self.matrices[0].spec.shape
         sides = [(c, r) if turned else (r, c) for r, c in tiles]
         copies = [(forward.right_bytes(k, n), backward.right_bytes(n, k)) for n, k in sides]
-        (r, c), work = max(tiles), forward.work_bytes
+        (r, c) = max(tiles)
+        work = forward.work_bytes
         most = max(work(tokens, r, c), work(tokens, c, r), work(r, tokens, c)) + max(map(max, copies))
         return LinearBytes(
             4 * tokens * self.inputs, most + backward.right_bytes(tokens, c), 0, 0, sum(map(sum, copies))
@@ -209,17 +213,22 @@ class TransposedLinear(DenseLinear):
         return matrix.spec.shape[::-1]
 
     def forward(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
-        (weight,), y_TN = self.matrices, empty(len(saved[0]), self.outputs)
+        (weight,) = self.matrices
+        y_TN = empty(len(saved[0]), self.outputs)
         for rows in weight.spec.tiles:
-            x_TR, onto = saved[0][:, rows.start : rows.stop], y_TN if rows.start else onto_TN
+            x_TR = saved[0][:, rows.start : rows.stop]
+            onto = y_TN if rows.start else onto_TN
             self.arithmetic.multiply(
                 x_TR, self._right(self.arithmetic, weight, rows, weight_cache, transposed=False), y_TN, onto
             )
         return y_TN
 
     def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
-        (weight,), dx_TK, backward = self.matrices, empty(*saved[0].shape), self.arithmetic.backward
-        dy, multiply = None if weight.frozen else backward.right(dy_TN), backward.multiply
+        (weight,) = self.matrices
+        dx_TK = empty(*saved[0].shape)
+        backward = self.arithmetic.backward
+        dy = None if weight.frozen else backward.right(dy_TN)
+        multiply = backward.multiply
         for rows in weight.spec.tiles:
             multiply(
                 dy_TN,
@@ -237,7 +246,9 @@ class Extended(Linear):
 
     def __init__(self, inner: Linear, more: Sequence[Weight]) -> None:
         super().__init__(inner.matrices)
-        self.inner, self.inputs, self.outputs = inner, inner.inputs, inner.outputs
+        self.inner = inner
+        self.inputs = inner.inputs
+        self.outputs = inner.outputs
         self.weights = (*inner.weights, *more)
 
     def columns(self) -> Iterator[tuple[Weight, slice]]:

@@ -42,7 +42,9 @@ class LoraLinear(Extended):
         chosen = ((matrix, columns) for matrix, columns in inner.columns() if matrix in targets)
         adapters = [_Adapter(matrix.spec.name, inner.inputs, columns, lora.rank) for matrix, columns in chosen]
         super().__init__(inner, [weight for a in adapters for weight in (*a.down.weights, *a.up.weights)])
-        self._adapters, self._scale, self._rank = adapters, lora.alpha / lora.rank, lora.rank
+        self._adapters = adapters
+        self._scale = lora.alpha / lora.rank
+        self._rank = lora.rank
 
     def flops(self, tokens: int) -> int:
         return self.inner.flops(tokens) + sum(a.down.flops(tokens) + a.up.flops(tokens) for a in self._adapters)

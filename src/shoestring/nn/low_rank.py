@@ -35,7 +35,8 @@ class Factored:
 
     @classmethod
     def of(cls, matrix: Weight, factors: Factors) -> "Factored":
-        (outputs, inputs), module = matrix.spec.shape, matrix.spec.name.removesuffix(".weight")
+        (outputs, inputs) = matrix.spec.shape
+        module = matrix.spec.name.removesuffix(".weight")
         rank = factors.rank_of(matrix.spec.name, matrix.spec.shape)
         u_std, size, v_std = spreads(outputs, inputs, rank, matrix.std)
         count = sparse.entries_per_row(inputs, factors.sparse)
@@ -80,7 +81,8 @@ class FactoredLinear(Linear):
         return sum(linear.flops(tokens) for linear in (self._down, *self._ups)) + slowed
 
     def memory(self, tokens: int) -> LinearBytes:
-        parts, shapes = [linear.memory(tokens) for linear in (self._down, *self._ups)], self._sparse_shapes()
+        parts = [linear.memory(tokens) for linear in (self._down, *self._ups)]
+        shapes = self._sparse_shapes()
         chunks = max((sparse.work_bytes(tokens, rows, self.inputs, count) for rows, count in shapes), default=0)
         work = 16 * tokens * self._down.outputs + max(part.work for part in parts)
         places = sum(4 * rows * count for rows, count in shapes)
@@ -98,17 +100,16 @@ class FactoredLinear(Linear):
         return weight_cache.derived((each, "places"), lambda: here(each.places()))
 
     def forward(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
-        h_TR, y_TN = (
-            self._down.forward(saved, weight_cache).mul_(self._scales(weight_cache)),
-            empty(len(saved[0]), self.outputs),
-        )
+        h_TR = self._down.forward(saved, weight_cache).mul_(self._scales(weight_cache))
+        y_TN = empty(len(saved[0]), self.outputs)
         for each, up, narrow, wide in self._each:
             up.forward_into(
                 (h_TR[:, narrow],), weight_cache, y_TN[:, wide], None if onto_TN is None else onto_TN[:, wide]
             )
             for rows in each.sparse.spec.tiles if each.sparse else ():
                 assert each.sparse
-                span, values_NM = slice(rows.start, rows.stop), weight_cache.value(each.sparse, rows)
+                span = slice(rows.start, rows.stop)
+                values_NM = weight_cache.value(each.sparse, rows)
                 sparse.add_product(saved[0], self._places(each, weight_cache)[span], values_NM, y_TN[:, wide][:, span])
         return y_TN
 
@@ -116,7 +117,8 @@ class FactoredLinear(Linear):
         return self.forward(saved, weight_cache, onto_TN)
 
     def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
-        h_TR, s_R = self._down.forward(saved, weight_cache), self._scales(weight_cache)
+        h_TR = self._down.forward(saved, weight_cache)
+        s_R = self._scales(weight_cache)
         g_TR = torch.mul(h_TR, s_R, out=empty(*h_TR.shape))  # each part gives way to its gradient
         for _, up, narrow, wide in self._each:
             g_TR[:, narrow] = up.backward((g_TR[:, narrow],), dy_TN[:, wide], weight_cache)
@@ -132,10 +134,8 @@ class FactoredLinear(Linear):
         self, each: Factored, values: Weight, x_TK: Tensor, dy_TN: Tensor, dx_TK: Tensor, weight_cache: WeightCache
     ) -> None:
         for rows in values.spec.tiles:
-            places_NM, part_TN = (
-                self._places(each, weight_cache)[rows.start : rows.stop],
-                dy_TN[:, rows.start : rows.stop],
-            )
+            places_NM = self._places(each, weight_cache)[rows.start : rows.stop]
+            part_TN = dy_TN[:, rows.start : rows.stop]
             columns = weight_cache.derived((each, rows), functools.partial(sparse.by_column, places_NM, self.inputs))
             dvalues_NM = sparse.add_gradients(
                 x_TK, places_NM, columns, weight_cache.value(values, rows), part_TN, dx_TK

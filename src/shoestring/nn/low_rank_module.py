@@ -23,7 +23,8 @@ class _SparseProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy_TN: Tensor) -> tuple[Tensor, Tensor, None]:
         x_TK, values_NM, places_NM = ctx.saved_tensors
-        columns, dx_TK = sparse_kernels.by_column(places_NM, x_TK.shape[1]), torch.zeros_like(x_TK)
+        columns = sparse_kernels.by_column(places_NM, x_TK.shape[1])
+        dx_TK = torch.zeros_like(x_TK)
         return dx_TK, sparse_kernels.add_gradients(x_TK, places_NM, columns, values_NM, dy_TN, dx_TK), None
 
 
@@ -40,7 +41,8 @@ class LowRankLinear(nn.Module):
             raise ValueError(f"rank must be from 1 to {min(in_features, out_features)}, not {rank}")
         if not 0 <= sparse <= 0.5:
             raise ValueError(f"sparse must be from 0 to 0.5, not {sparse}")
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features = in_features
+        self.out_features = out_features
         u_std, size, v_std = spreads(out_features, in_features, rank, (3 * in_features) ** -0.5)  # nn.Linear's
         self.U = nn.Parameter(u_std * torch.randn(out_features, rank))
         self.S = nn.Parameter(torch.full((rank,), size))

@@ -61,7 +61,8 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy_TD: Tensor, dskip_TD: Tensor | None) -> tuple[Tensor | None, ...]:
-        (norm, weight_cache), (x_TD,) = ctx.arguments, ctx.saved_tensors
+        (norm, weight_cache) = ctx.arguments
+        (x_TD,) = ctx.saved_tensors
         gain_D = _whole(norm.gain, weight_cache)
         if norm.bias is None:
             dx_TD, dgain_D = rms_norm_backward(x_TD, gain_D, norm.eps, dy_TD, dskip_TD)
@@ -74,7 +75,8 @@ class _Norm(torch.autograd.Function):
 
 
 def _by_head(heads: Heads, norms: tuple[Norm, Norm]) -> Iterator[tuple[Norm, slice]]:
-    queries, keys = heads.queries * heads.size, heads.kv * heads.size
+    queries = heads.queries * heads.size
+    keys = heads.kv * heads.size
     return zip(norms, (slice(0, queries), slice(queries, queries + keys)), strict=True)
 
 
@@ -95,7 +97,8 @@ class _HeadNorms(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (heads, norms, weight_cache), (qkv,) = ctx.arguments, ctx.saved_tensors
+        (heads, norms, weight_cache) = ctx.arguments
+        (qkv,) = ctx.saved_tensors
         for norm, columns in _by_head(heads, norms):
             x, part = (_head_rows(tensor[:, columns], heads.size) for tensor in (qkv, dy))
             dx, dgain_E = rms_norm_backward(x, _whole(norm.gain, weight_cache), norm.eps, part, None)

@@ -20,7 +20,8 @@ _HEADS = ("*lm_head", "head", "*.head", "*classifier")
 
 def _candidates(model: nn.Module, skip: Collection[str]) -> list[dict[str, nn.Linear]]:
     """The linears that share each weight, by name. A weight that anything else holds too is left alone."""
-    holders, groups = Counter[Tensor](), defaultdict[Tensor, dict[str, nn.Linear]](dict)
+    holders = Counter[Tensor]()
+    groups = defaultdict[Tensor, dict[str, nn.Linear]](dict)
     for name, module in model.named_modules(remove_duplicate=False):
         holders.update(module.parameters(recurse=False))
         parent = model.get_submodule(name.rpartition(".")[0])
@@ -69,7 +70,8 @@ def factorize(
     errors = {}
     for group in groups:
         first, weight = next((name, linear.weight) for name, linear in group.items())
-        (outputs, inputs), size = weight.shape, min(rank, *weight.shape)
+        (outputs, inputs) = weight.shape
+        size = min(rank, *weight.shape)
         make = functools.partial(LowRankLinear, inputs, outputs, size, sparse=sparse, seed=derive_seed(seed, first))
         with torch.random.fork_rng(devices=[]):
             layers = {linear: make() for linear in dict.fromkeys(group.values())}
@@ -111,8 +113,8 @@ def densify(model: nn.Module, *, optimizer: Optimizer | None = None) -> None:
             linears[layer].register_parameter("bias", layer.bias)
             _put(model, name, linears[layer])
         migration.enrol(optimizer, old.U, [(f"{first}.weight", weight)])
-        for parameter in (old.U, old.S, old.V, *[old.sparse] * (old.sparse is not None)):
-            migration.retire(optimizer, parameter)  # type: ignore[arg-type]
+        for parameter in (old.U, old.S, old.V, *([old.sparse] if old.sparse is not None else [])):
+            migration.retire(optimizer, parameter)
 
 
 @torch.no_grad()
@@ -149,7 +151,8 @@ def set_rank(model: nn.Module, rank: int, *, seed: int = 0, optimizer: Optimizer
         raise ValueError(f"rank must be 1 or more, not {rank}")
 
     def change(name: str, old: Triple) -> tuple[Triple, Triple]:
-        size, new_size = len(old.s_R), min(rank, len(old.u_NR), old.v_RK.shape[1])
+        size = len(old.s_R)
+        new_size = min(rank, len(old.u_NR), old.v_RK.shape[1])
         if new_size < size:
             triple, maps = factors.diagonalise(old)
             return triple.take(range(new_size)), Triple(*(map_RQ[:, :new_size] for map_RQ in maps))

@@ -47,12 +47,15 @@ class TernaryLinear(Linear):
 
     def __init__(self, weights: Sequence[Weight], arithmetic: Arithmetic, rounding: Rounding = PLAIN) -> None:
         super().__init__(weights)
-        self.arithmetic, self.integer_gradients = arithmetic, isinstance(arithmetic, IntegerArithmetic)
-        self.rounding, self._groups = rounding, 1
+        self.arithmetic = arithmetic
+        self.integer_gradients = isinstance(arithmetic, IntegerArithmetic)
+        self.rounding = rounding
+        self._groups = 1
         self._in_bytes = isinstance(arithmetic, IntegerArithmetic) and arithmetic.gradient_form == blocked.INT8
 
     def memory(self, tokens: int) -> LinearBytes:
-        size, x_bytes = self.outputs * self.inputs, 4 * tokens * self.inputs
+        size = self.outputs * self.inputs
+        x_bytes = 4 * tokens * self.inputs
         work = x_bytes + (tokens * self.outputs + 512 * self.inputs if self.integer_gradients else 0)
         if self._in_bytes:
             work = max(work, self.arithmetic.backward.right_bytes(tokens, self.inputs) + x_bytes * (not is_native()))
@@ -67,7 +70,8 @@ class TernaryLinear(Linear):
 
     def _round(self, weight_cache: WeightCache) -> tuple[Tensor, Tensor]:
         """The codes of all the matrices, and each output's scale."""
-        codes_NK, scales_N = empty(self.outputs, self.inputs, dtype=torch.int8), empty(self.outputs)
+        codes_NK = empty(self.outputs, self.inputs, dtype=torch.int8)
+        scales_N = empty(self.outputs)
         for weight, rows, columns in self.tiles():
             if rows.start == 0:
                 scale = ternary_scale(weight, weight_cache)
@@ -145,10 +149,12 @@ class GroupedLinear(TernaryLinear):
 
     def __init__(self, weights: Sequence[Weight], arithmetic: Arithmetic, rounding: Rounding = PLAIN) -> None:
         super().__init__(weights, arithmetic, rounding)
-        self.integer_gradients, self._groups = False, self.inputs // ternary.group_size(self.inputs)
+        self.integer_gradients = False
+        self._groups = self.inputs // ternary.group_size(self.inputs)
 
     def memory(self, tokens: int) -> LinearBytes:
-        own, size = super().memory(tokens), self.outputs * self.inputs
+        own = super().memory(tokens)
+        size = self.outputs * self.inputs
         tile = max(4 * len(rows) * self.inputs for _, rows, _ in self.tiles())
         cached = DenseLinear(self.matrices, self.arithmetic).memory(tokens).cached // 2 or 4 * size
         return LinearBytes(own.saved, own.work + max(size, 2 * tile), own.packed, own.packed, cached)
@@ -177,13 +183,15 @@ class BlendedLinear(Extended):
 
     def __init__(self, inner: TernaryLinear, ramp: int) -> None:
         super().__init__(inner, ())
-        self._dense, self._ramp = DenseLinear(inner.matrices, inner.arithmetic), ramp
+        self._dense = DenseLinear(inner.matrices, inner.arithmetic)
+        self._ramp = ramp
 
     def _share(self, weight_cache: WeightCache) -> float:
         return 1.0 if weight_cache.step is None else min(1.0, weight_cache.step / self._ramp)
 
     def memory(self, tokens: int) -> LinearBytes:
-        own, x_bytes = self.inner.memory(tokens), 4 * tokens * self.inputs
+        own = self.inner.memory(tokens)
+        x_bytes = 4 * tokens * self.inputs
         dense = self._dense.memory(tokens)
         work = max(own.work, dense.work + x_bytes) + x_bytes + 4 * tokens * self.outputs
         return own._replace(saved=own.saved + x_bytes, work=work, cached=dense.cached)
@@ -192,7 +200,8 @@ class BlendedLinear(Extended):
         return (x_TK, *self.inner.prepare(x_TK))
 
     def forward(self, saved: Saved, weight_cache: WeightCache) -> Tensor:
-        y_TN, share = self.inner.forward(saved[1:], weight_cache), self._share(weight_cache)
+        y_TN = self.inner.forward(saved[1:], weight_cache)
+        share = self._share(weight_cache)
         return y_TN if share == 1 else y_TN.lerp_(self._dense.forward(saved[:1], weight_cache), 1 - share)
 
     def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:

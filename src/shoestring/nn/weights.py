@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shoestring.kernels.buffers import empty, widened
 from shoestring.kernels.device import fill_normal
+from shoestring.kernels.frozen import packed
 from shoestring.kernels.update import square_sum
 from shoestring.settings.randomness import derive_seed
 from shoestring.store.store import Store
@@ -54,8 +55,13 @@ class Weight:
         """With the initial values of those rows."""
         if self.role == "gain":
             return tile.fill_(self.start)
+        seed = derive_seed(seed, "initial", self.spec.name, rows.start)
+        if self.packing:  # only trial steps take made-up ones. Zeros are valid blocks of every ggml type.
+            if self.packing.kind != packed.KIND:
+                return tile.zero_()
+            return tile.copy_(packed.pack_floats(fill_normal(empty(len(rows), self.shape[1]), self.std, seed)))
         with _as_floats(tile, keep=False) as values:
-            fill_normal(values, self.std, derive_seed(seed, "initial", self.spec.name, rows.start))
+            fill_normal(values, self.std, seed)
         return tile
 
     def initialise(self, store: Store, seed: int) -> None:
@@ -83,7 +89,8 @@ class WeightCache:
 
     def __init__(self, store: Store, check: Callable[[], None] = lambda: None) -> None:
         """`check` is called for every tile, and may raise to abandon the work."""
-        self.store, self._check = store, check
+        self.store = store
+        self._check = check
         self.hold = True
         self.recomputing = False
         self.keeps_derived = False  # for weights that never change
@@ -167,7 +174,8 @@ class WeightCache:
 
     def take_gradient_norm(self) -> float:
         """The norm of all gradients handed over since the last call. They now belong to the caller."""
-        squares, self._squares = self._squares, {}
+        squares = self._squares
+        self._squares = {}
         return math.sqrt(math.fsum(squares.values()))
 
     def discard(self) -> None:

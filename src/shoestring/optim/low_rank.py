@@ -96,10 +96,12 @@ class GaLore(_Projected):
         return self.adam(_project(gradient_LS, basis_RS), *moments)
 
     def apply(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], update: Update) -> None:
-        (basis_RS, *moments), gradient_LS = state, _upright(gradient.mul_(update.clip))
+        (basis_RS, *moments) = state
+        gradient_LS = _upright(gradient.mul_(update.clip))
         if (update.count - 1) % self.renew_every == 0:
             top_directions(gradient_LS, basis_RS)
-        direction_LR, shrink = self.direction(gradient_LS, basis_RS, moments), 1 - update.lr * update.decay
+        direction_LR = self.direction(gradient_LS, basis_RS, moments)
+        shrink = 1 - update.lr * update.decay
         _upright(weight.mul_(shrink)).addmm_(direction_LR, basis_RS, alpha=-self.rate(update) * self.scale)
 
 
@@ -118,18 +120,22 @@ class GaLoreMini(GaLore):
         return [super().moments(sides)[0], Slot("block_square", (blocks,))]
 
     def slots(self, sides: Sides) -> list[Slot]:
-        return super().slots(sides) + [Slot("dropped", sides, "signed")] * self.error_feedback
+        dropped = [Slot("dropped", sides, "signed")] if self.error_feedback else []
+        return super().slots(sides) + dropped
 
     def flops(self, sides: Sides) -> int:
         return super().flops(sides) * (2 + self.error_feedback) // 2
 
     def direction(self, gradient_LS: Tensor, basis_RS: Tensor, moments: Sequence[Tensor]) -> Tensor:
-        low_LR, (mean_LR, squares, *dropped) = _project(gradient_LS, basis_RS), moments
+        low_LR = _project(gradient_LS, basis_RS)
+        (mean_LR, squares, *dropped) = moments
         if dropped:
             torch.addmm(gradient_LS, low_LR, basis_RS, alpha=-1, out=_upright(dropped[0]))
         mean_LR.lerp_(low_LR, 1 - self.betas[0])
-        whole, values = low_LR.numel() // _SHARED, low_LR.square_().view(-1)
-        blocks, rest = values[: whole * _SHARED].view(whole, _SHARED), values[whole * _SHARED :]
+        whole = low_LR.numel() // _SHARED
+        values = low_LR.square_().view(-1)
+        blocks = values[: whole * _SHARED].view(whole, _SHARED)
+        rest = values[whole * _SHARED :]
         squares.lerp_(torch.cat([blocks.mean(1), rest.mean()[None]])[: len(squares)], 1 - self.betas[1])
         sizes = squares.sqrt().add_(self.eps)
         low_LR.copy_(mean_LR)
@@ -154,7 +160,8 @@ class Apollo(_Projected):
         return [*self.moments(sides), Slot("norm", (1,))]
 
     def apply(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], update: Update) -> None:
-        (mean_LR, square_LR, last_norm), gradient_LS = state, _upright(gradient.mul_(update.clip))
+        (mean_LR, square_LR, last_norm) = state
+        gradient_LS = _upright(gradient.mul_(update.clip))
         seed = derive_seed(update.seed, "projection", (update.count - 1) // self.renew_every)
         low_LR = _project(gradient_LS, random_directions(mean_LR.shape[1], gradient_LS.shape[1], seed))
         after, before = (
@@ -162,7 +169,8 @@ class Apollo(_Projected):
             for x in (self.adam(low_LR, mean_LR, square_LR), low_LR)
         )
         gradient_LS.mul_(after / (before + 1e-8))
-        norm, most = math.sqrt(square_sum(gradient)), _GROWTH * float(last_norm)
+        norm = math.sqrt(square_sum(gradient))
+        most = _GROWTH * float(last_norm)
         limited = min(norm, most) if most else norm
         last_norm.fill_(limited)
         rate = self.rate(update) * math.sqrt(self.scale) * (limited / norm if norm else 0)

@@ -25,7 +25,8 @@ def rule_for(updating: Updating, role: str, arithmetic: Arithmetic) -> Rule:
 
     Muon's normalised matrices are too small for float16.
     """
-    name, rank = updating.optimizer, updating.rank or 1
+    name = updating.optimizer
+    rank = updating.rank or 1
     if name == "adam-mini" and role in ("matrix", "embedding"):
         return AdamMini()
     rules = {
@@ -40,7 +41,8 @@ def rule_for(updating: Updating, role: str, arithmetic: Arithmetic) -> Rule:
 
 class Procedure:
     def __init__(self, rule: Rule, spec: Spec, state_bits: int) -> None:
-        self.rule, self.spec = rule, spec
+        self.rule = rule
+        self.spec = spec
         self.parts: Sequence[range] = [spec.rows] if rule.is_whole else spec.tiles
         self.slots = slots = rule.slots(spec.shape)
         self._coded = [state_bits == 8 and bool(slot.code) and math.prod(slot.shape) >= coded.GROUP for slot in slots]
@@ -61,10 +63,13 @@ class Procedure:
         return Spec(f"{self.spec.name}@{whole.name}", (len(self.parts), size), torch.int8)
 
     def state_rows(self, part: int) -> list[tuple[Spec, range]]:
-        return [
-            (spec, range(part, part + 1) if is_coded else spec.rows if self.rule.is_whole else self.parts[part])
-            for spec, is_coded in zip(self.state, self._coded, strict=True)
-        ]
+        rows = []
+        for spec, is_coded in zip(self.state, self._coded, strict=True):
+            if is_coded:
+                rows.append((spec, range(part, part + 1)))
+            else:
+                rows.append((spec, spec.rows if self.rule.is_whole else self.parts[part]))
+        return rows
 
     @property
     def read_bytes(self) -> int:
@@ -82,7 +87,8 @@ class Procedure:
 
     def apply(self, part: int, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], update: Update) -> None:
         """Each tensor is that part's, as it is stored. The gradient may be overwritten."""
-        values, floats = widened(weight), list(state)
+        values = widened(weight)
+        floats = list(state)
         slots = [] if self.rule.is_fused else [(i, slot) for i, slot in enumerate(self._slots(part)) if self._coded[i]]
         for index, slot in slots:
             floats[index] = coded.decode(state[index], slot.shape, signed=slot.code == "signed")

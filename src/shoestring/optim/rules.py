@@ -35,7 +35,8 @@ class AdamW(WithMoments):
         return 4 * math.prod(sides)
 
     def apply(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], update: Update) -> None:
-        (mean, square), u = state, update
+        (mean, square) = state
+        u = update
         adamw(
             weight,
             gradient,
@@ -57,7 +58,8 @@ class AdamMini(WithMoments):
         return [Slot("mean", sides, "signed"), Slot("row_square", sides[:1])]
 
     def apply(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], update: Update) -> None:
-        (mean, square_N), (first, second) = state, self.corrections(update.count)
+        (mean, square_N) = state
+        (first, second) = self.corrections(update.count)
         mean.lerp_(gradient.mul_(update.clip), 1 - self.betas[0])
         square_N.lerp_(gradient.square_().mean(1), 1 - self.betas[1])
         size_N1 = (square_N.sqrt() / second + self.eps)[:, None]
@@ -76,7 +78,9 @@ class Muon(Rule):
         return [Slot("momentum", sides, "signed")]
 
     def work_bytes(self, sides: Sides) -> int:
-        (short, long), right, work = sorted(sides), self.arithmetic.right_bytes, self.arithmetic.work_bytes
+        (short, long) = sorted(sides)
+        right = self.arithmetic.right_bytes
+        work = self.arithmetic.work_bytes
         products = max(right(long, short), right(short, long)) + max(work(long, short, short), work(short, short, long))
         return 4 * short * long + 8 * short**2 + products
 

@@ -102,7 +102,9 @@ class _Optimizer(torch.optim.Optimizer):
         return Procedure(rule, Spec(name, sides, parameter.dtype), group["state_bits"])
 
     def _update(self, name: str, parameter: Tensor, gradient: Tensor, group: Group) -> None:
-        state, whole, parameter = self.state[parameter], parameter, _local(parameter)
+        state = self.state[parameter]
+        whole = parameter
+        parameter = _local(parameter)
         procedure = self._procedure(name, parameter, group)
         if procedure.rule.is_whole and parameter.shape != whole.shape:
             raise TypeError(f"{type(self).__name__} needs whole matrices, and {name} is sharded; use AdamW or AdamMini")
@@ -151,40 +153,47 @@ class _Optimizer(torch.optim.Optimizer):
 class AdamW(_Optimizer):
     """As `torch.optim.AdamW`, and with `state_bits=8` in a quarter of its memory."""
 
-    _rule, _takes_tables = rules.AdamW(), True
+    _rule = rules.AdamW()
+    _takes_tables = True
 
 
 class AdamMini(_Optimizer):
     """Adam with one second moment for each row."""
 
-    _rule, _takes_tables = rules.AdamMini(), True
+    _rule = rules.AdamMini()
+    _takes_tables = True
 
 
 class Muon(_Optimizer):
     """Orthogonalised momentum, scaled to the size of an AdamW update. Option: `momentum`."""
 
-    _rule, _options = rules.Muon(), ("momentum",)
+    _rule = rules.Muon()
+    _options = ("momentum",)
 
 
 class GaLore(_Optimizer):
     """Adam on the gradient's top singular directions. Options: `rank`, `renew_every`, `scale`."""
 
-    _rule, _options = low_rank.GaLore(), ("rank", "renew_every", "scale")
+    _rule = low_rank.GaLore()
+    _options = ("rank", "renew_every", "scale")
 
 
 class GaLoreMini(_Optimizer):
     """GaLore with a block-wise second moment. Options: those of GaLore, and `error_feedback`."""
 
-    _rule, _options = low_rank.GaLoreMini(), ("rank", "renew_every", "scale", "error_feedback")
+    _rule = low_rank.GaLoreMini()
+    _options = ("rank", "renew_every", "scale", "error_feedback")
 
 
 class Apollo(_Optimizer):
     """Each channel of the gradient, scaled by Adam on a random projection. Options: `rank`, `renew_every`, `scale`."""
 
-    _rule, _options = low_rank.Apollo(), ("rank", "renew_every", "scale")
+    _rule = low_rank.Apollo()
+    _options = ("rank", "renew_every", "scale")
 
 
 class ApolloMini(_Optimizer):
     """APOLLO at rank 1, with one factor for each matrix. Options: `renew_every`, `scale`."""
 
-    _rule, _options = low_rank.APOLLO_MINI, ("renew_every", "scale")
+    _rule = low_rank.APOLLO_MINI
+    _options = ("renew_every", "scale")

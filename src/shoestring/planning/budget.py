@@ -45,7 +45,9 @@ class Budget:
     def refusal(self, needed: int, remedy: str) -> InputError:
         least = f"{-(-(needed + _JITTER) // 10**7) * 10}MB"
         if self.asked:
-            cause, fix = f"--memory {format_size(self.limit)} is too little", f"Give --memory {least} or more"
+            cause = f"--memory {format_size(self.limit)} is too little"
+            fix = f"Give --memory {least} or more"
         else:
-            cause, fix = f"only {format_size(self.limit)} of memory is free", "Close other programs"
+            cause = f"only {format_size(self.limit)} of memory is free"
+            fix = "Close other programs"
         return InputError(f"this needs at least {least}, and {cause}.\n{fix}, or {remedy}.")

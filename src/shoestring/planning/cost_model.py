@@ -62,7 +62,8 @@ _POOLED_AS = {"frozen": "weights", "carry": "activations", "stage inputs": "acti
 
 class CostModel:
     def __init__(self, job: Job, micro_batch: int) -> None:
-        self.job, self.micro_batch = job, micro_batch
+        self.job = job
+        self.micro_batch = micro_batch
         stages = job.stage_weights
         self._costs = [stage.cost(micro_batch, job.seq) for stage in job.stages[:-1]]
         self._costs.append(job.objective.head_cost(job.model.head, micro_batch, job.seq))
@@ -73,7 +74,8 @@ class CostModel:
         self._filled_turns = (
             self._computed_tokens() / (micro_batch * job.seq) if job.shared_prefix else self._turns * job.fill
         )
-        self._items, self._work_S = self._list_items(), self._list_work()
+        self._items = self._list_items()
+        self._work_S = self._list_work()
         self._working: dict[tuple[int, int], np.ndarray] = {}
         self._kept_S = np.array([cost.kept for cost in self._costs])
         self.weight_bytes_S = np.array([sum(weight.spec.nbytes for weight in weights) for weights in stages])
@@ -102,7 +104,8 @@ class CostModel:
         return job.own_batch * own + math.ceil(job.own_batch / samples_in_each) * job.shared_prefix
 
     def _list_work(self) -> np.ndarray:
-        rows, seen = [], set()
+        rows = []
+        seen = set()
         for weights, c in zip(self.job.stage_weights, self._costs, strict=True):
             own = [weight for weight in weights if weight not in seen and not weight.frozen]
             seen.update(own)
@@ -177,7 +180,8 @@ class CostModel:
             return self._working[key]
         count = self.count(choice.recomputed)
         weights_SP, gradients_SP, reads_SP = self._from_SP[:3, :, : count + 1]  # inputs, cut off here, are in none
-        held_S1, tile_S1 = (self.weight_bytes_S <= choice.hold_limit)[:, None], self._tile_S[:, None]
+        held_S1 = (self.weight_bytes_S <= choice.hold_limit)[:, None]
+        tile_S1 = self._tile_S[:, None]
         both_SP = weights_SP + gradients_SP
         passes_S = np.array([c.work + c.derived + c.kept * (s < choice.recomputed) for s, c in enumerate(self._costs)])
         cached_S1 = np.array([[cost.cached] for cost in self._costs])
@@ -250,19 +254,17 @@ class CostModel:
         pooled["one stage at work"] = int(self._working_P(choice)[resident])
         pooled["disk buffers"] = 2 * choice.window
         away = self._items[resident : self.count(choice.recomputed)]
-        pinned, on_device, unpooled = list[_Item](), dict[str, int](), floor + self.unpooled
+        pinned = list[_Item]()
+        on_device = dict[str, int]()
+        unpooled = floor + self.unpooled
         if host_room is not None:
             used = np.cumsum([STAGING_BYTES, *(1 << (item.size - 1).bit_length() for item in away)])  # as torch rounds
             count = int((used[1:] <= host_room).sum())
-            pinned, away, on_device = (
-                away[:count],
-                away[count:],
-                pooled | {"disk buffers": 0, "torch's own": self.unpooled},
-            )
-            pooled, unpooled = (
-                {"pinned tensors": int(used[count]) - STAGING_BYTES, "disk buffers": STAGING_BYTES},
-                floor,
-            )
+            pinned = away[:count]
+            away = away[count:]
+            on_device = pooled | {"disk buffers": 0, "torch's own": self.unpooled}
+            pooled = {"pinned tensors": int(used[count]) - STAGING_BYTES, "disk buffers": STAGING_BYTES}
+            unpooled = floor
             choice = choice._replace(window=min(choice.window, STAGING_BYTES // 4))
         written = [item.size for item in away if item.purpose != "frozen"]
         return Plan(

@@ -16,7 +16,9 @@ _RESERVE = 0.1  # of a card's memory, for its context and for gaps between tenso
 
 
 def found() -> str:
-    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
 def choose(asked: str | None, before: str | None, index: int = 0) -> torch.device:

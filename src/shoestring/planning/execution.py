@@ -39,7 +39,7 @@ def executing(
     settings = given.over(started.settings()) if started else given
     device = devices.choose(
         given.device,
-        started.record().get("device", "cpu") if started else None,
+        started.record().device if started else None,
         process_group.local if process_group else 0,
     )
     if device == CPU and given.device_memory:

@@ -18,14 +18,28 @@ class Governor:
     """It keeps the micro-batch, so it changes no bit of the result."""
 
     def __init__(self, job: Job, plan: Plan, limit: int) -> None:
-        self._job, self._first, self._plan, self._limit = job, plan, plan, limit
+        self._job = job
+        self._first = plan
+        self._plan = plan
+        self._limit = limit
         self._least = least_room(job, plan.micro_batch)
-        self._plenty, self._room = 0, 0  # steps with room to spare; the room last planned for
+        self._plenty = 0  # steps with room to spare
+        self._room = 0  # that was last planned for
+        self._reported_overrun = 0
+        POOL.take_overrun()  # what came before the plan does not count
+
+    def _report_overrun(self) -> None:
+        """The pool gives a tensor its memory even past the plan, as a failed step would be worse."""
+        overrun = POOL.take_overrun()
+        if overrun > _SLACK + self._reported_overrun:
+            self._reported_overrun = overrun
+            log.warning("Tensors took %s more than was planned. This is a fault of the planner.", format_size(overrun))
 
     def review(self) -> Plan | None:
         """A better plan for the memory that there is now, if the present one should give way."""
         if self._plan.on_device:
             return None
+        self._report_overrun()
         resident = machine.resident_bytes()
         floor = resident - POOL.mapped + _SLACK
         spare = machine.spare_bytes()
@@ -34,10 +48,12 @@ class Governor:
         self._plenty = self._plenty + 1 if using < wanted and room >= min(wanted, 1.25 * using) else 0
         if (using <= room and self._plenty < _PATIENCE) or room == self._room:
             return None
-        self._plenty, self._room = 0, room
+        self._plenty = 0
+        self._room = room
         POOL.set_limit(0)  # planning takes memory too
         candidate = fastest_within(self._job, max(int(0.95 * room), self._least), self._first.micro_batch)
         POOL.set_limit(using)
+        POOL.take_overrun()
         assert candidate is not None
         plan = self._first if room >= wanted else candidate.plan(floor)
         if plan.pooled == self._plan.pooled:
@@ -52,7 +68,8 @@ class Governor:
 
     def smaller(self) -> Plan:
         """After an out-of-memory error. The micro-batch shrinks only when nothing else can."""
-        plan, job = self._plan, self._job
+        plan = self._plan
+        job = self._job
         using = sum(plan.on_device.values()) or sum(plan.pooled.values())
         for micro_batch in (plan.micro_batch, -(-plan.micro_batch // 2)):
             if (room := max(int(0.75 * using), least_room(job, micro_batch))) < 0.99 * using:

@@ -32,7 +32,8 @@ class MemoryBudget:
     def fastest(self, job: Job, floor: int, micro_batch: int | None) -> Candidate | None:
         if self.on_device is None:
             return fastest_within(job, self.budget.limit - floor, micro_batch)
-        found, host_room = fastest_within(job, self.on_device, micro_batch), self.budget.limit - floor
+        found = fastest_within(job, self.on_device, micro_batch)
+        host_room = self.budget.limit - floor
         return found._replace(host_room=host_room) if found and host_room >= STAGING_BYTES else None
 
     def holds(self, job: Job, floor: int, micro_batch: int | None) -> bool:

@@ -93,7 +93,8 @@ class Job:
     @functools.cached_property
     def procedures(self) -> dict[Weight, Procedure]:
         """Of the weights that are trained."""
-        bits, arithmetic = self.updating.state_bits, ARITHMETICS[self.model.precision]
+        bits = self.updating.state_bits
+        arithmetic = ARITHMETICS[self.model.precision]
         return {w: Procedure(rule_for(self.updating, w.role, arithmetic), w.spec, bits) for w in self.model.trained}
 
     @property
@@ -124,7 +125,8 @@ class Job:
     @functools.cached_property
     def holders(self) -> dict[Spec, tuple[int, ...]]:
         """The state that a checkpoint has, and the places of the processes that keep each tensor of it."""
-        holders, everyone = dict[Spec, tuple[int, ...]](), tuple(range(self.world.size))
+        holders = dict[Spec, tuple[int, ...]]()
+        everyone = tuple(range(self.world.size))
         for weight, procedure in self.procedures.items():
             owner = self.sharing.owners.get(weight)
             holders |= dict.fromkeys(procedure.state, everyone if owner is None else (owner,))

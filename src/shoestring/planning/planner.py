@@ -66,7 +66,8 @@ def _choices(cost_model: CostModel, room: int) -> Iterator[Choice]:
 
 
 def _fastest(cost_model: CostModel, room: int) -> tuple[float, Candidate] | None:
-    best, room = None, room - cost_model.unpooled
+    best = None
+    room = room - cost_model.unpooled
     for choice in _choices(cost_model, room):
         if (fitting := np.flatnonzero(cost_model.pooled_P(choice) <= room)).size:
             candidate = Candidate(cost_model, choice, int(fitting[-1]))
@@ -118,7 +119,8 @@ def plan_inference(model: Model, seq: int, limit: int, floor: int, *, windowed: 
         size = sum(spec.nbytes for spec in specs if spec not in packed) + sum(cost.packed for cost in costs)
         whole = pooled | {"weights": size} | (buffers if packed else {})
         if unpooled + sum(whole.values()) <= limit:
-            held, on_disk = (not packed,) * len(costs), frozenset(spec.name for spec in packed)
+            held = (not packed,) * len(costs)
+            on_disk = frozenset(spec.name for spec in packed)
             return Plan(sequences, 0, held, on_disk, 0, whole, unpooled, keeps_packed=True)
     pooled |= buffers | {"weights": 0}
     while len(specs) > 1 and unpooled + sum(pooled.values()) + specs[0].nbytes <= limit:

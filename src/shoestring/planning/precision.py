@@ -33,7 +33,9 @@ def fastest_precision(*, ternary: bool, tuning: bool = False) -> str:
         return integers
     if "amx_bf16" in cpu_features():  # AVX-512's own bf16 is no faster than VNNI, which is finer
         return "bf16"
-    return integers if is_native() and kernel() != "neon" else "fp32"  # NEON's floats are as fast as its shorts
+    return (
+        integers if is_native() and not kernel().startswith("neon") else "fp32"
+    )  # NEON's floats are as fast as its shorts
 
 
 def still_suits(precision: str, its_kernel: str, its_device: str) -> bool:

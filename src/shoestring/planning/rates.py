@@ -34,7 +34,8 @@ def seconds_per_call(work: Callable[[], object], patience: float) -> float:
     """The mean time of a call, after one that warms the buffers."""
     work()
     synchronize()
-    start, calls = time.perf_counter(), 0
+    start = time.perf_counter()
+    calls = 0
     while not calls or time.perf_counter() - start < patience:
         work()
         synchronize()
@@ -44,7 +45,8 @@ def seconds_per_call(work: Callable[[], object], patience: float) -> float:
 
 def product_rate(arithmetic: Arithmetic, patience: float, side: int = 768) -> float:
     """Flops a second in a product of square matrices, rounding and packing included."""
-    a, out = empty(side, side).fill_(0.5), empty(side, side)
+    a = empty(side, side).fill_(0.5)
+    out = empty(side, side)
     return 2 * side**3 / seconds_per_call(lambda: arithmetic.multiply(a, arithmetic.right(a), out), patience)
 
 
@@ -65,7 +67,8 @@ def float_peak(patience: float) -> float:
 
 def _linear(kind: LinearKind, shape: Shape, tokens: int, patience: float) -> tuple[float, float]:
     inputs = min(shape.width, 1024)
-    weight, weight_cache = Weight(Spec("sample", (min(shape.ff, 1024), inputs)), "matrix", 0.02), WeightCache(Store())
+    weight = Weight(Spec("sample", (min(shape.ff, 1024), inputs)), "matrix", 0.02)
+    weight_cache = WeightCache(Store())
     linear = kind([weight])
     for each in linear.weights:
         each.initialise(weight_cache.store, seed=0)
@@ -74,8 +77,10 @@ def _linear(kind: LinearKind, shape: Shape, tokens: int, patience: float) -> tup
 
 def _rates_of(linear: Linear, weight_cache: WeightCache, tokens: int, patience: float) -> tuple[float, float]:
     """Flops a second, forward and backward."""
-    x, dy = empty(tokens, linear.inputs).fill_(0.5), empty(tokens, linear.outputs).fill_(0.5)
-    saved, flops = linear.prepare(x), linear.flops(tokens)
+    x = empty(tokens, linear.inputs).fill_(0.5)
+    dy = empty(tokens, linear.outputs).fill_(0.5)
+    saved = linear.prepare(x)
+    flops = linear.flops(tokens)
     forward_s = seconds_per_call(lambda: linear.forward(linear.prepare(x), weight_cache), patience)
     return flops / forward_s, flops / seconds_per_call(lambda: linear.backward(saved, dy, weight_cache), patience)
 
@@ -96,9 +101,12 @@ def _packed_linear(shape: Shape, tokens: int, patience: float) -> tuple[float, f
 
 
 def _attention(shape: Shape, seq: int, patience: float) -> float:
-    count, seq = min(torch.get_num_threads(), 4), min(seq, 1024)
-    heads, sequences = Heads(count, count, shape.head_size), 1024 // seq
-    width, positions = count * heads.size, torch.arange(seq).repeat(sequences)
+    count = min(torch.get_num_threads(), 4)
+    seq = min(seq, 1024)
+    heads = Heads(count, count, shape.head_size)
+    sequences = 1024 // seq
+    width = count * heads.size
+    positions = torch.arange(seq).repeat(sequences)
     inputs = (
         empty(sequences * seq, 3 * width).fill_(0.1),
         positions,

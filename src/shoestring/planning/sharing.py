@@ -27,12 +27,15 @@ class Sharing:
     """
 
     def __init__(self, weights: Sequence[Weight], world: World, compressor: "Compressor | None") -> None:
-        self.world, self.compressor, self._weights = world, compressor if world.size > 1 else None, weights
+        self.world = world
+        self.compressor = compressor if world.size > 1 else None
+        self._weights = weights
 
     @functools.cached_property
     def owners(self) -> dict[Weight, int]:
         """The largest first, each to whoever has least. Empty if everyone updates everything."""
-        owners, loads = {}, [0] * self.world.size
+        owners = {}
+        loads = [0] * self.world.size
         for weight in sorted(self._weights, key=lambda w: -w.spec.nbytes) if not self.compressor else ():
             owners[weight] = rank = loads.index(min(loads))
             loads[rank] += weight.spec.nbytes
@@ -48,7 +51,8 @@ class Sharing:
         """The compressor's state at that place. It means nothing to another number of processes."""
         if not (self.compressor and self.compresses(weight)):
             return []
-        (rows, columns), rank = weight.spec.shape, self.world.rank if rank is None else rank
+        (rows, columns) = weight.spec.shape
+        rank = self.world.rank if rank is None else rank
         return [
             Spec(f"{weight.spec.name}{RESIDUAL_MARK}{rank}-of-{self.world.size}-{name}", (rows, width))
             for name, width in self.compressor.slots(rows, columns).items()

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from shoestring.errors import InputError
 from shoestring.runs import formats
+from shoestring.runs.stored import Damaged
 from shoestring.system.files import PARTIAL, link_or_copy, publish, read_json, write_json
 from shoestring.system.uncached import checksum
 
@@ -43,10 +44,6 @@ class Checkpoint:
 
     def files(self, *kinds: str) -> list[Path]:
         return [self.path / name for name in self.checksums if name.startswith(kinds)]
-
-
-class Damaged(Exception):
-    pass
 
 
 def _digest(manifest: Mapping[str, Any]) -> str:
@@ -84,6 +81,21 @@ class Checkpoints:
             with contextlib.suppress(Damaged):
                 return _verified(self.path(each), ()).progress.form
         return None
+
+    def progress(self) -> Progress | None:
+        """Of the newest checkpoint whose manifest can be read. No tensor is checked."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(Damaged):
+                return _verified(self.path(step), ()).progress
+        return None
+
+    def is_sound(self, step: int, kinds: tuple[str, ...]) -> bool:
+        try:
+            _verified(self.path(step), kinds)
+        except Damaged as cause:
+            log.warning("%s is damaged: %s.", self.path(step), cause)
+            return False
+        return True
 
     def best(self, val_losses: Mapping[int, float]) -> int | None:
         return min((step for step in self.steps() if step in val_losses), key=val_losses.__getitem__, default=None)

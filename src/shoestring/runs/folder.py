@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import json
+import logging
+import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +18,8 @@ from shoestring.runs import formats
 from shoestring.runs.checkpoints import Checkpoints
 from shoestring.runs.events import Events, redacted
 from shoestring.runs.metrics import Metrics
-from shoestring.runs.record import RunRecord, parse_record
+from shoestring.runs.record import KIND, FileRecord, ModelRecord, RunRecord, parse_record
+from shoestring.runs.stored import Damaged
 from shoestring.settings.randomness import derive_seed
 from shoestring.system.files import PARTIAL, read_json, write_json, write_text
 from shoestring.system.uncached import checksum
@@ -24,12 +27,41 @@ from shoestring.system.uncached import checksum
 if TYPE_CHECKING:  # pydantic takes as long to load as all the rest of `status`
     from shoestring.settings.schema import Settings
 
-_RECORD, _LOCK = "run.json", ".lock"
+_RECORD = "run.json"
+_LOCK = ".lock"
+_COPIES = ".copies"  # of the small files that nothing else could bring back
 _DEBRIS = {_LOCK, _RECORD + PARTIAL, ".DS_Store"}  # a folder with only these is as good as empty
+log = logging.getLogger(__name__)
+
+
+def _stored_record(run: Path) -> dict[str, Any] | None:
+    """run.json, or its copy if it is damaged."""
+    for path in (run / _RECORD, run / _COPIES / _RECORD):
+        values = read_json(path)
+        with contextlib.suppress(Damaged):
+            parse_record(values, run)
+            return values
+    return None
 
 
 def is_run(path: Path) -> bool:
-    return (read_json(path / _RECORD) or {}).get("kind") == "shoestring-run"
+    return any((read_json(each / _RECORD) or {}).get("kind") == KIND for each in (path, path / _COPIES))
+
+
+def lost_record(path: Path) -> InputError | None:
+    """The error for a folder that has a run's checkpoints, and no record of the run."""
+    if not any(path.glob("checkpoints/step-*/manifest.json")):
+        return None
+    model = shlex.quote(str(path / "model"))
+    otherwise = (
+        f"train on from its model: --model {model} --out NEW"
+        if (path / "model").is_dir()
+        else "begin anew in another --out"
+    )
+    return InputError(
+        f"{path / _RECORD} is missing or damaged, and the run has no sound copy of it. Nothing was changed.\n"
+        f"Put it back from a backup or the run's mirror, or {otherwise}."
+    )
 
 
 def without_secrets(settings: "Settings") -> dict[str, Any]:
@@ -54,46 +86,80 @@ class RunFolder:
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":
         if not is_run(path):
+            if error := lost_record(path):
+                raise error
             cause = f"has no sound {_RECORD}" if path.exists() else "does not exist"
             raise InputError(f"{path} is not a run: it {cause}.\nGive the folder that was `train`'s --out.")
         folder = cls(path)
         folder.record()
         return folder
 
-    def record(self) -> dict[str, Any]:
-        """The contents of run.json."""
-        record = read_json(self.path / _RECORD) or {}
-        formats.require_known(record.get("format", 0), formats.RUN, self.path)
-        return record
+    def record(self) -> RunRecord:
+        values = _stored_record(self.path)
+        if values is not None:
+            return parse_record(values, self.path)
+        if error := lost_record(self.path):
+            raise error
+        return RunRecord(formats.RUN, "preparing")
 
-    def read_record(self) -> RunRecord:
-        return parse_record(read_json(self.path / _RECORD), self.path)
-
-    def update_record(self, **fields: object) -> None:
+    def note(self, **fields: object) -> None:
         """Set these fields of `RunRecord`. All other keys stay as they are, those that we do not know too."""
-        self.note(**json.loads(json.dumps(fields, default=dataclasses.asdict)))
+        before = _stored_record(self.path) or {"kind": KIND, "format": formats.RUN, "state": "preparing"}
+        values = before | json.loads(json.dumps(fields, default=dataclasses.asdict))
+        write_json(self.path / _RECORD, values)
+        if values["state"] != "preparing":
+            (self.path / _COPIES).mkdir(exist_ok=True)
+            write_json(self.path / _COPIES / _RECORD, values)
 
-    def note(self, **fields: Any) -> None:
-        write_json(self.path / _RECORD, {"kind": "shoestring-run", "format": formats.RUN} | self.record() | fields)
+    def keep_copy(self, file: Path, text: str) -> None:
+        (self.path / _COPIES).mkdir(exist_ok=True)
+        write_text(self.copy_of(file), text)
+
+    def copy_of(self, file: Path) -> Path:
+        return self.path / _COPIES / file.name
 
     @property
     def has_started(self) -> bool:
-        """Until it has, a run holds nothing of value, and its recipe may change."""
-        return is_run(self.path) and self.record()["state"] != "preparing"
+        return is_run(self.path) and self.record().has_started
 
     @property
     def is_tuning(self) -> bool:
-        return bool(self.record().get("base"))
+        return self.record().base is not None
+
+    def base_record(self) -> ModelRecord:
+        base = self.record().base
+        assert base is not None, "the run is no fine-tune"
+        return base
 
     def base_files(self) -> list[Path]:
         """The weights of the model that the run fine-tunes, checked."""
-        base = self.record()["base"]
-        for name, expected in base["files"].items():
+        base = self.base_record()
+        for name, expected in base.files.items():
             if not (self.base / name).is_file() or checksum(self.base / name) != expected:
                 raise InputError(
-                    f"{self.base / name} is missing or has changed.\nPut back that file of {base['name']} as it was."
+                    f"{self.base / name} is missing or has changed.\nPut back that file of {base.name} as it was."
                 )
-        return [self.base / name for name in base["files"]]
+        return [self.base / name for name in base.files]
+
+    def note_model(self, step: int) -> None:
+        """Record what `model/` holds, and mark the run finished."""
+        files = {
+            file.name: FileRecord(file.stat().st_size, checksum(file))
+            for file in self.model.iterdir()
+            if file.is_file()
+        }
+        self.note(state="finished", model_step=step, model_files=files)
+
+    def has_sound_model(self, step: int) -> bool:
+        """Whether `model/` is whole, and is that step's. An earlier release recorded too little to tell."""
+        record = self.record()
+        if record.model_step != step or not record.model_files:
+            return False
+        for name, expected in record.model_files.items():
+            if not (self.model / name).is_file() or checksum(self.model / name) != expected.checksum:
+                log.warning("%s is missing or has changed, and is written again.", self.model / name)
+                return False
+        return True
 
     def default_checkpoint(self) -> str:
         """A fine-tune overfits easily, and a run from scratch hardly ever."""
@@ -104,21 +170,29 @@ class RunFolder:
         from shoestring.settings.schema import Settings
 
         record = self.record()
-        implied: dict[str, object] = (
-            dict.fromkeys(("state_bits", "weight_bits", "activation_bits"), 32) if record["format"] == 1 else {}
-        )
-        implied |= {"objective": "causal"} if record.get("recipe") else {}
-        return Settings.parse(implied | record.get("recipe", {})).over(self.written_settings())
+        implied: dict[str, object] = {"objective": "causal"} if record.recipe else {}
+        if record.format == 1:
+            implied |= dict.fromkeys(("state_bits", "weight_bits", "activation_bits"), 32)
+        return Settings.parse(implied | record.recipe).over(self.written_settings())
 
     def written_settings(self) -> "Settings":
-        from shoestring.settings.schema import read_config
+        """config.toml, or its copy if it is missing or empty. With neither, the recipe in run.json must do."""
+        from shoestring.settings.schema import Settings, read_config
 
-        if not self.config.exists():
-            raise InputError(f"{self.config} is missing.\nRun the `shoestring train` command again.")
-        return read_config(self.config)
+        for path in (self.config, self.copy_of(self.config)):
+            if path.is_file() and path.read_bytes().strip(b"\0 \r\n"):
+                try:
+                    return read_config(path)
+                except InputError as error:
+                    raise InputError(
+                        f"{error}\nOr delete {path}, and the run goes on with the settings that it had."
+                    ) from None
+        return Settings()
 
     def write_settings(self, settings: "Settings") -> None:
-        write_text(self.config, tomlkit.dumps(without_secrets(settings.changed(stop_at=None))))
+        text = tomlkit.dumps(without_secrets(settings.changed(stop_at=None)))
+        write_text(self.config, text)
+        self.keep_copy(self.config, text)
 
     def scratch(self, settings: "Settings") -> Path:
         """A folder that is this run's alone, and is emptied at every start and end."""
@@ -142,7 +216,7 @@ class RunFolder:
         if is_run(self.path):
             self.record()
         elif not created and (self.path.is_file() or {path.name for path in self.path.iterdir()} - _DEBRIS):
-            raise InputError(
+            raise lost_record(self.path) or InputError(
                 f"{self.path} already exists and is not a Shoestring run. It was left as it is.\n"
                 "Choose a new or empty folder for --out."
             )
@@ -167,7 +241,7 @@ class RunFolder:
             raise
 
     def _take_back(self, created: list[Path]) -> None:
-        for folder in (self.cache, self.base, self.teacher, self.checkpoints.folder):
+        for folder in (self.cache, self.base, self.teacher, self.checkpoints.folder, self.path / _COPIES):
             shutil.rmtree(folder, ignore_errors=True)
         for file in (self.config, self.tokenizer, self.path / _RECORD, self.path / _LOCK):
             file.unlink(missing_ok=True)

@@ -58,7 +58,6 @@ class RunRecord:
     data_parts: tuple[tuple[Any, ...], ...] = ((),)  # the fields of each `data.survey.Part`
     labels: tuple[str, ...] = ()  # of a classifier
     tokenizer_fingerprint: str = ""
-    tokenizer_checksum: str | None = None  # of tokenizer.json
     tokenizer_config: dict[str, Any] = field(default_factory=dict)
     end_token: str = ""
 

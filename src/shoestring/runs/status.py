@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import asdict
 from operator import itemgetter
 from typing import Any
 
@@ -23,24 +24,33 @@ def binned(values: Sequence[float], count: int) -> list[float]:
 
 def read_status(folder: RunFolder) -> dict[str, Any]:
     record = folder.record()
-    state = record["state"]
+    state: str = record.state
     if state in ("preparing", "running") and not folder.is_locked():
         state = "interrupted"
-    settings = record.get("recipe", {})
-    recent, evaluations, losses = deque[Row](maxlen=20), list[Row](), list[float]()
+    settings = record.recipe
+    recent = deque[Row](maxlen=20)
+    evaluations = list[Row]()
+    losses = list[float]()
     for row in folder.metrics.rows():
         (evaluations if "val_loss" in row else recent).append(row)
         losses += [row["loss"]] if "loss" in row else []
-    last = recent[-1] if recent else record.get("origin", {})
+    last = recent[-1] if recent else asdict(record.origin)
+    saved = folder.checkpoints.progress()
+    if saved and saved.step > last["step"]:  # metrics.jsonl has lost rows
+        last = {"step": saved.step, "tokens": saved.tokens}
     latest = evaluations[-1] if evaluations else {}
     best = min((row for row in evaluations if row["step"]), key=itemgetter("val_loss"), default={})
-    step, steps, speed, left = last.get("step", 0), settings.get("steps"), None, None
+    step = last.get("step", 0)
+    steps = settings.get("steps")
+    speed = None
+    left = None
     if recent and steps:
         step_s = sum(row["step_s"] for row in recent) / len(recent)
-        speed, left = step_tokens(recent, settings["batch"] * settings["seq"]) / step_s, (steps - step) * step_s
+        speed = step_tokens(recent, settings["batch"] * settings["seq"]) / step_s
+        left = (steps - step) * step_s
     return {
         "state": state,
-        "reason": record.get("reason"),
+        "reason": record.reason,
         "step": step,
         "steps": steps,
         "tokens": last.get("tokens", 0),
@@ -54,8 +64,8 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         "seconds_left": left,
         "peak_bytes": last.get("peak_bytes"),
         "checkpoints": folder.checkpoints.steps(),
-        "emergency_step": record.get("emergency_step"),
+        "emergency_step": record.emergency_step,
         "alarms": [row for row in folder.events.rows() if row["event"] == "alarm"],
         "loss_curve": binned(losses, 48),
-        "kernel": record.get("kernel"),
+        "kernel": record.kernel,
     }

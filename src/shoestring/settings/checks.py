@@ -24,30 +24,40 @@ def check_consistent(settings: Settings) -> None:
     for name in ("lora_alpha", "lora_targets", "lora_layers", "base_bits"):
         if getattr(settings, name) and not settings.lora:
             raise InputError(f"{flag(name)} has no effect without --lora.\nAdd --lora RANK, or leave it out.")
-    if settings.mix and not 1 < (count := len(parse_weights(settings.mix))) == len(settings.data or ()):
-        raise InputError(
-            f"--mix has {counted(count, 'weight')} for {counted(len(settings.data or ()), 'source')}.\n"
-            "Give two or more DATA, and a weight for each. Quote a glob to make it one source."
-        )
+    if settings.mix:
+        weights = len(parse_weights(settings.mix))
+        sources = len(settings.data or ())
+        if weights != sources or weights < 2:
+            raise InputError(
+                f"--mix has {counted(weights, 'weight')} for {counted(sources, 'source')}.\n"
+                "Give two or more DATA, and a weight for each. Quote a glob to make it one source."
+            )
+
+
+def _check_encoder(settings: Settings, recipe: Recipe) -> None:
+    unsupported = {
+        "--ternary": recipe.ternary,
+        "--grow": settings.grow,
+        "--activation-bits 8": settings.activation_bits == 8,
+        "fewer --kv-heads than --heads": recipe.shape.kv_heads != recipe.shape.heads,
+        "a --seq below 3": recipe.seq < 3,
+    }
+    for choice, is_made in unsupported.items():
+        if is_made:
+            raise InputError(f"an encoder cannot be trained with {choice}.\nLeave that out.")
 
 
 def check_kind(settings: Settings, recipe: Recipe, base: Trained | None) -> None:
     """Refuse what a kind of model or an objective cannot do."""
-    if recipe.objective == "masked" and not recipe.is_encoder:
+    if recipe.objective == "masked" and recipe.generates:
         raise InputError(
             f"--objective masked needs an encoder, and {recipe.model} is none.\nTry --model encoder-small."
         )
-    encoder = {
-        "--ternary": recipe.ternary,
-        "--grow": settings.grow,
-        "--activation-bits 8": settings.activation_bits == 8,
-    }
-    encoder["fewer --kv-heads than --heads"] = recipe.shape.kv_heads != recipe.shape.heads
-    encoder["a --seq below 3"] = recipe.seq < 3
-    if recipe.is_encoder and (used := [name for name, value in encoder.items() if value]):
-        raise InputError(f"an encoder cannot be trained with {used[0]}.\nLeave that out.")
-    if recipe.objective != "causal" and (used := [n for n in ("teacher", "probe", "system") if getattr(settings, n)]):
-        raise InputError(f"{flag(used[0])} has no effect with --objective {recipe.objective}.\nLeave it out.")
+    if not recipe.generates:
+        _check_encoder(settings, recipe)
+    for name in ("teacher", "probe", "system"):
+        if getattr(settings, name) and recipe.objective != "causal":
+            raise InputError(f"{flag(name)} has no effect with --objective {recipe.objective}.\nLeave it out.")
     if recipe.objective == "classify" and (recipe.fully_ternary or recipe.hadamard or (base and not base.is_plain)):
         raise InputError("a classifier cannot be fully ternary or have the Hadamard transform.\nUse plain --ternary.")
     if recipe.lora and base and recipe.objective not in ("classify", base.objective):

@@ -52,8 +52,10 @@ class ModelShape:
 
     def larger(self, growth: Growth) -> "ModelShape":
         """Heads keep their size and their grouping, and the MLP its proportion unless it is named. Nothing shrinks."""
-        old, factors = self.shape, self.factors
-        width, layers = max(old.width, growth.width), max(old.layers, growth.layers)
+        old = self.shape
+        factors = self.factors
+        width = max(old.width, growth.width)
+        layers = max(old.layers, growth.layers)
         heads, kv_heads = (count * width // old.width for count in (old.heads, old.kv_heads))
         ff = max(old.ff, growth.ff or old.ff * width // old.width)
         if factors:
@@ -67,4 +69,4 @@ class ModelShape:
         if self.factors is None:
             return text
         ranks = sorted({rank for _, rank in self.factors.ranks} or {self.factors.rank})
-        return f"{text}, rank {ranks[0]}" + f" to {ranks[-1]}" * (len(ranks) > 1)
+        return f"{text}, rank {ranks[0]}" + (f" to {ranks[-1]}" if len(ranks) > 1 else "")

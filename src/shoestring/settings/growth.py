@@ -37,7 +37,8 @@ def parse_growth(text: str) -> Growth:
     when, colon, what = " ".join(text.lower().split()).partition(":")
     if not colon or not (match := _WHEN.fullmatch(when.strip())):
         raise ValueError(_EXAMPLE)
-    step, share = int(match[2]) if match[2] else None, float(match[1]) / 100 if match[1] else None
+    step = int(match[2]) if match[2] else None
+    share = float(match[1]) / 100 if match[1] else None
     if step == 0 or (share is not None and not 0 < share < 1):
         raise ValueError("it must come after the first step and before the last")
     sizes = [_size(part) for part in what.split(",")]

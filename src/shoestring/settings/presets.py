@@ -36,8 +36,11 @@ class Shape:
 
     @property
     def block_matrices(self) -> list[tuple[int, int]]:
-        square, shared = ((heads * self.head_size, self.width) for heads in (self.heads, self.kv_heads))
-        return [square, shared, shared, square] + 3 * [(self.width, self.ff)]
+        """The sides of Q, K, V, O and the MLP's three."""
+        query = (self.heads * self.head_size, self.width)
+        key = (self.kv_heads * self.head_size, self.width)
+        mlp = (self.width, self.ff)
+        return [query, key, key, query, mlp, mlp, mlp]
 
     @property
     def params(self) -> int:
@@ -55,7 +58,16 @@ class Preset:
     shape: Shape
     batch: int
     seq: int
-    is_encoder: bool = False
+    generates: bool = True  # it predicts the next token
+    frames_input: bool = False  # it wants [CLS] and [SEP] around a text
+
+    @property
+    def is_encoder(self) -> bool:
+        return not self.generates
+
+
+def _encoder(shape: Shape, *, batch: int, seq: int) -> Preset:
+    return Preset(shape, batch, seq, generates=False, frames_input=True)
 
 
 PRESETS = {
@@ -66,10 +78,10 @@ PRESETS = {
     "500m": Preset(Shape(1280, 24, 20, 4, 3584, 32000, tied=False), batch=16, seq=512),
     "1b": Preset(Shape(2048, 22, 32, 4, 5632, 32000, tied=False), batch=16, seq=512),
     "7b": Preset(Shape(4096, 32, 32, 32, 11008, 32000, tied=False), batch=16, seq=512),
-    "encoder-small": Preset(Shape(512, 4, 8, 8, 2048, 8192, tied=True), batch=32, seq=128, is_encoder=True),
-    "encoder-base": Preset(Shape(768, 12, 12, 12, 3072, 32000, tied=True), batch=16, seq=512, is_encoder=True),
-    "encoder-large": Preset(Shape(1024, 24, 16, 16, 4096, 32000, tied=True), batch=16, seq=512, is_encoder=True),
-    "encoder-1b": Preset(Shape(1536, 34, 24, 24, 6144, 32000, tied=True), batch=16, seq=512, is_encoder=True),
+    "encoder-small": _encoder(Shape(512, 4, 8, 8, 2048, 8192, tied=True), batch=32, seq=128),
+    "encoder-base": _encoder(Shape(768, 12, 12, 12, 3072, 32000, tied=True), batch=16, seq=512),
+    "encoder-large": _encoder(Shape(1024, 24, 16, 16, 4096, 32000, tied=True), batch=16, seq=512),
+    "encoder-1b": _encoder(Shape(1536, 34, 24, 24, 6144, 32000, tied=True), batch=16, seq=512),
 }
 
 _SMALL_DATA = 4_000_000  # bytes
@@ -78,11 +90,14 @@ _BYTES_PER_PARAMETER = 7  # which four epochs turn into those 8 tokens
 
 
 def preset_for(data_bytes: int, flops: float | None = None) -> str:
-    """The largest that the data, and the arithmetic that there is time for, would train well."""
+    """The largest that this much data and this many operations train well. Without `flops`, at most 6m."""
+    if flops is None:
+        return "6m" if data_bytes >= _SMALL_DATA else "1m"
     chosen = "1m"
-    for name, preset in list(PRESETS.items())[1 : 2 if flops is None else None]:
+    for name, preset in PRESETS.items():
         shape = preset.shape
-        has_data = data_bytes >= (_SMALL_DATA if name == "6m" else _BYTES_PER_PARAMETER * shape.params)
-        has_time = flops is None or flops >= _TOKENS_PER_PARAMETER * shape.params * shape.flops_per_token(preset.seq)
-        chosen = name if has_data and has_time and not preset.is_encoder else chosen
+        least_bytes = _SMALL_DATA if name == "6m" else _BYTES_PER_PARAMETER * shape.params
+        least_flops = _TOKENS_PER_PARAMETER * shape.params * shape.flops_per_token(preset.seq)
+        if preset.generates and data_bytes >= least_bytes and flops >= least_flops:
+            chosen = name
     return chosen

@@ -1,13 +1,12 @@
 """What a run learns, with every default filled in."""
 
-import functools
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from shoestring.errors import InputError
 from shoestring.settings.form import ModelShape
 from shoestring.settings.growth import parse_growth
-from shoestring.settings.presets import PRESETS, Shape, preset_for
+from shoestring.settings.presets import PRESETS, Preset, Shape, preset_for
 from shoestring.settings.reshaping import Reshaping, reshaping_of
 from shoestring.settings.schema import Compression, Objective, Optimizer, Settings, flag
 
@@ -15,7 +14,9 @@ T = TypeVar("T")
 SHAPE_SETTINGS = ("width", "layers", "heads", "kv_heads", "ff", "vocab")
 
 _RANKED = ("galore", "galore-mini", "apollo")
-_TUNING_BATCH, _TUNING_SEQ = 8, 1024
+_TUNING_BATCH = 8
+_TUNING_SEQ = 1024
+_COMPRESSION_SHARES = {"top-k": 0.05, "random-k": 0.1}
 
 
 class Lora(NamedTuple):
@@ -26,7 +27,7 @@ class Lora(NamedTuple):
 
 
 class Updating(NamedTuple):
-    """All that decides what the optimizer's state is."""
+    """The optimizer, and the options that shape its state."""
 
     optimizer: Optimizer
     rank: int | None = None
@@ -35,6 +36,8 @@ class Updating(NamedTuple):
 
 
 class Compressing(NamedTuple):
+    """How gradients are compressed between processes."""
+
     kind: Compression
     share: float | None = None
     rank: int | None = None
@@ -46,15 +49,19 @@ class Trained(NamedTuple):
     shape: Shape
     ternary: bool
     context: int
-    is_encoder: bool = False
+    frames_input: bool = False  # it wants [CLS] and [SEP] around a text
     objective: Objective = "causal"
     is_plain: bool = True  # neither fully ternary nor with the Hadamard transform
     is_gguf: bool = False
 
+    @property
+    def generates(self) -> bool:
+        return not self.frames_input
+
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that can be known before the data is tokenized. `Schedule` has the rest."""
+    """The settings that can be resolved before the data is tokenized. `Schedule` has the rest."""
 
     model: str
     shape: Shape
@@ -72,7 +79,8 @@ class Recipe:
     compressing: Compressing | None = None
     init_std: float = 0.02
     reshaping: Reshaping = field(default_factory=Reshaping)
-    is_encoder: bool = False
+    generates: bool = True  # the architecture can predict the next token, whatever this run's objective
+    frames_input: bool = False  # the model wants [CLS] and [SEP] around a text
     objective: Objective = "causal"
     fully_ternary: bool = False  # this and the next are for a run from scratch; a trained model has its own
     hadamard: int = 0
@@ -80,14 +88,8 @@ class Recipe:
     base_is_gguf: bool = False  # then the file decides how they are held
 
     @property
-    def generates(self) -> bool:
-        """Whether the model's attention is causal, so that it can learn to predict the next token."""
-        return not self.is_encoder
-
-    @property
-    def frames_input(self) -> bool:
-        """Whether the model wants [CLS] and [SEP] around a text."""
-        return self.is_encoder
+    def is_encoder(self) -> bool:
+        return not self.generates
 
     @property
     def final_shape(self) -> Shape:
@@ -99,23 +101,22 @@ class Recipe:
         return self.updating.optimizer
 
     def as_settings(self) -> dict[str, Any]:
-        values = {
-            name: getattr(self, name)
-            for name in ("model", "ternary", "batch", "seq", "optimizer", "clip", "seed", "objective")
-        }
-        values |= {name: getattr(self, name) for name in ("weight_bits", "activation_bits")}
-        values |= {"state_bits": self.updating.state_bits, "optimizer_rank": self.updating.rank}
+        """The resolved values, as a run saves them."""
+        names = ("model", "ternary", "batch", "seq", "optimizer", "clip", "seed", "objective")
+        values = {name: getattr(self, name) for name in (*names, "weight_bits", "activation_bits")}
+        values["state_bits"] = self.updating.state_bits
+        values["optimizer_rank"] = self.updating.rank
         if self.compressing:
-            values |= {"compression_share": self.compressing.share, "compression_rank": self.compressing.rank}
+            values["compression_share"] = self.compressing.share
+            values["compression_rank"] = self.compressing.rank
         values |= self.reshaping.as_settings()
         if self.lora:
             values["lora_alpha"] = self.lora.alpha
             values["base_bits"] = None if self.base_is_gguf else self.base_bits
-        return (
-            values
-            if self.is_tuning
-            else values | {name: getattr(self.shape, name) for name in SHAPE_SETTINGS} | {"init_std": self.init_std}
-        )
+        if not self.is_tuning:
+            values |= {name: getattr(self.shape, name) for name in SHAPE_SETTINGS}
+            values["init_std"] = self.init_std
+        return values
 
 
 def default(value: T | None, otherwise: T) -> T:
@@ -158,17 +159,41 @@ def updating_of(settings: Settings, optimizer: Optimizer, shape: Shape) -> Updat
 
 
 def compressing_of(settings: Settings) -> Compressing | None:
-    kind, shares = settings.compression, {"top-k": 0.05, "random-k": 0.1}
-    for name, kinds in (("compression_share", [*shares]), ("compression_rank", ["powersgd"])):
+    kind = settings.compression
+    for name, kinds in (("compression_share", list(_COMPRESSION_SHARES)), ("compression_rank", ["powersgd"])):
         if getattr(settings, name) and kind not in kinds:
             raise InputError(f"{flag(name)} has no effect without --compression {' or '.join(kinds)}.\nLeave it out.")
     if kind is None:
         return None
-    return Compressing(
-        kind,
-        settings.compression_share or shares.get(kind),
-        settings.compression_rank or (8 if kind == "powersgd" else None),
-    )
+    share = settings.compression_share or _COMPRESSION_SHARES.get(kind)
+    rank = default(settings.compression_rank, 8) if kind == "powersgd" else None
+    return Compressing(kind, share, rank)
+
+
+def _scratch_shape(settings: Settings, preset: Preset, tokenizer_size: int | None) -> Shape:
+    changes = {name: value for name, value in settings.given().items() if name in SHAPE_SETTINGS}
+    if tokenizer_size:
+        changes.setdefault("vocab", tokenizer_size)
+    if settings.heads and preset.shape.heads == preset.shape.kv_heads:
+        changes.setdefault("kv_heads", settings.heads)
+    shape = replace(preset.shape, **changes)
+    # The 256 bytes and the end token, and two more to frame and mask a text.
+    needed = tokenizer_size or (259 if preset.frames_input else 257)
+    if shape.vocab < needed:
+        raise InputError(
+            f"--vocab {shape.vocab} is too small: the tokenizer needs {needed:,} tokens.\nRaise it, or leave it out."
+        )
+    return shape
+
+
+def _scratch_optimizer(settings: Settings, shape: Shape, batch: int, seq: int) -> Optimizer:
+    """Muon, if it is still cheap once the model has grown."""
+    largest = ModelShape(shape, 1.0)
+    for growth in map(parse_growth, settings.grow or ()):
+        if growth.width % (shape.width // shape.kv_heads) == 0:  # any other width is refused later
+            largest = largest.larger(growth)
+    is_cheap = muon_is_cheap(largest.shape, batch, seq, settings.final_rank or settings.factor_rank)
+    return "muon" if is_cheap else "adamw"
 
 
 def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | None) -> Recipe:
@@ -176,26 +201,10 @@ def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | Non
         raise InputError("--lora adapts a trained model, and this run is from scratch.\nName one with --model.")
     model = default(settings.model, "encoder-small" if settings.objective == "masked" else preset_for(data_bytes))
     preset = PRESETS[model]
-    changes = {name: value for name, value in settings.given().items() if name in SHAPE_SETTINGS}
-    if tokenizer_size:
-        changes.setdefault("vocab", tokenizer_size)
-    if settings.heads and preset.shape.heads == preset.shape.kv_heads:
-        changes.setdefault("kv_heads", settings.heads)
-    shape = replace(preset.shape, **changes)
-    needed = tokenizer_size or 257 + 2 * preset.is_encoder
-    if shape.vocab < needed:
-        raise InputError(
-            f"--vocab {shape.vocab} is too small: the tokenizer needs {needed:,} tokens.\nRaise it, or leave it out."
-        )
-    batch, seq = default(settings.batch, preset.batch), default(settings.seq, preset.seq)
-    growths = tuple(map(parse_growth, settings.grow or ()))
-    largest = functools.reduce(
-        ModelShape.larger,
-        [g for g in growths if g.width % (shape.width // shape.kv_heads) == 0],
-        ModelShape(shape, 1.0),
-    ).shape
-    is_cheap = muon_is_cheap(largest, batch, seq, settings.final_rank or settings.factor_rank)
-    optimizer: Optimizer = settings.optimizer or ("muon" if is_cheap else "adamw")
+    shape = _scratch_shape(settings, preset, tokenizer_size)
+    batch = default(settings.batch, preset.batch)
+    seq = default(settings.seq, preset.seq)
+    optimizer = settings.optimizer or _scratch_optimizer(settings, shape, batch, seq)
     # Nguyen & Salazar 2019. Adam learns far faster from this in a narrow model; Muon does a little better without.
     std = default(settings.init_std, 0.02 if optimizer == "muon" else float(f"{(0.4 / shape.width) ** 0.5:.2g}"))
     return Recipe(
@@ -206,20 +215,19 @@ def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | Non
         seq,
         updating_of(settings, optimizer, shape),
         init_std=std,
-        is_encoder=preset.is_encoder,
-        objective=settings.objective or ("masked" if preset.is_encoder else "causal"),
+        generates=preset.generates,
+        frames_input=preset.frames_input,
+        objective=settings.objective or ("causal" if preset.generates else "masked"),
         fully_ternary=bool(settings.fully_ternary),
         hadamard=settings.hadamard or 0,
     )
 
 
-def _tuning(settings: Settings, base: Trained) -> Recipe:
-    model, ternary = str(settings.model), default(settings.ternary, base.ternary)
-    if fixed := [
-        flag(name)
-        for name in (*SHAPE_SETTINGS, "tokenizer", "init_std", "fully_ternary", "hadamard")
-        if getattr(settings, name)
-    ]:
+def _check_base(settings: Settings, base: Trained, *, ternary: bool) -> None:
+    model = settings.model
+    own = (*SHAPE_SETTINGS, "tokenizer", "init_std", "fully_ternary", "hadamard")
+    fixed = [flag(name) for name in own if getattr(settings, name)]
+    if fixed:
         raise InputError(f"{' and '.join(fixed)} cannot change {model}, which has its own.\nLeave that out.")
     if settings.lora and (ternary or base.ternary):
         raise InputError("--lora cannot be merged into ternary weights.\nFine-tune the whole model instead.")
@@ -239,21 +247,25 @@ def _tuning(settings: Settings, base: Trained) -> Recipe:
             f"--lora-layers {settings.lora_layers} is more than the {base.shape.layers} blocks of {model}.\n"
             "Lower it, or leave it out to adapt them all."
         )
-    batch, seq = default(settings.batch, _TUNING_BATCH), default(settings.seq, min(base.context, _TUNING_SEQ))
-    optimizer, blends = settings.optimizer or "adamw", ternary and not base.ternary
+
+
+def _tuning(settings: Settings, base: Trained) -> Recipe:
+    ternary = default(settings.ternary, base.ternary)
+    _check_base(settings, base, ternary=ternary)
     return Recipe(
-        model,
-        base.shape,
-        ternary,
-        batch,
-        seq,
-        updating_of(settings, optimizer, base.shape),
+        model=str(settings.model),
+        shape=base.shape,
+        ternary=ternary,
+        batch=default(settings.batch, _TUNING_BATCH),
+        seq=default(settings.seq, min(base.context, _TUNING_SEQ)),
+        updating=updating_of(settings, settings.optimizer or "adamw", base.shape),
         is_tuning=True,
-        blends=blends,
+        blends=ternary and not base.ternary,
         lora=lora_of(settings),
         base_bits=default(settings.base_bits, 32),
         base_is_gguf=base.is_gguf,
-        is_encoder=base.is_encoder,
+        generates=base.generates,
+        frames_input=base.frames_input,
         objective=settings.objective or base.objective,
     )
 

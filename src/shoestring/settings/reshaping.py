@@ -71,7 +71,8 @@ class Reshaping:
         assert form.factors
         if self.factors is None or self.rank_schedule not in _PLANNED:
             return form.factors.rank
-        first, final = self.factors.rank, self.final_rank
+        first = self.factors.rank
+        final = self.final_rank
         done = min(1.0, 2 * (step - form.factored_at) / max(1, self.span - form.factored_at))
         if self.rank_schedule == "doubling":
             return min(final, first << int(done * math.ceil(math.log2(final / first))))
@@ -130,9 +131,12 @@ def _check_growths(settings: Settings, growths: tuple[Growth, ...], shape: Shape
     _refuse_unless(waiting == sorted(waiting), "a --grow with a time follows one on a plateau", "Give it first.")
     ranks = bool(settings.factor_rank) + sum(bool(growth.rank) for growth in growths)
     _refuse_unless(ranks < 2, "a rank in --grow switches dense matrices to factors, once", "Use --rank-schedule.")
-    form, has_sparse = ModelShape(shape, 1.0), bool(settings.sparse and settings.factor_rank)
+    form = ModelShape(shape, 1.0)
+    has_sparse = bool(settings.sparse and settings.factor_rank)
     for growth in growths:
-        old, where, unit = form.shape, f"--grow {growth.text!r}", shape.width // shape.kv_heads
+        old = form.shape
+        where = f"--grow {growth.text!r}"
+        unit = shape.width // shape.kv_heads
         for name in ("width", "layers", "ff"):
             size = getattr(growth, name)
             _refuse_unless(
@@ -156,7 +160,8 @@ def _final_rank(settings: Settings, rank: int) -> int:
     if settings.rank_schedule in (None, "constant"):
         _refuse_unless(not settings.final_rank, "--final-rank has no effect without a --rank-schedule", "Add one.")
         return 0
-    final, may_fall = settings.final_rank or 4 * rank, settings.rank_schedule in ("linear", "cosine")
+    final = settings.final_rank or 4 * rank
+    may_fall = settings.rank_schedule in ("linear", "cosine")
     _refuse_unless(
         final > rank or (final < rank and may_fall),
         f"--rank-schedule {settings.rank_schedule} cannot lead from rank {rank} to {final}",

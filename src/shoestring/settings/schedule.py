@@ -30,6 +30,7 @@ class Schedule:
     weight_decay: float
     decay_steps: int  # weight decay ends here
     ramp: int | None = None  # steps over which ternary rounding is blended in
+    warmup_fraction: float | None = None  # of the run, if `warmup` was given that way
 
     def lr_at(self, step: int) -> float:
         """The rate of update `step`, from 1. The last one gets `min_lr`."""
@@ -45,7 +46,7 @@ class Schedule:
         return self.lr if left == 1 else self.min_lr + (self.lr - self.min_lr) * left
 
     def rewarming(self, step: int, grew_at: int) -> float:
-        """The factor on that rate, once the model has grown: it warms up again in a quarter of the time."""
+        """A factor on the learning rate: after the model has grown, it warms up again in a quarter of the time."""
         return min(1.0, (step - grew_at) / max(1, self.warmup // 4)) if grew_at else 1.0
 
     def decay_at(self, step: int) -> float:
@@ -56,7 +57,7 @@ class Schedule:
             "steps": self.steps,
             "lr": self.lr,
             "min_lr": None if self.kind == "constant" else self.min_lr,
-            "warmup": self.warmup,
+            "warmup": self.warmup_fraction or self.warmup,
             "schedule": self.kind,
             "weight_decay": self.weight_decay,
             "ternary_ramp": self.ramp,
@@ -64,14 +65,27 @@ class Schedule:
 
 
 def default_lr(recipe: Recipe) -> float:
-    """From scratch it falls with the root of the width. A trained model takes far less, unless it must be rebuilt."""
+    """From scratch it falls with the root of the width. Fine-tuning takes far less."""
     width = recipe.final_shape.width
-    scratch = _BASE_LR[recipe.optimizer][recipe.ternary] * (128 / width) ** 0.5
-    scratch /= 1 + recipe.is_encoder  # norms after the sums are less forgiving
-    if not recipe.is_tuning:
-        return float(f"{scratch:.2g}")
-    tuning = (0.015 / width**0.5 if recipe.lora else 0.1 / width) * (4 if recipe.optimizer.startswith("galore") else 1)
-    return float(f"{scratch / 4 if recipe.ternary or recipe.reshaping.factors else tuning:.2g}")
+    dense, ternary = _BASE_LR[recipe.optimizer]
+    lr = (ternary if recipe.ternary else dense) * (128 / width) ** 0.5
+    if not recipe.generates:  # an encoder's norms come after the residual sums, which is less stable
+        lr /= 2
+    if recipe.is_tuning and (recipe.ternary or recipe.reshaping.factors):  # the model has much to relearn
+        lr /= 4
+    elif recipe.is_tuning:
+        lr = 0.015 / width**0.5 if recipe.lora else 0.1 / width
+        if recipe.optimizer.startswith("galore"):
+            lr *= 4
+    return float(f"{lr:.2g}")
+
+
+def _warmup_steps(warmup: float | None, steps: int) -> int:
+    if warmup is None:
+        return min(-(-steps // 10), 500)
+    if isinstance(warmup, int):
+        return warmup
+    return math.ceil(round(warmup * steps, 9))  # 0.07 * 100 is a little over 7
 
 
 def resolve_schedule(settings: Settings, recipe: Recipe, steps: int) -> Schedule:
@@ -79,14 +93,21 @@ def resolve_schedule(settings: Settings, recipe: Recipe, steps: int) -> Schedule
     min_lr = default(settings.min_lr, float(f"{lr / 10:.12g}"))
     if min_lr > lr:
         raise InputError(f"--min-lr {min_lr:g} is above the peak rate of {lr:g}.\nLower it, or raise --lr.")
-    warmup = default(settings.warmup, min(-(-steps // 10), 500))
+    warmup = _warmup_steps(settings.warmup, steps)
     if warmup > steps:
         raise InputError(f"--warmup {warmup} is longer than the run of {steps} steps.\nLower it.")
-    # BitNet b1.58: late in a run, decay only makes the ternary weights flip.
-    decay_steps = -(-2 * steps // 3) if recipe.ternary else steps
-    kind: ScheduleKind = settings.schedule or "cosine"
     ramp = default(settings.ternary_ramp, steps // 2) if recipe.blends else None
     if default(ramp, 0) > steps:
         raise InputError(f"--ternary-ramp {ramp} is longer than the run of {steps} steps.\nLower it.")
-    decay = default(settings.weight_decay, 0.0 if recipe.is_tuning else 0.1)
-    return Schedule(steps, lr, min_lr, warmup, kind, decay, decay_steps, ramp)
+    return Schedule(
+        steps=steps,
+        lr=lr,
+        min_lr=min_lr,
+        warmup=warmup,
+        kind=settings.schedule or "cosine",
+        weight_decay=default(settings.weight_decay, 0.0 if recipe.is_tuning else 0.1),
+        # BitNet b1.58: late in a run, decay only makes the ternary weights flip.
+        decay_steps=-(-2 * steps // 3) if recipe.ternary else steps,
+        ramp=ramp,
+        warmup_fraction=settings.warmup if isinstance(settings.warmup, float) else None,
+    )

@@ -1,9 +1,8 @@
 """Every setting, under the one name that it has as a flag, in a config file and in Python."""
 
-import difflib
 import os
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -12,81 +11,53 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from shoestring.errors import InputError
 from shoestring.settings.growth import parse_growth
 from shoestring.settings.presets import PRESETS
-from shoestring.settings.units import parse_columns, parse_count, parse_duration, parse_size, parse_weights
-
-
-def _path_as_text(value: object) -> object:
-    if value == "":
-        raise ValueError("it must not be empty")
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str | os.PathLike) else value
-
-
-def _no_flag(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("it should be a number")
-    return value
-
-
-def _preset(name: str) -> str:
-    return name.lower() if name.lower() in PRESETS else name
-
-
-def _joined(value: object) -> object:
-    """From Python or TOML, a list or a table stands for what the flag writes with commas."""
-    if isinstance(value, Mapping):
-        return ",".join(f"{key}={item}" for key, item in value.items())
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
-
-
-def _readable_by(parse: Callable[[str], object]) -> AfterValidator:
-    def check(text: str) -> str:
-        parse(text)
-        return text
-
-    return AfterValidator(check)
-
-
-def _budget(size: int) -> int:
-    if size < 10**6:
-        raise ValueError("give the size with its unit, such as 700MB or 1.9GB")
-    return size
-
-
-def _interval(value: object) -> int | str:
-    text = str(value)
-    if text.isdecimal():
-        return int(text)
-    try:
-        parse_duration(text)
-    except ValueError:
-        raise ValueError("write a number of steps, or a duration such as 10m") from None
-    return text
-
+from shoestring.settings.units import parse_columns, parse_count, parse_weights
+from shoestring.settings.unknown_names import advice
+from shoestring.settings.values import (
+    Amount,
+    Budget,
+    Count,
+    Duration,
+    Extent,
+    Listed,
+    Natural,
+    Paths,
+    Positive,
+    PositiveDuration,
+    Rate,
+    StepsOrDuration,
+    StepsOrFraction,
+    Text,
+    as_list,
+    readable_by,
+)
 
 StrPath = str | os.PathLike[str]
-Text = Annotated[str, BeforeValidator(_path_as_text)]
-Paths = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
-Listed = Annotated[Text, BeforeValidator(_joined)]
-Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_no_flag)]
-Positive = Annotated[Natural, Field(gt=0)]
-Count = Annotated[Positive, BeforeValidator(parse_count)]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_no_flag)]
-Rate = Annotated[Amount, Field(gt=0)]
-Budget = Annotated[int, BeforeValidator(parse_size), AfterValidator(_budget)]
-Extent = Annotated[Positive, Field(le=2**20)]  # far beyond any model, and keeps planning quick
 Optimizer = Literal["adamw", "muon", "adam-mini", "galore", "galore-mini", "apollo", "apollo-mini"]
 Compression = Literal["bf16", "int8", "2-bit", "sign", "top-k", "random-k", "powersgd"]
 Objective = Literal["causal", "masked", "classify"]
 RankSchedule = Literal["constant", "linear", "cosine", "doubling", "plateau", "spectrum"]
 ScheduleKind = Literal["cosine", "linear", "constant", "wsd"]
 
+_LONGEST_SHOWN = 200  # characters of a refused value
+
 
 def _setting(group: str, description: str) -> Any:
     return Field(None, title=group, description=description)
+
+
+def _preset(name: str) -> str:
+    return name.lower() if name.lower() in PRESETS else name
+
+
+def _shown(name: str, value: object) -> str:
+    """A refused value, as its error message gives it."""
+    if name in ("notify", "mirror"):  # they may hold secrets
+        return "that"
+    if isinstance(value, int) and abs(value) > 10**_LONGEST_SHOWN:  # `repr` refuses very long integers
+        return "so large"
+    text = repr(value)
+    return text if len(text) <= _LONGEST_SHOWN else text[:_LONGEST_SHOWN] + "..."
 
 
 class Checked(BaseModel):
@@ -100,11 +71,7 @@ class Checked(BaseModel):
         named = {key.replace("-", "_"): value for key, value in values.items() if value is not None}
         if "from" in named:
             named["from_"] = named.pop("from")
-        for name in named:
-            if name not in cls.model_fields:
-                nearest = difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0.5)
-                hint = f"Did you mean {nearest[0]!r}?" if nearest else "See `shoestring train --help`."
-                raise InputError(f"{where}there is no setting named {name!r}.\n{hint}")
+        cls._refuse_unknown(named, where)
         try:
             return cls.model_validate(named)
         except ValidationError as error:
@@ -113,8 +80,18 @@ class Checked(BaseModel):
             name = str(first["loc"][0])
             if name not in named:
                 raise InputError(f"{flag(name)} is missing.\nAdd it; --help says what it takes.") from None
-            shown = "that" if name in ("notify", "mirror") else repr(named[name])  # those may hold secrets
-            raise InputError(f"{where}{flag(name)} cannot be {shown}: {reason}.") from None
+            raise InputError(f"{where}{flag(name)} cannot be {_shown(name, named[name])}: {reason}.") from None
+
+    @classmethod
+    def _refuse_unknown(cls, names: Iterable[str], where: str) -> None:
+        """Names them all, so that a config from another tool can be put right in one go."""
+        lines = []
+        for name in names:
+            if name not in cls.model_fields:
+                hint = advice(name, cls.model_fields, repr) or "See `shoestring train --help`."
+                lines.append(f"{where}there is no setting named {name!r}. {hint}")
+        if lines:
+            raise InputError("\n".join(lines))
 
 
 class Settings(Checked):
@@ -123,13 +100,14 @@ class Settings(Checked):
     data: Paths | None = _setting("Data", "Files, folders, globs and URLs. Default: Python's own source.")
     val: Paths | None = _setting("Data", "Validation data. Default: a share of every source is held out.")
     tokenizer: Text | None = _setting("Data", "bpe (default: train one), code, bytes, a path or a Hub name.")
-    columns: Annotated[Listed, _readable_by(parse_columns)] | None = _setting(
+    columns: Annotated[Listed, readable_by(parse_columns)] | None = _setting(
         "Data", "prompt=A,response=B or text=A or text=A,label=B. Default: recognised by their names."
     )
     system: Text | None = _setting(
         "Data", "The system prompt of conversations without one. It is saved with the model."
     )
-    mix: Annotated[Listed, _readable_by(parse_weights)] | None = _setting(
+    keep_template: bool | None = _setting("Data", "Use the model's chat template with no change to it.")
+    mix: Annotated[Listed, readable_by(parse_weights)] | None = _setting(
         "Data", "A weight for each DATA, such as 3,1. Default: their sizes."
     )
     skip_bad: bool | None = _setting("Data", "Leave out and count the records that cannot be used.")
@@ -180,14 +158,14 @@ class Settings(Checked):
         "Factors and growth", "Steps between reviews of ranks and plateaus. Default: a tenth."
     )
     refactor_every: Positive | None = _setting("Factors and growth", "Steps between refactorizations. Default: never.")
-    grow: Annotated[tuple[Annotated[str, _readable_by(parse_growth)], ...], BeforeValidator(_as_list)] | None = (
-        _setting("Factors and growth", 'Such as "30%: width 512, 8 layers". May be repeated.')
+    grow: Annotated[tuple[Annotated[str, readable_by(parse_growth)], ...], BeforeValidator(as_list)] | None = _setting(
+        "Factors and growth", 'Such as "30%: width 512, 8 layers". May be repeated.'
     )
 
     steps: Count | None = _setting("Length", "Updates. Default: 20 tokens a parameter; to fine-tune, 3 epochs.")
     tokens: Count | None = _setting("Length", "Tokens to train on, such as 20M.")
-    epochs: Rate | None = _setting("Length", "Passes over the data.")
-    time: Annotated[Text, _readable_by(parse_duration)] | None = _setting(
+    epochs: Annotated[Rate, Field(le=10**9)] | None = _setting("Length", "Passes over the data.")
+    time: PositiveDuration | None = _setting(
         "Length", "Such as 8h: as many steps as fit. It only shortens a fine-tune."
     )
 
@@ -218,7 +196,9 @@ class Settings(Checked):
     compression_rank: Extent | None = _setting("Update", "For powersgd. Default: 8.")
     lr: Rate | None = _setting("Update", "Peak learning rate. Default: from optimizer, width and --ternary.")
     min_lr: Amount | None = _setting("Update", "Final learning rate. Default: a tenth of the peak.")
-    warmup: Natural | None = _setting("Update", "Steps to reach the peak. Default: a tenth, at most 500.")
+    warmup: StepsOrFraction | None = _setting(
+        "Update", "Steps to reach the peak, or a fraction of the run such as 0.03. Default: a tenth, at most 500."
+    )
     schedule: ScheduleKind | None = _setting("Update", "cosine (default), linear, constant or wsd.")
     weight_decay: Amount | None = _setting("Update", "Decay of the matrices. Default: 0.1; to fine-tune, 0.")
     clip: Amount | None = _setting("Update", "Limit on the gradient's norm; 0 for none. Default: 1.")
@@ -243,12 +223,12 @@ class Settings(Checked):
 
     eval_every: Natural | None = _setting("Care", "Steps between evaluations; 0 for none. Default: a tenth.")
     eval_tokens: Count | None = _setting("Care", "Most tokens in one evaluation. Default: a small share.")
-    save_every: Annotated[int | str, BeforeValidator(_interval)] | None = _setting(
+    save_every: StepsOrDuration | None = _setting(
         "Care", "Steps, or a duration such as 30m; 0 saves only the best and the last. Default: 10m."
     )
     keep: Positive | None = _setting("Care", "Latest checkpoints kept beside the best. Default: 3, if they fit.")
     stop_at: Positive | None = _setting("Care", "Save and stop at this step. Not remembered.")
-    deadline: Annotated[Text, _readable_by(parse_duration)] | None = _setting(
+    deadline: Duration | None = _setting(
         "Care", "Such as 11h30m from the command's start: save, upload and stop by then."
     )
     mirror: Text | None = _setting("Care", "A path or URL to copy checkpoints to, and to continue from.")
@@ -264,24 +244,24 @@ class Settings(Checked):
         return self.model_copy(update=values)
 
     def over(self, base: "Settings") -> "Settings":
-        """These settings, with the gaps filled from `base` wherever they leave it a meaning."""
-        moot: list[str] = []
+        """These settings, with the gaps filled from `base`, but for its values that these contradict."""
+        overruled: list[str] = []
         if any(getattr(self, name) for name in LENGTHS):
-            moot += LENGTHS
+            overruled += LENGTHS
         if self.schedule == "constant":
-            moot.append("min_lr")
+            overruled.append("min_lr")
         if self.eval_every == 0:
-            moot += ["eval_tokens", "probe"]
-        return base.changed(**dict.fromkeys(moot) | self.given())
+            overruled += ["eval_tokens", "probe"]
+        return base.changed(**dict.fromkeys(overruled) | self.given())
 
 
 LENGTHS = ("steps", "tokens", "epochs", "time")
 EXECUTION = tuple(name for name, field in Settings.model_fields.items() if field.title in ("Place", "Speed", "Care"))
-# The recipe's plain values. The rest of it names things that may move, and is known by fingerprints.
+# These name files that may move, so a resumed run compares their contents in place of their values.
 _FINGERPRINTED = ("data", "val", "tokenizer", "columns", "skip_bad", "from_")
 RECIPE = tuple(name for name in Settings.model_fields if name not in (*EXECUTION, *_FINGERPRINTED))
 
-
+# A config file with all of these was written by a run.
 _RESOLVED = {"width", "steps", "lr", "warmup", "weight_decay", "clip", "seed", "micro_batch", "save_every"}
 
 
@@ -297,8 +277,10 @@ def read_config(path: Path) -> Settings:
         raise InputError(f"cannot read {path}: {error.strerror}.\nCheck the path of the config file.") from None
     except ValueError as error:
         raise InputError(f"{path} is not TOML: {error}.\nWrite one `name = value` a line, in UTF-8.") from None
-    if values.keys() >= _RESOLVED:  # a run wrote it, perhaps before this was a setting
+    if values.keys() >= _RESOLVED:  # the earliest runs had this value and did not write it down
         values = {"init_std": 0.02} | values
+    if values.keys() >= _RESOLVED - {"width"} and "width" not in values:  # likewise the earliest fine-tunes
+        values = {"keep_template": True} | values
     return Settings.parse(values, where=f"{path}: ")
 
 

@@ -1,10 +1,14 @@
-"""Sizes, counts, durations and lists, as people write and read them."""
+"""Counts, durations and lists as people write them, and numbers as people read them."""
 
+import math
 import re
+import shlex
 from fractions import Fraction
 
-_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_LONGEST_S = 1000 * 365 * 86400
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 # The three layouts of a record, and what each may have beside its main column.
 COLUMN_PARTS = {
     "text": ("label",),
@@ -13,34 +17,29 @@ COLUMN_PARTS = {
 }
 
 
-def parse_size(value: object) -> object:
-    """Read a size: "1.9GB" is 1.9e9 bytes, and "2GiB" is 2 x 2^30."""
-    if not isinstance(value, str):
-        return value
-    match = re.fullmatch(_NUMBER + r"\s*(?:([kmgt])(i?))?b?", value.strip().lower())
-    if not match:
-        raise ValueError("write a size such as 700MB, 1.9GB or 2GiB")
-    number, prefix, binary = match.groups()
-    return round(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
-
-
 def parse_count(value: object) -> object:
     """Read a count such as "20M", "1.5b" or "2e7"."""
     if not isinstance(value, str):
         return value
-    match = re.fullmatch(_NUMBER + r"(e\d{1,2})?([kmb]?)", value.strip().lower().replace("_", ""))
+    match = re.fullmatch(NUMBER + r"(e\d{1,2})?([kmb]?)", value.strip().lower().replace("_", ""))
     if not match:
         raise ValueError("write a count such as 50000, 20M or 1.5B")
     number, exponent, prefix = match.groups()
-    return round(float(number + (exponent or "")) * 1000 ** " kmb".index(prefix or " "))
+    count = float(number + (exponent or "")) * _MULTIPLES[prefix]
+    if math.isinf(count):
+        raise ValueError("it is too large")
+    return round(count)
 
 
 def parse_duration(text: str) -> float:
     """Read a duration such as "1h30m", as seconds."""
     text = text.strip().lower().replace("min", "m")
-    if not re.fullmatch(f"(?:{_NUMBER}[dhms])+", text):
+    if not re.fullmatch(f"(?:{NUMBER}[dhms])+", text):
         raise ValueError("write a duration such as 90s, 10m or 1h30m")
-    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_NUMBER + "([dhms])", text))
+    seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(NUMBER + "([dhms])", text))
+    if seconds > _LONGEST_S:
+        raise ValueError("it is longer than a thousand years")
+    return seconds
 
 
 def parse_columns(text: str) -> tuple[tuple[str, str], ...]:
@@ -50,21 +49,31 @@ def parse_columns(text: str) -> tuple[tuple[str, str], ...]:
     main = [part for part in ("text", "messages", "prompt") if part in columns]
     if len(main) != 1 or len(columns) < len(pairs) or not all(columns.values()):
         raise ValueError("write prompt=A,response=B or text=A or messages=A")
-    if strangers := set(columns) - {*main, *COLUMN_PARTS[main[0]]}:
-        raise ValueError(
-            f"{min(strangers)} does not go with {main[0]}; these do: {', '.join(COLUMN_PARTS[main[0]]) or 'none'}"
-        )
+    allowed = COLUMN_PARTS[main[0]]
+    unknown = set(columns) - {*main, *allowed}
+    if unknown:
+        raise ValueError(f"{min(unknown)} does not go with {main[0]}; these do: {', '.join(allowed)}")
     if main == ["prompt"] and "response" not in columns:
         raise ValueError("name the answer's column too, as in prompt=A,response=B")
     return tuple(columns.items())
 
 
+def columns_flag(columns: str) -> str:
+    """For a user to copy. Double quotes suit every shell, where they are enough."""
+    if shlex.quote(columns) != columns and not re.search(r'["$`\\!]', columns):
+        return f'--columns "{columns}"'
+    return f"--columns {shlex.quote(columns)}"
+
+
 def parse_weights(text: str) -> list[Fraction]:
     """Read "3,1" or "0.75,0.25"."""
     words = re.split(r"\s*[,:]\s*", text.strip())
-    if not all(re.fullmatch(_NUMBER, word) and Fraction(word) for word in words):
+    if not all(re.fullmatch(NUMBER, word) and Fraction(word) for word in words):
         raise ValueError("write a positive weight for each DATA, such as 3,1")
-    return [Fraction(word) for word in words]
+    weights = [Fraction(word) for word in words]
+    if not all(1e-18 <= weight <= 1e18 for weight in weights):
+        raise ValueError("write weights from 1e-18 to 1e18, such as 3,1")
+    return weights
 
 
 def format_size(size: float) -> str:

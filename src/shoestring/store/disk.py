@@ -48,17 +48,16 @@ class Disk:
         self.window = 0  # bytes that may be read ahead, and as many again written behind
         self.bytes_read = self.bytes_written = 0
         self.wait_s = 0.0
-        self._folder, self._numbers = folder, itertools.count()
+        self._folder = folder
+        self._numbers = itertools.count()
         self._files: dict[str, _File] = {}
         self._rewrites: dict[str, _File] = {}  # begun, and not yet handed their last row
         self._spare: defaultdict[int | str, list[Path]] = defaultdict(list)
         self._expected: dict[Part, None] = {}
         self._ahead: dict[Part, tuple[Future[None], Tensor]] = {}
         self._behind: deque[tuple[Future[None], list[Tensor]]] = deque()
-        self._reader, self._writer = (
-            ThreadPoolExecutor(1, "read-ahead"),
-            ThreadPoolExecutor(1, "write-behind"),
-        )
+        self._reader = ThreadPoolExecutor(1, "read-ahead")
+        self._writer = ThreadPoolExecutor(1, "write-behind")
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -111,7 +110,8 @@ class Disk:
         spec, rows = part
         rewrite = self._rewrites.get(spec.name)
         file = rewrite if rewrite and rows.stop <= rewrite.rows else self._files[spec.name]
-        tensor, written = host_empty(len(rows), *spec.shape[1:], dtype=spec.dtype), file.written
+        tensor = host_empty(len(rows), *spec.shape[1:], dtype=spec.dtype)
+        written = file.written
         box = [tensor]  # emptied by the job, so that the thread keeps no buffer alive
 
         def job() -> None:
@@ -142,7 +142,8 @@ class Disk:
             appender.append(box[0])
             box.clear()  # before anyone hears that the write is done
 
-        file.written, file.rows = self._writer.submit(job), rows.stop
+        file.written = self._writer.submit(job)
+        file.rows = rows.stop
         self._behind.append((file.written, box))
         self.bytes_written += tensor.nbytes
         if rows.stop == spec.shape[0]:

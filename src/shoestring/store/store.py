@@ -43,7 +43,9 @@ class Store:
     def place(self, on_disk: Collection[str], window: int, pinned: Collection[str] = ()) -> None:
         """Keep these families on disk, those pinned, and all others at hand. Move what is in the wrong place."""
         self.disk.expect([])
-        self._on_disk, self._pinned, self.disk.window = on_disk, pinned, window
+        self._on_disk = on_disk
+        self._pinned = pinned
+        self.disk.window = window
         for name in [name for name in self._held if self._is_away(name)]:
             tensor = self._held.pop(name)
             if not self.disk.is_adopted(name):  # else it has not changed, and can be read from there again

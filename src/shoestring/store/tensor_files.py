@@ -118,10 +118,12 @@ class TensorWriter:
             }
         text = json.dumps(entries, separators=(",", ":")).encode()
         text += b" " * (-(8 + len(text)) % ALIGNMENT)  # lets the data be moved by direct I/O
-        self.data_offset, self.size = 8 + len(text), 8 + len(text) + end
+        self.data_offset = 8 + len(text)
+        self.size = 8 + len(text) + end
         self.path = path_for_size(self.size)
         self._header = len(text).to_bytes(8, "little") + text
-        self._digest, self._offset = xxhash.xxh3_64(self._header), self.data_offset
+        self._digest = xxhash.xxh3_64(self._header)
+        self._offset = self.data_offset
 
     def append(self, tensor: Tensor) -> None:
         if self._offset == self.data_offset:

@@ -10,7 +10,8 @@ import psutil
 
 RESERVE = 100_000_000  # bytes left to the rest of the machine
 
-_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
 # The limit, the usage, and the statistic of what could be reclaimed: cgroup v2, then v1.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
@@ -58,7 +59,8 @@ def container_limit(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> in
 
 def free_bytes() -> int:
     """What more this process could take without swapping or being killed."""
-    available, room = psutil.virtual_memory().available, container_room()
+    available = psutil.virtual_memory().available
+    room = container_room()
     return available if room is None else min(available, room)
 
 

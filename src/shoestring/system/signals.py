@@ -12,7 +12,8 @@ from shoestring.errors import Interrupted
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP")
 # Whoever sends SIGTERM sends SIGKILL soon after. Saving is given up at the first time, and tidying at the second.
-_SAVING_S, _TIDYING_S = 14.0, 17.0
+_SAVING_S = 14.0
+_TIDYING_S = 17.0
 
 
 def _terminate_again() -> None:

@@ -27,14 +27,17 @@ def _move(operation: Callable[[memoryview], int | None], view: memoryview, path:
 
 
 def _transfer(path: Path, offset: int, view: memoryview, *, write: bool) -> None:
-    mode, large = "r+" if write else "r", len(view) >= _LARGE
+    mode = "r+" if write else "r"
+    large = len(view) >= _LARGE
     if large and offset % ALIGNMENT == 0 and hasattr(os, "O_DIRECT"):
         whole = len(view) - len(view) % ALIGNMENT
         try:
             with io.FileIO(path, mode, opener=lambda name, flags: os.open(name, flags | os.O_DIRECT)) as file:
                 file.seek(offset)
                 _move(file.write if write else file.readinto, view[:whole], path)
-            offset, view, large = offset + whole, view[whole:], False
+            offset = offset + whole
+            view = view[whole:]
+            large = False
         except OSError as error:
             if error.errno != errno.EINVAL:  # the buffer or the file system does not allow it
                 raise
@@ -59,7 +62,9 @@ def write_at(path: Path, offset: int, view: memoryview) -> None:
 
 def checksum(path: Path) -> str:
     """XXH3 (64 bits) of a file."""
-    size, digest, buffer = path.stat().st_size, xxhash.xxh3_64(), memoryview(mmap.mmap(-1, CHUNK))
+    size = path.stat().st_size
+    digest = xxhash.xxh3_64()
+    buffer = memoryview(mmap.mmap(-1, CHUNK))
     for offset in range(0, size, CHUNK):
         part = buffer[: size - offset]
         read_into(path, offset, part)

@@ -42,7 +42,10 @@ class EngineFactory:
         teacher: Mapping[str, Source],
     ) -> None:
         self._teacher = teacher
-        self._scratch, self._settings, self._process_group, self.stop = scratch, settings, process_group, stop
+        self._scratch = scratch
+        self._settings = settings
+        self._process_group = process_group
+        self.stop = stop
         self._store: Store | None = None
         self.carried: dict[Path, str] = {}  # files that go into each checkpoint as they are, and their checksums
 
@@ -56,13 +59,17 @@ class EngineFactory:
 
     def engine(self, job_config: JobConfig, plan: Plan, snapshot: Snapshot, loss_scale: float) -> Engine:
         """Weights that the snapshot lacks are initialised."""
-        job, tensors, self.carried = job_config.job, snapshot.tensors, {}
+        job = job_config.job
+        tensors = snapshot.tensors
+        self.carried = {}
         tighten_allocator()
         if snapshot.sleepers:
             self._scratch.mkdir(parents=True, exist_ok=True)
-            specs, path = [source.spec for source in snapshot.sleepers], self._scratch / ASLEEP
+            specs = [source.spec for source in snapshot.sleepers]
+            path = self._scratch / ASLEEP
             self.carried[path] = write_together(snapshot.stored, specs, path)
-        self._store, weights = (store := Store(self._scratch)), {weight.spec for weight in job.weights}
+        self._store = (store := Store(self._scratch))
+        weights = {weight.spec for weight in job.weights}
         for spec, read in (*tensors.values(), *self._teacher.values()):
             if spec in weights or 0 in job.holders.get(spec, ()):
                 store.adopt(spec, read)

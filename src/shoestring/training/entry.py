@@ -1,6 +1,7 @@
 """Running a run to its end, for the command line and for Python alike."""
 
 import contextlib
+import shlex
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -36,16 +37,17 @@ class TrainResult:
 def _result(folder: RunFolder) -> TrainResult:
     status = read_status(folder)
     fields = {name: status[name] for name in ("state", "step", "tokens", "loss", "val_loss", "val_bpb", "val_accuracy")}
-    return TrainResult(folder.path, **fields, model_step=folder.record().get("model_step"))
+    return TrainResult(folder.path, **fields, model_step=folder.record().model_step)
 
 
 def _where_it_stands(folder: RunFolder) -> str:
     if not folder.config.exists():
         return "Run the same command again."
-    saved, taken = max(folder.checkpoints.steps(), default=0), read_status(folder)["step"]
+    saved = max(folder.checkpoints.steps(), default=0)
+    taken = read_status(folder)["step"]
     lost = f"; steps {saved + 1} to {taken} will be taken again" if taken > saved else ""
     kept = f"Step {saved} is saved" if saved else "Nothing is saved yet"
-    return f"{kept}{lost}. Continue with: shoestring resume {folder.path}"
+    return f"{kept}{lost}. Continue with: shoestring resume {shlex.quote(str(folder.path))}"
 
 
 @contextlib.contextmanager
@@ -54,7 +56,7 @@ def _noting_the_end(folder: RunFolder) -> Iterator[None]:
         yield
     except (Interrupted, OSError, ShoestringError) as error:
         with contextlib.suppress(OSError):  # the disk may be the trouble; `status` then says "interrupted"
-            if folder.record().get("state") == "running" and not isinstance(error, InputError):
+            if folder.record().state == "running" and not isinstance(error, InputError):
                 state = "failed" if getattr(error, "exit_code", 75) == 1 else "stopped"
                 folder.note(state=state, reason=redacted(str(error).splitlines()[0].removeprefix("stopped by ")))
         raise
@@ -73,7 +75,7 @@ def _train(
             while True:
                 with contextlib.suppress(RolledBack), open_run(given, folder, observer, stop, process_group) as run:
                     monitor.tracker.start(
-                        folder.path, folder.record()["id"], run.start.step, without_secrets(run.settings)
+                        folder.path, str(folder.record().id), run.start.step, without_secrets(run.settings)
                     )
                     Loop(run, observer, monitor).run(stop)
                     return _result(folder)
@@ -105,7 +107,8 @@ def run_training(given: Settings, observer: Observer) -> tuple[TrainResult, bool
     """Also return whether this process led the run, and so has its folder."""
     if given.out is None:
         raise InputError("no run folder was given.\nAdd --out, such as --out runs/first.")
-    folder, stop = RunFolder(Path(given.out).expanduser()), StopRequest()
+    folder = RunFolder(Path(given.out).expanduser())
+    stop = StopRequest()
     # A restart may number the machines anew, so the one that has got furthest leads.
     claim = max(folder.checkpoints.steps(), default=0) + is_run(folder.path)
     with stop.listening(), joined(claim, lambda: stop.number) as process_group:
@@ -124,5 +127,10 @@ def run_training(given: Settings, observer: Observer) -> tuple[TrainResult, bool
 
 def settings_to_resume(run: StrPath, given: Settings) -> Settings:
     folder = RunFolder.existing(Path(run).expanduser())
+    if not folder.written_settings().given():
+        raise InputError(
+            f"{folder.config} is missing or empty, and only it named the run's data.\n"
+            f"Name that again, and the run goes on: shoestring train DATA --out {shlex.quote(str(folder.path))}"
+        )
     given = given.changed(out=str(folder.path))
     return given if folder.has_started else given.over(folder.settings())

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 def factorize(snapshot: Snapshot, setup: RunSetup, folder: RunFolder, step: int, check: Callable[[], None]) -> None:
     log.info("Factorizing. The error of each matrix, as a share of its norm:")
     with using(CPU):
-        errors = ranks.factorize(snapshot, setup.job, check, transposed=setup.config.family == "gpt2")
+        errors = ranks.factorize(snapshot, setup.job, check, transposed=setup.config.stores_transposed)
     layers = defaultdict[str, list[str]](list)
     for name, error in errors.items():
         _, layer, matrix = re.split(r"\.(\d+)\.", name.removesuffix(".weight"), maxsplit=1)

@@ -40,19 +40,24 @@ class RolledBack(Exception):
 
 class Loop:
     def __init__(self, run: Run, observer: Observer, monitor: RunMonitor) -> None:
-        self._observer, self._monitor, self._progress = observer, monitor, run.start
-        self._schedule, self._saver = run.forecast.schedule, Saver(run, monitor)
+        self._observer = observer
+        self._monitor = monitor
+        self._progress = run.start
+        self._schedule = run.forecast.schedule
+        self._saver = Saver(run, monitor)
         self._enter(run)
-        self._origin = run.folder.record()["origin"].get("step", 0)
-        self._skipped: list[int] = run.folder.record().get("skipped", [])  # where those batches start
+        self._origin = run.folder.record().origin.step
+        self._skipped = run.folder.record().skipped  # where those batches start
         self._turns_s = deque([run.forecast.step_s], maxlen=20)
-        self._evaluation_s, self._reviewed = 0.0, 0
+        self._evaluation_s = 0.0
+        self._reviewed = 0
 
     def _enter(self, run: Run) -> None:
         """Begin a phase."""
-        rows = (row for row in run.folder.metrics.rows() if "loss" in row and row["step"] > run.setup.form.grew_at)
-        self._run, self._watchdog = run, Watchdog(row["loss"] for row in rows)
-        self._governor = Governor(run.setup.job, run.engine.plan, run.forecast.budget_bytes)
+        rows = (row for row in run.folder.metrics.rows() if "loss" in row and row["step"] > run.form.grew_at)
+        self._run = run
+        self._watchdog = Watchdog(row["loss"] for row in rows)
+        self._governor = Governor(run.job, run.engine.plan, run.forecast.budget_bytes)
         self._saver.follow(run)
 
     def run(self, stop: StopRequest) -> None:
@@ -89,12 +94,17 @@ class Loop:
 
     def _step(self) -> bool:
         """Whether it was taken."""
-        run, before, began = self._run, self._progress, time.perf_counter()
-        recipe, step, waited, position = run.setup.recipe, before.step + 1, run.engine.store.disk.wait_s, before.samples
+        run = self._run
+        before = self._progress
+        began = time.perf_counter()
+        recipe = run.recipe
+        step = before.step + 1
+        waited = run.engine.store.disk.wait_s
+        position = before.samples
         while position in self._skipped:
             position += recipe.batch
         batch = run.data.dataset.batch(position, recipe.batch, recipe.seed)
-        lr = self._schedule.lr_at(step) * self._schedule.rewarming(step, run.setup.form.grew_at)
+        lr = self._schedule.lr_at(step) * self._schedule.rewarming(step, run.form.grew_at)
         outcome = self._with_room(lambda: run.engine.gradients(batch, step))
         if step <= (self._schedule.ramp or 0):  # the loss is meant to rise, and the steps to get faster
             self._watchdog.expect_change()
@@ -105,7 +115,8 @@ class Loop:
         run.engine.update(
             outcome, count=before.updates + 1, lr=lr, decay=self._schedule.decay_at(step), clip=recipe.clip
         )
-        tokens, step_s = before.tokens + batch.tokens, time.perf_counter() - began
+        tokens = before.tokens + batch.tokens
+        step_s = time.perf_counter() - began
         self._progress = Progress(
             step, tokens, position + recipe.batch, before.updates + 1, run.engine.loss_scale, run.setup.recorded_form
         )
@@ -132,7 +143,8 @@ class Loop:
             self._watchdog.expect_change(loss=False)
 
     def _other_alarms(self, step_s: float, tokens: int) -> Iterator[Alarm]:
-        speed, mirror = self._watchdog.check_speed(step_s, tokens), self._monitor.mirror
+        speed = self._watchdog.check_speed(step_s, tokens)
+        mirror = self._monitor.mirror
         disk = self._watchdog.check_disk(self._run.folder.path, 2 * self._saver.needed_bytes + _SPARE_DISK)
         return filter(None, (speed, disk, mirror.check() if mirror else None))
 
@@ -154,10 +166,10 @@ class Loop:
 
     def _can_skip(self, position: int) -> bool:
         """The batch before may have done the harm, so it goes too, unless the last checkpoint has its update."""
-        batch = self._run.setup.recipe.batch
+        batch = self._run.recipe.batch
         if sum(start > position - 100 * batch for start in self._skipped) >= _MOST_SKIPPED:
             return False
-        earlier = [self._progress.samples - batch] * (self._progress.step > self._saver.step)
+        earlier = [self._progress.samples - batch] if self._progress.step > self._saver.step else []
         self._run.folder.note(skipped=sorted({*self._skipped, *earlier, position}))
         message = f"going back to step {self._saver.step}, and skipping {1 + len(earlier)} of the batches"
         self._monitor.note(self._progress.step + 1, "rollback", message)
@@ -184,14 +196,17 @@ class Loop:
         self._monitor.tracker.record(row)
 
     def _evaluation_is_due(self) -> bool:
-        step, every = self._progress.step, self._run.settings.eval_every
+        step = self._progress.step
+        every = self._run.settings.eval_every
         due = bool(every and step > self._origin and (step % every == 0 or step == self._schedule.steps))
-        is_baseline = bool(every) and step == 0 and self._run.setup.recipe.is_tuning
+        is_baseline = bool(every) and step == 0 and self._run.recipe.is_tuning
         return (due or is_baseline) and step not in self._saver.val_losses
 
     def _evaluate(self) -> None:
-        run, step, began = self._run, self._progress.step, time.monotonic()
-        batches = functools.partial(run.data.dataset.evaluation, run.setup.recipe.batch, run.settings.eval_tokens)
+        run = self._run
+        step = self._progress.step
+        began = time.monotonic()
+        batches = functools.partial(run.data.dataset.evaluation, run.recipe.batch, run.settings.eval_tokens)
         score = functools.partial(evaluate, run.engine, tokenizer=run.data.tokenizer, step=None if step else 0)
         result = self._with_room(lambda: accuracy(run.engine, batches()) if run.data.labels else score(batches()))
         if not math.isfinite(result.loss):
@@ -203,9 +218,10 @@ class Loop:
         self._saver.val_losses[step] = result.loss
         scores = {"val_bpb": result.bpb, "val_accuracy": result.accuracy}
         self._record(val_loss=result.loss, **{name: value for name, value in scores.items() if value is not None})
-        prompts, chats = run.settings.probe or (), run.data.dataset.has_conversations
+        prompts = run.settings.probe or ()
+        chats = run.data.dataset.has_conversations
         for prompt, text in zip(
-            prompts, probe(run.engine, run.setup.config, run.data.tokenizer, prompts, chats=chats), strict=True
+            prompts, probe(run.engine, run.config, run.data.tokenizer, prompts, chats=chats), strict=True
         ):
             self._monitor.note(step, "probe", f"{prompt!r} -> {text!r}", prompt=prompt, text=text)
         self._evaluation_s = time.monotonic() - began

@@ -27,9 +27,12 @@ log = logging.getLogger(__name__)
 
 class RunMonitor:
     def __init__(self, given: Settings, folder: RunFolder, stop: StopRequest) -> None:
-        self._folder, self._stop, self._began = folder, stop, time.monotonic()
+        self._folder = folder
+        self._stop = stop
+        self._began = time.monotonic()
         urls = given.notify or os.environ.get(NOTIFY_VARIABLE, "").split()
-        self.notifier, self.tracker = Notifier(urls, folder.path.resolve().name), Tracker(None)
+        self.notifier = Notifier(urls, folder.path.resolve().name)
+        self.tracker = Tracker(None)
         self.mirror: Mirror | None = None
 
     def _asked(self, given: Settings) -> Settings:
@@ -69,7 +72,7 @@ class RunMonitor:
 
     def saved(self, step: int, best: int | None, *, needs_base: bool) -> None:
         if self.mirror and step:
-            self.mirror.submit(step, best, self._folder.record()["base"]["files"] if needs_base else None)
+            self.mirror.submit(step, best, self._folder.base_record().files if needs_base else None)
 
     def is_out_of_time(self, deadline: str | None, work_s: float, checkpoint_bytes: int) -> bool:
         """Whether `work_s` more, and the upload that must follow, would pass the deadline."""

@@ -17,7 +17,8 @@ def probe(
     """For a run on conversations, a prompt is a user's turn."""
     for prompt in prompts:
         engine.flush()
-        ids, stops = tokenizer.start + tokenizer.encode(prompt), tokenizer.stop_ids
+        ids = tokenizer.start + tokenizer.encode(prompt)
+        stops = tokenizer.stop_ids
         if chats:
             ids = Chat(tokenizer).prompt([{"role": "user", "content": prompt}])
         seq = min(config.reach, len(ids) + _GREEDY.max_tokens)

@@ -39,8 +39,8 @@ class Change:
 
 def _is_on_a_plateau(run: Run, step: int) -> bool:
     """Both intervals must lie after the last growth, which is the cooldown."""
-    every = run.setup.recipe.reshaping.interval
-    since = max(step - 2 * every, run.setup.form.grew_at)
+    every = run.recipe.reshaping.interval
+    since = max(step - 2 * every, run.form.grew_at)
     losses = [row["loss"] for row in run.folder.metrics.rows() if "loss" in row and since < row["step"] <= step]
     return len(losses) == 2 * every and statistics.fmean(losses[every:]) > (1 - _PLATEAU) * statistics.fmean(
         losses[:every]
@@ -49,11 +49,12 @@ def _is_on_a_plateau(run: Run, step: int) -> bool:
 
 def change_due(run: Run, step: int) -> Change | None:
     """After that step. A growth takes the place of a review."""
-    form, reshaping = run.setup.form, run.setup.recipe.reshaping
+    form = run.form
+    reshaping = run.recipe.reshaping
     if (grown := reshaping.scheduled_growth(form, step)) != form:
         return Change(grown)
     is_review = reshaping.is_review(step)
-    adapts = is_review and step not in run.folder.record().get("declined", ())
+    adapts = is_review and step not in run.folder.record().declined
     waiting = [growth for growth in reshaping.growths if growth.after(1) is None]
     has_stalled = adapts and bool(waiting or reshaping.rank_schedule == "plateau") and _is_on_a_plateau(run, step)
     for growth in waiting if has_stalled else ():
@@ -80,9 +81,13 @@ def _logits(engine: Engine, batch: Batch) -> Tensor:
 
 
 def _reshape(snapshot: Snapshot, run: Run, change: Change, step: int) -> tuple[ModelShape, Tally]:
-    setup, old, new, check = run.setup, run.setup.form, change.grown, run.engine_factory.stop.check
+    setup = run.setup
+    old = run.form
+    new = change.grown
+    check = run.engine_factory.stop.check
     if change.review:
-        tally, factors = ranks.review(snapshot, setup.job, change.review, step, check), change.review.target
+        tally = ranks.review(snapshot, setup.job, change.review, step, check)
+        factors = change.review.target
         sides = {each.matrix.spec.name: each.matrix.spec.shape for each in setup.job.model.factored}
         if any(factors.rank_of(name, sides[name]) != rank for name, rank in tally.ranks.items()):
             factors = replace(factors, ranks=tuple(tally.ranks.items()))
@@ -97,11 +102,11 @@ def _reshape(snapshot: Snapshot, run: Run, change: Change, step: int) -> tuple[M
 
 def _made(run: Run, change: Change, progress: Progress) -> tuple[Run, Tally]:
     if not change.review:
-        run.setup.in_form(change.grown).fit(run.floor, factorizes=not run.setup.form.factors)
+        run.setup.in_form(change.grown).fit(run.floor, factorizes=not run.form.factors)
     with run.folder.checkpoints.reading(progress.step) as checkpoint, using(CPU):
         snapshot = run.engine_factory.snapshot(checkpoint_sources(checkpoint, run.setup.job_config))
         form, tally = _reshape(snapshot, run, change, progress.step)
-    if form != run.setup.form or (change.review and change.review.refactors):
+    if form != run.form or (change.review and change.review.refactors):
         snapshot.drop_residuals()
     setup = run.setup.in_form(form)
     engine = run.engine_factory.engine(
@@ -118,13 +123,14 @@ def _account(change: Change, form: ModelShape, tally: Tally) -> str:
         "dropped": tally.dropped,
     }
     directions = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
-    parts = [f"now {form}" * bool(directions or not change.review), directions and f"directions: {directions}"]
-    return "; ".join(filter(None, [*parts, "refactorized" * bool(change.review and change.review.refactors)]))
+    parts = [(f"now {form}" if directions or not change.review else ""), directions and f"directions: {directions}"]
+    return "; ".join(filter(None, [*parts, ("refactorized" if change.review and change.review.refactors else "")]))
 
 
 def reshaped(run: Run, change: Change, progress: Progress, note: Callable[[int, str, str], None]) -> Run:
     """The step must have been saved. The run's engine is then no longer of use."""
-    step, recipe = progress.step, run.setup.recipe
+    step = progress.step
+    recipe = run.recipe
     batch = run.data.dataset.batch(progress.samples, recipe.batch, recipe.seed)
     logits = _logits(run.engine, batch)
     nats = run.engine.loss(batch, step=step) if change.review and change.review.sleeps else 0.0
@@ -134,9 +140,9 @@ def reshaped(run: Run, change: Change, progress: Progress, note: Callable[[int, 
         except InputError as refusal:
             if not change.is_adaptive:
                 raise
-            run.folder.note(declined=[*run.folder.record().get("declined", ()), step])
+            run.folder.note(declined=[*run.folder.record().declined, step])
             note(step, "declined", f"there is no room to grow: {str(refusal).splitlines()[0]}")
-            change = change_due(run, step) or Change(run.setup.form)
+            change = change_due(run, step) or Change(run.form)
             continue
         harm = (new.engine.loss(batch, step=step) - nats) / len(batch.targets) if tally.slept else 0.0
         if not (change.review and harm > _HARM):
@@ -144,7 +150,7 @@ def reshaped(run: Run, change: Change, progress: Progress, note: Callable[[int, 
         note(step, "undone", f"without {tally.slept:,} directions the loss rose by {harm:.3f}, so they stay")
         change = replace(change, review=replace(change.review, sleeps=False))
     account = _account(change, new.setup.form, tally)
-    if account and (change.review or change.grown != run.setup.form):
+    if account and (change.review or change.grown != run.form):
         moved = float((_logits(new.engine, batch) - logits).abs().max())
         parameters = f"{new.setup.job.model.parameters:,} parameters"
         note(step, "rank" if change.review else "growth", f"{account}; {parameters}; the logits moved by {moved:.1e}")

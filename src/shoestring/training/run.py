@@ -10,11 +10,15 @@ from pathlib import Path
 from shoestring.distributed.process_group import ProcessGroup
 from shoestring.engine.step import Engine
 from shoestring.growth.snapshot import Snapshot
+from shoestring.models.config import ModelConfig
 from shoestring.planning.execution import executing
+from shoestring.planning.plan import Job
 from shoestring.runs import formats
 from shoestring.runs.checkpoints import STATE, WEIGHTS, Checkpoint, Progress
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.recipe import updating_of
+from shoestring.runs.record import Origin
+from shoestring.settings.form import ModelShape
+from shoestring.settings.recipe import Recipe, updating_of
 from shoestring.settings.schema import Settings
 from shoestring.store.tensor_files import Source
 from shoestring.system.signals import StopRequest
@@ -46,11 +50,27 @@ class Run:
     engine_factory: EngineFactory
     floor: int  # bytes; as the process was measured before the first step
 
+    @property
+    def recipe(self) -> Recipe:
+        return self.setup.recipe
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.setup.config
+
+    @property
+    def job(self) -> Job:
+        return self.setup.job
+
+    @property
+    def form(self) -> ModelShape:
+        return self.setup.form
+
 
 def _branch(setup: RunSetup, parent: RunFolder, data: Prepared, start: Progress) -> Progress:
     """Where a branch starts. It keeps the parent's optimizer state and place in the data, if they still apply."""
     before = parent.settings()
-    if (parent.record()["data_fingerprint"], before.seq, before.mix) != (
+    if (parent.record().data_fingerprint, before.seq, before.mix) != (
         data.fingerprint,
         setup.recipe.seq,
         setup.settings.mix,
@@ -73,7 +93,7 @@ def _starting_point(setup: RunSetup, folder: RunFolder, data: Prepared) -> Check
             start = _branch(setup, setup.earlier, data, found.progress)
             if setup.base:
                 inherit_base(setup.earlier, folder)
-            folder.note(origin={"run": str(setup.earlier.path), "step": start.step, "tokens": start.tokens})
+            folder.note(origin=Origin(str(setup.earlier.path), start.step, start.tokens))
             return checkpoints.adopt(found, start, (WEIGHTS, STATE) if start.updates else (WEIGHTS,))
     if not checkpoints.steps():
         return None
@@ -158,6 +178,8 @@ def open_run(
 
         folder.checkpoints.clear_after(start.step)
         folder.metrics.drop_after(start.step)
+        if start.step > folder.record().origin.step and not any(folder.metrics.rows()):
+            log.warning("%s is missing or empty, so the curves begin anew at step %d.", folder.metrics.path, start.step)
         record_start(folder, settings, forecast, data, setup.settings.time)
         observer.started(forecast)
 

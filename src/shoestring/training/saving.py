@@ -4,7 +4,6 @@ import errno
 import shutil
 import time
 
-from shoestring.data.hub import CONFIG
 from shoestring.export.hf import write_run_model
 from shoestring.models.saved import of_run, warn_if_worse
 from shoestring.planning.cost_model import Rates
@@ -18,9 +17,12 @@ from shoestring.training.run import Run
 
 class Saver:
     def __init__(self, run: Run, monitor: RunMonitor) -> None:
-        self._run, self._monitor, self._checkpoints = run, monitor, run.folder.checkpoints
+        self._run = run
+        self._monitor = monitor
+        self._checkpoints = run.folder.checkpoints
         self.val_losses = run.folder.metrics.val_losses()
-        self.step, self._saved_at = run.start.step, time.monotonic()
+        self.step = run.start.step
+        self._saved_at = time.monotonic()
         self.seconds = 3 * self.checkpoint_bytes / Rates.disk  # until a save has been timed
         self._needed: tuple[object, int] = None, 0
         self._announce()
@@ -30,18 +32,19 @@ class Saver:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return sum(spec.nbytes for spec in self._run.setup.job.checkpoint_specs)
+        return sum(spec.nbytes for spec in self._run.job.checkpoint_specs)
 
     @property
     def needed_bytes(self) -> int:
         """What the next save must write."""
         run = self._run
         if self._needed[0] is not run.engine.plan:
-            self._needed = run.engine.plan, unlinked_bytes(run.setup.job, run.engine.plan, run.folder, run.settings)
+            self._needed = run.engine.plan, unlinked_bytes(run.job, run.engine.plan, run.folder, run.settings)
         return self._needed[1]
 
     def is_due(self, step: int) -> bool:
-        losses, every = self.val_losses, self._run.settings.save_every
+        losses = self.val_losses
+        every = self._run.settings.save_every
         if step in losses and all(losses[step] <= loss for other, loss in losses.items() if other):
             return True
         if isinstance(every, str):
@@ -49,12 +52,11 @@ class Saver:
         return bool(every and step % every == 0)
 
     def _announce(self) -> None:
-        self._monitor.saved(
-            self.step, self._checkpoints.best(self.val_losses), needs_base=bool(self._run.setup.recipe.lora)
-        )
+        self._monitor.saved(self.step, self._checkpoints.best(self.val_losses), needs_base=bool(self._run.recipe.lora))
 
     def _write(self, progress: Progress) -> None:
-        run, began = self._run, time.monotonic()
+        run = self._run
+        began = time.monotonic()
         if progress.step == self.step:
             return
         run.engine.flush()
@@ -64,17 +66,19 @@ class Saver:
         save(
             run.engine.store,
             run.engine.for_saving,
-            run.setup.job.checkpoint_kinds,
+            run.job.checkpoint_kinds,
             self._checkpoints,
             progress,
             run.engine_factory.carried,
         )
-        self.step, self._saved_at, self.seconds = progress.step, time.monotonic(), time.monotonic() - began
+        self.step = progress.step
+        self._saved_at = time.monotonic()
+        self.seconds = time.monotonic() - began
         self._announce()
 
     def save(self, progress: Progress) -> None:
         self._write(progress)
-        rescued = self._run.folder.record().get("emergency_step")
+        rescued = self._run.folder.record().emergency_step
         self._checkpoints.prune(self._run.forecast.keep, self._checkpoints.best(self.val_losses), rescued)
 
     def rescue(self, progress: Progress) -> None:
@@ -86,12 +90,14 @@ class Saver:
     def ship(self, step: int) -> None:
         """Write `model/`, and mark the run finished."""
         folder = self._run.folder
-        is_current = step == self._run.start.step and (folder.model / CONFIG).exists()
         if folder.default_checkpoint() == "best":
-            step = self._checkpoints.best(self.val_losses) or step
+            best = self._checkpoints.best(self.val_losses) or step
+            step = best if self._checkpoints.is_sound(best, (WEIGHTS,)) else step
             warn_if_worse(self.val_losses, step)
-        if not is_current or folder.record().get("model_step") != step:
-            folder.note(model_step=None)
-            files = sorted(self._checkpoints.path(step).glob(f"{WEIGHTS}*.safetensors"))
-            write_run_model(folder.model, of_run(folder, step, files, self._run.data.tokenizer))
-        folder.note(state="finished", model_step=step)
+        if self.step == self._run.start.step and folder.has_sound_model(step):
+            folder.note(state="finished")
+            return
+        folder.note(model_step=None)
+        files = sorted(self._checkpoints.path(step).glob(f"{WEIGHTS}*.safetensors"))
+        write_run_model(folder.model, of_run(folder, step, files, self._run.data.tokenizer))
+        folder.note_model(step)

@@ -14,7 +14,8 @@ from shoestring.data.survey import Piece
 from shoestring.errors import InputError
 from shoestring.settings.units import counted
 
-TAUGHT, LAST = 1 << 31, 1 << 30
+TAUGHT = 1 << 31
+LAST = 1 << 30
 WORD = np.dtype("<u4")
 _SCAN = 2**18  # tokens looked through at once
 log = logging.getLogger(__name__)
@@ -22,7 +23,9 @@ log = logging.getLogger(__name__)
 
 class ChatCodec:
     def __init__(self, chat: Chat, seq: int, *, skip_bad: bool) -> None:
-        self._chat, self._seq, self._skip_bad = chat, seq, skip_bad
+        self._chat = chat
+        self._seq = seq
+        self._skip_bad = skip_bad
         self.dtype: np.dtype[np.unsignedinteger] = WORD
         names = sorted((key, value) for key, value in chat.tokenizer.config.items() if key.endswith("_token"))
         self.labels: tuple[object, ...] = (chat.tokenizer.fingerprint, chat.source, chat.stop_ids, names, seq, skip_bad)
@@ -48,14 +51,16 @@ class ChatCodec:
 
 def scan(path: Path) -> np.ndarray:
     """For each example: where it starts, where its first taught token is, and where it stops."""
-    stops, taught = [np.zeros(1, np.int64)], [np.zeros(0, np.int64)]
+    stops = [np.zeros(1, np.int64)]
+    taught = [np.zeros(0, np.int64)]
     for at in range(0, path.stat().st_size // WORD.itemsize, _SCAN):
         words = np.fromfile(path, WORD, _SCAN, offset=at * WORD.itemsize)
         stops.append(at + 1 + np.flatnonzero(words & LAST))
         is_taught = words >= TAUGHT
         follows_on = np.concatenate([[False], is_taught[:-1] & (words[:-1] & LAST == 0)])
         taught.append(at + np.flatnonzero(is_taught & ~follows_on))
-    bounds, firsts = np.concatenate(stops), np.concatenate(taught)
+    bounds = np.concatenate(stops)
+    firsts = np.concatenate(taught)
     return np.stack([bounds[:-1], firsts[np.searchsorted(firsts, bounds[:-1])], bounds[1:]])
 
 
@@ -63,11 +68,15 @@ class Examples:
     """One that is too long is cut at its end. If that leaves nothing to learn, it is left out."""
 
     def __init__(self, path: Path, seq: int) -> None:
-        self.path, self._seq = path, seq
+        self.path = path
+        self._seq = seq
         starts, firsts, stops = scan(path)
-        lengths, usable = stops - starts - 1, firsts - starts <= seq
-        self.samples, self.tokens = int(usable.sum()), int(np.minimum(lengths[usable], seq).sum())
-        self.cut, self.lost = int((lengths[usable] > seq).sum()), int((~usable).sum())
+        lengths = stops - starts - 1
+        usable = firsts - starts <= seq
+        self.samples = int(usable.sum())
+        self.tokens = int(np.minimum(lengths[usable], seq).sum())
+        self.cut = int((lengths[usable] > seq).sum())
+        self.lost = int((~usable).sum())
         self.wanted = int(lengths.max(initial=0))
         self.longest = min(seq, self.wanted)
 

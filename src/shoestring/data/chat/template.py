@@ -6,6 +6,7 @@ the turn adds to that is supervised. So the mask needs no search, and holds for 
 
 import datetime
 import functools
+import itertools
 import json
 import re
 import uuid
@@ -28,7 +29,8 @@ _SIMPLE = (
     "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
 )
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"})
-_TODAY = datetime.date(2024, 7, 26)  # for templates that print the date: a run must read the same on every day
+_MARK = "zq7probe"
+TODAY = datetime.date(2024, 7, 26)  # for templates that print the date: a run must read the same on every day
 
 
 class Example(NamedTuple):
@@ -36,16 +38,25 @@ class Example(NamedTuple):
     taught: list[bool]
 
 
+class Places(NamedTuple):
+    """What a template shows by itself. All else is spelt out in a turn's content."""
+
+    calls: bool = True
+    results: bool = True
+    tools: bool = True
+    reasoning_key: str | None = None
+
+
 def chat_template(tokenizer: Tokenizer, system: str | None) -> str:
     """The model's own or a simple one. With `system`, that is the system prompt of conversations without one."""
-    template: str = tokenizer.config.get("chat_template") or "{{ bos_token }}" * bool(tokenizer.start) + _SIMPLE
+    template: str = tokenizer.config.get("chat_template") or ("{{ bos_token }}" if tokenizer.start else "") + _SIMPLE
     if system is None:
         return template
     if control := next((name for name in tokenizer.controls if name in system), None):
         raise InputError(f"--system holds {control}, which other programs would take for a control token.\nRemove it.")
     turn = f"{{'role': 'system', 'content': \"{system.translate(_ESCAPES)}\" }}"
     opening = f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = [{turn}] + messages %}}{{% endif %}}"
-    return template if template.startswith(opening) else opening + template
+    return template if opening in template else opening + template
 
 
 def _refuse(message: str) -> None:
@@ -58,7 +69,7 @@ def _compile(source: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals.update(raise_exception=_refuse, strftime_now=_TODAY.strftime)
+    environment.globals.update(raise_exception=_refuse, strftime_now=TODAY.strftime)
     source = re.sub(r"(\{%-?\s*)(end)?generation\b", lambda m: m[1] + ("endif" if m[2] else "if true"), source)
     try:
         return environment.from_string(source)
@@ -74,6 +85,29 @@ def _each_text(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
+def _results_from_the_user(messages: list[Message]) -> list[Message]:
+    changed: list[Message] = []
+    for is_result, group in itertools.groupby(messages, key=lambda message: message["role"] == "tool"):
+        if is_result:
+            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
+            changed.append({"role": "user", "content": "\n".join(results)})
+        else:
+            changed += group
+    return changed
+
+
+def _pieces(message: Message, *, is_taught: bool) -> Iterator[tuple[str, str]]:
+    """What a rendering of the message must show: each thing's name, and its text."""
+    yield "content", message["content"]
+    if is_taught:
+        yield "reasoning", message.get("reasoning", "")
+    for call in message.get("tool_calls", ()):
+        yield "tool call", call["function"]["name"]
+        arguments = call["function"]["arguments"]
+        for key in arguments if isinstance(arguments, dict) else ():
+            yield "tool call's arguments", key
+
+
 def _shared(a: str, b: str) -> int:
     return (
         len(a) if b.startswith(a) else next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), len(b))
@@ -82,10 +116,13 @@ def _shared(a: str, b: str) -> int:
 
 class Chat:
     def __init__(self, tokenizer: Tokenizer, system: str | None = None) -> None:
-        self.tokenizer, self.source = tokenizer, chat_template(tokenizer, system)
-        self._template, self._guard = _compile(self.source), uuid.uuid4().hex
+        self.tokenizer = tokenizer
+        self.source = chat_template(tokenizer, system)
+        self._template = _compile(self.source)
+        self._guard = uuid.uuid4().hex
         self._controls = re.compile(f"({'|'.join(map(re.escape, sorted(tokenizer.controls, key=len, reverse=True)))})")
         self._names = {index: name for name, index in tokenizer.controls.items()}
+        self._places = Places()
         try:
             closing = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": self._guard}])
         except BadRecord as bad:
@@ -93,6 +130,37 @@ class Chat:
         found = self._controls.search(closing.rpartition(self._guard)[2])
         self.turn_end = found[0] if found else tokenizer.end
         self.stop_ids = list(dict.fromkeys([*tokenizer.stop_ids, tokenizer.controls[self.turn_end]]))
+        self._find_places()
+
+    def _shows(self, messages: list[Message], tools: list[Any] | None = None) -> bool | None:
+        """Whether the probe's mark comes out. None if the template refuses the conversation."""
+        try:
+            return _MARK in self.render([{"role": "user", "content": "?"}, *messages], tools)
+        except BadRecord:
+            return None
+
+    def _find_places(self) -> None:
+        """By trying: many templates mention a thing, and still drop it."""
+
+        def calling(argument: str) -> Message:
+            call = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {"a": argument}}}
+            return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+        answer = {"role": "assistant", "content": "!"}
+        parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]}
+        tool = {"type": "function", "function": {"name": _MARK, "description": "f", "parameters": parameters}}
+        keys = ("reasoning_content", "thinking", "reasoning", "thought")
+        for key in keys:
+            self._places = Places(reasoning_key=key)
+            if self._shows([answer | {"reasoning": _MARK}]):
+                break
+        else:
+            self._places = Places()
+        self._places = self._places._replace(
+            calls=bool(self._shows([calling(_MARK)])), tools=bool(self._shows([answer], [tool]))
+        )
+        result = {"role": "tool", "name": "f", "tool_call_id": "abcdefghi", "content": _MARK}
+        self._places = self._places._replace(results=self._shows([calling("a"), result, answer]) is not False)
 
     def saved_config(self) -> dict[str, Any]:
         """The tokenizer's config for a model that has learned this template."""
@@ -102,13 +170,13 @@ class Chat:
     def _spelt_out(self, message: Message) -> Message:
         """Reasoning and tool calls go into the content, unless the template has a place for them."""
         message = dict(message)
-        if "tool_calls" not in self.source:
+        if not self._places.calls:
             calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls", ()))
             parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
             message["content"] = "\n".join(filter(None, parts))
         if reasoning := message.pop("reasoning", None):
-            if "reasoning_content" in self.source:
-                message["reasoning_content"] = reasoning
+            if self._places.reasoning_key:
+                message[self._places.reasoning_key] = reasoning
             else:
                 message["content"] = f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
         return message
@@ -122,7 +190,9 @@ class Chat:
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, asking: bool = False) -> str:
         """In the result, only the template's own control tokens are spelt as such."""
         messages = [self._spelt_out(message) for message in messages]
-        if tools and not re.search(r"\btools\b", self.source):
+        if not self._places.results:
+            messages = _results_from_the_user(messages)
+        if tools and not self._places.tools:
             system = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""
             listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
             messages.insert(0, {"role": "system", "content": f"{system}<tools>\n{listed}\n</tools>"})
@@ -158,36 +228,72 @@ class Chat:
         after = self.render([*messages[:-2], last, messages[-1]], tools).partition(mark)[2]
         return whole if whole.startswith(before) else before + after
 
+    def _answering(self, asking: str, messages: list[Message], tools: list[Any] | None) -> str:
+        """`asking`, followed by the last turn as the model must write it after that.
+
+        A template may open a think block only when it asks, or strip the reasoning from a finished turn.
+        """
+        whole = self._continuing(asking, messages, tools)
+        reasoning = self._hide(messages[-1].get("reasoning", ""))
+        if whole.startswith(asking) and reasoning in whole[len(asking) :]:
+            return whole
+        plain = {key: value for key, value in messages[-1].items() if key != "reasoning"}
+        without_reasoning = self._continuing(asking, [*messages[:-1], plain], tools)
+        probe = self._continuing(asking, [*messages[:-1], {"role": "assistant", "content": _MARK}], tools)
+        answer = without_reasoning[_shared(probe.rpartition(_MARK)[0], without_reasoning) :]
+        if asking.rstrip().endswith("<think>"):
+            return f"{asking}{reasoning}\n</think>\n\n{answer}"
+        if reasoning and not asking.rstrip().endswith("</think>"):
+            return f"{asking}<think>\n{reasoning}\n</think>\n\n{answer}"
+        return asking + answer
+
+    def _require_kept(self, messages: list[Message], whole: str, start: int) -> None:
+        """The last turn begins at `start`. The model stops at its first end token, so what comes later is lost."""
+        controls = self._controls.finditer(whole, start)
+        end = next((match.start() for match in controls if self.tokenizer.controls[match[0]] in self.stop_ids), None)
+        for message in messages:
+            is_taught = message is messages[-1]
+            rendered = whole[start:end] if is_taught else whole
+            for name, text in _pieces(message, is_taught=is_taught):
+                text = self._hide(text).strip()
+                spellings = text, json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]
+                if not any(spelling in rendered for spelling in spellings):
+                    raise BadRecord(
+                        f"the model's chat template leaves out the {message['role']}'s {name}", "Remove it."
+                    )
+
     def _turn(self, messages: list[Message], tools: list[Any] | None, since: int) -> tuple[list[int], list[int]]:
         """The ids before the last turn, and those of that turn up to its end token."""
-        asking, encode = self.render(messages[:-1], tools, asking=True), self.tokenizer.encode_with_controls
-        whole = self._continuing(asking, messages, tools)
-        for message in messages[since:]:
-            for key in ("content", "reasoning") if message is messages[-1] else ("content",):
-                if self._hide(message.get(key, "")).strip() not in whole and message["role"] != "tool":
-                    raise BadRecord(f"the model's chat template leaves out the {message['role']}'s {key}", "Remove it.")
+        encode = self.tokenizer.encode_with_controls
+        asking = self.render(messages[:-1], tools, asking=True)
+        whole = self._answering(asking, messages, tools)
+        self._require_kept(messages[since:], whole, len(asking))
         cut = _shared(asking, whole)
         cut = next((m.start() for m in self._controls.finditer(whole) if m.start() < cut < m.end()), cut)
-        before, turn = self._parts(whole[:cut]), self._parts(whole[cut:])
+        before = self._parts(whole[:cut])
+        turn = self._parts(whole[cut:])
         if ends := [i for i, part in enumerate(turn) if part in self.stop_ids]:
             turn = turn[: ends[0] + 1]
         else:
             turn.append(self.tokenizer.controls[self.turn_end])
-        prompt, ids = encode(before), encode(before + turn)
+        prompt = encode(before)
+        ids = encode(before + turn)
         if ids[: len(prompt)] != prompt:  # a token spans the boundary, which cannot happen when generating
             ids = encode([*before, BREAK, *turn])
         return prompt, ids[len(prompt) :]
 
     def examples(self, conversation: Conversation, seq: int) -> Iterator[Example]:
         """One, unless the template rewrites earlier turns as the conversation goes on. It stops once past `seq`."""
-        current, since = Example([], []), 0
+        current = Example([], [])
+        since = 0
         for index in taught_turns(conversation.messages):
             prompt, turn = self._turn(conversation.messages[: index + 1], conversation.tools, since)
             if prompt[: len(current.ids)] != current.ids:
                 yield current
                 current = Example([], [])
             taught = current.taught + [False] * (len(prompt) - len(current.ids)) + [True] * len(turn)
-            current, since = Example(prompt + turn, taught), index + 1
+            current = Example(prompt + turn, taught)
+            since = index + 1
             if len(prompt) > seq:
                 break
         yield current

@@ -39,11 +39,12 @@ def _general(value: float) -> str:
 
 def _fill(slots: list[str], digits: str) -> str:
     """Set digits into the whole part of a format from the right, as in 000-0000."""
-    shown, first = [], next((i for i, slot in enumerate(slots) if slot in "0#?"), None)
+    shown = []
+    first = next((i for i, slot in enumerate(slots) if slot in "0#?"), None)
     for index, slot in reversed(list(enumerate(slots))):
         if slot in "0#?":
             taken, digits = (digits, "") if index == first else (digits[-1:], digits[:-1])
-            shown.append(taken or "0" * (slot == "0"))
+            shown.append(taken or ("0" if slot == "0" else ""))
         elif slot != ",":
             shown.append(_literal(slot))
     return "".join(reversed(shown)) + digits
@@ -51,8 +52,13 @@ def _fill(slots: list[str], digits: str) -> str:
 
 def _number(value: float, pattern: str) -> str:
     sections = _sections(_NUMBER_PARTS.findall(pattern))
-    index = 1 if value < 0 and len(sections) > 1 else 2 if value == 0 and len(sections) > 2 else 0
-    parts, sign = sections[index], "-" * (value < 0 and index == 0)
+    index = 0  # the sections are for positive numbers, negative ones and zero
+    if value < 0 and len(sections) > 1:
+        index = 1
+    elif value == 0 and len(sections) > 2:
+        index = 2
+    parts = sections[index]
+    sign = "-" if value < 0 and index == 0 else ""
     if any(part.lower() in ("general", "@") for part in parts):
         return sign + "".join(_general(abs(value)) if p.lower() in ("general", "@") else _literal(p) for p in parts)
     bare = "".join(part for part in parts if len(part) == 1)
@@ -80,7 +86,8 @@ def _moment(value: datetime.datetime, pattern: str) -> str:
     hour = (value.hour - 1) % 12 + 1 if "am/pm" in pattern.lower() else value.hour
     shown = []
     for index, part in enumerate(parts):
-        code, size = part.lower()[0], len(part)
+        code = part.lower()[0]
+        size = len(part)
         if part.lower() == "am/pm":
             shown.append("PM" if value.hour >= 12 else "AM")
         elif part == "0":  # fractions of a second

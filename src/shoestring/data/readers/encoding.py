@@ -39,7 +39,9 @@ def guess_encoding(path: str) -> str:
     """For a file that has failed as UTF-8."""
     from charset_normalizer import from_bytes
 
-    sample, number, first_bad = bytearray(), 1, 0
+    sample = bytearray()
+    number = 1
+    first_bad = 0
     with open_bytes(path) as file:
         while (line := file.readline(_SAMPLE)) and (len(sample) < _SAMPLE or not first_bad):
             if not line.isascii():

@@ -84,8 +84,10 @@ class _Unzstd(io.RawIOBase):
 
     def __init__(self, source: IO[bytes], path: str) -> None:
         self._library = need("zstandard", f"reading {path}")
-        self._source, self._frame = source, cast(Any, None)
-        self._unread, self._ready = b"", memoryview(b"")
+        self._source = source
+        self._frame = cast(Any, None)
+        self._unread = b""
+        self._ready = memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -105,7 +107,8 @@ class _Unzstd(io.RawIOBase):
             if self._frame.eof:
                 self._frame, self._unread = None, self._frame.unused_data
         count = min(len(buffer), len(self._ready))
-        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        buffer[:count] = self._ready[:count]
+        self._ready = self._ready[count:]
         return count
 
 

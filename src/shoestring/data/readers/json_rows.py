@@ -1,15 +1,23 @@
-"""JSON values as a stream, whether they stand one a line, indented, or in an array."""
+"""JSON values as a stream, whether they stand one a line, indented, in an array, or in an object's arrays."""
 
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from shoestring.data.chat.turns import Number
+from shoestring.data.chat.values import Number
+from shoestring.data.readers.containers import Row
 from shoestring.data.readers.files import LONGEST_RECORD, TextFile
-from shoestring.data.readers.records import BadRecord
+from shoestring.data.readers.options import Reading
+from shoestring.data.readers.records import BadRecord, Tally
+from shoestring.data.readers.splits import split_named
 from shoestring.errors import InputError
 
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")  # byte-order marks turn up where files were joined
+_KEY = re.compile(r'("(?:[^"\\]|\\.)*")\s*:\s*')
+_OBJECTS = re.compile(r"\[\s*(?=\{)")
+_CHUNK = 2**16  # characters
+_LOOK_AHEAD = 2**18  # within so many characters, a wrapping object must come to its records
 
 
 def _integer(digits: str) -> float:
@@ -20,39 +28,151 @@ def _may_go_on(error: json.JSONDecodeError) -> bool:
     return error.msg.startswith("Unterminated") or error.pos >= len(error.doc) - 16
 
 
-def json_rows(file: TextFile) -> Iterator[tuple[str, object]]:
-    """After a broken value it goes on at the next line that opens an object as far in as the first did."""
-    chunks, decoder = file.chunks(2**18), json.JSONDecoder(strict=False, parse_int=_integer, parse_float=Number)
-    text, at, line, counted_to, in_array = "", 0, 1, 0, False
-    opening: re.Pattern[str] | None = None
-    while True:
-        at = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
-        line, counted_to = line + text.count("\n", counted_to, at), at
-        if text.startswith("]" if in_array else "[", at):
-            at, in_array = at + 1, not in_array
-            continue
-        if opening is None and at < len(text):
-            indent = text[text.rfind("\n", 0, at) + 1 : at]
-            opening = re.compile(r"\n" + re.escape(indent) + r"\{")
-        try:
-            value, at = decoder.raw_decode(text, at)
-        except RecursionError:
-            raise InputError(f"{file.path}, line {line}: the record is nested too deeply.\nFlatten it.") from None
-        except json.JSONDecodeError as error:
-            following = None if opening is None else opening.search(text, at)
-            unfinished, too_long = _may_go_on(error), len(text) - at > LONGEST_RECORD
-            if (unfinished or not following) and not too_long and (more := next(chunks, "")):
-                text, at, counted_to = text[at:] + more, 0, 0
-                continue
-            if at == len(text) and not in_array:
+_DECODER = json.JSONDecoder(strict=False, parse_int=_integer, parse_float=Number)
+
+
+def _wraps_records(text: str, at: int, is_record: Callable[[object], bool]) -> bool:
+    """Whether the object that opens there is no record itself, and has a list of them."""
+    keys: dict[str, object] = {}
+    at += 1
+    try:
+        while key := _KEY.match(text, _BETWEEN.match(text, at).end()):  # type: ignore[union-attr]
+            keys[json.loads(key[1])] = ""
+            if is_record(keys):
+                return False
+            objects = _OBJECTS.match(text, key.end())
+            if objects and is_record(_DECODER.raw_decode(text, objects.end())[0]):
+                return True
+            at = _DECODER.raw_decode(text, key.end())[1]
+    except (ValueError, RecursionError):
+        pass  # the reader proper says what is wrong
+    return False
+
+
+class _Stream:
+    """A window on a file's text, which grows to hold the value at its start."""
+
+    def __init__(self, file: TextFile, reading: Reading) -> None:
+        self._path = file.path
+        self._reading = reading
+        self._chunks = file.chunks(_CHUNK)
+        self._opening: re.Pattern[str] | None = None  # of a line on which a record begins
+        self._counted_to = 0
+        self.text = ""
+        self.at = 0
+        self.line = 1
+
+    @property
+    def place(self) -> str:
+        return f"{self._path}, line {self.line}"
+
+    def read_more(self) -> bool:
+        more = "".join(itertools.islice(self._chunks, 4 if len(self.text) - self.at > _LOOK_AHEAD else 1))
+        if more:
+            self.text = self.text[self.at :] + more
+            self.at = self._counted_to = 0
+        return bool(more)
+
+    def look_ahead(self, characters: int) -> None:
+        """Move to the next value, and have that much of the text from it on."""
+        while True:
+            self.at = _BETWEEN.match(self.text, self.at).end()  # type: ignore[union-attr]
+            self.line += self.text.count("\n", self._counted_to, self.at)
+            self._counted_to = self.at
+            if len(self.text) - self.at >= characters or not self.read_more():
                 return
-            if too_long and unfinished:
-                raise InputError(
-                    f"{file.path}, line {line}: the record is longer than {LONGEST_RECORD:,} characters.\n"
-                    "Split it, or save its text as a .txt file, which may have any length."
-                ) from None
-            bad = BadRecord(f"the record is not valid JSON ({error.msg.removesuffix(' at')})", "Repair or remove it.")
-            if not following and (in_array or too_long or "\n" in text[at:].strip()):  # no telling what is lost
-                raise InputError(f"{file.path}, line {line}: {bad.cause}.\n{bad.fix}") from None
-            value, at = bad, following.start() if following else len(text)
-        yield f"line {line}", value
+
+    def skip(self, character: str) -> bool:
+        is_next = self.text.startswith(character, self.at)
+        self.at += is_next
+        return is_next
+
+    def value(self, *, in_array: bool) -> object:
+        """A `BadRecord` for a broken one. It then goes on at the next line that opens an object as the first did."""
+        if self._opening is None:
+            indent = self.text[self.text.rfind("\n", 0, self.at) + 1 : self.at]
+            self._opening = re.compile(r"\n" + re.escape(indent) + r"\{")
+        while True:
+            try:
+                value, self.at = _DECODER.raw_decode(self.text, self.at)
+            except RecursionError:
+                raise InputError(f"{self.place}: the record is nested too deeply.\nFlatten it.") from None
+            except json.JSONDecodeError as error:
+                following = self._opening.search(self.text, self.at)
+                is_unfinished = _may_go_on(error)
+                is_too_long = len(self.text) - self.at > LONGEST_RECORD
+                if is_unfinished and is_too_long:
+                    raise InputError(
+                        f"{self.place}: the record is longer than {LONGEST_RECORD:,} characters.\n"
+                        "Split it, or save its text as a .txt file, which may have any length."
+                    ) from None
+                if (is_unfinished or not following) and not is_too_long and self._read_more_of(error):
+                    continue
+                bad = BadRecord(
+                    f"the record is not valid JSON ({error.msg.removesuffix(' at')})", "Repair or remove it."
+                )
+                if not following and (in_array or is_too_long or "\n" in self.text[self.at :].strip()):
+                    raise InputError(f"{self.place}: {bad.cause}.\n{bad.fix}") from None  # no telling what is lost
+                self.at = following.start() if following else len(self.text)
+                return bad
+            else:
+                return value
+
+    def _read_more_of(self, error: json.JSONDecodeError) -> bool:
+        """The commas of a long string are no values."""
+        in_string = len(self.text) - error.pos if error.msg.startswith("Unterminated") else 0
+        self._reading.require_room_to_parse(self.text, self.at, len(self.text) - in_string, self.place, ",[{")
+        return self.read_more()
+
+
+def _wrapped_rows(stream: _Stream, tally: Tally, is_record: Callable[[object], bool]) -> Iterator[Row]:
+    """The records in the lists of an object, whose opening brace has been passed."""
+    while True:
+        stream.look_ahead(_LOOK_AHEAD)
+        if stream.skip("}"):
+            return
+        key = _KEY.match(stream.text, stream.at)
+        if not key:
+            raise InputError(f"{stream.place}: the file is not valid JSON, or is cut short.\nRepair it.")
+        stream.at = key.end()
+        if not _OBJECTS.match(stream.text, stream.at):
+            stream.value(in_array=True)
+            continue
+        split = split_named(key[1])
+        stream.skip("[")
+        is_wanted = None
+        for place, row in _array_rows(stream):
+            if is_wanted is None:
+                is_wanted = is_record(row) and split in (None, "train")
+            if is_wanted:
+                yield place, row
+            else:
+                tally.skip(f"in the list {key[1]}", stream.place)
+
+
+def _array_rows(stream: _Stream) -> Iterator[Row]:
+    """Its opening bracket has been passed."""
+    while True:
+        stream.look_ahead(1)
+        if stream.skip("]"):
+            return
+        yield f"line {stream.line}", stream.value(in_array=True)
+
+
+def json_rows(
+    file: TextFile, reading: Reading, tally: Tally, is_record: Callable[[object], bool] | None = None
+) -> Iterator[Row]:
+    """With `is_record`, the file may be an object that wraps its records."""
+    stream = _Stream(file, reading)
+    stream.look_ahead(_LOOK_AHEAD)
+    is_wrapped = bool(
+        is_record and stream.text.startswith("{", stream.at) and _wraps_records(stream.text, stream.at, is_record)
+    )
+    while stream.at < len(stream.text):
+        if stream.skip("["):
+            yield from _array_rows(stream)
+        elif is_record and is_wrapped and stream.skip("{"):
+            yield from _wrapped_rows(stream, tally, is_record)
+        else:
+            yield f"line {stream.line}", stream.value(in_array=False)
+        stream.look_ahead(1)

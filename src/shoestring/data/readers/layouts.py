@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shoestring.data.chat.turns import answer, as_structure, as_text, messages_of, taught_turns
-from shoestring.data.readers.records import BadRecord, Conversation, Labelled, Message, Record
-from shoestring.settings.units import COLUMN_PARTS
+from shoestring.data.chat.masks import LEARN_KEYS
+from shoestring.data.chat.values import as_text, is_blank
+from shoestring.data.readers.conversations import CHOICE, VERDICT, Row, pairs_error
+from shoestring.data.readers.records import BadRecord, Conversation, Labelled, Record
+from shoestring.settings.units import COLUMN_PARTS, columns_flag
 
 Columns = tuple[tuple[str, str], ...]  # each part's column, as `--columns` names it
 
@@ -22,10 +24,32 @@ _NAMES = {
     "response": ("answer", "answers", "best answer", "response", "completion", "output", "solution", "assistant", "a"),
     "reasoning": ("reasoning", "reasoning content", "chain of thought", "cot", "complex cot", "rationale", "thinking"),
     "context": ("input", "context"),
-    "system": ("system", "system prompt"),
+    "system": ("system", "system prompt", "system instruction", "systeminstruction", "system message"),
     "history": ("history",),
     "tools": ("tools", "functions"),
+    "calls": ("tool calls", "function call", "function calls"),
+    "choices": ("choices", "options"),
+    "mask": (*LEARN_KEYS, "sample weight", "message loss mask"),
+    "last only": ("mask history", "train on last turn", "train on last only"),
+    "chosen": ("chosen", "chosen response", "response chosen", "preferred output", "preferred", "accepted"),
+    "rejected": ("rejected", "rejected response", "response rejected", "non preferred output", "rejected messages"),
 }
+_RARER_NAMES = {  # looked for only where a record has none of the usual ones
+    "messages": ("contents", "chat", "dialog", "dialogue", "turns"),
+    "response": ("answerkey", "answer key", "answer idx", "correct answer", "correct", "ground truth", "target"),
+    "context": ("passage", "support"),
+    "prompt": ("input", "inputs", "question stem"),
+}
+_VERDICTS = ("label", "labels", "kto tag", "is correct", "correct", "is good", "good", "thumbs up", "feedback", "vote")
+_CHOICE_COLUMN = re.compile(r"(?:(?:option|choice) ?)?([a-j])|op([a-e])")
+_EXTRA_PARTS = {
+    "text": (),
+    "messages": ("response", "mask", "last only", "chosen", "rejected"),
+    "prompt": ("calls", "choices", "mask", "last only", "chosen", "rejected"),
+}
+_NAMEABLE = {part for main, others in COLUMN_PARTS.items() for part in (main, *others)}
+_ABOUT_QUALITY = ("mask", "last only", "rejected")  # these count even where --columns does not name them
+_MEANINGFUL = re.compile(r"\b(loss|mask|reward|score|rating|rejected|bad|images?|audios?|videos?|documents|tools?)\b")
 
 
 def _plain(key: str) -> str:
@@ -37,6 +61,7 @@ class Layout:
     keys: Mapping[str, str]  # by part
     description: str
     is_given: bool  # by --columns
+    doubtful: tuple[str, ...] = ()  # keys that are not used, though they may change what a record means
 
     def read(self, row: Mapping[str, Any]) -> Record:
         """A row with nothing in it is an empty text."""
@@ -47,88 +72,114 @@ class Layout:
             text = as_text(values["text"], "text")
             if "label" not in values or not text.strip():
                 return text
-            if not (label := self._text(values, "label").strip()):
+            if not (label := as_text(values["label"], self.keys["label"]).strip()):
                 raise BadRecord(f'"{self.keys["label"]}" is empty', "Fill it in.")
             return Labelled.of(text, label)
         if all(value is None or (isinstance(value, str) and not value.strip()) for value in values.values()):
             return ""
-        if "messages" in values:
-            messages = messages_of(values["messages"], self.keys["messages"])
-        else:
-            messages = self._exchange(values)
-        if (system := self._text(values, "system")).strip() and not any(m["role"] == "system" for m in messages):
-            messages.insert(0, {"role": "system", "content": system})
-        if not taught_turns(messages):
-            raise BadRecord("the conversation has no answer to learn", "Add an assistant's turn after a user's.")
-        tools = as_structure(values.get("tools") or [], "tools")
-        return Conversation(messages, (tools if isinstance(tools, list) else [tools]) or None)
+        return self._conversation(row)
 
-    def _text(self, values: Mapping[str, Any], part: str) -> str:
-        return as_text(values.get(part), self.keys.get(part, part))
-
-    def _exchange(self, values: Mapping[str, Any]) -> list[Message]:
-        if isinstance(values["prompt"], list) and isinstance(values["response"], list):
-            return [m for part in ("prompt", "response") for m in messages_of(values[part], self.keys[part])]
-        asked = (self._text(values, part) for part in ("prompt", "context"))
-        question = "\n\n".join(filter(str.strip, asked))
-        reply = answer(self._text(values, "response"), self._text(values, "reasoning"))
-        for part, text in (("prompt", question), ("response", reply["content"])):
-            if not text.strip():
-                raise BadRecord(f'"{self.keys[part]}" is empty', "Fill it in.")
-        pairs = as_structure(values.get("history") or [], "history")
-        if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-            raise BadRecord('"history" is not a list of pairs', 'Write [["question", "answer"], ...].')
-        earlier = [{"role": r, "content": c} for pair in pairs for r, c in zip(("user", "gpt"), pair, strict=True)]
-        return [*messages_of(earlier, "history"), {"role": "user", "content": question}, reply]
+    def _conversation(self, row: Mapping[str, Any]) -> Conversation:
+        remarks = (
+            f'the key "{key}" is not understood, and not used' for key in self.doubtful if not is_blank(row[key])
+        )
+        return Row(self.keys, row).conversation(remarks)
 
 
-def _layout(found: Mapping[str, list[str]], keys: tuple[str, ...], *, is_given: bool) -> Layout:
+def choose_keys(found: Mapping[str, list[str]], keys: tuple[str, ...]) -> tuple[dict[str, str], str]:
+    """Each part's one key, and that choice in words."""
     for part, matches in found.items():
         if len(set(matches)) < len(matches):
             raise BadRecord(f"two columns are named {matches[0]}", "Rename one.")
         if len(matches) > 1:
-            choice = ",".join(f"{name}={options[0]}" for name, options in found.items())
-            raise BadRecord(f"{' and '.join(matches)} could each be the {part}", f"Choose: --columns {choice}.")
+            if part not in _NAMEABLE:
+                raise BadRecord(f"{' and '.join(matches)} could each be the {part}", "Remove or rename one.")
+            choice = ",".join(f"{name}={options[0]}" for name, options in found.items() if name in _NAMEABLE)
+            raise BadRecord(f"{' and '.join(matches)} could each be the {part}", f"Choose: {columns_flag(choice)}.")
     chosen = {part: matches[0] for part, matches in found.items()}
     unused = ", ".join(key for key in keys if key and key not in chosen.values())
-    description = ", ".join(f"{part}={key}" for part, key in chosen.items()) + f"; not used: {unused}" * bool(unused)
-    return Layout(chosen, description, is_given)
+    description = ", ".join(f"{part.removesuffix(' ' + key)}={key}" for part, key in chosen.items())
+    return chosen, f"{description}; not used: {unused}" if unused else description
 
 
-def _matching(keys: Iterable[str], names: Iterable[str]) -> list[str]:
+def matching(keys: Iterable[str], names: Iterable[str]) -> list[str]:
     wanted = set(map(_plain, names))
     return [key for key in keys if _plain(key) in wanted]
+
+
+def _choice_columns(keys: tuple[str, ...]) -> dict[str, list[str]]:
+    """Such as A, B, C and D, in MMLU's tables."""
+    matches = {key: _CHOICE_COLUMN.fullmatch(_plain(key)) for key in keys}
+    found = {CHOICE + (match[1] or match[2]).upper(): [key] for key, match in matches.items() if match}
+    return found if {CHOICE + "A", CHOICE + "B"} <= found.keys() else {}
+
+
+def _by_name(keys: tuple[str, ...]) -> dict[str, list[str]]:
+    """The keys that could be each part. None is listed for two parts, but a label may be a verdict."""
+    choices = _choice_columns(keys)
+    free = [key for key in keys if [key] not in choices.values()]
+    found = {part: matching(free, names) for part, names in _NAMES.items()}
+    for part, names in _RARER_NAMES.items():
+        is_missing = not found[part] and not (found["text"] and part != "context")
+        if is_missing and not (part == "messages" and found["prompt"]):
+            found[part] = matching(free, names)
+    found["context"] = [key for key in found["context"] if key not in found["prompt"]]
+    found["text"] = ["text"] if "text" in keys else found["text"][:1]
+    return found | choices
+
+
+def _conversation_layout(parts: dict[str, list[str]], keys: tuple[str, ...], *, is_given: bool) -> Layout:
+    taken = {key for matches in parts.values() for key in matches}
+    free = [key for key in keys if key not in taken]
+    verdicts = {VERDICT + key: [key] for key in matching(free, _VERDICTS)}
+    doubtful = tuple(key for key in free if _MEANINGFUL.search(_plain(key)))
+    return Layout(*choose_keys(parts | verdicts, keys), is_given, doubtful)
+
+
+def _given_layout(given: dict[str, list[str]], found: dict[str, list[str]], keys: tuple[str, ...]) -> Layout:
+    if "text" in given:
+        label = {"label": found["label"]} if found["label"] else {}
+        return Layout(*choose_keys(label | given if "label" in given else given | label, keys), is_given=True)
+    named = {key for matches in given.values() for key in matches}
+    if found["chosen"] and (rejected := named & set(found["rejected"])):
+        raise BadRecord(
+            f'--columns names "{min(rejected)}", which holds the worse answers', f"Name {found['chosen'][0]}."
+        )
+    extra = {part: found[part] for part in _ABOUT_QUALITY if found[part] and not named & set(found[part])}
+    return _conversation_layout(given | extra, keys, is_given=True)
 
 
 @functools.lru_cache(maxsize=256)
 def recognise(keys: tuple[str, ...], columns: Columns) -> Layout | None:
     """None if the keys mean nothing. Raises `BadRecord` if they could mean two things."""
-    given = {part: [key for key in keys if key == name] or _matching(keys, [name]) for part, name in columns if name}
-    found = {part: _matching(keys, names) for part, names in _NAMES.items()}
-    found["label"] = (_matching(keys, ["label"]) or found["label"]) * (FIND_LABEL in columns)
+    given = {part: [key for key in keys if key == name] or matching(keys, [name]) for part, name in columns if name}
+    found = _by_name(keys)
+    found["label"] = (matching(keys, ["label"]) or found["label"]) if FIND_LABEL in columns else []
     if given and all(given.values()):
-        label = {"label": found["label"]} if "text" in given and found["label"] else {}
-        return _layout(given | label, keys, is_given=True)
-    found["text"] = ["text"] if "text" in keys else found["text"][:1]
-    if not found["prompt"]:
-        found["prompt"] = _matching(keys, ["input"])
-        found["context"] = _matching(keys, ["context"])
+        return _given_layout(given, found, keys)
     for main, others in COLUMN_PARTS.items():
-        if found[main] and (main != "prompt" or found["response"]):
-            return _layout({part: found[part] for part in (main, *others) if found[part]}, keys, is_given=False)
+        if not found[main] or (main == "prompt" and not found["response"]):
+            continue
+        parts = {part: found[part] for part in (main, *others, *_EXTRA_PARTS[main]) if found[part]}
+        if main == "text":
+            return Layout(*choose_keys(parts, keys), is_given=False)
+        if main == "prompt":
+            parts |= _choice_columns(keys)
+        return _conversation_layout(parts, keys, is_given=False)
+    if found["chosen"] and found["rejected"]:
+        raise pairs_error({part: matches[0] for part, matches in found.items() if matches})
     return None
 
 
 def advice(keys: Iterable[str], columns: Columns) -> str:
     """How to have unrecognised columns read."""
     keys = [key for key in keys if key]
-    if missing := [name for _, name in columns if name and not _matching(keys, [name])]:
+    if missing := [name for _, name in columns if name and not matching(keys, [name])]:
         return f"--columns names {', '.join(missing)}; correct that."
     if "label" in dict(columns) and len(keys) > 1:
         return "Name them, as in --columns text=A,label=B."
     if len(keys) < 2:
-        return f"Name it with --columns text={keys[0]}." if keys else 'Put its text under the key "text".'
-    first, second = [key for key in keys if _plain(key) != "id"][:2] if len(keys) > 2 else keys
-    choice = f"prompt={first},response={second}"
-    choice = f'"{choice}"' if " " in choice else choice
-    return f"Name them, as in --columns {choice}, or --columns text=NAME."
+        return f"Name it with {columns_flag(f'text={keys[0]}')}." if keys else 'Put its text under the key "text".'
+    usable = [key for key in keys if not re.search(r"\b(rejected|bad|wrong|incorrect|worse|negative)\b", _plain(key))]
+    first, second, *_ = *[key for key in usable if _plain(key) != "id" or len(usable) == 2], "A", "B"
+    return f"Name them, as in {columns_flag(f'prompt={first},response={second}')}, or --columns text=NAME."

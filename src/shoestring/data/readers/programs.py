@@ -50,7 +50,9 @@ LANGUAGES = {
 
 class _Writer:
     def __init__(self, language: Language, seed: str) -> None:
-        self._language, self._chance, self._arities = language, random.Random(seed), dict[str, int]()
+        self._language = language
+        self._chance = random.Random(seed)
+        self._arities = dict[str, int]()
 
     def _pick(self, options: Any) -> Any:
         """From `random` alone, the one method whose sequence Python promises to keep."""
@@ -58,7 +60,8 @@ class _Writer:
 
     def _name(self, first: list[str], taken: Any) -> str:
         while True:
-            a, b = self._pick(first), self._pick(_WORDS)
+            a = self._pick(first)
+            b = self._pick(_WORDS)
             if (name := a + b.title() if self._language.camel_case else f"{a}_{b}") not in taken:
                 return str(name)
 
@@ -73,9 +76,12 @@ class _Writer:
         return f"({text})" if depth else text
 
     def _block(self, opening: str, scope: list[str], depth: int) -> list[str]:
-        language, scope, lines = self._language, [*scope], list[str]()
+        language = self._language
+        scope = [*scope]
+        lines = list[str]()
         for _ in range(self._pick((1, 2, 3))):
-            kind, name = self._pick(range(4 if depth < 2 else 2)), self._name(_WORDS, scope)
+            kind = self._pick(range(4 if depth < 2 else 2))
+            name = self._name(_WORDS, scope)
             if kind == 0:
                 lines.append(language.declaration.format(name, self._expression(scope)) + language.end)
                 scope.append(name)
@@ -88,11 +94,12 @@ class _Writer:
                 lines += self._block(language.branch.format(test), scope, depth + 1)
             else:
                 lines += self._block(language.loop.format(name, self._pick(range(2, 9))), [*scope, name], depth + 1)
-        lines += [f"return {self._expression(scope)}{language.end}"] * (depth == 0)
+        lines += [f"return {self._expression(scope)}{language.end}"] if depth == 0 else []
         return [opening, *(f"    {line}" for line in lines), *filter(None, [language.close])]
 
     def function(self) -> str:
-        name, scope = self._name(_VERBS, self._arities), list[str]()
+        name = self._name(_VERBS, self._arities)
+        scope = list[str]()
         for _ in range(self._pick((1, 2, 3))):
             scope.append(self._name(_WORDS, scope))
         parameters = ", ".join(map(self._language.parameter.format, scope))
@@ -110,7 +117,8 @@ def program(language: str, seed: object) -> str:
 def _content(url: str) -> bytes:
     if not (match := re.fullmatch(rf"{SCHEME}(code|{'|'.join(LANGUAGES)})(?:/(\d{{1,18}}))?", url)):
         raise InputError(f"there is no {url}.\nGive {SCHEME}code, or {', '.join(LANGUAGES)} for code; /7 adds a seed.")
-    names, seed = [*LANGUAGES] if match[1] == "code" else [match[1]], int(match[2] or 0)
+    names = [*LANGUAGES] if match[1] == "code" else [match[1]]
+    seed = int(match[2] or 0)
     texts = (program(names[number % len(names)], (seed, number)) for number in range(_PROGRAMS))
     return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
 

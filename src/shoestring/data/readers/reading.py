@@ -1,43 +1,47 @@
 """Reading one file as a stream: plain text in pieces, or records."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Literal
 
+from shoestring.data.readers.arrow import arrow_rows, parquet_rows
+from shoestring.data.readers.containers import Row, is_collection, unpacked
 from shoestring.data.readers.encoding import binary, declared_encoding
 from shoestring.data.readers.files import PACKINGS, MissingLibrary, TextFile, is_compressed, is_url, need, open_bytes
 from shoestring.data.readers.json_rows import json_rows
-from shoestring.data.readers.layouts import FIND_LABEL, Columns, Layout, advice, recognise
-from shoestring.data.readers.records import MOST_LABELS, BadRecord, Conversation, Labelled, NotData, Record, Tally
-from shoestring.data.readers.tables import Row, csv_rows, parquet_rows, xlsx_rows
+from shoestring.data.readers.layouts import Layout, advice
+from shoestring.data.readers.options import BYTES_PER_TOKENIZED_CHARACTER, Reading
+from shoestring.data.readers.records import (
+    MOST_LABELS,
+    BadRecord,
+    Conversation,
+    Labelled,
+    LeftOut,
+    NotData,
+    Record,
+    Tally,
+)
+from shoestring.data.readers.tables import csv_rows, xlsx_rows
 from shoestring.errors import InputError
-from shoestring.settings.schema import Settings
-from shoestring.settings.units import parse_columns
 
 PIECE = 16 * 1024  # characters
 BAD = "cannot be used"
+LEFT_OUT = "not to be learned"
 _OPENING = re.compile(r"\s*(\[\s*)?\{")
-_LIBRARIES = {".parquet": "pyarrow.parquet", ".xlsx": "openpyxl"}
-Kind = Literal["text", "json", "csv", "xlsx", "parquet"]
+_LIBRARIES = {".parquet": "pyarrow.parquet", ".arrow": "pyarrow", ".feather": "pyarrow", ".xlsx": "openpyxl"}
+Kind = Literal["text", "json", "csv", "xlsx", "parquet", "arrow"]
 _BY_MAGIC: dict[bytes, Kind] = {b"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
+_ARROW_MAGIC = {".arrow": (b"\xff\xff\xff\xff", b"ARROW1"), ".feather": (b"ARROW1",)}
+_TEMPLATE_MARKER = re.compile(
+    r"<\|(im_start|start_header_id|user|assistant|eot_id)\|>|\[/?INST\]|<start_of_turn>|<\uff5c(User|Assistant)\uff5c>"
+)
 
 # Pieces end where a tokenizer would split anyway: best before a space between words, else at a line's start.
 _CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL))
-
-
-@dataclass(frozen=True)
-class Reading:
-    columns: Columns = ()
-    skip_bad: bool = False
-    text_only: bool = False  # as runs of format 1 read: nothing but plain text and JSON with "text"
-
-    @classmethod
-    def of(cls, settings: Settings, *, labelled: bool = False) -> "Reading":
-        columns = parse_columns(settings.columns) if settings.columns else ()
-        return cls(columns + (FIND_LABEL,) * (labelled and "label" not in dict(columns)), bool(settings.skip_bad))
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +56,8 @@ def pieces(chunks: Iterable[str]) -> Iterator[str]:
     """Cut a text into pieces that tokenize as the whole would, wherever it has spaces or lines."""
     rest = ""
     for chunk in chunks:
-        text, start = rest + chunk, 0
+        text = rest + chunk
+        start = 0
         while len(text) - start > PIECE:
             matches = (cut.match(text, start, start + PIECE) for cut in _CUTS)
             stop = next((match.end() for match in matches if match), start + PIECE)
@@ -80,17 +85,34 @@ def _layout(row: object, reading: Reading) -> Layout | None:
     if not isinstance(row, dict):
         return None
     if reading.text_only:
-        return recognise(tuple(key for key in row if key.strip().lower() == "text"), ())
+        return Reading(run_format=1).recognise(tuple(key for key in row if key.strip().lower() == "text"))
     # Where records of several layouts were merged, each has the keys of the others, set to null.
     filled = tuple(key for key, value in row.items() if value is not None)
     if "label" in dict(reading.columns):  # a null there is a missing label
-        return recognise(tuple(row), reading.columns)
-    return recognise(filled, reading.columns) or recognise(tuple(row), reading.columns)
+        return reading.recognise(tuple(row))
+    return reading.recognise(filled) or reading.recognise(tuple(row))
+
+
+def _json_rows(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Row]:
+    if not reading.is_current:
+        return json_rows(file, reading, tally)
+
+    def is_record(row: object) -> bool:
+        try:
+            return _layout(row, reading) is not None or is_collection(row)
+        except BadRecord:
+            return True
+
+    rows = json_rows(file, reading, tally, is_record)
+    return itertools.chain.from_iterable(unpacked(place, row, is_record) for place, row in rows)
 
 
 def _opens_with_a_record(file: DataFile, reading: Reading) -> bool:
     try:
-        return bool(_OPENING.match(next(file.text(), "")) and _layout(next(json_rows(file))[1], reading))
+        return bool(
+            _OPENING.match(next(file.text(), ""))
+            and _layout(next(_json_rows(file, reading, Tally()), ("", None))[1], reading)
+        )
     except BadRecord:
         return True
     except InputError:
@@ -100,8 +122,11 @@ def _opens_with_a_record(file: DataFile, reading: Reading) -> bool:
 def identify(path: str, reading: Reading, *, named: bool, encoding: str | None = None) -> DataFile:
     """Decided by the content, with the extension only to say what a file that fails was meant to be."""
     with open_bytes(path) as opened:
-        head, suffix = opened.read(8192), _suffix(path)
+        head = opened.read(8192)
+        suffix = _suffix(path)
     kind = next((kind for magic, kind in _BY_MAGIC.items() if head.startswith(magic)), None)
+    if reading.is_current and head.startswith(_ARROW_MAGIC.get(suffix, ())):
+        kind = "arrow"
     if (reading.text_only and (kind or is_compressed(path))) or (kind == "xlsx" and not named and suffix != ".xlsx"):
         raise binary(path)
     if kind:
@@ -123,17 +148,40 @@ def identify(path: str, reading: Reading, *, named: bool, encoding: str | None =
 def _has_columns(file: DataFile, reading: Reading) -> bool:
     """Excel saves "Unicode text" as a table named .txt."""
     with contextlib.suppress(InputError):
-        layout = _layout(next(csv_rows(file, reading.columns, Tally()), ("", None))[1], reading)
+        layout = _layout(next(csv_rows(file, reading, Tally()), ("", None))[1], reading)
         return bool(layout and layout.is_given)
     return False
 
 
-def _rows(file: DataFile, columns: Columns, tally: Tally) -> Iterator[Row]:
+def _rows(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Row]:
     if file.kind == "json":
-        return json_rows(file)
+        return _json_rows(file, reading, tally)
     if file.kind == "csv":
-        return csv_rows(file, columns, tally)
-    return xlsx_rows(file.path, columns, tally) if file.kind == "xlsx" else parquet_rows(file.path, columns)
+        return csv_rows(file, reading, tally)
+    if file.kind == "xlsx":
+        return xlsx_rows(file.path, reading, tally)
+    return arrow_rows(file.path, reading) if file.kind == "arrow" else parquet_rows(file.path, reading)
+
+
+def notice_markers(text: str, place: str, tally: Tally) -> None:
+    if marker := _TEMPLATE_MARKER.search(text):
+        tally.remark(
+            f"the text already has a chat template's markers, such as {marker[0]}. They are learned as plain "
+            'characters, not as the model\'s own tokens. Give the turns instead: {"messages": [{"role": ..., '
+            '"content": ...}]}',
+            place,
+        )
+
+
+def _notice(record: Record, place: str, reading: Reading, tally: Tally) -> None:
+    if isinstance(record, str):
+        notice_markers(record, place, tally)
+        return
+    reading.require_room(BYTES_PER_TOKENIZED_CHARACTER * len(record.as_json()), place)
+    notice_markers(record.text, place, tally)
+    tally.has_reasoning |= any("reasoning" in message for message in record.messages)
+    for remark in record.remarks:
+        tally.remark(remark, place)
 
 
 def _understand(row: object, reading: Reading) -> tuple[Layout, Record]:
@@ -154,16 +202,20 @@ def _understand(row: object, reading: Reading) -> tuple[Layout, Record]:
 
 
 def records(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Record]:
-    for place, row in _rows(file, reading.columns, tally):
+    for place, row in _rows(file, reading, tally):
         place = f"{file.path}, {place}"
         try:
             layout, record = _understand(row, reading)
+        except LeftOut as left_out:
+            tally.skip(f"{LEFT_OUT}: {left_out}", place)
+            continue
         except BadRecord as bad:
             if not reading.skip_bad:
                 raise bad.at(place) from None
             tally.skip(BAD, f"{place}: {bad.cause}")
             continue
         tally.used_columns |= layout.is_given
+        _notice(record, place, reading, tally)
         if isinstance(record, Conversation):
             record = replace(record, place=place)
         elif not record.strip():

@@ -3,13 +3,16 @@
 import json
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from shoestring.errors import InputError
 
 MOST_LABELS = 10_000
+_MOST_REMARKS = 20  # different ones
 # `role` and `content`; where they apply `reasoning`, `tool_calls`, `tool_call_id`, `name` and a `weight` of 0.
 Message = dict[str, Any]
+Role = Literal["system", "user", "assistant", "tool"]
+ToolCall = dict[str, Any]  # as in OpenAI's chat, with the arguments as data
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Conversation:
     messages: list[Message]
     tools: list[Any] | None = None
     place: str = field(default="", compare=False)  # its file and line
+    remarks: tuple[str, ...] = field(default=(), compare=False)  # on what the record had that is not used
 
     def as_json(self) -> str:
         tools = {"tools": self.tools} if self.tools else {}
@@ -60,10 +64,15 @@ class BadRecord(Exception):
 
     def __init__(self, cause: str, fix: str) -> None:
         super().__init__(cause)
-        self.cause, self.fix = cause, fix
+        self.cause = cause
+        self.fix = fix
 
     def at(self, place: str) -> InputError:
         return InputError(f"{place}: {self.cause}.\n{self.fix} Or leave such records out with --skip-bad.")
+
+
+class LeftOut(Exception):
+    """A sound record that says itself that it is not to be learned. The argument names such records, in the plural."""
 
 
 class NotData(InputError):
@@ -81,16 +90,25 @@ class Tally:
     layouts: Counter[str] = field(default_factory=Counter)  # records read, by how they were understood
     skipped: Counter[str] = field(default_factory=Counter)  # by reason
     examples: dict[str, str] = field(default_factory=dict)  # of each reason
+    remarks: Counter[str] = field(default_factory=Counter)  # they have examples too
     used_columns: bool = False
+    has_reasoning: bool = False
     labels: set[str] = field(default_factory=set)  # only until there are too many
 
     def skip(self, reason: str, example: str) -> None:
         self.skipped[reason] += 1
         self.examples.setdefault(reason, example)
 
+    def remark(self, remark: str, example: str) -> None:
+        if remark in self.remarks or len(self.remarks) < _MOST_REMARKS:
+            self.remarks[remark] += 1
+            self.examples.setdefault(remark, example)
+
     def add(self, other: "Tally") -> None:
         self.layouts += other.layouts
         self.skipped += other.skipped
+        self.remarks += other.remarks
+        self.has_reasoning |= other.has_reasoning
         self.examples = other.examples | self.examples
         self.labels |= other.labels
         self.used_columns |= other.used_columns

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import os
 import re
+import shlex
 import sysconfig
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,9 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from shoestring.data.readers.files import PACKINGS, file_system, is_url, naming_failures, stamp
+from shoestring.data.readers.splits import Split, classify
 from shoestring.errors import InputError
+from shoestring.runs import formats
 from shoestring.runs.folder import is_run
 
 Rules = tuple[tuple[Path, Any], ...]  # the .gitignore files above an entry, nearest first
@@ -37,6 +40,7 @@ class Source:
     name: str
     paths: list[str] = field(default_factory=list)
     is_file: bool = False
+    validation: list[str] = field(default_factory=list)  # the files of a folder's validation split
     skipped: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by reason
 
     def size(self) -> int:
@@ -82,7 +86,8 @@ def _with_rules(folder: Path, rules: Rules | None) -> Rules | None:
 def _is_ignored(path: Path, rules: Rules | None) -> bool:
     """The nearest file that has a say decides."""
     verdicts = (
-        spec.check_file(path.relative_to(top).as_posix() + "/" * path.is_dir()).include for top, spec in rules or ()
+        spec.check_file(path.relative_to(top).as_posix() + ("/" if path.is_dir() else "")).include
+        for top, spec in rules or ()
     )
     return next((bool(verdict) for verdict in verdicts if verdict is not None), False)
 
@@ -106,7 +111,7 @@ def _visit(
     entries: list[Path], source: Source, above: tuple[str, ...] = (), rules: Rules | None = None
 ) -> Iterator[str]:
     for entry in entries:
-        if reason := _why_not_data(entry) or "ignored by .gitignore" * _is_ignored(entry, rules):
+        if reason := _why_not_data(entry) or ("ignored by .gitignore" if _is_ignored(entry, rules) else ""):
             source.skipped[reason].append(str(entry))
         else:
             yield from _walk(entry, source, above, rules)
@@ -143,14 +148,16 @@ def _remote(name: str) -> Source:
     with naming_failures(name):
         system, inner = file_system(name)
         source = Source(name, is_file=not glob.has_magic(inner.partition("?")[0]) and system.isfile(inner))
-        found = [] if source.is_file else system.glob(inner) if glob.has_magic(inner) else system.find(inner)
+        found = []
+        if not source.is_file:
+            found = system.glob(inner) if glob.has_magic(inner) else system.find(inner)
         for path in sorted(found):
             parts = PurePath(path).parts[len(PurePath(inner).parts) - 1 :]
             if reason := next(filter(None, (_why_not_by_name(PurePath(part)) for part in parts)), None):
                 source.skipped[reason].append(path)
             elif system.isfile(path):
                 source.paths.append(system.unstrip_protocol(path))
-    source.paths += [name] * source.is_file
+    source.paths += [name] if source.is_file else []
     if not source.paths and not source.skipped:
         raise InputError(f"there is nothing at {name}.\nCheck the address, the network and your access.")
     return source
@@ -162,7 +169,7 @@ def _source(name: str, *, ignoring: bool) -> Source:
     path = Path(name).expanduser()
     source = Source(name, is_file=path.is_file())
     if path.is_dir() and is_run(path):
-        raise InputError(f"{name} is a run folder, not data.\nTo continue it: shoestring resume {name}")
+        raise InputError(f"{name} is a run folder, not data.\nTo continue it: shoestring resume {shlex.quote(name)}")
     if path.is_file() or path.is_dir():
         source.paths = list(_walk(path, source, rules=() if ignoring else None))
         if ignoring and not source.paths:  # a folder of data that is kept out of git as a whole
@@ -177,6 +184,35 @@ def _source(name: str, *, ignoring: bool) -> Source:
     return source
 
 
-def find_sources(names: Sequence[str], *, ignoring: bool = True) -> list[Source]:
-    """Runs of format 1 are not `ignoring` what a .gitignore names."""
-    return [_source(name, ignoring=ignoring) for name in names] or [_standard_library()]
+def _select_split(source: Source, wanted: Split) -> None:
+    """Keep the files of that split. For training, those of the validation split are set aside."""
+    if source.is_file or len(source.paths) < 2:
+        return
+    top = os.path.commonpath([os.path.dirname(path) for path in source.paths])
+    kinds = classify([PurePath(os.path.relpath(path, top or ".")) for path in source.paths])
+    if wanted not in kinds:
+        wanted = next((other for other in ("validation", "test") if wanted != "train" and other in kinds), "train")
+    paths = source.paths
+    source.paths = []
+    for path, kind in zip(paths, kinds, strict=True):
+        if (kind or "train") == wanted:
+            source.paths.append(path)
+        elif kind == "validation" and wanted == "train":
+            source.validation.append(path)
+        else:
+            reason = "about the data" if kind == "description" else f"the {kind or 'train'} split"
+            source.skipped[reason].append(path)
+
+
+def find_sources(names: Sequence[str], run_format: int = formats.RUN, split: Split = "train") -> list[Source]:
+    """Runs of format 1 read what a .gitignore names, and those of format 2 all the splits."""
+    sources = [_source(name, ignoring=run_format > 1) for name in names]
+    if run_format >= 3:
+        for source in sources:
+            _select_split(source, split)
+    return sources or [_standard_library()]
+
+
+def validation_sources(sources: Sequence[Source]) -> list[Source]:
+    """The validation splits that came with the data."""
+    return [Source(f"the validation split of {each.name}", each.validation) for each in sources if each.validation]

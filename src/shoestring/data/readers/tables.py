@@ -1,4 +1,4 @@
-"""Tables as rows by column name: CSV and its kin, Excel workbooks, and Parquet."""
+"""Tables as rows by column name: CSV and its kin, and Excel workbooks."""
 
 import contextlib
 import csv
@@ -9,14 +9,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from shoestring.data.readers.cells import displayed
+from shoestring.data.readers.containers import Row
 from shoestring.data.readers.files import LONGEST_RECORD, TextFile, need, open_bytes
-from shoestring.data.readers.layouts import Columns, advice, recognise
+from shoestring.data.readers.layouts import advice
+from shoestring.data.readers.options import Reading
 from shoestring.data.readers.records import BadRecord, NotData, Tally
 from shoestring.errors import InputError
 
 Cells = Sequence[str | BadRecord]
 Line = tuple[str, Cells | BadRecord]  # with its place
-Row = tuple[str, object]
 
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 30  # the most that may stand above the header
@@ -32,12 +33,14 @@ def _names(cells: Cells | BadRecord) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _header(path: str, head: list[Line], columns: Columns) -> int | None:
+def find_header(path: str, head: list[Line], reading: Reading) -> int | None:
     """Which of the first lines is the header. A title that happens to be "Text" loses to a wider one below."""
-    found, widest = [], 0
+    found = []
+    widest = 0
     for index, (place, cells) in enumerate(head):
         try:
-            layout, width = recognise(_names(cells), columns), sum(map(bool, _names(cells)))
+            layout = reading.recognise(_names(cells))
+            width = sum(map(bool, _names(cells)))
             # One known word may well be data, unless all above it is narrower, as a title is.
             if layout and (len(layout.keys) > 1 or widest < max(width, 2)):
                 found.append((layout.is_given, width > 1, -index))
@@ -48,11 +51,11 @@ def _header(path: str, head: list[Line], columns: Columns) -> int | None:
     return -max(found)[2] if found else None
 
 
-def _unknown(path: str, candidates: Iterable[tuple[str, ...]], columns: Columns) -> NotData:
+def unknown_columns(path: str, candidates: Iterable[tuple[str, ...]], reading: Reading) -> NotData:
     names = [name[:40] for name in max(candidates, key=len, default=()) if name]
     if not names:
         return NotData(path, "empty", "Give a file with text in it.")
-    fix = f"Its columns are: {', '.join(names)}. {advice(names, columns)}"
+    fix = f"Its columns are: {', '.join(names)}. {advice(names, reading.columns)}"
     return NotData(path, "no columns that look like a text, or a question and an answer", fix, verb="has")
 
 
@@ -73,19 +76,28 @@ def _rows(path: str, lines: Iterator[Line], header_index: int, tally: Tally) -> 
             yield place, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
 
 
-def _bounded_lines(file: IO[str], path: str) -> Iterator[str]:
+def _bounded_lines(file: IO[str], path: str, reading: Reading, delimiter: str) -> Iterator[str]:
     for number in itertools.count(1):
         if len(line := file.readline(LONGEST_RECORD + 1)) > LONGEST_RECORD:
             raise InputError(f"{path}, line {number}: it is longer than {LONGEST_RECORD:,} characters.\nSplit it.")
         if not line:
             return
+        reading.require_room_to_parse(line, 0, len(line), f"{path}, line {number}", delimiter)
         yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
-def _csv_lines(file: TextFile, delimiter: str, *, padded: bool) -> Iterator[Line]:
+def _csv_lines(
+    file: TextFile, reading: Reading, delimiter: str, *, padded: bool, quoted: bool = True
+) -> Iterator[Line]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
     with file.open() as text:
-        reader = csv.reader(_bounded_lines(text, file.path), delimiter=delimiter, strict=True, skipinitialspace=padded)
+        reader = csv.reader(
+            _bounded_lines(text, file.path, reading, delimiter),
+            delimiter=delimiter,
+            strict=True,
+            skipinitialspace=padded,
+            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        )
         while True:
             first = reader.line_num + 1
             try:
@@ -99,27 +111,59 @@ def _csv_lines(file: TextFile, delimiter: str, *, padded: bool) -> Iterator[Line
                 yield f"line {first}", bad
 
 
-def csv_rows(file: TextFile, columns: Columns, tally: Tally) -> Iterator[Row]:
+def _holds_rows(cells: Cells, delimiter: str, width: int) -> bool:
+    """Whether a row goes over several lines, each of which would be a whole row by itself."""
+    lines = delimiter.join(map(str, cells)).split("\n")
+    return len(lines) > 1 and width > 1 and all(line.count(delimiter) == width - 1 for line in lines)
+
+
+def _has_bare_quotes(file: TextFile, reading: Reading, header_index: int, width: int) -> bool:
+    """Many TSV files quote nothing. There a quote is text, and every line is a row."""
+
+    def rows(*, quoted: bool) -> Iterator[Cells | BadRecord]:
+        lines = _csv_lines(file, reading, "\t", padded=False, quoted=quoted)
+        return (cells for _, cells in itertools.islice(lines, header_index, None))
+
+    try:
+        if not any(isinstance(cells, BadRecord) or _holds_rows(cells, "\t", width) for cells in rows(quoted=True)):
+            return False
+    except InputError:
+        pass  # a quote that is never closed
+    return all(not isinstance(cells, BadRecord) and len(cells) in (0, width) for cells in rows(quoted=False))
+
+
+def _noticing_quotes(lines: Iterator[Line], delimiter: str, width: int, path: str, tally: Tally) -> Iterator[Line]:
+    for place, cells in lines:
+        if not isinstance(cells, BadRecord) and _holds_rows(cells, delimiter, width):
+            remark = 'a quote joins lines that look like rows of their own. If they are, write each quote in them as ""'
+            tally.remark(remark, f"{path}, {place}")
+        yield place, cells
+
+
+def csv_rows(file: TextFile, reading: Reading, tally: Tally) -> Iterator[Row]:
     """The separator is the one that gives the widest header that can be understood."""
-    known, seen = list[tuple[int, int, str, int]](), list[tuple[str, ...]]()
-    for delimiter in "\t" * (".tsv" in file.path.lower()) + _DELIMITERS:
+    known = list[tuple[int, int, str, int]]()
+    seen = list[tuple[str, ...]]()
+    for delimiter in ("\t" if ".tsv" in file.path.lower() else "") + _DELIMITERS:
         head: list[Line] = []
         with contextlib.suppress(InputError):  # under the wrong separator, sound quotes look broken
-            head.extend(itertools.islice(_csv_lines(file, delimiter, padded=True), _TITLE_ROWS))
-        if (index := _header(file.path, head, columns)) is not None:
+            head.extend(itertools.islice(_csv_lines(file, reading, delimiter, padded=True), _TITLE_ROWS))
+        if (index := find_header(file.path, head, reading)) is not None:
             known.append((len(_names(head[index][1])), -len(known), delimiter, index))
         seen += [names for _, cells in head if len(names := _names(cells)) > 1][:1] or [_names(c) for _, c in head[:1]]
     if not known:
-        next(_csv_lines(file, ",", padded=False), None)  # raises, if the first line is the trouble
-        raise _unknown(file.path, seen, columns)
-    *_, delimiter, index = max(known)
-    header = next(itertools.islice(_csv_lines(file, delimiter, padded=False), index, None))[1]
+        next(_csv_lines(file, reading, ",", padded=False), None)  # raises, if the first line is the trouble
+        raise unknown_columns(file.path, seen, reading)
+    width, _, delimiter, index = max(known)
+    header = next(itertools.islice(_csv_lines(file, reading, delimiter, padded=False), index, None))[1]
     padded = isinstance(header, BadRecord) or any(str(name).startswith(" ") for name in header[1:])
-    yield from _rows(file.path, _csv_lines(file, delimiter, padded=padded), index, tally)
+    is_bare = reading.is_current and delimiter == "\t" and _has_bare_quotes(file, reading, index, width)
+    lines = _csv_lines(file, reading, delimiter, padded=padded, quoted=not is_bare)
+    yield from _rows(file.path, _noticing_quotes(lines, delimiter, width, file.path, tally), index, tally)
 
 
 @contextlib.contextmanager
-def _library_errors(path: str, kind: str) -> Iterator[None]:
+def library_errors(path: str, kind: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no text
             yield
@@ -133,7 +177,7 @@ def _sheet_lines(path: str, sheet: Any) -> Iterator[Line]:
     sheet.reset_dimensions()  # some programs write wrong ones
     rows = enumerate(sheet.iter_rows(), 1)
     while True:
-        with _library_errors(path, "a workbook"):
+        with library_errors(path, "a workbook"):
             number, cells = next(rows, (0, ()))
             line = f"sheet {sheet.title}, row {number}", [displayed(cell) for cell in cells]
         if not number:
@@ -141,46 +185,27 @@ def _sheet_lines(path: str, sheet: Any) -> Iterator[Line]:
         yield line
 
 
-def xlsx_rows(path: str, columns: Columns, tally: Tally) -> Iterator[Row]:
+def xlsx_rows(path: str, reading: Reading, tally: Tally) -> Iterator[Row]:
     """Every visible sheet that has a header that can be understood."""
     with open_bytes(path) as file:
-        with _library_errors(path, "a workbook"):
+        with library_errors(path, "a workbook"):
             sizes = {entry.filename: entry.file_size for entry in zipfile.ZipFile(file).infolist()}
             if "xl/workbook.xml" not in sizes:
                 raise NotData(path, "an archive, not text", "Unpack it, or save its text as .txt, .csv or .xlsx.")
             if sizes.get("xl/sharedStrings.xml", 0) > _MOST_SHARED_TEXT:
                 raise InputError(f"{path} holds over 64 MiB of text, and a workbook is read whole.\nSave it as CSV.")
             book = need("openpyxl", f"reading {path}").load_workbook(file, read_only=True, data_only=True)
-        seen, any_read = list[tuple[str, ...]](), False
+        seen = list[tuple[str, ...]]()
+        any_read = False
         for sheet in book.worksheets:
             head = list(itertools.islice(lines := _sheet_lines(path, sheet), _TITLE_ROWS))
             if sheet.sheet_state != "visible":
                 tally.skip(f"the hidden sheet {sheet.title}", path)
-            elif (index := _header(path, head, columns)) is not None:
+            elif (index := find_header(path, head, reading)) is not None:
                 any_read = True
                 yield from _rows(path, itertools.chain(head, lines), index, tally)
             elif filled := [_names(cells) for _, cells in head if _names(cells)]:
                 seen += filled
                 tally.skip(f"the sheet {sheet.title}, whose columns are not understood", path)
         if not any_read:
-            raise _unknown(path, seen, columns)
-
-
-def parquet_rows(path: str, columns: Columns) -> Iterator[Row]:
-    """A page at a time, however large a row group is, and only the columns in use."""
-    parquet, arrow = (need(name, f"reading {path}") for name in ("pyarrow.parquet", "pyarrow"))
-    with open_bytes(path) as file:
-        with _library_errors(path, "Parquet"):
-            table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        names = tuple(table.schema_arrow.names)
-        if _header(path, [("schema", names)], columns) is None or not (layout := recognise(names, columns)):
-            raise _unknown(path, [names], columns)
-        batches = table.iter_batches(32, columns=[*layout.keys.values()], use_threads=False)
-        numbers = itertools.count(1)
-        while True:
-            with _library_errors(path, "Parquet"):
-                rows = None if (batch := next(batches, None)) is None else batch.to_pylist()
-            if rows is None:
-                break
-            yield from ((f"row {next(numbers)}", dict.fromkeys(names) | row) for row in rows)
-    arrow.default_memory_pool().release_unused()
+            raise unknown_columns(path, seen, reading)

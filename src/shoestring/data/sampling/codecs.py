@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoestring.data.chat.examples import ChatCodec, report_cuts
+from shoestring.data.chat.format_2 import Format2Chat
 from shoestring.data.chat.template import Chat
 from shoestring.data.sampling.batches import Samples
 from shoestring.data.sampling.labels import Framing, LabelCodec, report_label_cuts
@@ -12,20 +13,22 @@ from shoestring.data.sampling.token_files import Codec, TextCodec
 from shoestring.data.survey import Part
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
+from shoestring.runs import formats
 from shoestring.settings.schema import Objective
 
 
 @dataclass(frozen=True)
 class Task:
     objective: Objective
-    is_encoder: bool
+    frames_input: bool
     labels: Sequence[str]
     seq: int
+    run_format: int = formats.RUN
 
     def codec(self, part: Part, tokenizer: Tokenizer, system: str | None, *, skip_bad: bool) -> Codec:
         if self.objective == "classify":
             require_labels(not part.is_chat)
-            framing = Framing(tokenizer, self.seq, is_encoder=self.is_encoder)
+            framing = Framing(tokenizer, self.seq, frames_input=self.frames_input)
             return LabelCodec(tokenizer, self.labels, framing, skip_bad=skip_bad)
         if not part.is_chat:
             return (MaskedCodec if self.objective == "masked" else TextCodec)(tokenizer, self.seq)
@@ -33,7 +36,11 @@ class Task:
             raise InputError(
                 "a masked model learns from text, and the data has conversations.\nAdd --columns text=NAME."
             )
-        return ChatCodec(Chat(tokenizer, system), self.seq, skip_bad=skip_bad)
+        if self.run_format < 3:
+            return ChatCodec(Format2Chat(tokenizer, system), self.seq, skip_bad=skip_bad)
+        codec = ChatCodec(Chat(tokenizer, system), self.seq, skip_bad=skip_bad)
+        codec.labels += (self.run_format,)  # a shared cache may hold an older run's tokens of the same data
+        return codec
 
 
 def require_labels(has_plain_text: object) -> None:

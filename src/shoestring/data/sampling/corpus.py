@@ -75,7 +75,10 @@ class Corpus:
     ) -> None:
         """`texts` is called only if something is missing from the cache."""
         self.folder = _entry(cache, "tokens", fingerprint, *codec.labels, *([] if part == Part() else part))
-        self.part, self._codec, self._texts, self._progress = part, codec, texts, progress
+        self.part = part
+        self._codec = codec
+        self._texts = texts
+        self._progress = progress
         self.shards: list[Samples] = []
         self.validation = self._files([_VALIDATION, self._name(0)])[0]
         self._extend(1)
@@ -124,13 +127,17 @@ class Corpus:
         return sound
 
     def _deal(self, texts: Texts, shards: int, wanted: list[str]) -> Iterator[tuple[str, Piece]]:
-        names, dealt, read, total = set(wanted), 0, 0, texts.train.size(self.part)
+        names = set(wanted)
+        dealt = 0
+        read = 0
+        total = texts.train.size(self.part)
         for piece in texts.train.pieces(self.part):
             read += len(piece.text)
             self._progress("Tokenizing", read, total)
             name = _VALIDATION
             if not piece.held_out:
-                block, dealt = dealt // BLOCK, dealt + len(piece.text)
+                block = dealt // BLOCK
+                dealt = dealt + len(piece.text)
                 name = self._name(block % shards)
                 if shards > 1 and dealt // BLOCK > block:  # what follows in this shard is another text
                     piece = piece._replace(ends=True)

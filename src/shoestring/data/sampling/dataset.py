@@ -19,7 +19,8 @@ def _size(corpus: Corpus) -> int:
 class Dataset:
     def __init__(self, corpora: Sequence[Corpus], mix: Sequence[Fraction] | None) -> None:
         """`mix` is each source's weight. Without it, and within a source, a part's weight is its size."""
-        self.corpora, self._used = corpora, [corpus for corpus in corpora if _size(corpus)]
+        self.corpora = corpora
+        self._used = [corpus for corpus in corpora if _size(corpus)]
         self.validation: list[Samples] = [corpus.validation for corpus in corpora]
         weights = []
         for corpus in self._used:
@@ -66,7 +67,8 @@ class Dataset:
             taken = math.floor(position * share / left)
             if math.floor((position + 1) * share / left) > taken:
                 return sample_at(corpus.shards, taken, seed)
-            position, left = position - taken, left - share
+            position = position - taken
+            left = left - share
         raise AssertionError("the last part takes all that is left")
 
     def batch(self, position: int, size: int, seed: int) -> Batch:

@@ -23,9 +23,10 @@ log = logging.getLogger(__name__)
 class Framing:
     """An encoder is read at its first token, and a decoder at its last."""
 
-    def __init__(self, tokenizer: Tokenizer, seq: int, *, is_encoder: bool) -> None:
-        self._ends = [[index] for index in frame_of(tokenizer)] if is_encoder else [tokenizer.start, []]
-        self._read_at, self._blank = 0 if is_encoder else -1, [] if is_encoder else [tokenizer.end_id]
+    def __init__(self, tokenizer: Tokenizer, seq: int, *, frames_input: bool) -> None:
+        self._ends = [[index] for index in frame_of(tokenizer)] if frames_input else [tokenizer.start, []]
+        self._read_at = 0 if frames_input else -1
+        self._blank = [] if frames_input else [tokenizer.end_id]
         self.extra = sum(map(len, self._ends))
         self.room = max(1, seq - self.extra)
 
@@ -38,7 +39,9 @@ class Framing:
 
 class LabelCodec:
     def __init__(self, tokenizer: Tokenizer, names: Sequence[str], framing: Framing, *, skip_bad: bool) -> None:
-        self._tokenizer, self._framing, self._skip_bad = tokenizer, framing, skip_bad
+        self._tokenizer = tokenizer
+        self._framing = framing
+        self._skip_bad = skip_bad
         self._numbers = {name: number for number, name in enumerate(names)}
         self.dtype: np.dtype[np.unsignedinteger] = WORD
         self.labels: tuple[object, ...] = (tokenizer.fingerprint, "labels", list(names), skip_bad)
@@ -67,10 +70,13 @@ class LabelledTexts:
     """A text that is too long is cut at its end."""
 
     def __init__(self, path: Path, framing: Framing) -> None:
-        self.path, self._framing = path, framing
+        self.path = path
+        self._framing = framing
         starts, labels, _ = scan(path)
         lengths = np.clip(labels - starts, 1, framing.room) + framing.extra
-        self.samples, self.tokens, self.longest = len(starts), int(lengths.sum()), int(lengths.max(initial=0))
+        self.samples = len(starts)
+        self.tokens = int(lengths.sum())
+        self.longest = int(lengths.max(initial=0))
         self.cut = int((labels - starts > framing.room).sum())
 
     def sample(self, index: int, key: int = 0) -> Sample:

@@ -43,14 +43,16 @@ def frame_of(tokenizer: Tokenizer) -> Frame:
 
 
 def with_encoder_tokens(tokenizer: Tokenizer) -> Tokenizer:
-    backend, roles = tokenizers.Tokenizer.from_str(tokenizer.json), encoder_roles(tokenizer)
+    backend = tokenizers.Tokenizer.from_str(tokenizer.json)
+    roles = encoder_roles(tokenizer)
     backend.add_special_tokens([_USUAL[role][0] for role in ("cls_token", "mask_token") if role not in roles])
     return Tokenizer(backend, tokenizer.end, tokenizer.config)
 
 
 def framing_json(tokenizer: Tokenizer) -> str:
     """Its tokenizer.json, such that other programs frame a text as training did."""
-    backend, frame = tokenizers.Tokenizer.from_str(tokenizer.json), frame_of(tokenizer)
+    backend = tokenizers.Tokenizer.from_str(tokenizer.json)
+    frame = frame_of(tokenizer)
     if backend.encode("").ids == list(frame):
         return tokenizer.json
     first, last = ((backend.id_to_token(index), index) for index in frame)
@@ -69,10 +71,14 @@ class MaskedCodec(TextCodec):
 
 class MaskedTokens:
     def __init__(self, text: TextTokens, tokenizer: Tokenizer) -> None:
-        self._text, self._frame, self._mask = text, frame_of(tokenizer), _role(tokenizer, "mask_token")
+        self._text = text
+        self._frame = frame_of(tokenizer)
+        self._mask = _role(tokenizer, "mask_token")
         self._controls = np.array([*tokenizer.controls.values()])
         self._words = np.setdiff1d(np.arange(tokenizer.size), self._controls)
-        self.samples, self.tokens, self.longest = text.samples, text.tokens + 2 * text.samples, text.longest + 2
+        self.samples = text.samples
+        self.tokens = text.tokens + 2 * text.samples
+        self.longest = text.longest + 2
 
     def _masked(self, window: np.ndarray, seed: int) -> Sample:
         """Of the chosen tokens, eight in ten become the mask, one a random token, and one stays."""
@@ -80,7 +86,9 @@ class MaskedTokens:
         is_control = np.isin(window, self._controls)
         count = max(1, int(_SHARE * (~is_control).sum() + int(order[0] >> np.uint64(3)) % 1024 / 1024))
         chosen = np.lexsort((order, is_control))[:count]
-        ids, targets, tenth = window.copy(), np.full_like(window, IGNORED), fate[chosen] % 10
+        ids = window.copy()
+        targets = np.full_like(window, IGNORED)
+        tenth = fate[chosen] % 10
         targets[chosen] = window[chosen]
         replacements = np.where(tenth < 8, self._mask, self._words[other[chosen] % len(self._words)])
         ids[chosen] = np.where(tenth < 9, replacements, window[chosen])

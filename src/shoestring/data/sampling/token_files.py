@@ -30,12 +30,14 @@ class Codec(Protocol):
 
 class TextCodec:
     def __init__(self, tokenizer: Tokenizer, seq: int) -> None:
-        self._tokenizer, self._seq = tokenizer, seq
+        self._tokenizer = tokenizer
+        self._seq = seq
         self.dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
         self.labels: tuple[object, ...] = (tokenizer.fingerprint,)
 
     def encode(self, pieces: Sequence[Piece]) -> Iterable[list[int]]:
-        start, end = self._tokenizer.start, [self._tokenizer.end_id]
+        start = self._tokenizer.start
+        end = [self._tokenizer.end_id]
         for piece, ids in zip(pieces, self._tokenizer.encode_pieces(pieces), strict=True):
             yield piece.starts * start + ids + piece.ends * end
 
@@ -47,7 +49,9 @@ class TextTokens:
     """Documents end to end, cut into windows."""
 
     def __init__(self, path: Path, dtype: np.dtype[np.unsignedinteger], seq: int) -> None:
-        self.path, self._type, self.longest = path, dtype, seq
+        self.path = path
+        self._type = dtype
+        self.longest = seq
         self.tokens = path.stat().st_size // dtype.itemsize
         self.samples = self.tokens // seq if self.tokens > seq else 0
 
@@ -61,30 +65,35 @@ class TextTokens:
         return Sample.of(self.read(key % self.tokens + index * self.longest, self.longest + 1))  # cut anew each epoch
 
     def spread(self, share: float) -> Iterator[Sample]:
-        seq, total = self.longest, -(-self.tokens // self.longest)
+        seq = self.longest
+        total = -(-self.tokens // self.longest)
         for index in spread_indices(total, total if share == 1 else round(share * self.tokens) // seq):
             yield Sample.of(self.read(index * seq - 1, min(seq, self.tokens - index * seq) + 1))
 
 
 def _groups(pieces: Iterable[tuple[str, Piece]]) -> Iterator[list[tuple[str, Piece]]]:
-    group, size = [], 0
+    group = []
+    size = 0
     for name, piece in pieces:
         group.append((name, piece))
         size += len(piece.text) + 16
         if size >= _GROUP:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     if group:
         yield group
 
 
 def write_token_files(folder: Path, names: Sequence[str], pieces: Iterable[tuple[str, Piece]], codec: Codec) -> None:
     """Tokenize each piece into the file that it is paired with, from where an earlier call was cut off."""
-    journal_path, paths = folder / "journal.json", [folder / name for name in names]
+    journal_path = folder / "journal.json"
+    paths = [folder / name for name in names]
     journal = read_json(journal_path) or {}
     sizes = journal.get("sizes", {})
     intact = list(sizes) == list(names) and all(p.exists() and p.stat().st_size >= sizes[p.name] for p in paths)
-    done, noted = journal["pieces"] if intact else 0, time.monotonic()
+    done = journal["pieces"] if intact else 0
+    noted = time.monotonic()
     if not intact:
         journal_path.unlink(missing_ok=True)
     for path in paths:

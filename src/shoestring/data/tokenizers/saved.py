@@ -1,5 +1,6 @@
 """The tokenizer of a run, of a published model, or that `--tokenizer` names."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from shoestring.errors import InputError
 from shoestring.runs.folder import RunFolder, is_run
 from shoestring.system.files import read_json
 
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
@@ -29,10 +31,12 @@ def given_tokenizer(name: str) -> Tokenizer | None:
 
 def run_tokenizer(folder: RunFolder) -> Tokenizer:
     record = folder.record()
-    tokenizer = read_tokenizer(folder.tokenizer, record["end_token"], record.get("tokenizer_config"))
-    if tokenizer.fingerprint != record["tokenizer_fingerprint"]:
-        raise InputError(f"{folder.tokenizer} is not the tokenizer that the run began with.\nPut that one back.")
-    return tokenizer
+    for path in (folder.tokenizer, folder.copy_of(folder.tokenizer), folder.model / folder.tokenizer.name):
+        with contextlib.suppress(InputError):
+            tokenizer = read_tokenizer(path, record.end_token, record.tokenizer_config)
+            if tokenizer.fingerprint == record.tokenizer_fingerprint:
+                return tokenizer
+    raise InputError(f"{folder.tokenizer} is not the tokenizer that the run began with.\nPut that one back.")
 
 
 def _chat_template(folder: Path, found: Any) -> str | None:
@@ -62,7 +66,10 @@ def model_tokenizer(folder: Path) -> Tokenizer:
     config = {**names, "chat_template": _chat_template(folder, values.get("chat_template"))}
     config = {key: value for key, value in config.items() if value}
     tokenizer = read_tokenizer(folder / "tokenizer.json", config.get("eos_token"), config)
-    stops = (read_json(folder / "generation_config.json") or {}).get("eos_token_id")
+    generation = read_json(folder / "generation_config.json") or {}
+    if sampling := {key: generation[key] for key in _SAMPLING if isinstance(generation.get(key), int | float)}:
+        tokenizer.config["sampling"] = sampling
+    stops = generation.get("eos_token_id")
     stops = stops if isinstance(stops, list) else [stops]
     tokenizer.config["stop_tokens"] = [name for name, index in tokenizer.controls.items() if index in stops]
     return tokenizer

@@ -17,6 +17,8 @@ from shoestring.errors import InputError
 from shoestring.system.files import read_json
 
 END = "<|endoftext|>"
+TOKENIZING_BYTES = 56_000_000  # at its peak
+LEFT_BY_TOKENIZING = 18_000_000  # bytes that the process keeps afterwards
 BREAK = -1  # for `encode_with_controls`: it gives no token, and no token may span it
 _USUAL_ENDS = (END, "</s>", "<|end_of_text|>", "<eos>", "<|im_end|>", "[SEP]")
 

@@ -28,6 +28,14 @@ _END_TOKENS = (
     "<EOT>",
 )
 
+SAMPLING_KEYS = {  # and their names in generation_config.json
+    "general.sampling.temp": "temperature",
+    "general.sampling.top_k": "top_k",
+    "general.sampling.top_p": "top_p",
+    "general.sampling.min_p": "min_p",
+    "general.sampling.penalty_repeat": "repetition_penalty",
+}
+
 _DIGIT = r"\p{N}"
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -201,6 +209,14 @@ def _chat_template(file: GgufFile, start: str | None) -> str:
     return template
 
 
+def _sampling(file: GgufFile) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for key, name in SAMPLING_KEYS.items():
+        if key in file.metadata:
+            found[name] = file.metadata.typed(key, int) if name == "top_k" else file.metadata.typed(key, float)
+    return found | {"do_sample": True} if found else {}
+
+
 def read_vocabulary(file: GgufFile) -> Tokenizer:
     kind = file.metadata.typed("tokenizer.ggml.model", str, "none")
     if kind not in ("gpt2", "llama"):
@@ -237,5 +253,6 @@ def read_vocabulary(file: GgufFile) -> Tokenizer:
         "unk_token": named.get("unknown"),
         "chat_template": _chat_template(file, start),
         "stop_tokens": stops,
+        "sampling": _sampling(file),
     }
     return Tokenizer(backend, named["eos"], {key: value for key, value in config.items() if value})

@@ -22,7 +22,8 @@ _LABEL_HEADS = {"bert": ("bert.pooler.dense", "classifier"), "roberta": ("classi
 
 
 def _head(parts: Parts, norm: Norm, embedding: Weight) -> Head:
-    config, width = parts.config, parts.config.shape.width
+    config = parts.config
+    width = parts.config.shape.width
     if config.objective == "classify":
         pooling, logits = _LABEL_HEADS[config.family]
         transform = Transform(parts.output(parts.table(pooling, width), pooling), torch.tanh)
@@ -38,8 +39,11 @@ def _head(parts: Parts, norm: Norm, embedding: Weight) -> Head:
 
 
 def bert_stages(parts: Parts) -> tuple[list[Stage], Head]:
-    config, shape, width = parts.config, parts.config.shape, parts.config.shape.width
-    tables, norm = f"{config.family}.embeddings", functools.partial(parts.norm, size=width, centred=True)
+    config = parts.config
+    shape = parts.config.shape
+    width = parts.config.shape.width
+    tables = f"{config.family}.embeddings"
+    norm = functools.partial(parts.norm, size=width, centred=True)
     heads = Heads(shape.heads, shape.heads, shape.head_size, causal=config.objective == "causal")
     embedding = parts.vocabulary(f"{tables}.word_embeddings")
     positions = parts.table(f"{tables}.position_embeddings", config.first_position + config.context)
@@ -61,5 +65,6 @@ def bert_stages(parts: Parts) -> tuple[list[Stage], Head]:
             functools.partial(gelu, approximate=config.gelu),
         )
         attention.is_normed = mlp.is_normed = True
-        body, last = [*body, attention, mlp], norm(f"{layer}.output.LayerNorm")
+        body = [*body, attention, mlp]
+        last = norm(f"{layer}.output.LayerNorm")
     return body, _head(parts, last, embedding)

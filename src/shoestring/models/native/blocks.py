@@ -21,7 +21,9 @@ class Embedding(Stage):
 
     def __init__(self, *tables: Weight, first_position: int = 0, ternary: bool = False) -> None:
         super().__init__()
-        self.weights, self._first_position, self._ternary = tables, first_position, ternary
+        self.weights = tables
+        self._first_position = first_position
+        self._ternary = ternary
 
     def cost(self, sequences: int, seq: int) -> Cost:
         size = 4 * sequences * seq * self.weights[0].shape[1]
@@ -39,7 +41,7 @@ class Embedding(Stage):
 
 
 class _HalfBlock(Stage):
-    """x + closing(mix(opening(norm(x))))
+    """x + out_proj(mix(in_proj(norm(x))))
 
     BERT norms after each sum. Here that norm opens the next stage, whose residual then `is_normed` too.
     """
@@ -48,7 +50,9 @@ class _HalfBlock(Stage):
 
     def __init__(self, norm: Norm, in_proj: Linear, out_proj: Linear, between: Sequence[Weight] = ()) -> None:
         super().__init__()
-        self.norm, self.in_proj, self.out_proj = norm, in_proj, out_proj
+        self.norm = norm
+        self.in_proj = in_proj
+        self.out_proj = out_proj
         self.weights = (*norm.weights, *in_proj.weights, *between, *out_proj.weights)
 
     def mix(self, x: Tensor, context: Context, prequantized: PrequantizedInput | None) -> Tensor:
@@ -62,8 +66,9 @@ class _HalfBlock(Stage):
         return self.out_proj(h, context.weight_cache, prequantized, onto=skip_TD)
 
     def _cost(self, tokens: int, *, mixing: int, kept: int = 0, unpooled: int = 0, attention_flops: int = 0) -> Cost:
-        """`mixing` is what the backward pass of `mix` needs beside its input and that of `closing`."""
-        in_proj, out_proj = self.in_proj.memory(tokens), self.out_proj.memory(tokens)
+        """`mixing` is what the backward pass of `mix` needs beside its input and that of `out_proj`."""
+        in_proj = self.in_proj.memory(tokens)
+        out_proj = self.out_proj.memory(tokens)
         x, wide, mixed = (4 * tokens * n for n in (self.in_proj.inputs, self.in_proj.outputs, self.out_proj.inputs))
         out_proj_work = max(mixed, out_proj.work) if out_proj.saved < mixed else mixed + out_proj.work
         return Cost(
@@ -91,7 +96,9 @@ class Attention(_HalfBlock):
         head_norms: tuple[Norm, Norm] | None = None,
     ) -> None:
         super().__init__(norm, in_proj, out_proj, [each.gain for each in head_norms or ()])
-        self.heads, self.rope, self.head_norms = heads, rope, head_norms
+        self.heads = heads
+        self.rope = rope
+        self.head_norms = head_norms
 
     def mix(self, qkv: Tensor, context: Context, prequantized: PrequantizedInput | None) -> Tensor:
         table = rotation(self.rope, context.seq, self.heads.size, qkv.device)
@@ -102,8 +109,10 @@ class Attention(_HalfBlock):
         return context.cache.attend(self, qkv, int(context.positions_T[0]), table, self.heads)
 
     def cost(self, sequences: int, seq: int) -> Cost:
-        tokens, width = sequences * seq, self.out_proj.inputs
-        flops, joined = 4 * tokens * seq * width, 4 * tokens * self.in_proj.outputs
+        tokens = sequences * seq
+        width = self.out_proj.inputs
+        flops = 4 * tokens * seq * width
+        joined = 4 * tokens * self.in_proj.outputs
         kept, norming = (joined, 12 * tokens * width) if self.head_norms else (0, 0)
         if not is_native():
             unpooled = 4 * joined + 16 * tokens * width

@@ -12,13 +12,13 @@ from shoestring.nn.layers import gelu
 
 
 def gpt2_stages(parts: Parts) -> tuple[list[Stage], Head]:
-    config, shape, width = parts.config, parts.config.shape, parts.config.shape.width
+    config = parts.config
+    shape = parts.config.shape
+    width = parts.config.shape.width
     if config.ternary:
         raise InputError("no other program could run a ternary GPT-2.\nLeave out --ternary, or choose a Llama model.")
-    norm, linear = (
-        functools.partial(parts.norm, size=width, centred=True),
-        functools.partial(parts.linear, transposed=True),
-    )
+    norm = functools.partial(parts.norm, size=width, centred=True)
+    linear = functools.partial(parts.linear, transposed=True)
     embedding = parts.vocabulary("transformer.wte")
     body: list[Stage] = [Embedding(embedding, parts.table("transformer.wpe", config.context))]
     for layer in (f"transformer.h.{index}" for index in range(shape.layers)):

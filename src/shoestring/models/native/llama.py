@@ -9,13 +9,17 @@ from shoestring.nn.layers import swiglu
 
 
 def llama_stages(parts: Parts) -> tuple[list[Stage], Head]:
-    config, shape = parts.config, parts.config.shape
-    heads, width = Heads(shape.heads, shape.kv_heads, shape.head_size), shape.width
-    queries, shared = heads.queries * heads.size, heads.kv * heads.size
+    config = parts.config
+    shape = parts.config.shape
+    heads = Heads(shape.heads, shape.kv_heads, shape.head_size)
+    width = shape.width
+    queries = heads.queries * heads.size
+    shared = heads.kv * heads.size
     embedding = parts.vocabulary("model.embed_tokens")
     body: list[Stage] = [Embedding(embedding, ternary=config.fully_ternary)]
     for layer in (f"model.layers.{index}" for index in range(shape.layers)):
-        attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+        attention = f"{layer}.self_attn"
+        mlp = f"{layer}.mlp"
         head_norms = parts.norm(f"{attention}.q_norm", heads.size), parts.norm(f"{attention}.k_norm", heads.size)
         body += [
             Attention(

@@ -113,7 +113,7 @@ class Parts:
         is_out_proj: bool = False,
         transposed: bool = False,
     ) -> Linear:
-        # A closing one is smaller, so that the residual stream starts at the same size whatever the depth.
+        # An out_proj is smaller, so that the residual stream starts at the same size whatever the depth.
         std = self.std / math.sqrt(2 * self.config.shape.layers) if is_out_proj else self.std
         transposed &= not (self.config.factors or self.config.is_packed)
         matrices = {}

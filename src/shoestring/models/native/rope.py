@@ -31,7 +31,8 @@ class Rope:
             first, last = (
                 head_size * math.log(self.original / (2 * math.pi * n), self.theta) / 2 for n in (fast, slow)
             )
-            first, last = max(math.floor(first), 0), min(math.ceil(last), head_size - 1)
+            first = max(math.floor(first), 0)
+            last = min(math.ceil(last), head_size - 1)
             kept_F = 1 - (torch.arange(head_size // 2) - first) / max(last - first, 0.001)
         return torch.lerp(plain_F / self.factor, plain_F, kept_F.clamp(0, 1))
 

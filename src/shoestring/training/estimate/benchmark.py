@@ -3,12 +3,10 @@
 import contextlib
 import itertools
 import logging
-import multiprocessing
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +23,7 @@ from shoestring.runs.folder import RunFolder
 from shoestring.settings.schema import Settings
 from shoestring.system import machine
 from shoestring.system.files import existing_parent
+from shoestring.training.estimate.search import in_fresh_process, measure_while_fitting, micro_batch_sizes
 from shoestring.training.estimate.trial import trial_steps, warming_steps
 from shoestring.training.observer import Observer
 from shoestring.training.setup.prepare import prepare_data
@@ -58,8 +57,11 @@ def benchmark(given: Settings, seconds: float, observer: Observer | None = None)
         setup.fit(floor, preparing=preparing)
         cache = Path(setup.settings.cache).expanduser() if setup.settings.cache else folder / "cache"
         data = prepare_data(setup, started, cache, observer or Observer())
-        setup, dataset = setup.for_data(data.dataset, data.labels), data.dataset
-        peak, floor, rows = float_peak(0.4), setup.floor(), list[dict[str, float]]()
+        setup = setup.for_data(data.dataset, data.labels)
+        dataset = data.dataset
+        peak = float_peak(0.4)
+        floor = setup.floor()
+        rows = list[dict[str, float]]()
         plan = setup.fit(floor).plan(floor)
         with trial_steps(setup, plan, dataset, folder / "scratch") as steps:
             for row in itertools.islice(steps, warming_steps(plan), None):
@@ -67,7 +69,8 @@ def benchmark(given: Settings, seconds: float, observer: Observer | None = None)
                 if sum(each["step_s"] for each in rows) + row["step_s"] / 2 > seconds:
                     break
         mean = {name: statistics.mean(row[name] for row in rows) for name in rows[0]}
-        speed, peak = mean.pop("tokens") / mean["step_s"], max(peak, float_peak(0.4))
+        speed = mean.pop("tokens") / mean["step_s"]
+        peak = max(peak, float_peak(0.4))
         return mean | {
             "tokens_per_s": speed,
             "peak_bytes": machine.peak_bytes(),
@@ -82,6 +85,7 @@ def benchmark(given: Settings, seconds: float, observer: Observer | None = None)
             "compile": bool(setup.settings.compile),
             "precision": setup.job_config.precision,
             "is_tuning": setup.job_config.recipe.is_tuning,
+            "base_bits": setup.recipe.base_bits,
             "micro_batch": plan.micro_batch,
             "threads": torch.get_num_threads(),
             "recompute": plan.recomputed == len(plan.held) - 1,
@@ -90,25 +94,25 @@ def benchmark(given: Settings, seconds: float, observer: Observer | None = None)
 
 
 def _in_a_child(settings: Settings, seconds: float) -> Result:
-    """A fresh process has its own peak, and a kill for lack of memory ends only the trial."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return child.submit(benchmark, settings, seconds).result()
+    return in_fresh_process(benchmark, settings, seconds)
 
 
 def _alternatives(name: str, best: Result) -> list[list[Any]]:
     """Lines of values to try, each leading away from the best so far."""
     is_native = best["device"] == "cpu" and best["kernel"] != REFERENCE
+    if name == "precision" and best.get("base_bits", 32) != 32:  # a packed base has one way to multiply
+        return []
     if name == "precision":
-        halves = ["bf16"] * has_bf16() if best["device"] == "cpu" else ["bf16", "fp16"]
+        halves = (["bf16"] if has_bf16() else []) if best["device"] == "cpu" else ["bf16", "fp16"]
         integers = "int" if best["is_tuning"] else "int8"  # as for auto
-        return [[value] for value in ("fp32", *[integers] * is_native, *halves) if value != best[name]]
+        return [[value] for value in ("fp32", *([integers] if is_native else []), *halves) if value != best[name]]
     if name in ("recompute", "compile"):
-        return [[True]] * (not best[name] and not (name == "compile" and is_native))
+        return [[True]] if not best[name] and not (name == "compile" and is_native) else []
     cores = psutil.cpu_count(logical=False) or 1
     if name == "threads":
         values = sorted({max(1, cores // 2), cores, psutil.cpu_count() or 1})
     else:
-        values = [size for size in range(1, best["batch"] + 1) if best["batch"] % size == 0]
+        values = micro_batch_sizes(best["batch"])
     return [[v for v in values if v > best[name]], [v for v in reversed(values) if v < best[name]]]
 
 
@@ -122,19 +126,22 @@ def autotune(
     with _workplace(given) as folder:
         settings = given.changed(cache=given.cache or str(folder))
         report(first := measure(settings, seconds))
-        best, chosen = first, dict[str, Any]()
+        best = first
+        chosen = dict[str, Any]()
+
+        def measure_with(name: str, value: object) -> Result:
+            return measure(settings.changed(**chosen | {name: value}), seconds)
+
         for name in (name for name in TUNED if getattr(given, name) in (None, "auto")):
             for line in _alternatives(name, best):
-                for value in line:
-                    try:
-                        result = measure(settings.changed(**chosen | {name: value}), seconds)
-                    except (InputError, BrokenProcessPool):
-                        log.info("With %s %s it does not fit.", name.replace("_", "-"), value)
-                        break
+                for value, result in measure_while_fitting(name.replace("_", "-"), line, partial(measure_with, name)):
                     report(result)
                     if result["tokens_per_s"] < best["tokens_per_s"] or result["peak_bytes"] > result["budget_bytes"]:
                         break
                     if result["tokens_per_s"] >= _CLEARLY_FASTER * best["tokens_per_s"]:
-                        best, chosen = result, chosen | {name: value}
+                        best = result
+                        chosen = chosen | {name: value}
     found = {name: best[name] for name in TUNED if name not in ("recompute", "compile")} | chosen
+    if first.get("base_bits", 32) != 32:
+        del found["precision"]  # naming one would make the base float
     return found, best["tokens_per_s"] / first["tokens_per_s"]

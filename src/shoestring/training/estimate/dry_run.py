@@ -6,7 +6,8 @@ import tempfile
 import uuid
 from pathlib import Path
 
-from shoestring.data.readers.reading import Reading, opens_with_a_conversation
+from shoestring.data.readers.options import Reading
+from shoestring.data.readers.reading import opens_with_a_conversation
 from shoestring.monitoring.trackers import Tracker
 from shoestring.planning.execution import executing
 from shoestring.planning.plan import Job
@@ -25,11 +26,9 @@ log = logging.getLogger(__name__)
 
 def _with_data(setup: RunSetup, started: RunFolder | None) -> tuple[RunSetup, int]:
     """Return the samples in an epoch too. Plain text is not read, but estimated from its size."""
-    settings, seq, reading = (
-        setup.settings,
-        setup.recipe.seq,
-        Reading.of(setup.settings, labelled=setup.recipe.objective == "classify"),
-    )
+    settings = setup.settings
+    seq = setup.recipe.seq
+    reading = Reading.of(setup.settings, labelled=setup.recipe.objective == "classify")
     if not any(
         opens_with_a_conversation(path, reading) for source in setup.sources or () for path in source.paths[:20]
     ):

@@ -105,15 +105,15 @@ def _fit_disk(setup: RunSetup, plan: Plan, floor: int, folder: RunFolder) -> tup
             found and all(n <= _free_disk(p) for p, n in _disk_needs(setup, job, found.plan(floor), folder).items())
         )
 
-    needs, saved = _disk_needs(setup, setup.job, plan, folder), len(folder.checkpoints.steps())
+    needs = _disk_needs(setup, setup.job, plan, folder)
+    saved = len(folder.checkpoints.steps())
     for path, needed in needs.items():
         if needed > (free := _free_disk(path)):
             choices = setup.choices_where(fits)
             raise InputError(
                 f"this run needs {format_size(needed)} of disk at {path}, and {format_size(free)} is free.\n"
                 "Free some space, choose another --out or --scratch, or train a smaller model."
-                + f" It would also fit with {choices}."
-                * bool(choices)
+                + (f" It would also fit with {choices}." if choices else "")
             )
     checkpoint = sum(spec.nbytes for spec in setup.job.checkpoint_specs)
     best = setup.settings.eval_every != 0
@@ -141,8 +141,10 @@ def _warn_of_wear(forecast: Forecast) -> None:
 
 def measure_step(setup: RunSetup, floor: int, probe: Path, patience: float) -> float:
     """Seconds. It measures the disk in a folder `probe` of its own, and each kind of work for about `patience`."""
-    candidate, job = setup.fit(floor), setup.job
-    plan, parts = candidate.plan(floor), Parts(setup.config, setup.job_config.precision)
+    candidate = setup.fit(floor)
+    job = setup.job
+    plan = candidate.plan(floor)
+    parts = Parts(setup.config, setup.job_config.precision)
     disk = probe if plan.on_disk else None
     return job.sharing.sent_bytes / setup.network_rate + candidate.step_s(
         measure_rates(parts, plan.micro_batch * job.seq, job.seq, disk, patience)
@@ -156,7 +158,8 @@ def make_forecast(
     recipe = setup.recipe
     candidate = setup.fit(floor)
     phases = Phases(setup, floor).of(first_step, schedule.steps)
-    plan, scratch = candidate.plan(floor), existing_parent(folder.scratch(setup.settings))
+    plan = candidate.plan(floor)
+    scratch = existing_parent(folder.scratch(setup.settings))
     largest = max(phases, key=lambda phase: phase.setup.job.model.parameters)
     if (largest.plan.on_disk or setup.settings.scratch) and not (scratch.is_dir() and os.access(scratch, os.W_OK)):
         raise InputError(f"{scratch} is not a folder that can be written to.\nChoose another --scratch.")

@@ -29,37 +29,26 @@ _NOTABLE = (
     "i8mm",
     "bf16",
 )
-_GOOGLE = "0x1ae0"  # the PCI vendor, and below its devices that are TPUs, with their memory in GiB
-_TPUS = {
-    "0x0027": ("v2 or v3", 16),
-    "0x005e": ("v4", 32),
-    "0x0063": ("v5e", 16),
-    "0x0062": ("v5p", 95),
-    "0x006f": ("v6e", 32),
-}
 
 
 def _accelerator(kind: str, name: str, memory: int, *, bf16: bool) -> dict[str, Any]:
     return {"kind": kind, "name": name, "memory_bytes": memory, "bf16": bf16}
 
 
-def accelerators(pci: Path = Path("/sys/bus/pci/devices")) -> list[dict[str, Any]]:
+def accelerators() -> list[dict[str, Any]]:
     """`bf16` says that it is in the hardware: torch reports it on older cards too, where it is emulated."""
     found = []
     for card in map(torch.cuda.get_device_properties, range(torch.cuda.device_count())):
         found.append(_accelerator("cuda", card.name, card.total_memory, bf16=card.major >= devices.AMPERE))
     if torch.backends.mps.is_available():
         found.append(_accelerator("mps", "Apple GPU", torch.mps.recommended_max_memory(), bf16=has_bf16()))
-    for vendor in sorted(pci.glob("*/vendor")):
-        if vendor.read_text().strip() == _GOOGLE and (tpu := _TPUS.get(vendor.with_name("device").read_text().strip())):
-            found.append(_accelerator("tpu", f"TPU {tpu[0]}", tpu[1] * 2**30, bf16=True))
     return found
 
 
 def describe(folder: Path) -> dict[str, Any]:
     """The disk is that of `folder`, which must exist. It is left as it was."""
     POOL.set_limit(2**26)
-    precisions = ["fp32", *["int", "int8"] * library.is_native(), *["bf16"] * has_bf16()]
+    precisions = ["fp32", *(["int", "int8"] if library.is_native() else []), *(["bf16"] if has_bf16() else [])]
     probe = folder / f".shoestring-{uuid.uuid4().hex}"
     return {
         "cpu": torch.cpu.get_capabilities().get("cpu_name", "unknown"),

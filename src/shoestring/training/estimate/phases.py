@@ -23,7 +23,9 @@ class Phase:
 
 class Phases:
     def __init__(self, setup: RunSetup, floor: int) -> None:
-        self._setup, self._floor, self._known = setup, floor, dict[ModelShape, tuple[RunSetup, Plan, float]]()
+        self._setup = setup
+        self._floor = floor
+        self._known = dict[ModelShape, tuple[RunSetup, Plan, float]]()
 
     def _planned(self, form: ModelShape) -> tuple[RunSetup, Plan, float]:
         if (key := ModelShape(form.shape, 0.0, form.factors)) not in self._known:
@@ -34,7 +36,8 @@ class Phases:
     def of(self, start: int, steps: int) -> list[Phase]:
         reshaping = self._setup.recipe.reshaping
         begun = list((reshaping if reshaping.span else reshaping.over(steps)).phases(self._setup.form, start, steps))
-        ends, first_s = [*(after for after, _ in begun[1:]), steps], self._planned(self._setup.form)[2]
+        ends = [*(after for after, _ in begun[1:]), steps]
+        first_s = self._planned(self._setup.form)[2]
         planned = (self._planned(form) for _, form in begun)
         return [
             Phase(range(after + 1, end + 1), setup, plan, seconds / first_s)

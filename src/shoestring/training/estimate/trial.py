@@ -29,11 +29,15 @@ def trial_steps(
     """Yield endless steps from random weights, each as its `tokens`, its `step_s`, and the seconds of each phase."""
 
     def steps(engine: Engine) -> Generator[dict[str, float], None, None]:
-        recipe, watch, disk, count = setup.recipe, engine.stopwatch, engine.store.disk, 0
+        recipe = setup.recipe
+        watch = engine.stopwatch
+        disk = engine.store.disk
+        count = 0
         engine.initialise(recipe.seed)
         while True:
             watch.seconds.clear()
-            began, waited = time.perf_counter(), disk.wait_s
+            began = time.perf_counter()
+            waited = disk.wait_s
             with watch.timing("data"):
                 batch = dataset.batch(count * recipe.batch, recipe.batch, recipe.seed)
             engine.step(batch, count=(count := count + 1), lr=1e-4, decay=0.1, clip=recipe.clip)
@@ -55,13 +59,15 @@ def warming_steps(plan: Plan) -> int:
 def timed_step(setup: RunSetup, dataset: Dataset, scratch: Path, check: Callable[[], None]) -> float:
     """Seconds, for fitting a run to its `--time`: of real steps if a few take little of that, or else forecast."""
     floor = setup.floor()
-    plan, allowed_s = setup.fit(floor).plan(floor), _TRIAL_SHARE * parse_duration(str(setup.settings.time))
+    plan = setup.fit(floor).plan(floor)
+    allowed_s = _TRIAL_SHARE * parse_duration(str(setup.settings.time))
     forecast_s = measure_step(setup, floor, scratch, min(0.3, allowed_s / 100))
     allowed_s = min(allowed_s, _LONGEST_TRIAL_S)
     fewest = warming_steps(plan) + 3  # whose median one stall does not move
     if fewest * forecast_s > max(allowed_s, _ALWAYS_TRIED_S) or setup.job.world.size > 1:
         return forecast_s
-    end, seconds = time.perf_counter() + allowed_s, list[float]()
+    end = time.perf_counter() + allowed_s
+    seconds = list[float]()
     with trial_steps(setup, plan, dataset, scratch, check) as steps:
         while len(seconds) < fewest or (len(seconds) < _MOST_TRIAL_STEPS and time.perf_counter() + seconds[-1] < end):
             seconds.append(next(steps)["step_s"])

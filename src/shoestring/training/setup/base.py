@@ -5,7 +5,6 @@ import os
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 
@@ -24,6 +23,7 @@ from shoestring.models.packed_base import packed_sources
 from shoestring.models.saved import base_config, describe, locate, open_saved
 from shoestring.models.stage import Model
 from shoestring.runs.folder import RunFolder, is_run
+from shoestring.runs.record import ModelRecord
 from shoestring.settings.presets import PRESETS
 from shoestring.store.tensor_files import Source
 from shoestring.system.files import existing_parent, link_or_copy
@@ -45,13 +45,12 @@ def find_model(name: str, flag: str) -> Base:
     is_local = os.path.exists(os.path.expanduser(name))
     is_on_hub = not is_local and hub.looks_like_a_name(name) and not ollama.find(name)
     if not (is_local or is_on_hub or ollama.find(name)):
-        is_model = flag == "--model"
-        raise InputError(
-            f"{flag} {name} {'is no preset, and ' * is_model}does not exist.\nGive "
-            + f"one of {', '.join(PRESETS)}; " * is_model
-            + "a model's folder; a GGUF file; a name that `ollama list` shows; "
-            + "or a Hub name such as openai-community/gpt2."
-        )
+        models = "a model's folder; a GGUF file; a name in `ollama list`; or a Hub name such as openai-community/gpt2"
+        if flag == "--model":
+            raise InputError(
+                f"{flag} {name} is no preset, and does not exist.\nGive one of {', '.join(PRESETS)}; {models}."
+            )
+        raise InputError(f"{flag} {name} does not exist.\nGive {models}.")
     path = locate(name)
     config, tokenizer = describe(path, name)
     if is_run(path):
@@ -62,22 +61,27 @@ def find_model(name: str, flag: str) -> Base:
 def find_base(name: str, earlier: RunFolder | None) -> Base:
     if earlier is None:
         return find_model(name, "--model")
-    record = earlier.record()["base"]
-    return Base(record["name"], record["commit"], base_config(earlier), run_tokenizer(earlier))
+    record = earlier.base_record()
+    return Base(record.name, record.commit, base_config(earlier), run_tokenizer(earlier))
 
 
-def link_model(model: Base, folder: Path) -> dict[str, Any]:
+def link_model(model: Base, folder: Path) -> ModelRecord:
     """Put its weights in that folder, and return what run.json records of it."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     with open_saved(model.name, commit=model.commit) as saved:
+        if saved.config.shape.tied != model.config.shape.tied:
+            raise InputError(
+                f"{model.name} has a head of its own, though its config ties it to the embedding.\n"
+                "Run the same command again: now that the weights are here, the plan allows for that."
+            )
         if not saved.config.is_standard:
             write_weights(folder / hub.SINGLE, saved)
         else:
             for file in saved.files:
                 link_or_copy(file.resolve(), folder / file.name)
     checksums = {file.name: checksum(file) for file in sorted(folder.iterdir())}
-    return {"name": model.name, "commit": model.commit, "config": model.config.source, "files": checksums}
+    return ModelRecord(model.name, model.commit, dict(model.config.source or {}), checksums)
 
 
 def base_sources(
@@ -87,9 +91,10 @@ def base_sources(
     model = build_model(replace(base.config, objective=config.objective, labels=config.labels), weight_bits=weight_bits)
     assert isinstance(model.head, LogitHead)
     unfit = model.head.linear.weights if config.labels and config.labels != base.config.labels else ()
-    weights, is_new_work = [w for w in model.weights if w not in unfit], config.objective != base.config.objective
+    weights = [w for w in model.weights if w not in unfit]
+    is_new_work = config.objective != base.config.objective
     sources = weight_sources(
-        weights, files, base.config, base.name, may_lack_head=is_new_work or config.is_encoder or bool(unfit)
+        weights, files, base.config, base.name, may_lack_head=is_new_work or config.frames_input or bool(unfit)
     )
     return sources, [weight.spec.name for weight in model.weights if weight.spec.name not in sources]
 
@@ -107,7 +112,7 @@ def packed_base_sources(
             model.weights,
             floats,
             where,
-            checksums=folder.record()["base"]["files"],
+            checksums=folder.base_record().files,
             transposed=base.config.stores_transposed,
             progress=lambda done, total: progress("Packing the base", done, total),
         )
@@ -132,9 +137,9 @@ def install_base(base: Base, folder: RunFolder, config: ModelConfig) -> None:
 def inherit_base(parent: RunFolder, folder: RunFolder) -> None:
     shutil.rmtree(folder.base, ignore_errors=True)
     folder.base.mkdir()
-    record = parent.record()["base"]
+    record = parent.base_record()
     if not parent.settings().lora:  # the checkpoint has every weight
-        record["files"] = {}
-    for name in record["files"]:
+        record = replace(record, files={})
+    for name in record.files:
         link_or_copy(Path(parent.base, name), folder.base / name)
     folder.note(base=record)

@@ -1,6 +1,7 @@
 """The settings of a run that continues, or that branches from another."""
 
 import os
+import shlex
 from pathlib import Path
 
 from shoestring.data.readers.files import is_url
@@ -53,29 +54,33 @@ def refuse_change(folder: RunFolder, differences: list[str]) -> InputError:
     return InputError(
         f"{folder.path} holds a run with another recipe.\n"
         + "".join(f"  {line}\n" for line in differences)
-        + f"Leave these as they were to continue it, or branch: --from {folder.path} --out NEW"
+        + f"Leave these as they were to continue it, or branch: --from {shlex.quote(str(folder.path))} --out NEW"
     )
 
 
 def _as_stored(given: Settings, stored: Settings) -> Settings:
     """Leave out what the run has recorded more exactly: a model's full path, and the commit of data on the Hub."""
     for name in ("model", "teacher"):
-        model, own = getattr(given, name), getattr(stored, name) or ""
+        model = getattr(given, name)
+        own = getattr(stored, name) or ""
         has_moved = os.path.isabs(own) and not os.path.exists(own)
         if model and (_absolute(model) == own or (has_moved and Path(model).name == Path(own).name)):
             given = given.changed(**{name: None})
     for name in ("data", "val"):
-        asked, known = getattr(given, name) or (), getattr(stored, name) or ()
+        asked = getattr(given, name) or ()
+        known = getattr(stored, name) or ()
         if any(map(is_url, asked)) and [_absolute(a).rstrip("/") for a in asked] == [unpinned(k) for k in known]:
             given = given.changed(**{name: None})
     return given
 
 
 def continuing(given: Settings, folder: RunFolder) -> Settings:
-    stored, written = folder.settings(), folder.written_settings().given()
+    stored = folder.settings()
+    written = folder.written_settings().given()
     edits = {name: written[name] for name in RECIPE if name in written and written[name] != getattr(stored, name)}
     given = given.over(Settings().changed(**edits))  # an edit of config.toml asks for a change, as a flag does
-    given, time = _as_stored(given, stored), folder.record().get("time")
+    given = _as_stored(given, stored)
+    time = folder.record().time
     differences = _differences(given, stored, [name for name in RECIPE if name not in LENGTHS])
     if given.time and (not time or parse_duration(given.time) != parse_duration(time)):
         differences.append(f"--time: the run has {time or f'{stored.steps} steps'}, and you asked for {given.time}")
@@ -87,7 +92,8 @@ def continuing(given: Settings, folder: RunFolder) -> Settings:
 
 
 def _same_origin(given: str, stored: str) -> bool:
-    (path, step), (stored_path, stored_step) = split_origin(given), split_origin(stored)
+    (path, step) = split_origin(given)
+    (stored_path, stored_step) = split_origin(stored)
     return path == stored_path and step in (None, stored_step)
 
 
@@ -100,15 +106,16 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
         "lora",
         "lora_alpha",
         "lora_targets",
+        "lora_layers",
         "factor_rank",
         "objective",
         "fully_ternary",
         "hadamard",
     ]
-    structure += ["seq"] * (
-        stored.model in PRESETS and PRESETS[str(stored.model)].is_encoder
-    )  # a row for each position
-    structure += ["sparse"] * bool((parent.checkpoints.form() or {}).get("factors"))
+    if stored.model in PRESETS and PRESETS[str(stored.model)].is_encoder:
+        structure.append("seq")  # it has a row for each position
+    if (parent.checkpoints.form() or {}).get("factors"):
+        structure.append("sparse")
     fixed = _differences(given, stored, ["model", *SHAPE_SETTINGS, *structure])
     if fixed:
         raise InputError(

@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 _TOKENS_PER_PARAMETER = 20  # Hoffmann et al. 2022
 _EPOCHS = 4  # up to here, repeated data is nearly as good as new (Muennighoff et al. 2023)
 _FEWEST_STEPS = 100
-_TUNING_EPOCHS, _MOST_TUNING_EPOCHS, _FEWEST_TUNING_STEPS = 3, 10, 50
+_TUNING_EPOCHS = 3
+_MOST_TUNING_EPOCHS = 10
+_FEWEST_TUNING_STEPS = 50
 _STEPPING_SHARE = 0.9  # of `--time`; the rest is for evaluating and saving
 
 
@@ -35,7 +37,9 @@ def resolve_steps(
     setup: RunSetup, windows: Callable[[float], int], step_s: Callable[[RunSetup], float], start: int = 0
 ) -> int:
     """`windows(wanted)` counts the samples in an epoch; exactly, if there are at most `wanted`."""
-    settings, recipe, length = setup.settings, setup.recipe, setup.job.seq * setup.job.fill
+    settings = setup.settings
+    recipe = setup.recipe
+    length = setup.job.seq * setup.job.fill
     if settings.steps:
         return settings.steps
     if settings.tokens:
@@ -56,7 +60,7 @@ def resolve_steps(
 def with_length(setup: RunSetup, schedule: Schedule, started: RunFolder | None) -> RunSetup:
     """With what follows from the number of steps. Extending a run moves no growth and no review."""
     reshaping = setup.recipe.reshaping.over(
-        started.record().get("first_steps", schedule.steps) if started else schedule.steps
+        (started.record().first_steps or schedule.steps) if started else schedule.steps
     )
     if not started:
         reshaping.check_times(schedule.steps)
@@ -69,11 +73,12 @@ def settle_schedule(
     setup: RunSetup, folder: RunFolder, dataset: Dataset, start: Progress, step_s: Callable[[RunSetup], float]
 ) -> Schedule:
     """Also tokenizes as much as the run will need."""
-    recipe, windows = setup.recipe, dataset.prepare
+    recipe = setup.recipe
+    windows = dataset.prepare
     steps = resolve_steps(setup, windows, step_s, start.step) + (start.step if setup.settings.time else 0)
     schedule = resolve_schedule(setup.settings, recipe, steps)
     if folder.has_started and steps != (planned := default(folder.settings().steps, 0)):
-        if steps < planned or (folder.record()["state"] != "finished" and start.step < planned):
+        if steps < planned or (folder.record().state != "finished" and start.step < planned):
             raise refuse_change(folder, [f"--steps: the run has {planned}, and you asked for {steps}"])
         log.warning(
             "Extending the run from %d to %d steps. The schedule is stretched over them all, so the learning "
@@ -90,7 +95,7 @@ def settle_schedule(
         )
     if default(setup.settings.stop_at, 0) > steps:
         raise InputError(f"--stop-at {setup.settings.stop_at} is past the last step, {steps}.\nLeave it out.")
-    samples = start.samples + (steps - start.step + len(folder.record().get("skipped", ()))) * recipe.batch
+    samples = start.samples + (steps - start.step + len(folder.record().skipped)) * recipe.batch
     if (
         (epochs := (samples - recipe.batch) / windows(samples)) > 10
         and not folder.has_started

@@ -1,15 +1,20 @@
 """A run's data, read and tokenized."""
 
 import functools
+import itertools
 import logging
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from shoestring.data import OnProgress
+from shoestring.data.chat.adapting import adapt_template
+from shoestring.data.chat.format_2 import Format2Chat
 from shoestring.data.chat.template import Chat
-from shoestring.data.readers.reading import Reading
-from shoestring.data.readers.records import MOST_LABELS
-from shoestring.data.readers.sources import find_sources
+from shoestring.data.readers.options import Reading
+from shoestring.data.readers.records import MOST_LABELS, BadRecord
+from shoestring.data.readers.sources import Source, find_sources, validation_sources
 from shoestring.data.sampling.codecs import Task, report_all_cuts, require_labels
 from shoestring.data.sampling.corpus import Corpus, Texts, cached_bpe
 from shoestring.data.sampling.dataset import Dataset
@@ -17,12 +22,16 @@ from shoestring.data.sampling.masking import with_encoder_tokens
 from shoestring.data.survey import Part, Survey
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
+from shoestring.runs import formats
 from shoestring.runs.folder import RunFolder
+from shoestring.settings.schema import Settings
 from shoestring.settings.units import counted, parse_weights
 from shoestring.training.observer import Observer
 from shoestring.training.setup.inherit import refuse_change
 from shoestring.training.setup.run_setup import RunSetup
 
+_COMPARED = 200  # conversations
+_MOST_READ_TWICE = 100_000_000  # bytes of data
 _FEW = 500  # examples; among so few, each one that is held out is missed
 log = logging.getLogger(__name__)
 
@@ -51,11 +60,13 @@ def report_training_cuts(dataset: Dataset, seq: int) -> None:
 
 
 def _check(dataset: Dataset, setup: RunSetup) -> None:
-    seq, settings = setup.recipe.seq, setup.settings
+    seq = setup.recipe.seq
+    settings = setup.settings
     if not any(corpus.shards[0].samples for corpus in dataset.corpora):
         report_training_cuts(dataset, seq)
     for corpus in dataset.corpora:
-        first, source = corpus.shards[0], corpus.part.source
+        first = corpus.shards[0]
+        source = corpus.part.source
         if not first.samples and (first.tokens or not dataset.is_used(source)):
             what = "the data" if source is None else (settings.data or ())[source]
             cause = (
@@ -72,8 +83,10 @@ def _check(dataset: Dataset, setup: RunSetup) -> None:
             "the data has too few different questions to hold any out.\n"
             "Give --val, which may be the same file, or --eval-every 0."
         )
-    held, kept = sum(file.samples for file in dataset.validation), dataset.prepare(0)
-    if dataset.has_conversations and not settings.val and kept < _FEW:
+    held = sum(file.samples for file in dataset.validation)
+    kept = dataset.prepare(0)
+    is_held_out = not settings.val and not validation_sources(setup.sources or ())
+    if dataset.has_conversations and is_held_out and kept < _FEW:
         log.info(
             "%d of the %d examples are held out, and not learned. To learn all, give the data as --val too.",
             held,
@@ -83,7 +96,8 @@ def _check(dataset: Dataset, setup: RunSetup) -> None:
 
 def _labels(texts: Texts, setup: RunSetup) -> tuple[str, ...]:
     """A classifier that is fine-tuned keeps its own, unless the data has others."""
-    found, own = texts.train.tally.labels, setup.base.config.labels if setup.base else ()
+    found = texts.train.tally.labels
+    own = setup.base.config.labels if setup.base else ()
     require_labels(not found or texts.train.size(Part()))
     if found <= set(own):
         return own
@@ -95,40 +109,85 @@ def _labels(texts: Texts, setup: RunSetup) -> tuple[str, ...]:
     return labels
 
 
+def _read(sources: list[Source], settings: Settings, reading: Reading, progress: OnProgress) -> Texts:
+    survey = functools.partial(Survey, reading=reading, progress=progress)
+    held_out = (
+        find_sources(settings.val, reading.run_format, "validation") if settings.val else validation_sources(sources)
+    )
+    val = survey(held_out, hold_out=False) if held_out else None
+    train = survey(sources, hold_out=val is None)
+    train.require_columns_used(*filter(None, [val]))
+    return Texts(train, val)
+
+
+def _is_read_otherwise_now(texts: Texts, setup: RunSetup, reading: Reading, tokenizer: Tokenizer) -> bool:
+    """Whether a new run on an older run's data would get other tokens, as far as its first conversations show."""
+    settings = setup.settings
+    logging.disable(logging.WARNING)  # the old reading has said all that there is to say of the files
+    try:
+        now = _read(
+            find_sources(settings.data or ()), settings, replace(reading, run_format=formats.RUN), lambda *_: None
+        )
+        if now.fingerprint != texts.fingerprint:
+            return True
+        pieces = itertools.islice(texts.train.pieces(Part(is_chat=True)), _COMPARED)
+        conversations = [piece.conversation for piece in pieces if piece.conversation and not setup.config.labels]
+        if not conversations:
+            return False
+        chats = [kind(tokenizer, settings.system) for kind in (Format2Chat, Chat)]
+        then, today = ([list(chat.examples(each, setup.recipe.seq)) for each in conversations] for chat in chats)
+    except (InputError, BadRecord):
+        return True
+    else:
+        return then != today
+    finally:
+        logging.disable(logging.NOTSET)
+
+
 def prepare_data(setup: RunSetup, started: RunFolder | None, cache: Path, observer: Observer) -> Prepared:
     """`started` is the run, if it is being continued."""
-    settings, seq, record = setup.settings, setup.recipe.seq, started.record() if started else {}
-    recipe, is_old = setup.recipe, record.get("format") == 1
-    reading = replace(Reading.of(settings, labelled=recipe.objective == "classify"), text_only=is_old)
+    settings = setup.settings
+    seq = setup.recipe.seq
+    record = started.record() if started else None
+    recipe = setup.recipe
+    reading = Reading.of(settings, labelled=recipe.objective == "classify")
+    reading = replace(reading, run_format=record.format if record else formats.RUN, room=setup.room_for_a_record())
 
     @functools.cache
     def texts() -> Texts:
         if setup.sources is None:
             raise InputError(
                 f"the run's data is no longer at {', '.join(settings.data or ())}.\n"
-                f"Say where it is now: shoestring train DATA --out {settings.out}"
+                f"Say where it is now: shoestring train DATA --out {shlex.quote(str(settings.out))}"
             )
-        survey = functools.partial(Survey, reading=reading, progress=observer.progress)
-        val = survey(find_sources(settings.val, ignoring=not is_old), hold_out=False) if settings.val else None
-        train = survey(setup.sources, hold_out=val is None)
-        train.require_columns_used(*filter(None, [val]))
-        return Texts(train, val)
+        return _read(setup.sources, settings, reading, observer.progress)
 
     if setup.sources is None:
         log.info("The run's data is no longer where it was; going on with its cached tokens.")
-    elif started and texts().fingerprint != record["data_fingerprint"]:
+    elif started and record and texts().fingerprint != record.data_fingerprint:
         raise refuse_change(started, ["DATA or --val: the text is not what the run began with"])
     mix = parse_weights(settings.mix) if settings.mix else None
-    if started:
-        fingerprint, parts = record["data_fingerprint"], [Part(*part) for part in record.get("data_parts", [()])]
+    if record:
+        fingerprint = record.data_fingerprint
+        parts = [Part(*part) for part in record.data_parts]
     else:
-        fingerprint, parts = texts().fingerprint, texts().parts(range(len(mix)) if mix else [None])
+        fingerprint = texts().fingerprint
+        parts = texts().parts(range(len(mix)) if mix else [None])
     labels = setup.config.labels if setup.earlier or not setup.config.labels else _labels(texts(), setup)
     if (tokenizer := setup.tokenizer) is None:
-        vocab = recipe.shape.vocab - 2 * recipe.is_encoder
+        vocab = recipe.shape.vocab - 2 if setup.config.frames_input else recipe.shape.vocab
         tokenizer = cached_bpe(cache, texts(), vocab, observer.progress, settings.tokenizer or "bpe")
-        tokenizer = with_encoder_tokens(tokenizer) if recipe.is_encoder else tokenizer
-    task, has_chats = Task(recipe.objective, recipe.is_encoder, labels, seq), any(part.is_chat for part in parts)
+        tokenizer = with_encoder_tokens(tokenizer) if setup.config.frames_input else tokenizer
+    task = Task(recipe.objective, setup.config.frames_input, labels, seq, reading.run_format)
+    has_chats = any(part.is_chat for part in parts)
+    if has_chats and not labels and not started and not settings.keep_template:
+        adapt_template(tokenizer, has_reasoning=texts().train.tally.has_reasoning, is_head_frozen=bool(recipe.lora))
+    is_comparable = reading.run_format == 2 and setup.sources and setup.data_bytes < _MOST_READ_TWICE
+    if is_comparable and _is_read_otherwise_now(texts(), setup, reading, tokenizer):
+        log.warning(
+            "This run goes on with the tokens that it began with. A new run would read its data differently, and "
+            "better: `shoestring data --show 3` shows how."
+        )
     codecs = {part.is_chat: task.codec(part, tokenizer, settings.system, skip_bad=reading.skip_bad) for part in parts}
     if has_chats and not labels:
         tokenizer.config = Chat(tokenizer, settings.system).saved_config()

@@ -22,18 +22,22 @@ log = logging.getLogger(__name__)
 
 
 def resolved_settings(setup: RunSetup, folder: RunFolder, forecast: Forecast) -> Settings:
-    settings, recipe, steps = setup.settings, setup.recipe, forecast.schedule.steps
+    settings = setup.settings
+    recipe = setup.recipe
+    steps = forecast.schedule.steps
     eval_every = default(settings.eval_every, min(max(steps // 10, 10), 1000))
     # A forward pass costs a third of a step, so this is a fifteenth of the time.
     eval_tokens = min(max(1, min(eval_every, steps) // 5) * round(forecast.step_tokens), 2**18)
     if recipe.objective == "classify":  # an accuracy means little on fewer than some hundred texts
         eval_tokens = max(eval_tokens, round(500 * forecast.step_tokens / recipe.batch))
-    origin, settings = folder.record()["origin"], with_absolute_paths(settings)
+    origin = folder.record().origin
+    settings = with_absolute_paths(settings)
     return settings.changed(
         **recipe.as_settings() | {"model": setup.base.name if setup.base else recipe.model},
         **forecast.schedule.as_settings(),
         tokenizer=settings.tokenizer or (None if setup.base or setup.teacher else "bpe"),
-        from_=f"{origin['run']}@{origin['step']}" if origin else None,
+        from_=f"{origin.run}@{origin.step}" if origin.run else None,
+        keep_template=bool(settings.keep_template) if setup.base else None,
         micro_batch=forecast.plan.micro_batch,
         precision=settings.precision or "auto",
         eval_every=eval_every,
@@ -43,19 +47,19 @@ def resolved_settings(setup: RunSetup, folder: RunFolder, forecast: Forecast) ->
 
 
 def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, data: Prepared, time: str | None) -> None:
-    before, plan = folder.record(), forecast.plan
+    before = folder.record()
+    plan = forecast.plan
     now = {"kernel": forecast.kernel, "threads": torch.get_num_threads(), "precision": forecast.precision}
     now |= {"micro_batch": plan.micro_batch, "device": HERE.device.type, "processes": forecast.processes}
-    before = {"device": "cpu", "processes": 1} | before
-    if changed := [name for name in now if folder.has_started and before[name] != now[name]]:
+    if changed := [name for name in now if folder.has_started and getattr(before, name) != now[name]]:
         log.info("With a change of %s, the result equals an unbroken run's only up to rounding.", " and ".join(changed))
-    if not folder.has_started:
-        write_text(folder.tokenizer, data.tokenizer.json)
+    write_text(folder.tokenizer, data.tokenizer.json)
+    folder.keep_copy(folder.tokenizer, data.tokenizer.json)
     folder.write_settings(settings)
     folder.note(
         state="running",
         reason=None,
-        id=before.get("id") or uuid.uuid4().hex,
+        id=before.id or uuid.uuid4().hex,
         **now,
         device_name=forecast.device,
         recipe={name: value for name, value in settings.given().items() if name in RECIPE},
@@ -74,6 +78,6 @@ def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, data
             "keep": forecast.keep,
         },
         first_steps=forecast.recipe.reshaping.span,
-        time=time or before.get("time"),
+        time=time or before.time,
         **data.as_record(),
     )

@@ -12,7 +12,7 @@ from shoestring.data.readers.sources import Source, find_sources, pinned
 from shoestring.data.sampling.dataset import Dataset
 from shoestring.data.sampling.masking import with_encoder_tokens
 from shoestring.data.tokenizers.saved import given_tokenizer, run_tokenizer
-from shoestring.data.tokenizers.tokenizer import Tokenizer, training_bytes
+from shoestring.data.tokenizers.tokenizer import LEFT_BY_TOKENIZING, TOKENIZING_BYTES, Tokenizer, training_bytes
 from shoestring.distributed.job_config import JobConfig
 from shoestring.distributed.process_group import ProcessGroup
 from shoestring.errors import InputError
@@ -30,6 +30,7 @@ from shoestring.planning.planner import Candidate
 from shoestring.planning.precision import check_precision, fastest_precision, still_suits
 from shoestring.planning.rates import product_rate
 from shoestring.planning.sharing import World
+from shoestring.runs import formats
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.checks import check_consistent, check_kind
 from shoestring.settings.form import ModelShape
@@ -49,7 +50,6 @@ from shoestring.training.setup.inherit import branching, continuing, split_origi
 from shoestring.training.setup.suggestions import smaller_recipes
 from shoestring.training.setup.teacher import find_teacher
 
-_TOKENIZING_BYTES, _LEFT_BY_TOKENIZING = 56_000_000, 18_000_000
 _RESHAPING_BYTES = 16_000_000  # LAPACK's code, and a second model's description
 _UTILISATION = 0.6  # of the rate of a large product, in a whole step
 log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ class RunSetup:
         return replace(changed, epoch_samples=dataset.prepare(0))
 
     def for_steps(self, steps: int) -> "RunSetup":
-        is_revisited = steps * self.recipe.batch > self.epoch_samples
+        is_revisited = (steps - 1) * self.recipe.batch >= self.epoch_samples
         return self.changed(revisited_samples=self.epoch_samples) if is_revisited else self
 
     def in_form(self, form: ModelShape) -> "RunSetup":
@@ -133,11 +133,12 @@ class RunSetup:
         """The fastest way within the budget. `preparing` is the peak before training begins."""
         if factorizes or not self.recipe.reshaping.is_static:
             preparing = max(preparing, floor + ranks.work_bytes(self.job.model, factorizes=factorizes))
-        micro_batch, can_prepare = self.settings.micro_batch, preparing <= self.room.budget.limit
+        micro_batch = self.settings.micro_batch
+        can_prepare = preparing <= self.room.budget.limit
         candidate = self.room.fastest(self.job, floor, micro_batch)
         if candidate is None or not can_prepare:
             smaller = "lower --micro-batch" if (micro_batch or 1) > 1 else "train a smaller --model or --seq"
-            smaller += f" (this is for {self.form}, after a change)" * (self.form != self.first_form)
+            smaller += f" (this is for {self.form}, after a change)" if self.form != self.first_form else ""
             choices = can_prepare and self.choices_where(lambda job: self.room.holds(job, floor, micro_batch))
             smaller += f". It would also fit with {choices}" if choices else ""
             raise self.room.refusal(self.job, floor, micro_batch, smaller, preparing)
@@ -151,14 +152,19 @@ class RunSetup:
         changing = _RESHAPING_BYTES * bool(not reshaping.is_static or (self.base and reshaping.factors))
         return self.room.floor(width) + mirror.MEMORY_BYTES * bool(self.settings.mirror) + tracker + changing
 
+    def room_for_a_record(self) -> int:
+        """While the data is read, nothing else is in memory."""
+        return max(TOKENIZING_BYTES // 2, self.room.budget.limit - machine.resident_bytes() - TOKENIZING_BYTES // 2)
+
     def floors(self) -> tuple[int, int]:
         """Forecast the floor once the data is prepared, and the peak while it is."""
         shape = self.recipe.shape
-        floor, before = self.floor(), machine.resident_bytes()
+        floor = self.floor()
+        before = machine.resident_bytes()
         if self.tokenizer:
-            return floor + _LEFT_BY_TOKENIZING, before + _TOKENIZING_BYTES
+            return floor + LEFT_BY_TOKENIZING, before + TOKENIZING_BYTES
         tokenizer = 450 * min(shape.vocab, self.data_bytes // 20)
-        return floor + _LEFT_BY_TOKENIZING + tokenizer, before + training_bytes(shape.vocab, self.data_bytes)
+        return floor + LEFT_BY_TOKENIZING + tokenizer, before + training_bytes(shape.vocab, self.data_bytes)
 
 
 def _fitted(tokenizer: Tokenizer | None, settings: Settings) -> Tokenizer | None:
@@ -188,10 +194,11 @@ def _precision(settings: Settings, recipe: Recipe, earlier: RunFolder | None) ->
         check_precision(str(settings.precision))
         return str(settings.precision)
     if earlier:
-        record, before = earlier.record(), earlier.settings()
+        record = earlier.record()
+        before = earlier.settings()
         was_auto = (before.precision, before.ternary) == ("auto", recipe.ternary)
-        if was_auto and still_suits(record["precision"], record["kernel"], record.get("device_name", "cpu")):
-            return str(record["precision"])
+        if was_auto and still_suits(str(record.precision), str(record.kernel), record.device_name):
+            return str(record.precision)
     return fastest_precision(ternary=recipe.ternary, tuning=recipe.is_tuning)
 
 
@@ -225,9 +232,11 @@ def _check_processes(recipe: Recipe, count: int, *, is_new: bool) -> None:
 
 
 def make_setup(given: Settings, folder: RunFolder | None, process_group: ProcessGroup | None = None) -> RunSetup:
-    earlier, settings = None, given
+    earlier = None
+    settings = given
     if folder and folder.has_started:
-        earlier, settings = folder, continuing(given, folder)
+        earlier = folder
+        settings = continuing(given, folder)
     elif given.from_:
         earlier = RunFolder.existing(split_origin(given.from_)[0])
         if not earlier.has_started:
@@ -236,7 +245,7 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
     check_consistent(settings)
     settings = settings.changed(**{n: tuple(map(pinned, v)) for n in ("data", "val") if (v := getattr(settings, n))})
     try:
-        sources = find_sources(settings.data or (), ignoring=not folder or folder.record().get("format") != 1)
+        sources = find_sources(settings.data or (), folder.record().format if folder else formats.RUN)
     except InputError:
         if earlier is not folder or earlier is None or given.data:
             raise
@@ -260,12 +269,15 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
         settings = settings.changed(base_bits=8)
     recipe = resolve_recipe(settings, data_bytes=data_bytes, tokenizer_size=size, base=trained)
     check_kind(settings, recipe, trained)
-    labels = (earlier and earlier.record().get("labels")) or ("", "") * (recipe.objective == "classify")  # until read
+    labels = earlier.record().labels if earlier else ()
+    if recipe.objective == "classify" and not labels:
+        labels = ("", "")  # until the data is read
     config = recipe_config(recipe, base.config if base else None, labels)
     form = ModelShape(config.shape, config.eps, recipe.reshaping.first_factors)
     config = replace(config.in_form(form), base_bits=recipe.base_bits)
     announce_reference()
-    precision, ramp = _precision(settings, recipe, earlier), default(settings.ternary_ramp, 1) * recipe.blends
+    precision = _precision(settings, recipe, earlier)
+    ramp = default(settings.ternary_ramp, 1) * recipe.blends
     world = World(0, process_group.size if process_group else 1)
     _check_processes(recipe, world.size, is_new=folder is not None and not earlier)
     job_config = JobConfig(
@@ -278,15 +290,14 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
         world=world,
     )
     if teacher:
-        temperature, weight = settings.teacher_temperature or 1.0, settings.teacher_weight or 0.5
+        temperature = settings.teacher_temperature or 1.0
+        weight = settings.teacher_weight or 0.5
         settings = settings.changed(teacher=teacher.name, teacher_temperature=temperature, teacher_weight=weight)
         job_config = replace(
             job_config, distilled_from=Teacher(teacher.config.for_seq(recipe.seq), temperature, weight)
         )
-    room, rate = (
-        MemoryBudget.of(settings, process_group.neighbours if process_group else 1),
-        process_group.rate if process_group else math.inf,
-    )
+    room = MemoryBudget.of(settings, process_group.neighbours if process_group else 1)
+    rate = process_group.rate if process_group else math.inf
     setup = RunSetup(
         settings, job_config, earlier, sources, data_bytes, tokenizer, base, teacher, room, rate, form, form
     )

@@ -14,10 +14,12 @@ _NARROWINGS: dict[str, Callable[[Recipe], Recipe]] = {
 
 def _smaller(recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
     """Each with its flags: the changes singly, then all together."""
-    together, flags = recipe, list[str]()
+    together = recipe
+    flags = list[str]()
     for name, narrow in _NARROWINGS.items():
         if narrow(recipe) != recipe:
-            together, flags = narrow(together), [*flags, name]
+            together = narrow(together)
+            flags = [*flags, name]
             yield name, narrow(recipe)
     if len(flags) > 1:
         yield " ".join(flags), together

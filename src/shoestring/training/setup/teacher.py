@@ -19,8 +19,8 @@ def find_teacher(settings: Settings, earlier: RunFolder | None, tokenizer: Token
     """`tokenizer` is the student's, if it has one yet."""
     if not settings.teacher:
         return None
-    if earlier and tokenizer and (record := earlier.record().get("teacher")) and record["name"] == settings.teacher:
-        return Base(record["name"], record["commit"], from_hf_config(record["config"], earlier.path), tokenizer)
+    if earlier and tokenizer and (record := earlier.record().teacher) and record.name == settings.teacher:
+        return Base(record.name, record.commit, from_hf_config(record.config, earlier.path), tokenizer)
     teacher = find_model(settings.teacher, "--teacher")
     if teacher.config.objective != "causal":
         raise InputError(f"--teacher {settings.teacher} does not predict the next token.\nGive a language model.")
@@ -34,12 +34,13 @@ def find_teacher(settings: Settings, earlier: RunFolder | None, tokenizer: Token
 
 def teacher_sources(teacher: Base, folder: RunFolder, weight_bits: int) -> dict[str, Source]:
     """A run that has come from its mirror has no files of the teacher yet, and fetches them again."""
-    known = folder.record()["teacher"]["files"] if folder.has_started else None
+    recorded = folder.record().teacher if folder.has_started else None
+    known = recorded.files if recorded else None
     if known is None or not all(
         (folder.teacher / n).is_file() and checksum(folder.teacher / n) == known[n] for n in known
     ):
         record = link_model(teacher, folder.teacher)
-        if known not in (None, record["files"]):
+        if known not in (None, record.files):
             raise InputError(f"the teacher, {teacher.name}, has changed since the run began.\nPut it back as it was.")
         folder.note(teacher=record)
     weights = build_model(teacher.config, weight_bits=weight_bits).weights

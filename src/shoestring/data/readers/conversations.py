@@ -1,0 +1,226 @@
+"""A row as a conversation, once it is known which of its keys holds which part."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from shoestring.data.chat.masks import weighs_something
+from shoestring.data.chat.parts import only_text
+from shoestring.data.chat.tools import tool_calls, tool_definitions
+from shoestring.data.chat.turns import Turn, TurnReader, answer, as_messages, taught_turns
+from shoestring.data.chat.values import as_structure, as_text, as_truth, is_blank, without_nulls
+from shoestring.data.readers.choices import accepted_answer, chosen_answer, listed_choices, shown_choices
+from shoestring.data.readers.records import BadRecord, Conversation, LeftOut
+from shoestring.settings.units import columns_flag
+
+CHOICE = "choice "  # with a label, the part of a column that holds one choice
+VERDICT = "verdict "  # with its key, the part of a column that says whether the answer is good
+_TURNS_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*(["'])(role|from|content|value)\1\s*:""")
+_BAD_WORDS = re.compile(
+    r"bad|wrong|incorrect|rejected|reject|undesirable|dispreferred|disliked?|thumbs?[ _-]?down|down|failed|👎", re.I
+)
+_TURN_KEYS = {"role", "from", "messages", "parts"}
+_ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output")
+
+
+def _holds_turns(value: object) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and (bool(first.keys() & _TURN_KEYS) or first.get("type") in _ITEM_TYPES)
+
+
+def _says_bad(verdict: object) -> bool:
+    if isinstance(verdict, BadRecord):
+        raise verdict
+    if isinstance(verdict, list):  # one for each step of the answer
+        return any(step is False for step in verdict)
+    if isinstance(verdict, str) and (_BAD_WORDS.fullmatch(verdict.strip()) or verdict.strip() == "-1"):
+        return True
+    return as_truth(verdict) is False or verdict == -1
+
+
+def pairs_error(keys: Mapping[str, str]) -> BadRecord:
+    """`keys` has those of the chosen answer and of the rejected one, and perhaps of the prompt."""
+    prompt = keys.get("prompt") or keys.get("messages")
+    columns = f"prompt={prompt},response={keys['chosen']}" if prompt else f"messages={keys['chosen']}"
+    return BadRecord(
+        f'"{keys["chosen"]}" and "{keys["rejected"]}" make it a preference pair, which is not trained on as such',
+        f"To learn the better answer alone, give {columns_flag(columns)}.",
+    )
+
+
+class Row:
+    def __init__(self, keys: Mapping[str, str], row: Mapping[str, Any]) -> None:
+        """`keys` has the row's key for each part."""
+        self._keys = keys
+        self._values = {part: row.get(key) for part, key in keys.items()}
+        self._reader = TurnReader()
+        self._remarks = self._reader.remarks
+
+    def _text(self, part: str) -> str:
+        return as_text(self._values.get(part), self._keys.get(part, part))
+
+    def _has(self, part: str) -> bool:
+        return not is_blank(self._values.get(part))
+
+    def conversation(self, remarks: Iterable[str]) -> Conversation:
+        self._remarks += remarks
+        self._check_verdicts()
+        turns = self._listed_turns() if "messages" in self._keys else self._exchange()
+        self._apply_last_only(turns)
+        messages = as_messages(turns)
+        system = only_text(self._values.get("system"), self._keys.get("system", ""), self._remarks)
+        if system.strip() and not any(message["role"] == "system" for message in messages):
+            messages.insert(0, {"role": "system", "content": system})
+        if not taught_turns(messages):
+            if any("weight" in message for message in messages):
+                raise LeftOut("conversations in which no answer is marked to be learned")
+            raise BadRecord("the conversation has no answer to learn", "Add an assistant's turn after a user's.")
+        if self._has("rejected"):
+            self._check_rejected(messages[-1]["content"])
+        tools = tool_definitions(self._values.get("tools"), self._keys.get("tools", "")) + self._reader.tools
+        if self._reader.is_padded:
+            tools = without_nulls(tools)
+        return Conversation(messages, tools or None, remarks=tuple(dict.fromkeys(self._remarks)))
+
+    def _check_verdicts(self) -> None:
+        """Leave the record out if it says that its answer is bad, as data for KTO does."""
+        for part, key in self._keys.items():
+            value = self._values[part]
+            is_condemned = part.startswith(VERDICT) and _says_bad(value)
+            is_rejected = part == "rejected" and self._rejected_is_a_flag and as_truth(value)
+            if is_condemned or is_rejected:
+                raise LeftOut(f'answers that "{key}" marks as bad')
+
+    @property
+    def _rejected_is_a_flag(self) -> bool:
+        """Whether the key of the rejected answer holds a yes or no about this one instead."""
+        value = self._values["rejected"]
+        if "chosen" in self._keys or re.search("response|answer|output", self._keys["rejected"], re.I):
+            return isinstance(value, bool)
+        return as_truth(value) is not None
+
+    def _check_rejected(self, learned: str) -> None:
+        key = self._keys["rejected"]
+        if self._rejected_is_a_flag:
+            return
+        if self._values["rejected"] == learned:
+            raise LeftOut(f'answers that are the same as "{key}"')
+        self._remarks.append(f'of these preference pairs one answer is learned, and "{key}" is not used')
+
+    def _listed_turns(self) -> list[Turn]:
+        entries = self._reader.entries(self._values["messages"], self._keys["messages"])
+        groups = [self._reader.read_entry(entry) for entry in entries]
+        self._apply_mask(groups)
+        turns = [turn for group in groups for turn in group]
+        if turns and turns[-1].role != "assistant":
+            if self._has("response"):
+                return self._completed(turns)
+            if self._has("chosen") and self._has("rejected"):
+                raise pairs_error(self._keys)
+        return turns
+
+    def _apply_mask(self, groups: list[list[Turn]]) -> None:
+        """A weight for the whole record, or a list with one for each turn or for each answer."""
+        if not self._has("mask"):
+            return
+        key = self._keys["mask"]
+        mask = self._values["mask"]
+        if isinstance(mask, str) and mask.lstrip().startswith("["):
+            mask = as_structure(mask, key)
+        if not isinstance(mask, list):
+            if not weighs_something(mask, key, self._remarks):
+                raise LeftOut(f'records whose "{key}" is 0 or false')
+            return
+        answers = [group for group in groups if any(turn.role == "assistant" for turn in group)]
+        if len(mask) not in (len(groups), len(answers)):
+            cause = f'"{key}" has {len(mask)} entries, for {len(groups)} turns of which {len(answers)} are answers'
+            raise BadRecord(cause, "Give it one for each turn.")
+        for group, weight in zip(groups if len(mask) == len(groups) else answers, mask, strict=True):
+            if not weighs_something(weight, key, self._remarks):
+                for turn in group:
+                    turn.is_learned = False
+
+    def _apply_last_only(self, turns: list[Turn]) -> None:
+        if as_truth(self._values.get("last only")):
+            last_question = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
+            for turn in turns[:last_question]:
+                turn.is_learned = False
+
+    def _completed(self, prompt: list[Turn]) -> list[Turn]:
+        """Only the completion is learned, as in TRL. Answers inside the prompt are context."""
+        completion = self._response()
+        if [(turn.role, turn.text) for turn in prompt] == [
+            (turn.role, turn.text) for turn in completion[: len(prompt)]
+        ]:
+            completion = completion[len(prompt) :]  # preference data often repeats the prompt in each answer
+        if prompt and prompt[-1].role == "assistant" and completion and completion[0].role == "assistant":
+            raise BadRecord("the prompt ends inside the answer", "Move its last turn into the completion.")
+        for turn in prompt:
+            turn.is_learned = False
+        return prompt + completion
+
+    def _response(self, choices: Mapping[str, str] | None = None) -> list[Turn]:
+        key = self._keys["response"]
+        value = self._values["response"]
+        in_a_cell = isinstance(value, str) and self._prompt_in_a_cell and _TURNS_IN_A_CELL.match(value)
+        if in_a_cell or _holds_turns(value):
+            turns = self._reader.read(value, key)
+            if turns and self._has("reasoning") and not turns[-1].reasoning:
+                turns[-1].reasoning = answer("", self._text("reasoning")).reasoning
+            if turns:
+                return turns
+            value = ""
+        if choices:
+            text = chosen_answer(choices, value, key)
+        elif "answer" in key.casefold():
+            text = accepted_answer(value, key, self._remarks)
+        else:
+            text = as_text(value, key)
+        reply = answer(text, self._text("reasoning"))
+        reply.calls = tool_calls(self._values.get("calls"), self._keys.get("calls", ""))
+        if not reply.text.strip() and not reply.calls:
+            raise BadRecord(f'"{key}" is empty', "Fill it in.")
+        return [reply]
+
+    @property
+    def _prompt_in_a_cell(self) -> bool:
+        prompt = self._values.get("prompt", self._values.get("messages"))
+        return isinstance(prompt, str) and _TURNS_IN_A_CELL.match(prompt) is not None
+
+    def _choices(self) -> dict[str, str]:
+        if self._has("choices"):
+            return listed_choices(self._values["choices"], self._keys["choices"])
+        parts = [part for part in self._keys if part.startswith(CHOICE) and self._has(part)]
+        return {part.removeprefix(CHOICE): self._text(part) for part in parts}
+
+    def _context(self) -> str:
+        passages = self._values.get("context")
+        if isinstance(passages, list):
+            return "\n\n".join(as_text(passage, self._keys["context"]) for passage in passages)
+        return self._text("context")
+
+    def _history(self) -> list[Turn]:
+        """Its answers are learned too, as in LlamaFactory and ms-swift."""
+        earlier = as_structure(self._values["history"], "history") if self._has("history") else []
+        if isinstance(earlier, list) and all(isinstance(entry, dict) for entry in earlier):
+            return self._reader.read(earlier, "history")
+        if not isinstance(earlier, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in earlier):
+            raise BadRecord('"history" is not a list of pairs', 'Write [["question", "answer"], ...].')
+        return self._reader.read([{"user": asked, "assistant": answered} for asked, answered in earlier], "history")
+
+    def _exchange(self) -> list[Turn]:
+        if self._prompt_in_a_cell or _holds_turns(self._values["prompt"]):
+            turns = self._completed(self._reader.read(self._values["prompt"], self._keys["prompt"]))
+            if self._has("context"):
+                self._remarks.append(f'"{self._keys["context"]}" is not used beside a prompt that is a list of turns')
+        else:
+            choices = self._choices()
+            question = "\n\n".join(filter(str.strip, (self._text("prompt"), self._context(), shown_choices(choices))))
+            if not question:
+                raise BadRecord(f'"{self._keys["prompt"]}" is empty', "Fill it in.")
+            response = self._response(choices)
+            repeats_it = any(turn.role == "user" and turn.text == question for turn in response)
+            turns = response if repeats_it else [Turn("user", question), *response]
+        turns = self._history() + turns
+        self._apply_mask([[turn] for turn in turns])
+        return turns

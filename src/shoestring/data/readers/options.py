@@ -1,0 +1,58 @@
+"""How a command reads its data."""
+
+from dataclasses import dataclass
+
+from shoestring.data.readers import format_2, layouts
+from shoestring.data.readers.layouts import FIND_LABEL, Columns, Layout
+from shoestring.errors import InputError
+from shoestring.runs import formats
+from shoestring.settings.schema import Settings
+from shoestring.settings.units import format_size, parse_columns
+
+# Bytes of memory that a record takes at its worst, measured with some room to spare.
+BYTES_PER_CHARACTER = 14  # while it is parsed: a few copies, of up to four bytes a character
+BYTES_PER_VALUE = 220  # on top, for each number, string or container in it
+BYTES_PER_TOKENIZED_CHARACTER = 200  # a conversation is tokenized whole
+
+
+@dataclass(frozen=True)
+class Reading:
+    columns: Columns = ()
+    skip_bad: bool = False
+    run_format: int = formats.RUN  # a run reads as the release that began it did
+    room: int | None = None  # bytes of the budget that one record may take
+
+    @classmethod
+    def of(cls, settings: Settings, *, labelled: bool = False) -> "Reading":
+        columns = parse_columns(settings.columns) if settings.columns else ()
+        if labelled and "label" not in dict(columns):
+            columns += (FIND_LABEL,)
+        return cls(columns, bool(settings.skip_bad))
+
+    @property
+    def text_only(self) -> bool:
+        """Runs of format 1 read nothing but plain text and JSON with "text"."""
+        return self.run_format == 1
+
+    @property
+    def is_current(self) -> bool:
+        return self.run_format >= 3
+
+    def recognise(self, keys: tuple[str, ...]) -> Layout | None:
+        recognise = layouts.recognise if self.is_current else format_2.recognise
+        return recognise(keys, self.columns)
+
+    def require_room(self, needed: int, place: str) -> None:
+        """It is no bad record to be skipped, as a budget must not change what is learned."""
+        if self.room is not None and needed > self.room:
+            raise InputError(
+                f"{place}: the record needs about {format_size(needed)} of memory, and the budget has "
+                f"{format_size(self.room)} for it.\nShorten it, remove keys that are not needed, or raise --memory."
+            )
+
+    def require_room_to_parse(self, text: str, start: int, values_stop: int, place: str, separators: str) -> None:
+        """For the text from `start` on. Up to `values_stop`, it has a value for each of those characters."""
+        characters = len(text) - start
+        if self.room is not None and characters * (BYTES_PER_CHARACTER + BYTES_PER_VALUE) > self.room:
+            values = sum(text.count(separator, start, values_stop) for separator in separators)
+            self.require_room(BYTES_PER_CHARACTER * characters + BYTES_PER_VALUE * values, place)

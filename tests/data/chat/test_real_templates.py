@@ -1,0 +1,104 @@
+"""Every chat template that the trl package carries: nothing is lost in silence, and prompts are transformers'."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+import tokenizers
+import transformers
+from published import asking
+
+from shoestring.data.chat.adapting import adapt_template
+from shoestring.data.chat.template import Chat
+from shoestring.data.readers.records import BadRecord, Conversation
+from shoestring.data.tokenizers.tokenizer import END, Tokenizer, bytes_tokenizer
+from shoestring.export.ollama import modelfile
+
+FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+# Those of vision models take only lists of parts.
+NAMES = sorted(
+    path.stem for path in FOLDER.glob("*.jinja") if not re.search("_training|llava|idefics|smolvlm", path.stem)
+)
+CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "tide_at", "arguments": {"port": "Brest"}}}
+PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "Where."}}}
+TOOLS = [{"type": "function", "function": {"name": "tide_at", "description": "Tells tides.", "parameters": PARAMETERS}}]
+
+
+def answering(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+RESULT = {"role": "tool", "name": "tide_at", "tool_call_id": "abcdefghi", "content": "06:10"}
+# Each with what must be taught, and what must be seen.
+CONVERSATIONS = {
+    "plain": (
+        [*asking("Why?"), answering("Because."), *asking("Sure?"), answering("Quite.")],
+        ["Because.", "Quite."],
+        [],
+    ),
+    "reasoning": ([*asking("Why?"), answering("Because.", reasoning="Ponder it.")], ["Ponder it.", "Because."], []),
+    "tools": (
+        [*asking("Tide?"), answering("", tool_calls=[CALL]), RESULT, answering("At six.")],
+        ["tide_at", "Brest", "At six."],
+        ["06:10", "Tells tides."],
+    ),
+}
+
+
+def tokenizer_for(name, *, has_reasoning=False):
+    template = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+    backend = tokenizers.Tokenizer.from_str(bytes_tokenizer().json)
+    backend.add_special_tokens(
+        ["<s>", *sorted(set(re.findall(r"<[|\uff5c][^\s<>'\"]+[|\uff5c]>|<\w+_of_turn>", template)))]
+    )
+    tokenizer = Tokenizer(backend, END, {"chat_template": template, "bos_token": "<s>", "eos_token": END})
+    adapt_template(tokenizer, has_reasoning=has_reasoning, is_head_frozen=False)
+    return tokenizer
+
+
+def taught_text(tokenizer, examples):
+    return tokenizer.decode([i for example in examples for i, is_taught in zip(*example, strict=True) if is_taught])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_all_is_kept_or_refused_by_name_and_the_prompt_is_that_of_transformers(name):
+    refused = {}
+    for kind, (messages, learned, seen) in CONVERSATIONS.items():
+        tokenizer = tokenizer_for(name, has_reasoning=kind == "reasoning")
+        chat = Chat(tokenizer)
+        try:
+            examples = list(chat.examples(Conversation(messages, TOOLS if kind == "tools" else None), 100_000))
+        except BadRecord as bad:
+            refused[kind] = bad.cause
+            continue
+        assert all(text in taught_text(tokenizer, examples) for text in learned), kind
+        assert all(text in tokenizer.decode(examples[-1].ids) for text in seen), kind
+        if kind != "tools":
+            theirs = transformers.PreTrainedTokenizerFast(
+                tokenizer_object=tokenizers.Tokenizer.from_str(tokenizer.json), bos_token="<s>", eos_token=END
+            )
+            prompt = theirs.apply_chat_template(messages[:1], chat_template=chat.source, add_generation_prompt=True)
+            assert examples[0].ids[: examples[0].taught.index(True)] == prompt.input_ids == chat.prompt(messages[:1])
+    assert "plain" not in refused
+    assert all(re.search("leaves out the|refuses the conversation", cause) for cause in refused.values())
+
+
+def test_r1_distill_is_taught_to_go_on_from_its_open_think_tag():
+    tokenizer = tokenizer_for("deepseek_r1_distill", has_reasoning=True)
+    examples = list(Chat(tokenizer).examples(Conversation(CONVERSATIONS["reasoning"][0]), 1000))
+    assert tokenizer.decode(examples[0].ids).count("<think>\nPonder it.\n</think>\n\nBecause.") == 1
+    assert taught_text(tokenizer, examples).startswith("Ponder it.")
+
+
+def test_qwen3_taught_plain_answers_is_given_its_empty_think_block():
+    tokenizer = tokenizer_for("qwen3")
+    examples = Chat(tokenizer).examples(Conversation(CONVERSATIONS["plain"][0]), 1000)
+    assert taught_text(tokenizer, examples) == "Because.<|im_end|>Quite.<|im_end|>"
+    assert "<think>\n\n</think>" in modelfile("./a.gguf", tokenizer, 100)
+    adapt_template(tokenizer, has_reasoning=True, is_head_frozen=False)
+    assert "<think>" not in tokenizer.decode(Chat(tokenizer).prompt(asking("Why?")))
+
+
+def test_a_saved_template_reads_no_clock():
+    assert 'strftime_now("' not in tokenizer_for("llama3_2").config["chat_template"]
