@@ -12,6 +12,17 @@ namespace {
 
 constexpr Size QUERIES = 48;  // whole tiles and whole vectors
 
+// Turns a head's values by a position's angles (direction 1) or back (-1), and scales them.
+inline void turn(const float* from, float* to, const float* angles, Size size, float direction, float factor) {
+    const Size half = size / 2;
+    each_vector(half, [&](Size i, Size left) {
+        const Floats a = load(from + i, left), b = load(from + half + i, left);
+        const Floats cosine = mul(load(angles + i, left), splat(factor)), sine = mul(load(angles + half + i, left), splat(direction * factor));
+        store(to + i, sub(mul(a, cosine), mul(b, sine)), left);
+        store(to + half + i, add(mul(b, cosine), mul(a, sine)), left);
+    });
+}
+
 // The tokens of sample i are those from starts[i] to starts[i + 1]; chain c has the samples from chains[c] to chains[c + 1].
 struct Samples {
     const int64_t *positions, *starts, *chains;
@@ -50,17 +61,7 @@ struct Head {
 
     float scale() const { return 1.0f / sqrtf(float(size)); }
 
-    // Turns token t's values by its angles (direction 1) or back (-1), and scales them.
-    void rotate(const float* from, float* to, Size t, float direction, float factor) const {
-        const Size half = size / 2;
-        const float* angles = rotation + t * size;
-        each_vector(half, [&](Size i, Size left) {
-            const Floats a = load(from + i, left), b = load(from + half + i, left);
-            const Floats cosine = mul(load(angles + i, left), splat(factor)), sine = mul(load(angles + half + i, left), splat(direction * factor));
-            store(to + i, sub(mul(a, cosine), mul(b, sine)), left);
-            store(to + half + i, add(mul(b, cosine), mul(a, sine)), left);
-        });
-    }
+    void rotate(const float* from, float* to, Size t, float direction, float factor) const { turn(from, to, rotation + t * size, size, direction, factor); }
 
     void copy(const float* from, float* to) const {
         each_vector(size, [&](Size i, Size left) { store(to + i, load(from + i, left), left); });

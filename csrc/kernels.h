@@ -30,6 +30,7 @@
 #endif
 
 // And these on those.
+#include "cached_attention.h"
 #include "frozen_rows.h"
 #include "gemm_packed.h"
 #include "lora_gradients.h"

@@ -11,6 +11,10 @@ from cyclopts import App, CycloptsError, Parameter
 from shoestring.display.console import say, showing_log
 from shoestring.errors import Interrupted, ShoestringError
 
+_EXAMPLE = """Example:
+  shoestring train faq.csv --out runs/faq --lora 16 \\
+    --model HuggingFaceTB/SmolLM2-360M-Instruct
+  shoestring chat runs/faq"""
 _COMMANDS = {
     "train": ("train", "train"),
     "resume": ("train", "resume"),
@@ -25,6 +29,7 @@ def _app(chosen: str) -> App:
     app = App(
         name="shoestring",
         help="Train and fine-tune language models on the machine you already have.",
+        help_prologue=None if chosen in _COMMANDS else _EXAMPLE,
         help_format="plaintext",
         default_parameter=Parameter(negative=(), show_default=False),
         result_action="return_value",
@@ -32,9 +37,8 @@ def _app(chosen: str) -> App:
     )
     for order, (name, (module, function)) in enumerate(_COMMANDS.items()):
         if chosen == name or chosen not in _COMMANDS:  # the others would only take time to load
-            app.command(
-                getattr(importlib.import_module(f"shoestring.cli.{module}"), function), name=name, sort_key=order
-            )
+            command = getattr(importlib.import_module(f"shoestring.cli.{module}"), function)
+            app.command(command, name=name, sort_key=order)
     return app
 
 

@@ -6,7 +6,7 @@ from cyclopts import Parameter
 
 Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object.")]
 Config = Annotated[str | None, Parameter(help="A TOML file of settings. Flags beat the file.")]
-ModelPath = Annotated[str, Parameter(help="A run folder, a Hugging Face folder or a Hub name.")]
+ModelPath = Annotated[str, Parameter(help="A run, a model's folder, a GGUF file, or a name on the Hub or in Ollama.")]
 RunPath = Annotated[str, Parameter(help="The run folder.")]
 CheckpointChoice = Annotated[
     str | None, Parameter(help="best, last or a step. Default: best for a fine-tune, else last.")
@@ -26,3 +26,4 @@ Temperature = Annotated[float | None, Parameter(help="0 is greedy. Default: 0.8.
 TopK = Annotated[int | None, Parameter(help="Choose among this many tokens. Default: 0, all.")]
 TopP = Annotated[float | None, Parameter(help="Choose within this much probability. Default: 0.95.")]
 Seed = Annotated[int | None, Parameter(help="Makes the text repeatable.")]
+AnswerTokens = Annotated[int | None, Parameter(help="In one answer. Default: 512.")]

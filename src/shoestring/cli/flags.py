@@ -15,6 +15,7 @@ Data = Annotated[str, Parameter(help=Settings.model_fields["data"].description)]
 _TYPES = {
     "ternary": bool,
     "skip_bad": bool,
+    "keep_template": bool,
     "error_feedback": bool,
     "rollback": bool,
     "recompute": bool,
@@ -61,7 +62,9 @@ _METAVARS = {
     "SIZE": ("memory", "device_memory"),
     "RUN": ("from_",),
 }
-_TITLES = dict.fromkeys(str(field.title) for field in Settings.model_fields.values())
+_COMMON = "Most used"
+_COMMON_NAMES = ("out", "model", "lora", "epochs", "val", "memory")
+_TITLES = dict.fromkeys([_COMMON, *(str(field.title) for field in Settings.model_fields.values())])
 _GROUPS = {title: Group.create_ordered(title) for title in _TITLES}
 
 
@@ -69,7 +72,7 @@ def _parameter(name: str) -> inspect.Parameter:
     field = Settings.model_fields[name]
     negative = f"--no-{name}" if name in ("ternary", "recompute", "compile") else ()
     metavar = next((word for word, names in _METAVARS.items() if name in names), "N")
-    group = _GROUPS[str(field.title)]
+    group = _GROUPS[_COMMON if name in _COMMON_NAMES else str(field.title)]
     details = Parameter(name=flag(name), help=field.description, group=group, negative=negative, metavar=metavar)
     annotation = Annotated[_TYPES.get(name, str) | None, details]  # type: ignore[valid-type]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -41,7 +41,12 @@ def _run(settings: Settings) -> int:
 
 @takes_settings(Settings.model_fields)
 def train(*data: Data, config: Config = None, **settings: object) -> int:
-    """Train or fine-tune a model, or continue the run in --out."""
+    r"""Train or fine-tune a model, or continue the run in --out.
+
+    For example:
+      shoestring train faq.csv --out runs/faq --lora 16 \
+        --model HuggingFaceTB/SmolLM2-360M-Instruct
+    """
     return _run(gather({"data": data or None} | settings, config))
 
 

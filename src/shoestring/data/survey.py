@@ -1,5 +1,6 @@
 """One pass over all the data, to check it, fingerprint it and decide what is held out."""
 
+import functools
 import heapq
 import logging
 from collections import Counter
@@ -10,10 +11,9 @@ from typing import NamedTuple
 import xxhash
 
 from shoestring.data import OnProgress
-from shoestring.data.readers.encoding import UTF8, guess_encoding
-from shoestring.data.readers.files import MissingLibrary, stamp
+from shoestring.data.readers.files import stamp
 from shoestring.data.readers.options import Reading
-from shoestring.data.readers.reading import BAD, LEFT_OUT, DataFile, identify, notice_markers, pieces, records
+from shoestring.data.readers.reading import BAD, LEFT_OUT, DataFile, decoded, notice_markers, pieces, records
 from shoestring.data.readers.records import Conversation, NotData, Record, Tally
 from shoestring.data.readers.sources import Source, text_size
 from shoestring.errors import InputError
@@ -91,25 +91,6 @@ def _read(data: DataFile, reading: Reading, source: int) -> tuple[_File, Tally]:
     return file, tally
 
 
-def _inspect(path: str, reading: Reading, source: int, *, named: bool) -> tuple[_File, Tally]:
-    try:
-        try:
-            return _read(identify(path, reading, named=named), reading, source)
-        except UnicodeDecodeError as error:
-            if not UTF8.startswith(error.encoding):
-                raise
-        encoding = guess_encoding(path)
-        found = _read(identify(path, reading, named=named, encoding=encoding), reading, source)
-    except MissingLibrary as error:
-        raise NotData(
-            path, f"the {error.package} package", f"Install it: pip install {error.package}", verb="needs"
-        ) from None
-    except UnicodeError:
-        raise NotData(path, "not in any text encoding", "Save it again as UTF-8.") from None
-    log.warning("%s is not UTF-8; reading it as %s. If that is wrong, save it as UTF-8.", path, encoding)
-    return found
-
-
 def _report(source: Source, files: list[_File], tally: Tally) -> None:
     for reason, paths in source.skipped.items():
         examples = ", ".join(paths[:3]) + (", ..." if len(paths) > 3 else "")
@@ -147,7 +128,8 @@ class Survey:
                 progress("Reading", done, total)
                 done += text_size(path)
                 try:
-                    file, noticed = _inspect(path, reading, number, named=source.is_file)
+                    read = functools.partial(_read, reading=reading, source=number)
+                    file, noticed = decoded(path, read, reading, named=source.is_file)
                 except NotData as error:
                     if source.is_file:
                         raise

@@ -35,7 +35,7 @@ class Sampling(Checked):
 
 def sample(logits_V: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
     if sampling.temperature == 0:
-        return int(logits_V.argmax())
+        return int(logits_V.numpy().argmax())
     values, ids = logits_V.topk(min(sampling.top_k or len(logits_V), len(logits_V)))
     chances = ((values - values[0]).double() / sampling.temperature).softmax(0)
     chances[chances.cumsum(0) - chances >= sampling.top_p] = 0

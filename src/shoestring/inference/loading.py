@@ -4,6 +4,7 @@ import contextlib
 import logging
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from shoestring.data.tokenizers.tokenizer import LEFT_BY_TOKENIZING
@@ -11,12 +12,15 @@ from shoestring.engine.passes import Passes
 from shoestring.errors import InputError
 from shoestring.inference.long_context import Window, WindowCache
 from shoestring.models.build import build_model
-from shoestring.models.loading import adopt_weights
+from shoestring.models.loading import weight_sources
+from shoestring.models.packed_base import packed_sources
 from shoestring.models.saved import Saved
+from shoestring.models.stage import Model
 from shoestring.planning.budget import Budget, floor_bytes
 from shoestring.planning.planner import plan_inference
 from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
+from shoestring.store.tensor_files import Source
 from shoestring.system import machine
 
 _USUAL_SEQ = 2048  # tokens; the whole context of a published model may take gigabytes
@@ -49,6 +53,19 @@ def _window(saved: Saved, size: int) -> Window:
     return Window(size)
 
 
+def _sources(saved: Saved, model: Model, stack: contextlib.ExitStack) -> dict[str, Source]:
+    """Float weights are packed into a temporary folder, if the config asks for 8 bits."""
+    config = saved.config
+    if config.base_bits == 32:
+        return weight_sources(model.weights, saved.files, config, saved.name)
+    floats = weight_sources(build_model(replace(config, base_bits=32)).weights, saved.files, config, saved.name)
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shoestring-")))
+    transposed = config.stores_transposed
+    return floats | packed_sources(
+        model.weights, floats, folder, checksums={}, transposed=transposed, progress=lambda *_: None
+    )
+
+
 class Opened:
     """`seq` is the longest sample that is scored. Without a window, it also bounds what the model sees."""
 
@@ -61,7 +78,8 @@ class Opened:
         budget = Budget.of(settings.memory)
         store = Store()
         stack.callback(store.close)
-        adopt_weights(model.weights, saved.files, saved.config, store, saved.name)
+        for source in _sources(saved, model, stack).values():
+            store.adopt(*source)
         seen = window or _seq(saved, settings.seq)
         self.seq = settings.seq or _SCORED_WINDOWS * seen if window else seen
         floor = floor_bytes(model.width) + LEFT_BY_TOKENIZING
@@ -75,7 +93,7 @@ class Opened:
         if plan.peak_bytes > budget.limit:
             raise budget.refusal(plan.peak_bytes, f"give a smaller {'--window' if window else '--seq'}")
         self.passes = Passes(model, seen, store, plan)
-        self._spare_bytes = int(0.9 * (budget.limit - plan.peak_bytes))
+        self.spare_bytes = int(0.9 * (budget.limit - plan.peak_bytes))
 
     @contextlib.contextmanager
     def cache(self, *, peeks: bool) -> Iterator[WindowCache | None]:
@@ -92,4 +110,4 @@ class Opened:
         with folder as name, contextlib.closing(Store(Path(name))) as store:
             if machine.is_in_ram(Path(name)):
                 log.warning("%s is held in RAM, so a long text may pass the budget. Give --scratch on a disk.", name)
-            yield WindowCache(self.window, store, self._spare_bytes, peeks=peeks)
+            yield WindowCache(self.window, store, self.spare_bytes, peeks=peeks)

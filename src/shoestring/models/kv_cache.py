@@ -1,4 +1,4 @@
-"""The keys and values of one sequence that is being continued. Shapes: T = new tokens, J = Q, K and V joined."""
+"""The keys and values of sequences that are being continued. Shapes: T = new tokens, J = Q, K and V joined."""
 
 from collections.abc import Hashable
 from typing import Protocol
@@ -9,10 +9,11 @@ from torch.nn import functional
 
 from shoestring.kernels.attention import Heads, split_and_rotate
 from shoestring.kernels.buffers import empty
+from shoestring.kernels.cached_attention import cached_attention
 
 
 class Cache(Protocol):
-    def attend(self, layer: Hashable, qkv_TJ: Tensor, start: int, rotation: Tensor, heads: Heads) -> Tensor:
+    def attend(self, layer: Hashable, qkv_TJ: Tensor, start: int, rotation: Tensor, heads: Heads, /) -> Tensor:
         """Take in tokens from position `start` on, in place of any that were there, and return their attention."""
 
 
@@ -38,3 +39,26 @@ class KVCache:
         keys[:, :, start:] = k
         values[:, :, start:] = v
         return attend_last(q, keys, values)
+
+
+class BatchCache:
+    """For many sequences at once, each in a slot. Their first `shared` tokens are the same, and are held once."""
+
+    def __init__(self, slots: int, capacity: int, shared: int) -> None:
+        """`capacity` is a whole sequence's length."""
+        self._shared = shared
+        self._slot_rows = capacity - shared
+        self._rows = shared + slots * self._slot_rows
+        self._layers: dict[Hashable, Tensor] = {}
+        self._positions_T = self._offsets_T = torch.empty(0)
+
+    def expect(self, slots_T: Tensor, positions_T: Tensor) -> None:
+        """Say where the tokens of the next pass belong."""
+        self._positions_T = positions_T
+        self._offsets_T = slots_T * self._slot_rows
+
+    def attend(self, layer: Hashable, qkv_TJ: Tensor, _start: int, rotation: Tensor, heads: Heads) -> Tensor:
+        if layer not in self._layers:
+            self._layers[layer] = empty(2, heads.kv, self._rows, heads.size)
+        cache = self._layers[layer]
+        return cached_attention(qkv_TJ, self._positions_T, self._offsets_T, rotation, heads, self._shared, cache)

@@ -80,7 +80,9 @@ class PackedLinear(Linear):
     ) -> Tensor:
         x = _rounded(saved)
         y_TN = empty(len(x.scales_T), self.outputs)
-        is_generating = len(x.scales_T) <= _FEW_TOKENS and weight_cache.step is None
+        is_generating = (
+            len(x.scales_T) <= _FEW_TOKENS and weight_cache.step is None and not weight_cache.is_batch_invariant
+        )
         for matrix, rows, columns in self._tiles:
             y_TR = y_TN[:, columns]
             onto_TR = None if onto_TN is None else onto_TN[:, columns]

@@ -94,6 +94,7 @@ class WeightCache:
         self.hold = True
         self.recomputing = False
         self.keeps_derived = False  # for weights that never change
+        self.is_batch_invariant = False  # few tokens must then be multiplied as many are
         self.step: int | None = None  # of the run; None for the model as it is shipped
         self._values: dict[tuple[str, range], Tensor] = {}
         self._gradients: dict[tuple[Spec, range], Tensor] = {}

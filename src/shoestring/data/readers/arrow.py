@@ -17,6 +17,8 @@ _BATCH_BYTES = 2**20
 def _used_columns(path: str, names: tuple[str, ...], reading: Reading) -> list[str]:
     if find_header(path, [("schema", names)], reading) is None or not (layout := reading.recognise(names)):
         raise unknown_columns(path, [names], reading)
+    if not reading.needs_answers:
+        return list(names)
     return list(dict.fromkeys([*layout.keys.values(), *layout.doubtful]))
 
 

@@ -21,6 +21,7 @@ class Reading:
     skip_bad: bool = False
     run_format: int = formats.RUN  # a run reads as the release that began it did
     room: int | None = None  # bytes of the budget that one record may take
+    needs_answers: bool = True  # without, questions alone will do, and every column is read
 
     @classmethod
     def of(cls, settings: Settings, *, labelled: bool = False) -> "Reading":
@@ -40,7 +41,13 @@ class Reading:
 
     def recognise(self, keys: tuple[str, ...]) -> Layout | None:
         recognise = layouts.recognise if self.is_current else format_2.recognise
-        return recognise(keys, self.columns)
+        if self.needs_answers or self.answer_key in keys:
+            return recognise(keys, self.columns)
+        return recognise(keys, self.columns) or recognise((*keys, self.answer_key), self.columns)
+
+    @property
+    def answer_key(self) -> str:
+        return dict(self.columns).get("response", "response")
 
     def require_room(self, needed: int, place: str) -> None:
         """It is no bad record to be skipped, as a budget must not change what is learned."""

@@ -2,15 +2,16 @@
 
 import contextlib
 import itertools
+import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import Literal
+from typing import Literal, TypeVar
 
 from shoestring.data.readers.arrow import arrow_rows, parquet_rows
 from shoestring.data.readers.containers import Row, is_collection, unpacked
-from shoestring.data.readers.encoding import binary, declared_encoding
+from shoestring.data.readers.encoding import UTF8, binary, declared_encoding, guess_encoding
 from shoestring.data.readers.files import PACKINGS, MissingLibrary, TextFile, is_compressed, is_url, need, open_bytes
 from shoestring.data.readers.json_rows import json_rows
 from shoestring.data.readers.layouts import Layout, advice
@@ -27,6 +28,9 @@ from shoestring.data.readers.records import (
 )
 from shoestring.data.readers.tables import csv_rows, xlsx_rows
 from shoestring.errors import InputError
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 PIECE = 16 * 1024  # characters
 BAD = "cannot be used"
@@ -81,7 +85,7 @@ def load_libraries(paths: Sequence[str]) -> None:
                 need(_LIBRARIES[suffix], path)
 
 
-def _layout(row: object, reading: Reading) -> Layout | None:
+def layout_of(row: object, reading: Reading) -> Layout | None:
     if not isinstance(row, dict):
         return None
     if reading.text_only:
@@ -99,7 +103,7 @@ def _json_rows(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Row]:
 
     def is_record(row: object) -> bool:
         try:
-            return _layout(row, reading) is not None or is_collection(row)
+            return layout_of(row, reading) is not None or is_collection(row)
         except BadRecord:
             return True
 
@@ -111,7 +115,7 @@ def _opens_with_a_record(file: DataFile, reading: Reading) -> bool:
     try:
         return bool(
             _OPENING.match(next(file.text(), ""))
-            and _layout(next(_json_rows(file, reading, Tally()), ("", None))[1], reading)
+            and layout_of(next(_json_rows(file, reading, Tally()), ("", None))[1], reading)
         )
     except BadRecord:
         return True
@@ -145,15 +149,34 @@ def identify(path: str, reading: Reading, *, named: bool, encoding: str | None =
     return replace(file, kind="csv") if named and reading.columns and _has_columns(file, reading) else file
 
 
+def decoded(path: str, read: Callable[[DataFile], T], reading: Reading, *, named: bool) -> T:
+    """What `read` makes of the whole file. One that is not UTF-8 is read again in its likely encoding."""
+    try:
+        try:
+            return read(identify(path, reading, named=named))
+        except UnicodeDecodeError as error:
+            if not UTF8.startswith(error.encoding):
+                raise
+        encoding = guess_encoding(path)
+        found = read(identify(path, reading, named=named, encoding=encoding))
+    except MissingLibrary as error:
+        fix = f"Install it: pip install {error.package}"
+        raise NotData(path, f"the {error.package} package", fix, verb="needs") from None
+    except UnicodeError:
+        raise NotData(path, "not in any text encoding", "Save it again as UTF-8.") from None
+    log.warning("%s is not UTF-8; reading it as %s. If that is wrong, save it as UTF-8.", path, encoding)
+    return found
+
+
 def _has_columns(file: DataFile, reading: Reading) -> bool:
     """Excel saves "Unicode text" as a table named .txt."""
     with contextlib.suppress(InputError):
-        layout = _layout(next(csv_rows(file, reading, Tally()), ("", None))[1], reading)
+        layout = layout_of(next(csv_rows(file, reading, Tally()), ("", None))[1], reading)
         return bool(layout and layout.is_given)
     return False
 
 
-def _rows(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Row]:
+def rows_of(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Row]:
     if file.kind == "json":
         return _json_rows(file, reading, tally)
     if file.kind == "csv":
@@ -187,7 +210,7 @@ def _notice(record: Record, place: str, reading: Reading, tally: Tally) -> None:
 def _understand(row: object, reading: Reading) -> tuple[Layout, Record]:
     if isinstance(row, BadRecord):
         raise row
-    if (layout := _layout(row, reading)) is None:
+    if (layout := layout_of(row, reading)) is None:
         keys = list(row) if isinstance(row, dict) else []
         found = f"has only the keys {', '.join(keys[:30])}" if keys else "has no keys"
         raise BadRecord(f"the record {found}", advice(keys, reading.columns))
@@ -202,7 +225,7 @@ def _understand(row: object, reading: Reading) -> tuple[Layout, Record]:
 
 
 def records(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Record]:
-    for place, row in _rows(file, reading, tally):
+    for place, row in rows_of(file, reading, tally):
         place = f"{file.path}, {place}"
         try:
             layout, record = _understand(row, reading)

@@ -1,0 +1,111 @@
+"""Generating for many prompts at once. A finished sequence gives its slot to the next prompt.
+
+Each pass takes one new token of every sequence that is writing, and fills up with the tokens of waiting prompts.
+"""
+
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoestring.engine.passes import Passes
+from shoestring.inference.generate import Sampling, sample
+from shoestring.kernels.buffers import POOL
+from shoestring.models.kv_cache import BatchCache
+from shoestring.models.stage import Context
+from shoestring.settings.randomness import derive_seed
+
+MOST_SLOTS = 64  # no head's chunk is smaller
+_PASS_TOKENS = 512
+
+
+class Generated(NamedTuple):
+    key: int  # of its prompt
+    ids: list[int]
+    has_ended: bool  # by itself, rather than at the limit
+
+
+@dataclass(eq=False)
+class _Sequence:
+    key: int
+    slot: int
+    ids: list[int]  # the prompt, and what has been written
+    prompt_length: int
+    known: int  # so many tokens are in the cache
+    generator: torch.Generator
+
+
+def shared_length(prompts: Collection[list[int]]) -> int:
+    """How many first tokens the prompts have in common. Each keeps at least one of its own."""
+    most = min(map(len, prompts)) - 1
+    first = min(prompts)
+    last = max(prompts)
+    return next((index for index in range(most) if first[index] != last[index]), most)
+
+
+class BatchGenerator:
+    def __init__(self, passes: Passes, vocab: int, slots: int, prefix: list[int]) -> None:
+        """Every prompt begins with `prefix`, and is shorter than `passes.seq`."""
+        self._passes = passes
+        passes.weight_cache.is_batch_invariant = True
+        self._vocab = vocab
+        self._slots = slots
+        self._shared = len(prefix)
+        self._cache = BatchCache(slots, passes.seq, len(prefix))
+        self._pass_tokens = max(slots, min(_PASS_TOKENS, passes.plan.micro_batch * passes.seq))
+        for start in range(0, len(prefix), self._pass_tokens):
+            ids = prefix[start : start + self._pass_tokens]
+            self._body(ids, [0 for _ in ids], list(range(start, start + len(ids))))
+
+    def _body(self, ids: list[int], slots: list[int], positions: list[int]) -> tuple[Tensor, Context]:
+        POOL.next_batch()
+        positions_T = torch.tensor(positions)
+        self._cache.expect(torch.tensor(slots), positions_T)
+        context = Context(self._passes.weight_cache, positions_T, self._passes.seq, self._cache)
+        return self._passes.through(self._passes.body, torch.tensor(ids), context), context
+
+    def _advance(self, sequences: list[_Sequence]) -> Iterator[tuple[_Sequence, Tensor]]:
+        """One pass. Yield the sequences that it has brought up to date, each with the logits of its next token."""
+        ids: list[int] = []
+        slots: list[int] = []
+        positions: list[int] = []
+        ready: list[tuple[_Sequence, int]] = []
+        for sequence in sorted(sequences, key=lambda each: each.known < each.prompt_length):
+            new = sequence.ids[sequence.known : sequence.known + self._pass_tokens - len(ids)]
+            ids += new
+            slots += [sequence.slot for _ in new]
+            positions += range(sequence.known, sequence.known + len(new))
+            sequence.known += len(new)
+            if sequence.known == len(sequence.ids):
+                ready.append((sequence, len(ids) - 1))
+        x_TD, context = self._body(ids, slots, positions)
+        if ready:
+            head = range(self._passes.body.stop, self._passes.body.stop + 1)
+            logits = self._passes.through(head, x_TD[[row for _, row in ready]], context)[:, : self._vocab].cpu()
+            yield from zip((sequence for sequence, _ in ready), logits, strict=True)
+
+    def generate(
+        self, prompts: Mapping[int, list[int]], sampling: Sampling, stops: Collection[int]
+    ) -> Iterator[Generated]:
+        """In the order in which they finish. What is sampled depends on the seed and a prompt's key alone."""
+        waiting = deque(prompts.items())
+        free = list(range(self._slots))
+        active: list[_Sequence] = []
+        while waiting or active:
+            while waiting and free:
+                key, ids = waiting.popleft()
+                generator = torch.Generator().manual_seed(derive_seed(sampling.seed or 0, key) % 2**63)
+                active.append(_Sequence(key, free.pop(), list(ids), len(ids), self._shared, generator))
+            for sequence, logits_V in self._advance(active):
+                token = sample(logits_V, sampling, sequence.generator)
+                has_ended = token in stops
+                if not has_ended:
+                    sequence.ids.append(token)
+                written = sequence.ids[sequence.prompt_length :]
+                if has_ended or len(written) == sampling.max_tokens or len(sequence.ids) > self._passes.seq:
+                    active.remove(sequence)
+                    free.append(sequence.slot)
+                    yield Generated(sequence.key, written, has_ended)

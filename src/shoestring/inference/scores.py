@@ -1,0 +1,68 @@
+"""How well answers match the expected ones. Every score is from 0 to 1."""
+
+import json
+import re
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from fractions import Fraction
+
+_NUMBER = re.compile(r"(?<![\w.])-?\d{1,30}(?:,\d{3}){0,9}(?:\.\d{1,30})?")
+_NO_JSON = object()
+
+
+def _without_reasoning(text: str) -> str:
+    return text.rpartition("</think>")[2].strip()
+
+
+def _as_json(text: str) -> object:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return _NO_JSON
+    return value if isinstance(value, dict | list) else _NO_JSON
+
+
+def _last_number(text: str) -> Fraction | None:
+    numbers = _NUMBER.findall(text)
+    return Fraction(numbers[-1].replace(",", "")) if numbers else None
+
+
+def _ends_in_a_number(text: str) -> bool:
+    return _as_json(text) is _NO_JSON and re.search(r"\d[\s.%}$*]*$", text[-40:]) is not None
+
+
+def is_exact(answer: str, expected: str) -> bool:
+    """The same text, or JSON of the same value."""
+    value = _as_json(expected)
+    if answer == expected or value is _NO_JSON:
+        return answer == expected
+    found = _as_json(answer)
+    return found is not _NO_JSON and json.dumps(found, sort_keys=True) == json.dumps(value, sort_keys=True)
+
+
+def f1(answer: str, expected: str) -> float:
+    """Of the words, whatever their order and letter case."""
+    found, wanted = (Counter(re.findall(r"\w+", text.casefold())) for text in (answer, expected))
+    words = found.total() + wanted.total()
+    return 2 * (found & wanted).total() / words if words else float(answer == expected)
+
+
+def scores(answers: Sequence[str], expected: Sequence[str]) -> dict[str, float]:
+    """`valid_json` and `number_match` are there if most expected answers are of that kind, and count only those."""
+    pairs = [(_without_reasoning(answer), each.strip()) for answer, each in zip(answers, expected, strict=True)]
+    found = {
+        "exact_match": statistics.fmean(is_exact(*pair) for pair in pairs),
+        "f1": statistics.fmean(f1(*pair) for pair in pairs),
+    }
+    valid = [_as_json(answer) is not _NO_JSON for answer, each in pairs if _as_json(each) is not _NO_JSON]
+    if 2 * len(valid) > len(pairs):
+        found["valid_json"] = statistics.fmean(valid)
+    matching = [
+        _last_number(answer) == _last_number(each)
+        for answer, each in pairs
+        if _ends_in_a_number(each) and _last_number(each) is not None
+    ]
+    if 2 * len(matching) > len(pairs):
+        found["number_match"] = statistics.fmean(matching)
+    return found
