@@ -1,4 +1,4 @@
-"""The version of each stored format. docs/run-folder.md describes them."""
+"""The version of each stored format. docs/reference/run-folder.md describes them."""
 
 from pathlib import Path
 
