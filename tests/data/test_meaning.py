@@ -253,9 +253,10 @@ def test_a_wrapped_list_is_streamed_and_its_other_lists_are_reported(tmp_path):
             "A. x",
         ),
         ({"question": "Q", "A": "x", "B": "y", "answer": "B"}, "Q\n\nA. x\nB. y", "B. y"),
+        ({"question": {"stem": "Q", "choices": [{"label": "A", "text": "x"}]}, "answerKey": "A"}, "Q\n\nA. x", "A. x"),
         ({"question": "Q", "passage": "C", "answer": True}, "Q\n\nC", "true"),
     ],
-    ids=["SQuAD", "SQuAD on the Hub", "MMLU", "ARC", "MMLU as a table", "BoolQ"],
+    ids=["SQuAD", "SQuAD on the Hub", "MMLU", "ARC", "MMLU as a table", "ARC's own files", "BoolQ"],
 )
 def test_public_question_sets(tmp_path, record, question, answer):
     assert [m["content"] for m in conversations(written(tmp_path, record))[0].messages] == [question, answer]
@@ -297,6 +298,10 @@ def test_bare_quotes_merge_no_rows_in_silence(tmp_path, caplog):
     (tmp_path / "a.csv").write_text((CASES / "bare-quotes.tsv").read_text().replace("\t", ","))
     survey(tmp_path / "a.csv")
     assert "line 2: a quote joins lines" in caplog.text
+    (tmp_path / "a.tsv").write_text((CASES / "bare-quotes.tsv").read_text() + "  \n")
+    assert list(survey(tmp_path / "a.tsv").documents()) == texts
+    (tmp_path / "a.tsv").write_text('"text"\t"label"\n"a\tb\nc"\t"x"\n')
+    assert list(survey(tmp_path / "a.tsv").documents()) == ["a\tb\nc"]
     pd.DataFrame({"text": ['a "b"\nc', "d"], "label": "x"}).to_csv(tmp_path / "b.tsv", sep="\t", index=False)
     assert list(survey(tmp_path / "b.tsv").documents()) == ['a "b"\nc', "d"]
 
@@ -312,3 +317,22 @@ def test_a_cell_is_never_run(tmp_path):
     with pytest.raises(InputError, match="not valid JSON"):
         survey(tmp_path / "a.csv")
     assert not (tmp_path / "ran").exists()
+
+
+EXCHANGE = [turn("user", "Q"), turn("assistant", "A")]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"system": [{"type": "text", "text": "Be brief."}], "messages": EXCHANGE},
+        {"documents": [{"text": "A source."}], "question": "Q", "answer": "A"},
+        {"conversations": [{"messages": EXCHANGE}]},
+        {"custom_id": "1", "body": {"model": "m", "messages": EXCHANGE}},
+        EXCHANGE,
+        [EXCHANGE],
+    ],
+    ids=["typed system", "a list of texts first", "wrapped", "a request", "turns alone", "lists of turns"],
+)
+def test_a_record_is_told_from_what_wraps_it(tmp_path, value):
+    assert taught(written(tmp_path, value)) == [["A"]]

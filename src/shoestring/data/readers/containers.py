@@ -37,12 +37,19 @@ def _table_rows(table: dict[str, Any], is_record: Callable[[object], bool]) -> l
         fits = all(isinstance(row, list) and len(row) == len(names) for row in rows)
         return [dict(zip(map(str, names), row, strict=True)) for row in rows] if fits else None
     records = list(table.values())  # each under its index or id
-    return records if _objects(records) and len(records) > 1 and all(map(is_record, records)) else None
+    if _objects(records) and len(records) > 1 and all(map(is_record, records)):
+        return records
+    inner = [key for key, value in table.items() if isinstance(value, dict) and "messages" in value]
+    if len(inner) == 1:  # a request, with what is said about it beside it
+        return [{key: value for key, value in table.items() if key != inner[0]} | table[inner[0]]]
+    return None
 
 
 def unpacked(place: str, value: object, is_record: Callable[[object], bool]) -> Iterator[Row]:
     """The value itself, if it holds no others."""
-    if not isinstance(value, dict) or not value:
+    if isinstance(value, list) and _objects(value) and value[0].keys() & {"role", "from"}:
+        yield place, {"messages": value}
+    elif not isinstance(value, dict) or not value:
         yield place, value
     elif is_collection(value):
         for paragraph in value.get("paragraphs") or [value]:

@@ -42,9 +42,10 @@ def pairs_error(keys: Mapping[str, str]) -> BadRecord:
     """`keys` has those of the chosen answer and of the rejected one, and perhaps of the prompt."""
     prompt = keys.get("prompt") or keys.get("messages")
     columns = f"prompt={prompt},response={keys['chosen']}" if prompt else f"messages={keys['chosen']}"
+    otherwise = "" if prompt else f" If it is one text, name it as text={keys['chosen']}."
     return BadRecord(
         f'"{keys["chosen"]}" and "{keys["rejected"]}" make it a preference pair, which is not trained on as such',
-        f"To learn the better answer alone, give {columns_flag(columns)}.",
+        f"To learn the better answer alone, give {columns_flag(columns)}.{otherwise}",
     )
 
 
@@ -53,6 +54,10 @@ class Row:
         """`keys` has the row's key for each part."""
         self._keys = keys
         self._values = {part: row.get(key) for part, key in keys.items()}
+        question = self._values.get("prompt")
+        if isinstance(question, dict) and "stem" in question:  # as ARC and CommonsenseQA were first published
+            self._keys = {"choices": keys["prompt"], **keys}
+            self._values |= {"prompt": question["stem"], "choices": question.get("choices")}
         self._reader = TurnReader()
         self._remarks = self._reader.remarks
 

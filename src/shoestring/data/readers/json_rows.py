@@ -1,5 +1,6 @@
 """JSON values as a stream, whether they stand one a line, indented, in an array, or in an object's arrays."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -16,6 +17,7 @@ from shoestring.errors import InputError
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")  # byte-order marks turn up where files were joined
 _KEY = re.compile(r'("(?:[^"\\]|\\.)*")\s*:\s*')
 _OBJECTS = re.compile(r"\[\s*(?=\{)")
+_TURNS = re.compile(r'\[\s*\{\s*"(role|from)"\s*:\s*"(system|user|human)"\s*,\s*"(content|value)"')
 _CHUNK = 2**16  # characters
 _LOOK_AHEAD = 2**18  # within so many characters, a wrapping object must come to its records
 
@@ -32,21 +34,21 @@ _DECODER = json.JSONDecoder(strict=False, parse_int=_integer, parse_float=Number
 
 
 def _wraps_records(text: str, at: int, is_record: Callable[[object], bool]) -> bool:
-    """Whether the object that opens there is no record itself, and has a list of them."""
+    """Whether the object that opens there has a list of records, and is no record itself."""
     keys: dict[str, object] = {}
+    has_records = False
     at += 1
-    try:
+    with contextlib.suppress(
+        ValueError, RecursionError
+    ):  # it goes past the window, or the reader will say what is wrong
         while key := _KEY.match(text, _BETWEEN.match(text, at).end()):  # type: ignore[union-attr]
-            keys[json.loads(key[1])] = ""
-            if is_record(keys):
-                return False
             objects = _OBJECTS.match(text, key.end())
-            if objects and is_record(_DECODER.raw_decode(text, objects.end())[0]):
-                return True
+            first = _DECODER.raw_decode(text, objects.end())[0] if objects else {}
+            has_records |= is_record(first)
+            if not first.keys() & {"messages", "conversations"}:  # no turn has turns
+                keys[json.loads(key[1])] = ""
             at = _DECODER.raw_decode(text, key.end())[1]
-    except (ValueError, RecursionError):
-        pass  # the reader proper says what is wrong
-    return False
+    return has_records and not is_record(keys)
 
 
 class _Stream:
@@ -169,7 +171,8 @@ def json_rows(
         is_record and stream.text.startswith("{", stream.at) and _wraps_records(stream.text, stream.at, is_record)
     )
     while stream.at < len(stream.text):
-        if stream.skip("["):
+        is_conversation = is_record and _TURNS.match(stream.text, stream.at)
+        if not is_conversation and stream.skip("["):
             yield from _array_rows(stream)
         elif is_record and is_wrapped and stream.skip("{"):
             yield from _wrapped_rows(stream, tally, is_record)

@@ -22,7 +22,18 @@ _NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("question", "questions", "prompt", "instruction", "query", "problem", "user", "q"),
     "response": ("answer", "answers", "best answer", "response", "completion", "output", "solution", "assistant", "a"),
-    "reasoning": ("reasoning", "reasoning content", "chain of thought", "cot", "complex cot", "rationale", "thinking"),
+    "reasoning": (
+        "reasoning",
+        "reasoning content",
+        "chain of thought",
+        "cot",
+        "complex cot",
+        "rationale",
+        "thinking",
+        "think",
+        "thought",
+        "thoughts",
+    ),
     "context": ("input", "context"),
     "system": ("system", "system prompt", "system instruction", "systeminstruction", "system message"),
     "history": ("history",),
@@ -36,11 +47,33 @@ _NAMES = {
 }
 _RARER_NAMES = {  # looked for only where a record has none of the usual ones
     "messages": ("contents", "chat", "dialog", "dialogue", "turns"),
-    "response": ("answerkey", "answer key", "answer idx", "correct answer", "correct", "ground truth", "target"),
+    "response": (
+        "answerkey",
+        "answer key",
+        "answer idx",
+        "correct answer",
+        "correct",
+        "gold",
+        "ground truth",
+        "target",
+    ),
     "context": ("passage", "support"),
     "prompt": ("input", "inputs", "question stem"),
 }
-_VERDICTS = ("label", "labels", "kto tag", "is correct", "correct", "is good", "good", "thumbs up", "feedback", "vote")
+_VERDICTS = (
+    "label",
+    "labels",
+    "kto tag",
+    "is correct",
+    "correct",
+    "is good",
+    "good",
+    "thumbs up",
+    "feedback",
+    "vote",
+    "rating",
+    "verdict",
+)
 _CHOICE_COLUMN = re.compile(r"(?:(?:option|choice) ?)?([a-j])|op([a-e])")
 _EXTRA_PARTS = {
     "text": (),
@@ -49,7 +82,9 @@ _EXTRA_PARTS = {
 }
 _NAMEABLE = {part for main, others in COLUMN_PARTS.items() for part in (main, *others)}
 _ABOUT_QUALITY = ("mask", "last only", "rejected")  # these count even where --columns does not name them
-_MEANINGFUL = re.compile(r"\b(loss|mask|reward|score|rating|rejected|bad|images?|audios?|videos?|documents|tools?)\b")
+_MEANINGFUL = re.compile(
+    r"\b(loss|mask|reasoning|reward|score|rating|rejected|bad|images?|audios?|videos?|documents|tools?)\b"
+)
 
 
 def _plain(key: str) -> str:

@@ -191,7 +191,7 @@ def notice_markers(text: str, place: str, tally: Tally) -> None:
         tally.remark(
             f"the text already has a chat template's markers, such as {marker[0]}. They are learned as plain "
             'characters, not as the model\'s own tokens. Give the turns instead: {"messages": [{"role": ..., '
-            '"content": ...}]}',
+            '"content": ...}]}, or name them with --columns',
             place,
         )
 

@@ -125,11 +125,15 @@ def _has_bare_quotes(file: TextFile, reading: Reading, header_index: int, width:
         return (cells for _, cells in itertools.islice(lines, header_index, None))
 
     try:
+        if next(rows(quoted=True)) != next(rows(quoted=False)):  # it quotes even its header
+            return False
         if not any(isinstance(cells, BadRecord) or _holds_rows(cells, "\t", width) for cells in rows(quoted=True)):
             return False
     except InputError:
         pass  # a quote that is never closed
-    return all(not isinstance(cells, BadRecord) and len(cells) in (0, width) for cells in rows(quoted=False))
+    return all(
+        not isinstance(cells, BadRecord) and (len(cells) == width or not _names(cells)) for cells in rows(quoted=False)
+    )
 
 
 def _noticing_quotes(lines: Iterator[Line], delimiter: str, width: int, path: str, tally: Tally) -> Iterator[Line]:
