@@ -100,7 +100,7 @@ def test_a_gguf_base_answers_as_taught_with_the_adapter_and_merged(text_file, tm
     publish(tmp_path / "hf", variant)
     base = llama_cpp.quantize(exported(tmp_path / "hf", tmp_path, "f16"), tmp_path / "base.gguf", "Q4_0")
     assert_same_ids(base, base, tmp_path)
-    settings = {"lora": 16, "steps": 80, "batch": 4, "lr": 0.02, "eval_every": 0}
+    settings = {"lora": 16, "steps": 100, "batch": 4, "lr": 0.02, "eval_every": 0, "val": tmp_path / "faq.csv"}
     run = shoestring.train(write_faq(tmp_path / "faq.csv"), model=base, out=tmp_path / "run", **settings).out
     adapter = shoestring.export_model(run, format="gguf", adapter=True, out=tmp_path / "adapter.gguf").path
     merged = exported(run, tmp_path, "q8_0")
