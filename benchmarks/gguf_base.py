@@ -94,9 +94,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=".") as folder:
         base = llama_cpp_q4_k_m(options.model, Path(os.path.abspath(folder)))
         print(f"{options.model}, {base.stat().st_size / 1e6:.0f} MB as Q4_K_M, on {cpu_name()}")
-        print(f"llama.cpp reads a prompt at {llama_cpp.prompt_tokens_per_s(base):.0f} tokens/s.", flush=True)
         tune(options, base)
         compare_files(options, base)
+        print(f"llama.cpp reads a prompt at {llama_cpp.prompt_tokens_per_s(base):.0f} tokens/s.")
 
 
 if __name__ == "__main__":

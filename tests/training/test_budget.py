@@ -106,6 +106,7 @@ def test_lora_on_a_packed_base_stays_within_its_plan(tmp_path, budget):
     settings = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora": 16, "steps": 4, "out": tmp_path / "run"}
     arguments = [data, *flags(settings | ({"memory": budget} if budget else {}))]
     planned = json.loads(shoestring("plan", *arguments, "--json").stdout)["peak_bytes"]
-    result = shoestring("train", *arguments)
+    shoestring("train", *arguments, "--stop-at", 1, check=False)
+    result = shoestring("train", *arguments)  # with the micro-batch that was planned for short examples
     assert 0.7 * planned < result.peak_bytes <= (budget or 1.05 * planned)
     assert "more than was planned" not in result.stderr

@@ -154,7 +154,7 @@ def open_run(
         setup = make_setup(given, folder, process_group)
         scratch = folder.scratch(setup.settings)
         floor, preparing = setup.floors()
-        setup.for_all_phases(floor, preparing=preparing)  # only to refuse early
+        setup.refuse_early(floor, preparing)
         cache = Path(setup.settings.cache).expanduser() if setup.settings.cache else folder.cache
         data = prepare_data(setup, folder if folder.has_started else None, cache, observer)
         setup = setup.for_data(data.dataset, data.labels)

@@ -125,6 +125,11 @@ class RunSetup:
         ]
         return self if forms == [self.form] else self.with_micro_batch(min(sizes))
 
+    def refuse_early(self, floor: int, preparing: int) -> None:
+        """Before the data is read. A recorded micro-batch is of the run's samples, which may be far below --seq."""
+        setup = self.with_micro_batch(1) if self.earlier else self
+        setup.for_all_phases(floor, preparing=preparing)
+
     def choices_where(self, holds: Callable[[Job], bool]) -> str:
         """The flags of the leaner recipes whose jobs would do."""
         return smaller_recipes(self.recipe, lambda recipe: holds(self.changed(recipe=recipe).job))
