@@ -51,7 +51,7 @@ def plan_training(given: Settings) -> Forecast:
         Tracker(given.track)  # its library counts towards the floor
         setup = make_setup(given, started)
         floor, preparing = setup.floors()
-        setup.for_all_phases(floor, preparing=preparing)
+        setup.refuse_early(floor, preparing)
         setup, epoch = _with_data(setup, started)
         setup = setup.for_all_phases(floor)
         probe = existing_parent(folder.scratch(setup.settings).parent) / f".shoestring-{uuid.uuid4().hex}"
