@@ -75,6 +75,15 @@ def _check(dataset: Dataset, setup: RunSetup) -> None:
             if not dataset.is_used(source):
                 raise InputError(f"{cause}.\nGive more text, or a smaller --seq.")
             log.warning("Only the conversations are used: %s.", cause)
+    held = sum(file.samples for file in dataset.validation)
+    kept = dataset.prepare(0)
+    is_held_out = not settings.val and not validation_sources(setup.sources or ())
+    if dataset.has_conversations and is_held_out and held and kept < _FEW:
+        log.info(
+            "%d of the %d examples are held out, and not learned. To learn all, give the data as --val too.",
+            held,
+            held + kept,
+        )
     if settings.eval_every == 0:
         return
     report_all_cuts(dataset.validation, seq, "validation")
@@ -82,15 +91,6 @@ def _check(dataset: Dataset, setup: RunSetup) -> None:
         raise InputError(
             "the data has too few different questions to hold any out.\n"
             "Give --val, which may be the same file, or --eval-every 0."
-        )
-    held = sum(file.samples for file in dataset.validation)
-    kept = dataset.prepare(0)
-    is_held_out = not settings.val and not validation_sources(setup.sources or ())
-    if dataset.has_conversations and is_held_out and kept < _FEW:
-        log.info(
-            "%d of the %d examples are held out, and not learned. To learn all, give the data as --val too.",
-            held,
-            held + kept,
         )
 
 
