@@ -52,7 +52,7 @@ def test_pages_on_disk_give_the_same_bits_and_leave_nothing(tmp_path):
     publish(tmp_path / "model")
     (tmp_path / "scratch").mkdir()
     near, far = (shoestring.load(tmp_path / "model", window=64, scratch=tmp_path / "scratch") for _ in range(2))
-    far._opened._spare_bytes = 5000
+    far._opened.spare_bytes = 5000
     prompts = IDS, IDS[:300] + IDS[:50], IDS[:300] + IDS[:51]
     expected = next_logits(near, *prompts)
     assert not list(tmp_path.glob("scratch/*/*"))
