@@ -157,7 +157,43 @@ struct PackedProduct {
     }
 };
 
+// The sum of a stored row and one token of a tile, with the weights' offset still in it.
+inline int32_t row_sum(const int8_t* row, const TokenRun* runs, Size count, Size token) {
+    Ints total = splat_int(0);
+    for (Size run = 0; run < count; run++, row += PACKED_RUN) {
+        prefetch_line(row + 2048);
+        UNROLL for (Size i = 0; i < PACKED_RUN; i += 4 * LANES) {
+            Ints products = splat_int(0);
+            add_byte_products(products, xor_bits(load_ints(row + i), splat_int(WEIGHT_OFFSETS)), load_ints(runs[run].bytes[token] + i));
+            total = add32(total, run_total(products));
+        }
+    }
+    return sum_of(total);
+}
+
 }  // namespace
+
+// `packed_forward` for at most one tile of tokens, to the same bits. It reads the rows as they are stored, and needs no panels.
+EXPORT void KERNEL(packed_matvec)(Size threads, const TokenRun* x, const float* scales, Size tokens, const int8_t* packed, Size rows, Size width,
+                                  const float* h, Size h_stride, const float* up, Size rank, const float* onto, float* y, Size stride) {
+    const PackedRows w{packed, width};
+    const Size count = width / PACKED_RUN;
+    int32_t offsets[TILE_ROWS] = {};
+    for (Size t = 0; t < tokens && WEIGHT_OFFSETS; t++)
+        for (Size run = 0; run < count; run++)
+            for (const int8_t byte : x[run].bytes[t]) offsets[t] += 128 * byte;
+#pragma omp parallel num_threads(int(threads)) if (rows * width > WORTH_THREADS)
+    {
+        FlushToZero flush;
+#pragma omp for
+        for (Size r = 0; r < rows; r++)
+            for (Size t = 0; t < tokens; t++) {
+                float total = float(row_sum(w.row(r), x, count, t) - offsets[t]) * scales[t] * w.trailer(r).scale;
+                for (Size j = 0; j < rank; j++) total = fmaf(h[t * h_stride + j], up[r * rank + j], total);
+                y[t * stride + r] = onto ? total + onto[t * stride + r] : total;
+            }
+    }
+}
 
 EXPORT Size KERNEL(packed_panels_size)(Size depth, Size columns, Size rank) { return ceil_div(columns, PANEL) * packed_panel_bytes(depth, rank); }
 

@@ -1,35 +1,58 @@
 """`train` and `resume` for Python."""
 
 import contextlib
+from collections.abc import Iterable, Mapping
 
+from shoestring.data.in_memory import holds_records, write_records
 from shoestring.display.console import showing_log
-from shoestring.display.progress import Display
+from shoestring.display.progress import Display, is_in_a_notebook
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings, StrPath, gather
-from shoestring.training.entry import TrainResult, run_training, settings_to_resume
+from shoestring.training.entry import TrainResult, run_folder, run_training, settings_to_resume
 from shoestring.training.observer import Observer
 
 
-def _run(settings: Settings, progress: bool) -> TrainResult:
+def _run(settings: Settings, progress: bool | None) -> TrainResult:
+    progress = is_in_a_notebook() if progress is None else progress
     with contextlib.ExitStack() as stack:
         if progress:
             stack.enter_context(showing_log())
         return run_training(settings, stack.enter_context(Display()) if progress else Observer())[0]
 
 
+def _as_paths(items: Iterable[object], others: Mapping[str, object], config: StrPath | None) -> list[object]:
+    """Records that are given in memory are written into the run's folder."""
+    paths: list[object] = []
+    for item in items:
+        if holds_records(item):
+            folder = run_folder(gather({"out": others.get("out")}, config))
+            folder.require_ours()
+            paths.append(write_records(item, folder.data))
+        elif isinstance(item, list | tuple):
+            paths += _as_paths(item, others, config)
+        else:
+            paths.append(item)
+    return paths
+
+
 def train(
-    *data: StrPath | list[StrPath], config: StrPath | None = None, progress: bool = False, **settings: object
+    *data: object, config: StrPath | None = None, progress: bool | None = None, **settings: object
 ) -> TrainResult:
     """Train a model, or continue the run in `out`. The settings are the flags of `shoestring train`.
 
-    With `progress` it shows what the command shows, also in a notebook.
+    The data, and `val`, may be paths, a list of dicts, a DataFrame or a `datasets.Dataset`.
+    With `progress`, which is the default in a notebook, it shows what the command shows.
     """
-    paths = [path for item in data for path in (item if isinstance(item, list | tuple) else [item])]
-    if paths and "data" in settings:
+    if data and "data" in settings:
         raise InputError("the data was given twice.\nPass it either by position or as data=.")
-    return _run(gather({"data": paths or None} | settings, config), progress)
+    if data:
+        settings["data"] = data
+    for name in ("data", "val"):
+        if settings.get(name) is not None:
+            settings[name] = _as_paths([settings[name]], settings, config) or None
+    return _run(gather(settings, config), progress)
 
 
-def resume(run: StrPath, *, progress: bool = False, **settings: object) -> TrainResult:
+def resume(run: StrPath, *, progress: bool | None = None, **settings: object) -> TrainResult:
     """Continue a run with its own settings. Those of execution, such as `memory`, may change."""
     return _run(settings_to_resume(run, Settings.parse(settings)), progress)

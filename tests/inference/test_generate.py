@@ -9,7 +9,8 @@ from support import TINY, prose
 import shoestring
 from shoestring import InputError
 from shoestring.data.tokenizers.tokenizer import bytes_tokenizer
-from shoestring.inference.generate import Sampling, as_text, sample
+from shoestring.inference.generate import as_text
+from shoestring.inference.sampling import Sampling, sample
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ _EXAMPLE = """Example:
 _COMMANDS = {
     "train": ("train", "train"),
     "resume": ("train", "resume"),
-    **{name: (name, name) for name in ("plan", "data", "status", "plot")},
+    **{name: (name, name) for name in ("plan", "data", "status", "plot", "report")},
     "eval": ("evaluate", "evaluate"),
     **{name: (name, name) for name in ("generate", "chat", "predict", "export")},
     **{name: ("measure", name) for name in ("hardware", "benchmark", "autotune")},

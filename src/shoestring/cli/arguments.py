@@ -22,8 +22,10 @@ Attended = Annotated[
         help="Go past the model's context, attending to this many first, recent and retrieved tokens.", metavar="N"
     ),
 ]
-Temperature = Annotated[float | None, Parameter(help="0 is greedy. Default: 0.8.")]
-TopK = Annotated[int | None, Parameter(help="Choose among this many tokens. Default: 0, all.")]
-TopP = Annotated[float | None, Parameter(help="Choose within this much probability. Default: 0.95.")]
+Temperature = Annotated[float | None, Parameter(help="0 is greedy. Default: the model's own, or 0.8.")]
+TopK = Annotated[int | None, Parameter(help="Choose among this many tokens. Default: the model's own, or all.")]
+TopP = Annotated[
+    float | None, Parameter(help="Choose within this much probability. Default: the model's own, or 0.95.")
+]
 Seed = Annotated[int | None, Parameter(help="Makes the text repeatable.")]
 AnswerTokens = Annotated[int | None, Parameter(help="In one answer. Default: 512.")]

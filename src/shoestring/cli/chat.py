@@ -11,6 +11,7 @@ from shoestring.cli.arguments import Attended, CheckpointChoice, ModelPath, Seed
 from shoestring.cli.flags import takes_settings
 from shoestring.display.console import say, show
 from shoestring.errors import InputError
+from shoestring.settings.schema import Settings
 
 
 def _typed_lines() -> Iterator[str]:
@@ -25,7 +26,7 @@ def _typed_lines() -> Iterator[str]:
             yield input("> ")
 
 
-@takes_settings(["memory", "scratch", "threads"])
+@takes_settings(["base_bits", "memory", "scratch", "threads"])
 def chat(
     model: ModelPath,
     /,
@@ -43,15 +44,16 @@ def chat(
     **settings: Any,
 ) -> None:
     """Talk with a model. Each line of input is a turn, and the model remembers the earlier ones."""
-    from shoestring.inference.generate import Sampling
-    from shoestring.inference.model import load
+    from shoestring.inference.model import LanguageModel
+    from shoestring.inference.sampling import Sampling
 
     if seq and window:
         raise InputError("--seq has no effect with --window, which lets the text have any length.\nLeave it out.")
     options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     Sampling.parse(options)
     opening = [{"role": "system", "content": system}] if system else []
-    with load(model, checkpoint=checkpoint, seq=seq, window=window, **settings) as loaded:
+    given = Settings.parse(settings | {"seq": seq})
+    with LanguageModel(model, checkpoint, given, lambda *_: None, window, only_writes=True) as loaded:
         messages = opening
         for line in filter(str.strip, _typed_lines() if prompt is None else [prompt]):
             if line.strip() == "/exit":

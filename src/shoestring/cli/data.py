@@ -146,8 +146,9 @@ def data(
         return
     rows = {"Text": f"{text:,} characters"} if text else {}
     if counts:
-        rows["Labelled texts" if survey.tally.labels else "Conversations"] = (
-            f"{counts['conversations']:,}, of which {counts['held_out']:,} are held out without --val"
+        held_out = f", of which {counts['held_out']:,} are held out without --val"
+        rows["Labelled texts" if survey.tally.labels else "Conversations"] = f"{counts['conversations']:,}" + (
+            ", all of which a fine-tune learns" if survey.has_few_examples else held_out
         )
     if survey.tally.labels:
         rows["Labels"] = f"{len(survey.tally.labels):,}"

@@ -18,6 +18,7 @@ _TYPES = {
     "keep_template": bool,
     "error_feedback": bool,
     "rollback": bool,
+    "compare": bool,
     "recompute": bool,
     "compile": bool,
     "elastic": bool,
@@ -44,6 +45,7 @@ _METAVARS = {
     ),
     "X": (
         "epochs",
+        "hold_out",
         "init_std",
         "lr",
         "min_lr",
@@ -70,7 +72,7 @@ _GROUPS = {title: Group.create_ordered(title) for title in _TITLES}
 
 def _parameter(name: str) -> inspect.Parameter:
     field = Settings.model_fields[name]
-    negative = f"--no-{name}" if name in ("ternary", "recompute", "compile") else ()
+    negative = f"--no-{name}" if name in ("ternary", "recompute", "compile", "compare") else ()
     metavar = next((word for word, names in _METAVARS.items() if name in names), "N")
     group = _GROUPS[_COMMON if name in _COMMON_NAMES else str(field.title)]
     details = Parameter(name=flag(name), help=field.description, group=group, negative=negative, metavar=metavar)

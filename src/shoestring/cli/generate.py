@@ -9,9 +9,10 @@ from shoestring.cli.arguments import Attended, CheckpointChoice, ModelPath, Seed
 from shoestring.cli.flags import takes_settings
 from shoestring.display.console import show
 from shoestring.errors import InputError
+from shoestring.settings.schema import Settings
 
 
-@takes_settings(["memory", "scratch", "threads"])
+@takes_settings(["base_bits", "memory", "scratch", "threads"])
 def generate(
     model: ModelPath,
     /,
@@ -32,14 +33,15 @@ def generate(
 ) -> None:
     """Print the prompt and the model's continuation of it."""
     from shoestring.data.readers.encoding import read_text
-    from shoestring.inference.model import load
+    from shoestring.inference.model import LanguageModel
 
     if seq and window:
         raise InputError("--seq has no effect with --window, which lets the text have any length.\nLeave it out.")
     if prompt and prompt_file:
         raise InputError("--prompt and --prompt-file each give the text.\nGive only one.")
     text = read_text(prompt_file) if prompt_file else prompt
-    with load(model, checkpoint=checkpoint, seq=seq, window=window, **settings) as loaded:
+    given = Settings.parse(settings | {"seq": seq})
+    with LanguageModel(model, checkpoint, given, lambda *_: None, window, only_writes=True) as loaded:
         texts = loaded.stream(text, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
         for part in itertools.chain([prompt], texts, ["\n"]):
             show(part, end="")

@@ -1,7 +1,6 @@
 """`plan`."""
 
 import json
-from typing import TYPE_CHECKING
 
 from shoestring.cli.arguments import Config, Json
 from shoestring.cli.flags import Data, takes_settings
@@ -9,9 +8,6 @@ from shoestring.display.console import print_table
 from shoestring.display.forecast import summary
 from shoestring.settings.schema import Settings, gather
 from shoestring.settings.units import format_size
-
-if TYPE_CHECKING:
-    pass
 
 
 @takes_settings(Settings.model_fields)
@@ -37,6 +33,7 @@ def plan(*data: Data, config: Config = None, as_json: Json = False, **settings: 
             "steps": forecast.schedule.steps,
             "micro_batch": forecast.plan.micro_batch,
             "memory_bytes": parts,
+            "faster": forecast.faster and forecast.faster._asdict(),
             "phases": [
                 {
                     "first_step": phase.steps.start,

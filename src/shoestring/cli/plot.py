@@ -10,30 +10,11 @@ from cyclopts import Parameter
 
 from shoestring.display.console import show
 from shoestring.errors import InputError
+from shoestring.runs.curves import TITLES, VALIDATION, Curve, read_curves
 from shoestring.runs.folder import RunFolder
-from shoestring.runs.status import binned
+from shoestring.system.files import has_mark
 
-Curve = tuple[list[float], list[float]]
-_TITLES = ("Loss", "Learning rate", "Tokens per second", "Peak memory (MB)")
 _SIGNATURE = "Drawn by shoestring plot"  # in a picture's metadata
-_VALIDATION = "validation"
-
-
-def _curves(folder: RunFolder, points: int) -> dict[str, Curve]:
-    rows = list(folder.metrics.rows())
-    steps, checks = ([row for row in rows if key in row] for key in ("loss", "val_loss"))
-    if not steps:
-        raise InputError(f"{folder.path} has taken no step yet.\nPlot it later.")
-    before = [folder.record().origin.tokens, *(row["tokens"] for row in steps)]
-    series = (
-        [row["loss"] for row in steps],
-        [row["lr"] for row in steps],
-        [(row["tokens"] - tokens) / row["step_s"] for row, tokens in zip(steps, before, strict=False)],
-        [row["peak_bytes"] / 1e6 for row in steps],
-    )
-    x = binned([row["step"] for row in steps], points)
-    curves = {title: (x, binned(values, points)) for title, values in zip(_TITLES, series, strict=True)}
-    return curves | {_VALIDATION: ([row["step"] for row in checks], [row["val_loss"] for row in checks])}
 
 
 def _top(runs: dict[str, dict[str, Curve]], title: str) -> float:
@@ -44,16 +25,16 @@ def _draw_file(runs: dict[str, dict[str, Curve]], path: Path) -> None:
     from shoestring.data.readers.files import need
 
     figure = need("matplotlib.figure", "plot --out").Figure(figsize=(11, 7), layout="constrained")
-    for title, axes in zip(_TITLES, figure.subplots(2, 2, sharex=True).flat, strict=True):
+    for title, axes in zip(TITLES, figure.subplots(2, 2, sharex=True).flat, strict=True):
         lines = [axes.plot(*curves[title], linewidth=1.3)[0] for curves in runs.values()]
         if title == "Loss":
             for line, curves in zip(lines, runs.values(), strict=True):
-                axes.plot(*curves[_VALIDATION], "o", color=line.get_color(), markerfacecolor="white", markersize=5)
+                axes.plot(*curves[VALIDATION], "o", color=line.get_color(), markerfacecolor="white", markersize=5)
             axes.legend(lines, [name.replace("$", r"\$") for name in runs])  # a name is no formula
         else:
             axes.set_ylim(0, 1.08 * _top(runs, title))
         axes.set(title="Loss (circles: validation)" if title == "Loss" else title)
-        axes.set(xlabel="Step" if title in _TITLES[2:] else "")
+        axes.set(xlabel="Step" if title in TITLES[2:] else "")
         axes.grid(alpha=0.3)
     try:
         figure.savefig(path, dpi=110, metadata={"Description": _SIGNATURE})
@@ -67,7 +48,7 @@ def _draw_text(runs: dict[str, dict[str, Curve]], width: int) -> None:
     text = need("plotext", "plot")
     colours = ("blue", "red", "green", "magenta", "cyan", "orange")
     markers = "•x+o*#"
-    for title in _TITLES:
+    for title in TITLES:
         text.clear_figure()
         text.theme("clear")
         text.limit_size(False, False)
@@ -76,8 +57,8 @@ def _draw_text(runs: dict[str, dict[str, Curve]], width: int) -> None:
         for number, curves in enumerate(runs.values()):
             style = {"color": colours[number % 6], "marker": markers[number % 6]}
             text.plot(*curves[title], **style)
-            if title == "Loss" and curves[_VALIDATION][0]:
-                text.scatter(*curves[_VALIDATION], color=style["color"], marker="V")
+            if title == "Loss" and curves[VALIDATION][0]:
+                text.scatter(*curves[VALIDATION], color=style["color"], marker="V")
         last = max(curves[title][0][-1] for curves in runs.values())
         text.xticks(steps := sorted({max(1, round(last * part / 4)) for part in range(5)}), [*map(str, steps)])
         if title != "Loss":
@@ -85,13 +66,6 @@ def _draw_text(runs: dict[str, dict[str, Curve]], width: int) -> None:
             text.yticks(ticks := [0, top / 2, top], [f"{tick:,.0f}" if top > 100 else f"{tick:.2g}" for tick in ticks])
         print(text.build() if sys.stdout.isatty() else text.uncolorize(text.build()))
     show("   ".join([*(f"{markers[number % 6]} {name}" for number, name in enumerate(runs)), "V validation"]))
-
-
-def _is_our_plot(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return _SIGNATURE.encode() in file.read(4096)
 
 
 def plot(
@@ -103,10 +77,10 @@ def plot(
         raise InputError("there is nothing to plot.\nName one or more run folders.")
     if out and Path(out).suffix.lower() not in (".png", ".svg"):
         raise InputError(f"--out {out} is no picture.\nGive a name that ends in .png or .svg.")
-    if out and os.path.lexists(Path(out).expanduser()) and not _is_our_plot(Path(out).expanduser()):
+    if out and os.path.lexists(Path(out).expanduser()) and not has_mark(Path(out).expanduser(), _SIGNATURE):
         raise InputError(f"{out} already exists, and is no earlier plot. It was left as it is.\nChoose another --out.")
     width = min(shutil.get_terminal_size().columns, 120)
-    found = {run: _curves(RunFolder.existing(Path(run).expanduser()), 500 if out else width) for run in runs}
+    found = {run: read_curves(RunFolder.existing(Path(run).expanduser()), 500 if out else width) for run in runs}
     if out is None:
         _draw_text(found, width)
         return

@@ -19,7 +19,7 @@ from shoestring.settings.schema import Settings, flag
 from shoestring.settings.units import counted
 
 if TYPE_CHECKING:
-    from shoestring.inference.generate import Sampling
+    from shoestring.inference.sampling import Sampling
     from shoestring.models.saved import Saved
 
 
@@ -47,7 +47,7 @@ def _answer(saved: "Saved", settings: Settings, sampling: "Sampling", out: str |
     from shoestring.inference.answering import Answerer, questions_for
     from shoestring.inference.journal import Journal
 
-    questions = questions_for(saved, settings)
+    questions = questions_for(settings, saved)
     answerer = Answerer(saved, settings, questions, sampling)
     journal = Journal(Path(out).expanduser(), _job(saved, answerer.prompts, settings, sampling)) if out else None
     answers = dict(journal.answers) if journal else {}

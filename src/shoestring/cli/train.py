@@ -6,7 +6,7 @@ import sys
 from shoestring.cli.arguments import Config, RunPath
 from shoestring.cli.flags import Data, takes_settings
 from shoestring.display.console import say
-from shoestring.display.progress import Display, described_score
+from shoestring.display.progress import Display, described_score, loss_name
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.schema import EXECUTION, LENGTHS, Settings, gather
 
@@ -22,15 +22,18 @@ def _run(settings: Settings) -> int:
     if result.state == "stopped":
         say(f"Stopped at step {result.step}. Continue with: shoestring resume {run}")
         return 75
+    record = RunFolder(result.out).record()
     score = ""
     if result.val_loss is not None:
-        score = f": validation loss {result.val_loss:.4f}, {described_score(result.val_bpb, result.val_accuracy)}"
+        described = described_score(result.val_bpb, result.val_accuracy)
+        score = f": {loss_name(record.validates_on_taught)} {result.val_loss:.4f}, {described}"
     if result.model_step != result.step:
         say(f"Validation was best at step {result.model_step}, so that is the model. For the last: --checkpoint last")
-    record = RunFolder(result.out).record()
     talk = "chat {}" if record.tokenizer_config.get("chat_template") else 'generate {} --prompt "..."'
     uses = {"classify": "predict {} FILE", "masked": "train LABELLED.csv --model {} --objective classify --out NEW"}
     say("Try it: shoestring " + uses.get(record.recipe["objective"], talk).format(run))
+    if record.base and record.recipe["objective"] == "causal":
+        say(f"Curves, and the answers before and after, on one page: shoestring report {run}")
     is_adapter = (result.out / "model" / "adapter_config.json").exists()
     if is_adapter:
         say(f"For llama.cpp or Ollama: shoestring export {run} --format gguf --adapter --out adapter.gguf")

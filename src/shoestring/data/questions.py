@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shoestring.data.readers.conversations import VERDICT
+from shoestring.data.readers.conversations import VERDICT, Row
 from shoestring.data.readers.layouts import advice
 from shoestring.data.readers.options import Reading
-from shoestring.data.readers.reading import DataFile, decoded, layout_of, rows_of
+from shoestring.data.readers.reading import DataFile, decoded, identify, layout_of, rows_of
 from shoestring.data.readers.records import BadRecord, Conversation, LeftOut, Message, NotData, Tally
 from shoestring.data.readers.sources import Source
 from shoestring.errors import InputError
@@ -22,6 +22,14 @@ class Question:
     messages: list[Message]
     tools: list[Any] | None
     expected: str | None
+    place: str
+
+
+@dataclass(frozen=True)
+class MultipleChoice:
+    prompt: str
+    choices: list[str]
+    answer: int
     place: str
 
 
@@ -54,6 +62,27 @@ def _question(row: object, reading: Reading, place: str) -> Question:
     return Question(
         row, messages, conversation.tools, None if answer["content"] == _UNANSWERED else answer["content"], place
     )
+
+
+def as_multiple_choice(question: Question, reading: Reading) -> MultipleChoice | None:
+    layout = layout_of(question.row, reading)
+    found = Row(layout.keys, question.row).multiple_choice() if layout and question.expected else None
+    if found is None:
+        return None
+    context, text, choices, answer = found
+    asked = text.strip().removeprefix("Question:").removesuffix("Answer:").strip()
+    return MultipleChoice(f"{context}\nQuestion: {asked}\nAnswer:".lstrip(), choices, answer, question.place)
+
+
+def opens_with_multiple_choice(sources: Sequence[Source], reading: Reading) -> bool:
+    def first_is(file: DataFile) -> bool:
+        first = None if file.kind == "text" else next(_in_file(file, reading, Tally()), None)
+        return bool(first and as_multiple_choice(first, reading))
+
+    try:
+        return any(first_is(identify(path, reading, named=False)) for each in sources[:1] for path in each.paths[:1])
+    except (InputError, BadRecord, UnicodeError):  # the whole reading that follows says what is wrong
+        return False
 
 
 def _in_file(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Question]:

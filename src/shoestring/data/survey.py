@@ -11,15 +11,18 @@ from typing import NamedTuple
 import xxhash
 
 from shoestring.data import OnProgress
+from shoestring.data.readers import documents
 from shoestring.data.readers.files import stamp
 from shoestring.data.readers.options import Reading
 from shoestring.data.readers.reading import BAD, LEFT_OUT, DataFile, decoded, notice_markers, pieces, records
 from shoestring.data.readers.records import Conversation, NotData, Record, Tally
 from shoestring.data.readers.sources import Source, text_size
 from shoestring.errors import InputError
+from shoestring.settings.schema import HELD_OUT
 from shoestring.settings.units import counted, format_size
 
-_SHARE, _MOST_HELD_OUT = 0.05, 2_000_000  # of all characters
+_MOST_HELD_OUT = 2_000_000  # characters
+_FEW_EXAMPLES = 2000  # of fewer, the usual share is under a hundred: too few to score by, and each is missed
 _SHORT = 8192  # characters; a shorter file is held out whole or not at all, like a record
 _SEARCHED = 2**22  # characters of a text file, for a template's markers
 log = logging.getLogger(__name__)
@@ -80,6 +83,10 @@ def _read(data: DataFile, reading: Reading, source: int) -> tuple[_File, Tally]:
             digest.update(part.encode() + b"\xff" * has_records)
         if has_records or not file.lowest_keys:
             file.lowest_keys = heapq.nsmallest(2, {*file.lowest_keys, holdout_key(part)})
+    if data.document:
+        tally.documents[data.document] += 1
+        if remark := documents.extract(data.path, data.document).remark:
+            tally.remark(remark, data.path)
     if is_blank and BAD in tally.skipped:
         raise NotData(data.path, "no record that can be used", f"The first: {tally.examples[BAD]}.", verb="has")
     if is_blank and (reason := next((each for each in tally.skipped if each.startswith(LEFT_OUT)), None)):
@@ -103,9 +110,12 @@ def _report(source: Source, files: list[_File], tally: Tally) -> None:
         others = f" and {count - 1:,} more" if count > 1 else ""
         log.warning("%s%s: %s.", tally.examples[remark], others, remark)
     if not files:
-        raise InputError(f"{source.name} holds no text.\nGive text, JSONL, CSV, xlsx or Parquet files.")
+        raise InputError(
+            f"{source.name} holds no text.\nGive text, PDF, DOCX, HTML, JSONL, CSV, xlsx or Parquet files."
+        )
     size = format_size(sum(file.stamp[0] for file in files))
     kinds = "".join(f"; {counted(count, 'record')} ({layout})" for layout, count in tally.layouts.items())
+    kinds += "".join(f"; the text of {counted(n, kind.upper() + ' file')}" for kind, n in tally.documents.items())
     log.info("Read %s: %s%s%s.", source.name, "" if source.is_file else counted(len(files), "file") + ", ", size, kinds)
 
 
@@ -148,7 +158,15 @@ class Survey:
             digest.update(b"".join(file.digest for file in files) + b"\xff")
         self.fingerprint = digest.hexdigest()
         self.characters = self.size(None)
-        self._share = min(_SHARE, _MOST_HELD_OUT / self.characters) if hold_out else 0.0
+        self.hold_out(HELD_OUT if hold_out else 0.0)
+
+    def hold_out(self, share: float) -> None:
+        self._share = min(share, _MOST_HELD_OUT / self.characters)
+
+    @property
+    def has_few_examples(self) -> bool:
+        """Whether it is only conversations or labelled texts, and so few that a fine-tune learns them all."""
+        return not self.size(Part()) and self.tally.layouts.total() < _FEW_EXAMPLES
 
     def require_columns_used(self, *others: "Survey") -> None:
         names = " and ".join(name for _, name in self._reading.columns if name)

@@ -92,6 +92,9 @@ def summary(forecast: "Forecast") -> dict[str, str]:
         "Disk": f"up to {format_size(forecast.disk_bytes)}; {writes} written a day",
         "Time": f"about {format_duration(forecast.seconds)} at {forecast.tokens_per_s:,.0f} tokens/s{until}",
     }
+    if forecast.faster:
+        times = f"{format_duration(forecast.faster.seconds)} in place of {format_duration(forecast.seconds)}"
+        rows["Faster"] = f"with {forecast.faster.flags}, about {times}; it changes what is learned"
     for number, phase in enumerate(shown_phases(forecast), 1):
         rows[f"Phase {number}"] = describe_phase(forecast, phase)
     return rows

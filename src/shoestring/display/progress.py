@@ -13,8 +13,10 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from shoestring.display.comparison import before_and_after
 from shoestring.display.console import printable, say, terminal_may_be_gone
 from shoestring.display.forecast import short_form
+from shoestring.runs.comparison import Comparison
 from shoestring.runs.metrics import Row
 from shoestring.runs.status import step_tokens
 from shoestring.settings.units import format_duration, format_size
@@ -28,10 +30,17 @@ def described_score(bpb: float | None, accuracy: float | None) -> str:
     return f"accuracy {accuracy:.1%}" if accuracy is not None else f"{bpb:.3f} bits per byte"
 
 
+def loss_name(validates_on_taught: bool) -> str:
+    return "loss on taught examples" if validates_on_taught else "validation loss"
+
+
+def is_in_a_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
 def _notebook_line() -> Callable[[str], None] | None:
     """A line of a cell's output that can be rewritten, if this is a notebook."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if not hasattr(shell, "kernel"):
+    if not is_in_a_notebook():
         return None
     handle = importlib.import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
     return lambda line: handle.update({"text/plain": line}, raw=True)
@@ -84,18 +93,22 @@ class Display(Observer):
         elif self._is_time(now=is_new):
             self._show(f"{task}: {done / total:.0%}" if total else f"{task}...", done, total)
 
-    def started(self, forecast: "Forecast") -> None:
+    def started(self, forecast: "Forecast", *, validates_on_taught: bool = False) -> None:
         self._forecast = forecast
+        self._loss_name = loss_name(validates_on_taught)
         say(short_form(forecast))
         if self._live:
             self._show("Starting...", forecast.first_step, forecast.schedule.steps)
+
+    def compared(self, comparison: Comparison) -> None:
+        say(before_and_after(comparison))
 
     def recorded(self, row: Row) -> None:
         step = row["step"]
         forecast = self._forecast
         if "val_loss" in row:
             score = described_score(row.get("val_bpb"), row.get("val_accuracy"))
-            say(f"step {step}  validation loss {row['val_loss']:.4f}  {score}")
+            say(f"step {step}  {self._loss_name} {row['val_loss']:.4f}  {score}")
             return
         self._recent.append(row)
         steps = forecast.schedule.steps

@@ -129,7 +129,7 @@ class Passes:
                 x = stage(x, context)
         return x
 
-    def _at_head(self, batch: Batch, step: int | None) -> Iterator[HeadInput]:
+    def at_head(self, batch: Batch, step: int | None) -> Iterator[HeadInput]:
         """Run the body, and yield each micro-batch during the head's turn."""
         micro_batches = self._split(batch)
         POOL.next_batch()
@@ -143,14 +143,14 @@ class Passes:
     def loss(self, batch: Batch, *, step: int | None = None) -> float:
         """The summed loss of the batch's supervised tokens, by the model as shipped or as it acts in that step."""
         head = self.model.head
-        parts = self._at_head(self._own_share(batch), step)
+        parts = self.at_head(self._own_share(batch), step)
         return sum(head.loss(part.hidden_states_TD, part.targets_T, part.context) for part in parts)
 
     @torch.no_grad()
     def sequence_log_probs(self, batch: Batch) -> Tensor:
         """The log-probability of each sample's supervised tokens, by this process alone."""
         by_identity: dict[int, float] = {}  # micro-batches may be in another order
-        for part in self._at_head(batch, None):
+        for part in self.at_head(batch, None):
             log_probs = part.sequence_log_probs(self.model.head).tolist()
             by_identity.update(zip(map(id, part.packed.samples), log_probs, strict=True))
         return torch.tensor([by_identity[id(sample)] for sample in batch])
@@ -159,7 +159,7 @@ class Passes:
     def logits(self, batch: Batch) -> Tensor:
         """At its supervised tokens, all at once, and by this process alone: so for few labels or few tokens."""
         by_identity: dict[int, Tensor] = {}
-        for part in self._at_head(batch, None):
+        for part in self.at_head(batch, None):
             logits = self.model.head(part.hidden_states_TD[part.targets_T >= 0], part.context).cpu()
             counts = [len(Batch([sample]).targets) for sample in part.packed.samples]
             by_identity.update(zip(map(id, part.packed.samples), logits.split(counts), strict=True))

@@ -122,7 +122,7 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, rows: int) -> None:
     writer.add_add_eos_token(False)
     if template := tokenizer.config.get("chat_template"):
         writer.add_chat_template(template)
-    sampling = tokenizer.config.get("sampling", {})
+    sampling = tokenizer.sampling
     for key, name in SAMPLING_KEYS.items():
         if name in sampling:
             if name == "top_k":

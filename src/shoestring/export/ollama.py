@@ -80,6 +80,6 @@ def modelfile(source: str, tokenizer: Tokenizer, context: int, adapter: str | No
     if system and _is_safe(system):  # otherwise the template has it
         lines.append(f'SYSTEM """{system}"""')
     lines += [f'PARAMETER stop "{tokenizer.decode([stop])}"' for stop in stops]
-    sampling = tokenizer.config.get("sampling", {})
+    sampling = tokenizer.sampling
     lines += [f"PARAMETER {name} {sampling[key]}" for key, name in _PARAMETERS.items() if key in sampling]
     return "\n".join([*lines, f"PARAMETER num_ctx {min(context, 4096)}", ""])

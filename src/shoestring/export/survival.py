@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from shoestring.data.sampling.batches import Batch, evaluation_batches
@@ -49,11 +49,10 @@ def _loss(saved: Saved, batches: list[Batch], settings: Settings) -> float:
 
 def measure_survival(run: Saved, merged_file: Path, settings: Settings) -> Survival | None:
     """None, with a remark, if it cannot be measured: the file itself is good."""
-    base = replace(run, config=replace(run.config, lora=None), files=run.files[: run.base_file_count])
     try:
         with open_saved(str(merged_file)) as merged:
             batches = _examples(run)
-            return Survival(*(_loss(each, batches, settings) for each in (base, run, merged)))
+            return Survival(*(_loss(each, batches, settings) for each in (run.without_adapters, run, merged)))
     except InputError as error:
         log.warning("How much of the tuning survived the rounding was not measured: %s", str(error).splitlines()[0])
         return None

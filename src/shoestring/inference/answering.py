@@ -2,8 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from shoestring.data import OnProgress
 from shoestring.data.chat.template import Chat
@@ -12,12 +11,10 @@ from shoestring.data.readers.options import Reading
 from shoestring.data.readers.records import BadRecord, Tally
 from shoestring.data.readers.sources import find_sources
 from shoestring.errors import InputError
-from shoestring.inference.batched import MOST_SLOTS, BatchGenerator, shared_length
-from shoestring.inference.generate import Sampling
-from shoestring.inference.loading import Opened
+from shoestring.inference.batched import MOST_SLOTS, BatchGenerator, Generated, IsEnough, shared_length
+from shoestring.inference.loading import Opened, packed_if_faster
+from shoestring.inference.sampling import Sampling
 from shoestring.kernels.buffers import POOL
-from shoestring.kernels.library import is_native
-from shoestring.models.config import ModelConfig
 from shoestring.models.saved import Saved
 from shoestring.settings.recipe import default
 from shoestring.settings.schema import Settings
@@ -34,10 +31,11 @@ def answer_sampling(max_tokens: int | None, temperature: float | None = None, se
     )
 
 
-def questions_for(saved: Saved, settings: Settings) -> list[Question]:
+def questions_for(settings: Settings, saved: Saved | None = None) -> list[Question]:
+    """Without --columns, those that the model was trained with are looked for."""
     if not settings.data:
         raise InputError("there is nothing to answer.\nName files or folders.")
-    columns = settings.columns or saved.facts.get("settings", Settings()).columns
+    columns = settings.columns or (saved and saved.facts.get("settings", Settings()).columns)
     tally = Tally()
     questions = read_questions(
         find_sources(settings.data, split="test"), Reading.of(settings.changed(columns=columns)), tally
@@ -47,17 +45,28 @@ def questions_for(saved: Saved, settings: Settings) -> list[Question]:
     return questions
 
 
-def _as_it_runs(config: ModelConfig, base_bits: int | None) -> ModelConfig:
-    can_pack = not (config.is_packed or config.ternary or config.factors)
-    if base_bits and not can_pack:
-        raise InputError("--base-bits has no effect on a GGUF, ternary or low-rank model.\nLeave it out.")
-    return replace(config, base_bits=base_bits or (8 if can_pack and is_native() else 32))
+def generate_all(
+    opened: Opened,
+    vocab: int,
+    prompts: Mapping[int, list[int]],
+    sampling: Sampling,
+    stops: Collection[int],
+    is_enough: IsEnough = lambda *_: False,
+) -> Iterator[Generated]:
+    """As many at once as the budget has room for."""
+    passes = opened.passes
+    shared = shared_length(prompts.values())
+    slot_bytes = (passes.seq - shared) * passes.model.cache_bytes_per_token
+    slots = min(MOST_SLOTS, passes.seq, len(prompts), 1 + opened.spare_bytes // slot_bytes)
+    POOL.set_limit(sum(passes.plan.pooled.values()) + (slots - 1) * slot_bytes)
+    prefix = next(iter(prompts.values()))[:shared]
+    return BatchGenerator(passes, vocab, slots, prefix).generate(prompts, sampling, stops, is_enough)
 
 
 class Answerer:
     def __init__(self, saved: Saved, settings: Settings, questions: Sequence[Question], sampling: Sampling) -> None:
         """Checks every question, and loads nothing yet."""
-        self._saved = replace(saved, config=_as_it_runs(saved.config, settings.base_bits))
+        self._saved = packed_if_faster(saved, settings.base_bits)
         self._settings = settings
         self._sampling = sampling
         self._chat = Chat(saved.tokenizer, settings.system)
@@ -86,17 +95,12 @@ class Answerer:
         if not prompts:
             return
         seq = min(self._reach, max(map(len, self.prompts)) + self._sampling.max_tokens)
-        shared = shared_length(self.prompts)
         tokenizer = self._saved.tokenizer
         cut = 0
         with contextlib.ExitStack() as stack:
             progress("Loading", 0, 0)
             opened = Opened(self._saved, self._settings.changed(seq=seq), None, stack)
-            slot_bytes = (seq - shared) * opened.passes.model.cache_bytes_per_token
-            slots = min(MOST_SLOTS, seq, len(prompts), 1 + opened.spare_bytes // slot_bytes)
-            POOL.set_limit(POOL.limit + (slots - 1) * slot_bytes)
-            generator = BatchGenerator(opened.passes, tokenizer.size, slots, self.prompts[0][:shared])
-            generated = generator.generate(prompts, self._sampling, self._chat.stop_ids)
+            generated = generate_all(opened, tokenizer.size, prompts, self._sampling, self._chat.stop_ids)
             for count, (index, ids, has_ended) in enumerate(generated, len(done) + 1):
                 cut += not has_ended
                 yield index, tokenizer.decode(ids).removeprefix(" ")

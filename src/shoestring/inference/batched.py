@@ -4,7 +4,7 @@ Each pass takes one new token of every sequence that is writing, and fills up wi
 """
 
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shoestring.engine.passes import Passes
-from shoestring.inference.generate import Sampling, sample
+from shoestring.inference.sampling import Sampling, sample
 from shoestring.kernels.buffers import POOL
 from shoestring.models.kv_cache import BatchCache
 from shoestring.models.stage import Context
@@ -20,6 +20,8 @@ from shoestring.settings.randomness import derive_seed
 
 MOST_SLOTS = 64  # no head's chunk is smaller
 _PASS_TOKENS = 512
+
+IsEnough = Callable[[int, list[int]], bool]  # given a prompt's key, and the tokens written for it so far
 
 
 class Generated(NamedTuple):
@@ -62,9 +64,8 @@ class BatchGenerator:
 
     def _body(self, ids: list[int], slots: list[int], positions: list[int]) -> tuple[Tensor, Context]:
         POOL.next_batch()
-        positions_T = torch.tensor(positions)
-        self._cache.expect(torch.tensor(slots), positions_T)
-        context = Context(self._passes.weight_cache, positions_T, self._passes.seq, self._cache)
+        self._cache.expect(torch.tensor(slots))
+        context = Context(self._passes.weight_cache, torch.tensor(positions), self._passes.seq, self._cache)
         return self._passes.through(self._passes.body, torch.tensor(ids), context), context
 
     def _advance(self, sequences: list[_Sequence]) -> Iterator[tuple[_Sequence, Tensor]]:
@@ -88,7 +89,11 @@ class BatchGenerator:
             yield from zip((sequence for sequence, _ in ready), logits, strict=True)
 
     def generate(
-        self, prompts: Mapping[int, list[int]], sampling: Sampling, stops: Collection[int]
+        self,
+        prompts: Mapping[int, list[int]],
+        sampling: Sampling,
+        stops: Collection[int],
+        is_enough: IsEnough = lambda *_: False,
     ) -> Iterator[Generated]:
         """In the order in which they finish. What is sampled depends on the seed and a prompt's key alone."""
         waiting = deque(prompts.items())
@@ -105,7 +110,8 @@ class BatchGenerator:
                 if not has_ended:
                     sequence.ids.append(token)
                 written = sequence.ids[sequence.prompt_length :]
-                if has_ended or len(written) == sampling.max_tokens or len(sequence.ids) > self._passes.seq:
+                is_full = len(written) == sampling.max_tokens or len(sequence.ids) > self._passes.seq
+                if has_ended or is_full or is_enough(sequence.key, written):
                     active.remove(sequence)
                     free.append(sequence.slot)
                     yield Generated(sequence.key, written, has_ended)

@@ -19,7 +19,8 @@ class Evaluation:
     perplexity: float
     bpb: float | None  # bits per byte of UTF-8 text, which compares across tokenizers; None for a classifier
     tokens: int  # that were predicted; for a classifier, texts
-    accuracy: float | None = None  # of a classifier
+    accuracy: float | None = None  # of a classifier, or on multiple choice
+    accuracy_normalized: float | None = None  # on multiple choice, by each choice's log-probability per character
 
 
 class Scorer(Protocol):

@@ -1,52 +1,44 @@
-"""Continuing a text, a token at a time. Shapes: V = vocabulary."""
+"""Continuing a text, a token at a time."""
 
 import itertools
 import logging
 import operator
 import sys
 from collections.abc import Collection, Iterable, Iterator
-from typing import Annotated
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from shoestring.data.sampling.batches import Batch
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.engine.passes import Passes
 from shoestring.inference.long_context import WindowCache
+from shoestring.inference.sampling import Sampling, sample
+from shoestring.kernels.graph import Graph
 from shoestring.models.kv_cache import KVCache
 from shoestring.models.stage import Context
-from shoestring.settings.schema import Checked
-from shoestring.settings.values import Amount, Natural, Positive, Rate
 
 _PREFILL = 128  # tokens of the prompt taken at once
 _DECODED_BEFORE = 8  # tokens of the prompt; they decide whether the first new one has a space
 log = logging.getLogger(__name__)
 
 
-class Sampling(Checked):
-    max_tokens: Positive = 200
-    temperature: Amount = 0.8
-    top_k: Natural = 0
-    top_p: Annotated[Rate, Field(le=1)] = 0.95
-    seed: Natural | None = None
-
-
-def sample(logits_V: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
-    if sampling.temperature == 0:
-        return int(logits_V.numpy().argmax())
-    values, ids = logits_V.topk(min(sampling.top_k or len(logits_V), len(logits_V)))
-    chances = ((values - values[0]).double() / sampling.temperature).softmax(0)
-    chances[chances.cumsum(0) - chances >= sampling.top_p] = 0
-    return int(ids[torch.multinomial(chances, 1, generator=generator)])
-
-
 class Continuation:
     """A sequence and its KV cache. Given ids that begin as the last ones did, it takes in only the rest."""
 
-    def __init__(self, passes: Passes, vocab: int, seq: int | None = None, cache: WindowCache | None = None) -> None:
-        """With a `cache` of that kind, the sequence may have any length."""
+    def __init__(
+        self,
+        passes: Passes,
+        vocab: int,
+        seq: int | None = None,
+        cache: WindowCache | None = None,
+        *,
+        replays: bool = False,
+    ) -> None:
+        """With a `cache` of that kind, the sequence may have any length.
+
+        With `replays`, a token's pass is kept as a graph. The weights must then stay as and where they are.
+        """
         self._passes = passes
         self._vocab = vocab
         self._seq = seq or passes.seq
@@ -54,6 +46,8 @@ class Continuation:
         self._cache = cache or KVCache(self._seq)
         self._limit = sys.maxsize if cache else self._seq
         self._chunk = cache.window.chunk if cache else _PREFILL
+        self._replays = replays
+        self._graph: tuple[Graph, Tensor, Context] | None = None  # with its inputs
 
     def _through(self, stages: range, x: Tensor, first: int) -> tuple[Tensor, Context]:
         context = Context(self._passes.weight_cache, torch.arange(first, first + len(x)), self._seq, self._cache)
@@ -68,21 +62,38 @@ class Continuation:
         """The summed loss, taking each sample in as if it were being generated."""
         self._known = []
         nats = 0.0
-        for ids_S, targets_S in (map(torch.from_numpy, sample) for sample in batch):
+        for ids_S, targets_S in (map(torch.from_numpy, each) for each in batch):
             for first in range(0, len(ids_S), self._chunk):
                 x, context = self._through(self._body, ids_S[first : first + self._chunk], first)
                 nats += self._passes.model.head.loss(x, targets_S[first : first + self._chunk], context)
                 context.weight_cache.release()
         return nats
 
+    def _replayed_logits(self, token: int, position: int) -> Tensor:
+        """The embedding stays out of the graph, as it looks at its ids."""
+        x, context = self._through(self._body[:1], torch.tensor([token]), position)
+        if self._graph is None:
+            rest = range(self._body.start + 1, self._body.stop + 1)
+            graph = Graph(lambda: self._passes.through(rest, x, context))
+            self._graph = graph, x, context
+        else:
+            graph, graph_x, graph_context = self._graph
+            graph_x.copy_(x)
+            graph_context.positions_T.fill_(position)
+            graph.replay()
+        return graph.output
+
     @torch.no_grad()
     def _next_logits(self, ids: list[int]) -> Tensor:
         start = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, self._known, ids[:-1])))
         self._known = ids[:start]  # in case this is interrupted
-        for first in range(start, len(ids), self._chunk):
-            x, _ = self._through(self._body, torch.tensor(ids[first : first + self._chunk]), first)
+        if self._replays and 0 < start == len(ids) - 1:
+            logits = self._replayed_logits(ids[-1], start)
+        else:
+            for first in range(start, len(ids), self._chunk):
+                x, _ = self._through(self._body, torch.tensor(ids[first : first + self._chunk]), first)
+            logits, _ = self._through(range(self._body.stop, self._body.stop + 1), x[-1:], len(ids) - 1)
         self._known = ids
-        logits, _ = self._through(range(self._body.stop, self._body.stop + 1), x[-1:], len(ids) - 1)
         return logits[0, : self._vocab].cpu()  # the embedding may have rows that no token uses
 
     def tokens(self, ids: list[int], sampling: Sampling, stops: Collection[int]) -> Iterator[int]:
@@ -99,7 +110,7 @@ class Continuation:
         for _ in range(sampling.max_tokens):
             if len(ids) > seq:  # the model never learned later positions, so begin again from the recent half
                 ids = ids[-(seq + 1) // 2 :]
-            if (token := sample(self._next_logits(ids), sampling, generator)) in stops:
+            if (token := sample(self._next_logits(ids), sampling, generator, ids)) in stops:
                 return
             ids = [*ids, token]
             yield token

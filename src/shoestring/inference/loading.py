@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from shoestring.data.tokenizers.tokenizer import LEFT_BY_TOKENIZING
 from shoestring.engine.passes import Passes
 from shoestring.errors import InputError
 from shoestring.inference.long_context import Window, WindowCache
+from shoestring.kernels.library import is_native
 from shoestring.models.build import build_model
 from shoestring.models.loading import weight_sources
-from shoestring.models.packed_base import packed_sources
+from shoestring.models.packed_base import is_packed_in, packed_sources, shared_cache
 from shoestring.models.saved import Saved
 from shoestring.models.stage import Model
 from shoestring.planning.budget import Budget, floor_bytes
@@ -53,16 +56,29 @@ def _window(saved: Saved, size: int) -> Window:
     return Window(size)
 
 
+def packed_if_faster(saved: Saved, base_bits: int | None, *, least_parameters: int = 0) -> Saved:
+    """The model as it is to write text: in those bits, or else in 8 where that is faster."""
+    config = saved.config
+    can_pack = config.generates and not (config.is_packed or config.ternary or config.factors)
+    if base_bits and not can_pack:
+        raise InputError("--base-bits has no effect on a GGUF, ternary or low-rank model.\nLeave it out.")
+    is_faster = can_pack and is_native() and config.shape.params >= least_parameters
+    return replace(saved, config=replace(config, base_bits=base_bits or (8 if is_faster else 32)))
+
+
 def _sources(saved: Saved, model: Model, stack: contextlib.ExitStack) -> dict[str, Source]:
-    """Float weights are packed into a temporary folder, if the config asks for 8 bits."""
+    """If the config asks for 8 bits, float weights are packed: a run's base where it trained, others temporarily."""
     config = saved.config
     if config.base_bits == 32:
         return weight_sources(model.weights, saved.files, config, saved.name)
     floats = weight_sources(build_model(replace(config, base_bits=32)).weights, saved.files, config, saved.name)
-    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shoestring-")))
+    checksums = saved.base_checksums
+    cache = shared_cache(saved.facts["settings"].cache) if checksums else None
+    if cache is None or not is_packed_in(cache, model.weights, checksums):
+        cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shoestring-")))
     transposed = config.stores_transposed
     return floats | packed_sources(
-        model.weights, floats, folder, checksums={}, transposed=transposed, progress=lambda *_: None
+        model.weights, floats, cache, checksums=checksums, transposed=transposed, progress=lambda *_: None
     )
 
 
@@ -74,7 +90,7 @@ class Opened:
             raise InputError("--scratch has no effect without --window.\nLeave it out.")
         self.window = None if window is None else _window(saved, window)
         self._scratch = settings.scratch
-        model = build_model(saved.config)
+        model = replace(build_model(saved.config), shares_prefixes=saved.config.generates)
         budget = Budget.of(settings.memory)
         store = Store()
         stack.callback(store.close)
@@ -94,6 +110,16 @@ class Opened:
             raise budget.refusal(plan.peak_bytes, f"give a smaller {'--window' if window else '--seq'}")
         self.passes = Passes(model, seen, store, plan)
         self.spare_bytes = int(0.9 * (budget.limit - plan.peak_bytes))
+
+    @property
+    def can_replay(self) -> bool:
+        """Whether one token's pass can be kept as a graph, which holds every tensor of that pass."""
+        if self.window or self.passes.plan.on_disk or not is_native():
+            return False
+        stages = self.passes.stages
+        rows = sum(stage.cost(1, 1).row_bytes for stage in stages)
+        scratch = torch.get_num_threads() * (4 * rows + 4 * self.seq * len(stages))
+        return 2 * rows + scratch < self.spare_bytes
 
     @contextlib.contextmanager
     def cache(self, *, peeks: bool) -> Iterator[WindowCache | None]:

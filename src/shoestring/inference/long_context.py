@@ -132,7 +132,8 @@ class WindowCache:
         tokens = np.array([*range(middle.start), *sorted(chosen), *range(middle.stop, stop)])
         return [range(run[0], run[-1] + 1) for run in np.split(tokens, np.flatnonzero(np.diff(tokens) > 1) + 1)]
 
-    def attend(self, layer: Hashable, qkv_TJ: Tensor, start: int, rotation: Tensor, heads: Heads) -> Tensor:
+    def attend(self, layer: Hashable, qkv_TJ: Tensor, positions_T: Tensor, rotation: Tensor, heads: Heads) -> Tensor:
+        start = int(positions_T[0])
         count = len(qkv_TJ)
         width = heads.queries * heads.size
         if layer not in self._layers:

@@ -10,19 +10,25 @@ from typing import Any, Self
 
 from shoestring.data import OnProgress
 from shoestring.data.chat.template import Chat
+from shoestring.data.questions import MultipleChoice, as_multiple_choice, opens_with_multiple_choice
+from shoestring.data.readers.options import Reading
 from shoestring.data.readers.reading import pieces
 from shoestring.data.readers.records import BadRecord, Message
-from shoestring.data.sampling.batches import Batch, Samples, evaluation_batches
+from shoestring.data.readers.sources import find_sources
+from shoestring.data.sampling.batches import Batch, Samples, evaluation_batches, spread_indices
 from shoestring.data.sampling.codecs import report_all_cuts
 from shoestring.data.sampling.labels import Framing
 from shoestring.data.survey import Piece, Survey
 from shoestring.engine.passes import Passes
 from shoestring.errors import InputError
+from shoestring.inference.answering import questions_for
 from shoestring.inference.evaluate import Evaluation, accuracy, evaluate
-from shoestring.inference.generate import Continuation, Sampling, as_text
-from shoestring.inference.loading import Opened
+from shoestring.inference.generate import Continuation, as_text
+from shoestring.inference.likelihood import evaluate_choices
+from shoestring.inference.loading import Opened, packed_if_faster
 from shoestring.inference.predict import Prediction, predict, texts_of
 from shoestring.inference.samples import survey_of, tokenized
+from shoestring.inference.sampling import Sampling
 from shoestring.kernels.buffers import POOL
 from shoestring.kernels.library import announce_reference
 from shoestring.models.saved import open_saved
@@ -31,6 +37,7 @@ from shoestring.settings.recipe import default
 from shoestring.settings.schema import Settings, StrPath
 
 _REPLY = 1024  # tokens
+_WORTH_PACKING = 50_000_000  # parameters; a smaller model writes faster than anyone reads
 log = logging.getLogger(__name__)
 
 
@@ -43,13 +50,22 @@ class LanguageModel:
     """What `shoestring.load` returns. `step` is the checkpoint's, or None for a model folder."""
 
     def __init__(
-        self, name: str, checkpoint: str | None, settings: Settings, progress: OnProgress, window: int | None = None
+        self,
+        name: str,
+        checkpoint: str | None,
+        settings: Settings,
+        progress: OnProgress,
+        window: int | None = None,
+        *,
+        only_writes: bool = False,
     ) -> None:
         self._threads = settings.threads
         self._progress = progress
         with contextlib.ExitStack() as stack, computing(self._threads):
             announce_reference()
             saved = stack.enter_context(open_saved(name, checkpoint))
+            if only_writes or settings.base_bits:
+                saved = packed_if_faster(saved, settings.base_bits, least_parameters=_WORTH_PACKING)
             self._opened = Opened(saved, settings, window, stack)
             self._passes = self._opened.passes
             self._config = saved.config
@@ -82,7 +98,7 @@ class LanguageModel:
     def _new_continuation(self) -> Continuation:
         self._forget()
         cache = self._caches.enter_context(self._opened.cache(peeks=True))
-        return Continuation(self._passes, self._tokenizer.size, cache=cache)
+        return Continuation(self._passes, self._tokenizer.size, cache=cache, replays=self._opened.can_replay)
 
     def _encode(self, text: str) -> list[int]:
         """In pieces, as tokenizing takes some hundred bytes a character."""
@@ -107,7 +123,10 @@ class LanguageModel:
             "top_p": top_p,
             "seed": seed,
         }
-        sampling = Sampling.parse(options)
+        return self._continued(prompt, options)
+
+    def _continued(self, prompt: str, options: Mapping[str, float | None]) -> Iterator[str]:
+        sampling = Sampling.of_model(self._tokenizer.sampling, options)
         self._require("causal")
         _require_unicode(prompt)
         ids = self._tokenizer.start + self._encode(prompt)
@@ -120,7 +139,7 @@ class LanguageModel:
 
     def generate(self, prompt: str = "", **options: float | None) -> str:
         """Return the continuation of `prompt`. Takes the options of `stream`."""
-        return "".join(self.stream(prompt, **Sampling.parse(options).model_dump()))
+        return "".join(self._continued(prompt, options))
 
     def _chat_prompt(self, chat: Chat, messages: list[Message], room: int) -> list[int]:
         """Whole exchanges are forgotten, oldest first, until there is room for the reply."""
@@ -144,7 +163,8 @@ class LanguageModel:
 
     def stream_chat(self, messages: Sequence[Mapping[str, Any]], **options: float | None) -> Iterator[str]:
         """Yield the assistant's reply to `[{"role": ..., "content": ...}, ...]`. Takes the options of `stream`."""
-        sampling = Sampling.parse(options | {"max_tokens": default(options.get("max_tokens"), _REPLY)})
+        options["max_tokens"] = default(options.get("max_tokens"), _REPLY)
+        sampling = Sampling.of_model(self._tokenizer.sampling, options)
         self._require("causal")
         turns = [dict(turn) if isinstance(turn, Mapping) else {} for turn in messages]
         if not turns or not all(isinstance(turn.get(key), str) for turn in turns for key in ("role", "content")):
@@ -185,6 +205,10 @@ class LanguageModel:
         if settings.system and self._config.objective != "causal":
             raise InputError("--system has no effect on this model, which holds no conversations.\nLeave it out.")
         config = self._config
+        if config.generates and not settings.system and (questions := self._multiple_choice(settings)):
+            with self._computing() as passes:
+                self._forget()
+                return evaluate_choices(passes, self._tokenizer, questions, self._progress)
         survey = self._survey(settings, labelled=bool(config.labels))
         self._progress("Tokenizing", 0, 0)
         with (
@@ -198,6 +222,26 @@ class LanguageModel:
                 return accuracy(passes, batches)
             with self._opened.cache(peeks=False) as cache:
                 return evaluate(Continuation(passes, 0, cache=cache) if cache else passes, batches, self._tokenizer)
+
+    def _multiple_choice(self, settings: Settings) -> list[MultipleChoice]:
+        """The questions, if that is what the data holds."""
+        reading = Reading.of(settings)
+        if self._opened.window or not opens_with_multiple_choice(
+            find_sources(settings.data or (), split="test"), reading
+        ):
+            return []
+        found = []
+        for question in questions_for(settings):
+            if (choice := as_multiple_choice(question, reading)) is None:
+                raise InputError(
+                    f"{question.place} has no choices with a right one, as the first record has.\n"
+                    "Give multiple choice and other data to separate commands."
+                )
+            found.append(choice)
+        if settings.eval_tokens:
+            tokens_each = len(self._tokenizer.encode(" ".join([found[0].prompt, *found[0].choices])))
+            return [found[index] for index in spread_indices(len(found), settings.eval_tokens // tokens_each)]
+        return found
 
     def _survey(self, settings: Settings, *, labelled: bool) -> Survey:
         return survey_of(settings, settings.columns or self._trained_with.columns, self._progress, labelled=labelled)
@@ -255,9 +299,12 @@ def load(
     seq: int | None = None,
     window: int | None = None,
     scratch: StrPath | None = None,
+    base_bits: int | None = None,
 ) -> LanguageModel:
     """Open a run, a Hugging Face folder or a Hub name. For a run, `checkpoint` is "last", "best" or a step."""
-    settings = Settings.parse({"memory": memory, "threads": threads, "seq": seq, "scratch": scratch})
+    settings = Settings.parse(
+        {"memory": memory, "threads": threads, "seq": seq, "scratch": scratch, "base_bits": base_bits}
+    )
     return LanguageModel(
         os.fspath(model), None if checkpoint is None else str(checkpoint), settings, lambda *_: None, window
     )

@@ -48,6 +48,20 @@ def f1(answer: str, expected: str) -> float:
     return 2 * (found & wanted).total() / words if words else float(answer == expected)
 
 
+def _has_a_result(expected: str) -> bool:
+    return _ends_in_a_number(expected) and _last_number(expected) is not None
+
+
+def is_right(answers: Sequence[str], expected: Sequence[str]) -> list[bool]:
+    """Exact, or with the right result if most expected answers are long workings that end in a number."""
+    pairs = [(_without_reasoning(answer), each.strip()) for answer, each in zip(answers, expected, strict=True)]
+    by_result = 2 * sum(_has_a_result(each) and "\n" in each for _, each in pairs) > len(pairs)
+    return [
+        is_exact(answer, each) or (by_result and _has_a_result(each) and _last_number(answer) == _last_number(each))
+        for answer, each in pairs
+    ]
+
+
 def scores(answers: Sequence[str], expected: Sequence[str]) -> dict[str, float]:
     """`valid_json` and `number_match` are there if most expected answers are of that kind, and count only those."""
     pairs = [(_without_reasoning(answer), each.strip()) for answer, each in zip(answers, expected, strict=True)]
@@ -58,11 +72,7 @@ def scores(answers: Sequence[str], expected: Sequence[str]) -> dict[str, float]:
     valid = [_as_json(answer) is not _NO_JSON for answer, each in pairs if _as_json(each) is not _NO_JSON]
     if 2 * len(valid) > len(pairs):
         found["valid_json"] = statistics.fmean(valid)
-    matching = [
-        _last_number(answer) == _last_number(each)
-        for answer, each in pairs
-        if _ends_in_a_number(each) and _last_number(each) is not None
-    ]
+    matching = [_last_number(answer) == _last_number(each) for answer, each in pairs if _has_a_result(each)]
     if 2 * len(matching) > len(pairs):
         found["number_match"] = statistics.fmean(matching)
     return found

@@ -44,8 +44,8 @@ def cached_attention(
     require_shape((2, heads.kv, rows, heads.size), cache_2HRE)
     positions = positions_T.numpy()
     offsets = offsets_T.numpy()
-    longest = int(positions.max()) + 1
-    if min(positions.min(), offsets.min()) < 0 or (positions + offsets).max() >= rows or longest > len(rotation):
+    longest = len(rotation)
+    if min(positions.min(), offsets.min()) < 0 or (positions + offsets).max() >= rows or positions.max() >= longest:
         raise ValueError("a token lies outside the cache or the rotation table")
     if not is_native():
         return _reference(qkv_TJ, positions_T, offsets_T, rotation, heads, shared, cache_2HRE)

@@ -61,6 +61,8 @@ _KERNELS = {
     "weight_gradient": "v FnBFnnnnFI",
 }
 
+LISTENERS: list[Callable[[Callable[[], object], Sequence[object]], None]] = []  # of each call, and its arguments
+
 
 @functools.cache
 def _library() -> ctypes.CDLL | str:
@@ -131,12 +133,15 @@ def _function(instruction_set: str, name: str, signature: str) -> Callable[..., 
 
 def _invoke(name: str, signature: str, arguments: Sequence[Any]) -> Any:
     values = [argument.data_ptr() if hasattr(argument, "data_ptr") else argument for argument in arguments]
-    return _function(kernel(), name, signature)(*values)
+    function = _function(kernel(), name, signature)
+    for listener in LISTENERS:
+        listener(functools.partial(function, *values), arguments)
+    return function(*values)
 
 
 @functools.lru_cache(1024)
-def _size(_kernel: str, name: str, arguments: tuple[int, ...]) -> int:
-    return int(_invoke(name, "n " + "n" * len(arguments), arguments))
+def _size(instruction_set: str, name: str, arguments: tuple[int, ...]) -> int:
+    return int(_function(instruction_set, name, "n " + "n" * len(arguments))(*arguments))
 
 
 def size(name: str, *arguments: int) -> int:

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import nn
 
-from shoestring.inference.generate import Sampling, sample
+from shoestring.inference.sampling import Sampling, sample
 from shoestring.system.signals import StopRequest
 
 

@@ -98,6 +98,18 @@ class LogitHead(Head):
             log_probs_T[tokens_C] = -losses_C
         return log_probs_T
 
+    @torch.no_grad()
+    def judge(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        log_probs_T = x_TD.new_zeros(len(x_TD))
+        is_missed_T = torch.zeros_like(log_probs_T, dtype=torch.bool)
+        for tokens_C, saved in self._chunks(self.features(x_TD, context), targets_T, self.chunk):
+            logits_CV = self.linear.forward(saved, context.weight_cache)
+            targets_C = targets_T[tokens_C]
+            is_missed_T[tokens_C] = logits_CV.amax(1) > logits_CV.gather(1, targets_C[:, None])[:, 0]
+            log_probs_T[tokens_C] = -cross_entropy(logits_CV, targets_C, 0.0)
+            del logits_CV  # before the next chunk's are made
+        return log_probs_T, is_missed_T
+
     def backward(
         self,
         x_TD: Tensor,

@@ -13,8 +13,8 @@ from shoestring.kernels.cached_attention import cached_attention
 
 
 class Cache(Protocol):
-    def attend(self, layer: Hashable, qkv_TJ: Tensor, start: int, rotation: Tensor, heads: Heads, /) -> Tensor:
-        """Take in tokens from position `start` on, in place of any that were there, and return their attention."""
+    def attend(self, layer: Hashable, qkv_TJ: Tensor, positions_T: Tensor, rotation: Tensor, heads: Heads, /) -> Tensor:
+        """Take in tokens at these positions, in place of any that were there, and return their attention."""
 
 
 def attend_last(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -26,16 +26,22 @@ def attend_last(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 
 
 class KVCache:
+    """For one sequence."""
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._layers: dict[Hashable, Tensor] = {}
+        self._offset = torch.zeros(1, dtype=torch.int64)
 
-    def attend(self, layer: Hashable, qkv_TJ: Tensor, start: int, rotation: Tensor, heads: Heads) -> Tensor:
+    def attend(self, layer: Hashable, qkv_TJ: Tensor, positions_T: Tensor, rotation: Tensor, heads: Heads) -> Tensor:
         if layer not in self._layers:
-            self._layers[layer] = empty(2, 1, heads.kv, self._capacity, heads.size)
-        stop = start + len(qkv_TJ)
-        q, k, v = split_and_rotate(qkv_TJ, torch.arange(start, stop)[None], rotation, heads)
-        keys, values = self._layers[layer][:, :, :, :stop]
+            self._layers[layer] = empty(2, heads.kv, self._capacity, heads.size)
+        cache = self._layers[layer]
+        if len(qkv_TJ) == 1:
+            return cached_attention(qkv_TJ, positions_T, self._offset, rotation, heads, 0, cache)
+        start = int(positions_T[0])
+        q, k, v = split_and_rotate(qkv_TJ, positions_T[None], rotation, heads)
+        keys, values = cache[:, None, :, : start + len(qkv_TJ)]
         keys[:, :, start:] = k
         values[:, :, start:] = v
         return attend_last(q, keys, values)
@@ -50,15 +56,14 @@ class BatchCache:
         self._slot_rows = capacity - shared
         self._rows = shared + slots * self._slot_rows
         self._layers: dict[Hashable, Tensor] = {}
-        self._positions_T = self._offsets_T = torch.empty(0)
+        self._offsets_T = torch.empty(0)
 
-    def expect(self, slots_T: Tensor, positions_T: Tensor) -> None:
-        """Say where the tokens of the next pass belong."""
-        self._positions_T = positions_T
+    def expect(self, slots_T: Tensor) -> None:
+        """Say to which sequences the tokens of the next pass belong."""
         self._offsets_T = slots_T * self._slot_rows
 
-    def attend(self, layer: Hashable, qkv_TJ: Tensor, _start: int, rotation: Tensor, heads: Heads) -> Tensor:
+    def attend(self, layer: Hashable, qkv_TJ: Tensor, positions_T: Tensor, rotation: Tensor, heads: Heads) -> Tensor:
         if layer not in self._layers:
             self._layers[layer] = empty(2, heads.kv, self._rows, heads.size)
         cache = self._layers[layer]
-        return cached_attention(qkv_TJ, self._positions_T, self._offsets_T, rotation, heads, self._shared, cache)
+        return cached_attention(qkv_TJ, positions_T, self._offsets_T, rotation, heads, self._shared, cache)

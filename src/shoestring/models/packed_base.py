@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import platformdirs
 import torch
 import xxhash
 from filelock import FileLock
@@ -30,6 +32,16 @@ def _entry(cache: Path, weights: Sequence[Weight], checksums: Mapping[str, str])
     layout = [(weight.spec.name, weight.packing.kind) for weight in weights if weight.packing]
     key = json.dumps([formats.PACKED_BASE, sorted(checksums.values()), layout])
     return cache / f"base-{xxhash.xxh3_64_hexdigest(key.encode())}"
+
+
+def shared_cache(setting: str | None) -> Path:
+    """The folder that `--cache` names, or else the user's."""
+    return Path(setting).expanduser() if setting else platformdirs.user_cache_path("shoestring")
+
+
+def is_packed_in(cache: Path, weights: Sequence[Weight], checksums: Mapping[str, str]) -> bool:
+    index = _entry(cache, weights, checksums) / INDEX_FILE
+    return os.access(index, os.R_OK) and os.access(index.parent, os.W_OK)
 
 
 def _is_sound(entry: Path) -> bool:

@@ -35,7 +35,11 @@ class Saved:
     files: list[Path]
     step: int | None = None
     facts: Mapping[str, Any] = field(default_factory=dict)  # of a run, for its model card
-    base_file_count: int = 0  # of a LoRA run: so many of the first files are its base's
+    base_checksums: Mapping[str, str] = field(default_factory=dict)  # of a LoRA run's first files, its base's
+
+    @property
+    def without_adapters(self) -> "Saved":
+        return replace(self, config=replace(self.config, lora=None), files=self.files[: len(self.base_checksums)])
 
 
 def base_config(folder: RunFolder) -> ModelConfig:
@@ -155,11 +159,14 @@ def of_run(folder: RunFolder, step: int, files: list[Path], tokenizer: Tokenizer
     facts: dict[str, Any] = {"base": base and base.name, "commit": base and base.commit, "settings": folder.settings()}
     facts["val_loss"] = folder.metrics.val_losses().get(step)
     base_files = folder.base_files() if config.lora else []
-    return Saved(str(folder.path), config, tokenizer, base_files + files, step, facts, len(base_files))
+    checksums = base.files if base and config.lora else {}
+    return Saved(str(folder.path), config, tokenizer, base_files + files, step, facts, checksums)
 
 
 @contextlib.contextmanager
-def open_saved(name: str, checkpoint: str | None = None, commit: str | None = None) -> Iterator[Saved]:
+def open_saved(
+    name: str, checkpoint: str | None = None, commit: str | None = None, *, quiet: bool = False
+) -> Iterator[Saved]:
     """The files stay in place meanwhile, even if the run is still training."""
     path = locate(name, commit)
     if not is_run(path):
@@ -187,5 +194,11 @@ def open_saved(name: str, checkpoint: str | None = None, commit: str | None = No
     checkpoint = checkpoint or folder.default_checkpoint()
     with folder.checkpoints.reading(_chosen_step(folder, checkpoint), (WEIGHTS,)) as found:
         which = "" if checkpoint.isdecimal() else checkpoint + " "
-        log.info("Using the %scheckpoint of %s: step %d.", which, name, found.progress.step)
+        log.log(
+            logging.DEBUG if quiet else logging.INFO,
+            "Using the %scheckpoint of %s: step %d.",
+            which,
+            name,
+            found.progress.step,
+        )
         yield of_run(folder, found.progress.step, found.files(WEIGHTS), run_tokenizer(folder))

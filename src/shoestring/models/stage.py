@@ -82,6 +82,10 @@ class Head(Stage):
         """Return [T]: the log-probability of each target, and 0 where there is none."""
 
     @abstractmethod
+    def judge(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """Return `log_probs`, and [T]: whether another token is likelier than the target."""
+
+    @abstractmethod
     def backward(
         self,
         x_TD: Tensor,

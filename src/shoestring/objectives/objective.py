@@ -31,8 +31,11 @@ class HeadInput:
 
     def sequence_log_probs(self, head: Head) -> Tensor:
         """Return [B]: the log-probability of each sample's supervised tokens."""
-        log_probs_T = head.log_probs(self.hidden_states_TD, self.targets_T, self.context)
-        return log_probs_T.new_zeros(len(self.packed.samples)).index_add_(0, self.sample_indices(), log_probs_T)
+        return self.by_sample(head.log_probs(self.hidden_states_TD, self.targets_T, self.context))
+
+    def by_sample(self, values_T: Tensor) -> Tensor:
+        """Return [B]: the sum over each sample's tokens."""
+        return values_T.new_zeros(len(self.packed.samples)).index_add_(0, self.sample_indices(), values_T)
 
 
 class Policy(Protocol):

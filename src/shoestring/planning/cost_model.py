@@ -30,6 +30,7 @@ class Rates:
 
 
 GPU_RATES = Rates(20e12, 10e12, 20e12, 20e12, 300e9, 8e9, 1e-3)  # its "disk" is the bus to RAM
+_WIDENING_COST = 8  # a ggml weight takes as long to widen as so many bytes take through RAM
 STAGING_BYTES = 16 * TILE_BYTES  # of RAM, for tiles between a GPU and the disk
 
 
@@ -67,6 +68,7 @@ class CostModel:
         stages = job.stage_weights
         self._costs = [stage.cost(micro_batch, job.seq) for stage in job.stages[:-1]]
         self._costs.append(job.objective.head_cost(job.model.head, micro_batch, job.seq))
+        self._widened_S = np.array([cost.cached for cost in self._costs]) * job.model.is_packed
         self._learns_S = np.arange(len(stages)) >= job.first_trained
         for index, cost in enumerate(self._costs[: job.first_trained]):
             self._costs[index] = replace(cost, kept=0, work=cost.kept + cost.work, cached=cost.cached // 2)
@@ -231,7 +233,21 @@ class CostModel:
         turns = self._filled_turns * (1 + 32 / (self.micro_batch * self.job.seq))
         once = (self.weight_bytes_S + 3 * derived) / rates.stream
         update = rule_flops / rates.floats + 7 * updated / rates.stream
-        return turns * forward + update + once * (derived > 0), (turns * backward + once) * self._learns_S
+        widening, widening_again = self._widening_s(choice, rates)
+        return (
+            turns * forward + update + once * (derived > 0) + widening,
+            (turns * backward + once + widening_again) * self._learns_S,
+        )
+
+    def _widening_s(self, choice: Choice, rates: Rates) -> tuple[np.ndarray, np.ndarray]:
+        """For turning a stage's ggml rows into 8 bits, in each pass: once if it is held, and else at every use."""
+        linear, out_proj = self._work_S[:2]
+        is_held_S = self.weight_bytes_S <= choice.hold_limit
+        turns = math.ceil(self._filled_turns)
+        once_S = _WIDENING_COST * self._widened_S / rates.stream
+        forward_S = once_S * np.where(is_held_S & (not choice.depth_first), 1, turns)
+        recomputed_S = (np.arange(len(linear)) < choice.recomputed) * (linear - out_proj) / np.maximum(linear, 1)
+        return forward_S, forward_S * np.where(is_held_S, 1, 1 + recomputed_S)
 
     def step_s(self, choice: Choice, resident: int, rates: Rates, *, wear: float = 0.0) -> float:
         """The disk works beside the cores for as long as the window lasts. `wear` charges for it even then."""

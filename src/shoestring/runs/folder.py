@@ -30,7 +30,8 @@ if TYPE_CHECKING:  # pydantic takes as long to load as all the rest of `status`
 _RECORD = "run.json"
 _LOCK = ".lock"
 _COPIES = ".copies"  # of the small files that nothing else could bring back
-_DEBRIS = {_LOCK, _RECORD + PARTIAL, ".DS_Store"}  # a folder with only these is as good as empty
+_DATA = ".data"  # records that were given in memory
+_DEBRIS = {_LOCK, _DATA, _RECORD + PARTIAL, ".DS_Store"}  # a folder with only these is as good as empty
 log = logging.getLogger(__name__)
 
 
@@ -77,6 +78,7 @@ class RunFolder:
         self.tokenizer = path / "tokenizer.json"
         self.model = path / "model"
         self.cache = path / "cache"
+        self.data = path / _DATA
         self.base = path / "base"
         self.teacher = path / "teacher"
         self.metrics = Metrics(path / "metrics.jsonl")
@@ -163,7 +165,8 @@ class RunFolder:
 
     def default_checkpoint(self) -> str:
         """A fine-tune overfits easily, and a run from scratch hardly ever."""
-        return "best" if self.is_tuning and self.checkpoints.best(self.metrics.val_losses()) else "last"
+        can_choose = self.is_tuning and not self.record().ships_last
+        return "best" if can_choose and self.checkpoints.best(self.metrics.val_losses()) else "last"
 
     def settings(self) -> "Settings":
         """With the recipe that run.json recorded, whatever has been done to config.toml since."""
@@ -209,17 +212,21 @@ class RunFolder:
         except OSError:  # read-only, so nobody is training in it
             return False
 
-    @contextlib.contextmanager
-    def claim(self) -> Iterator[None]:
-        """Create the folder if need be, and keep other processes out. Bad input takes a new one away again."""
-        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+    def require_ours(self) -> None:
+        """It must be a run, empty, or not there yet."""
         if is_run(self.path):
             self.record()
-        elif not created and (self.path.is_file() or {path.name for path in self.path.iterdir()} - _DEBRIS):
+        elif self.path.is_file() or (self.path.exists() and {path.name for path in self.path.iterdir()} - _DEBRIS):
             raise lost_record(self.path) or InputError(
                 f"{self.path} already exists and is not a Shoestring run. It was left as it is.\n"
                 "Choose a new or empty folder for --out."
             )
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Create the folder if need be, and keep other processes out. Bad input takes a new one away again."""
+        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self.require_ours()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / _LOCK, timeout=1).acquire()  # `status` holds it for a moment
@@ -241,7 +248,7 @@ class RunFolder:
             raise
 
     def _take_back(self, created: list[Path]) -> None:
-        for folder in (self.cache, self.base, self.teacher, self.checkpoints.folder, self.path / _COPIES):
+        for folder in (self.cache, self.data, self.base, self.teacher, self.checkpoints.folder, self.path / _COPIES):
             shutil.rmtree(folder, ignore_errors=True)
         for file in (self.config, self.tokenizer, self.path / _RECORD, self.path / _LOCK):
             file.unlink(missing_ok=True)

@@ -51,12 +51,14 @@ class RunRecord:
     base: ModelRecord | None = None
     teacher: ModelRecord | None = None
     first_steps: int | None = None  # its length before any extension; growth and reviews are timed by this
+    ships_last: bool = False  # its validation cannot tell which checkpoint is best
     time: str | None = None  # the `--time` that gave it its length
 
     # Its data.
     data_fingerprint: str = ""
     data_parts: tuple[tuple[Any, ...], ...] = ((),)  # the fields of each `data.survey.Part`
     labels: tuple[str, ...] = ()  # of a classifier
+    validates_on_taught: bool = False  # its validation data is its training data
     tokenizer_fingerprint: str = ""
     tokenizer_config: dict[str, Any] = field(default_factory=dict)
     end_token: str = ""

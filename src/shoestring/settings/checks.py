@@ -1,7 +1,7 @@
 """Settings that do not go together."""
 
 from shoestring.errors import InputError
-from shoestring.settings.recipe import Recipe, Trained
+from shoestring.settings.recipe import Recipe, Trained, is_tuning
 from shoestring.settings.schema import LENGTHS, Settings, flag
 from shoestring.settings.units import counted, parse_columns, parse_weights
 
@@ -13,6 +13,10 @@ def check_consistent(settings: Settings) -> None:
         raise InputError(f"{' and '.join(lengths)} each set the length of the run.\nGive only one.")
     if settings.min_lr is not None and settings.schedule == "constant":
         raise InputError("--min-lr has no effect with --schedule constant.\nLeave one of them out.")
+    if settings.hold_out is not None and settings.val:
+        raise InputError("--hold-out has no effect with --val.\nLeave one of them out.")
+    if settings.compare is not None and not is_tuning(settings):
+        raise InputError("--compare has no effect on a run from scratch.\nLeave it out.")
     for name in ("eval_tokens", "probe"):
         if getattr(settings, name) and settings.eval_every == 0:
             raise InputError(f"{flag(name)} has no effect with --eval-every 0.\nLeave one of them out.")

@@ -39,6 +39,7 @@ Objective = Literal["causal", "masked", "classify"]
 RankSchedule = Literal["constant", "linear", "cosine", "doubling", "plateau", "spectrum"]
 ScheduleKind = Literal["cosine", "linear", "constant", "wsd"]
 
+HELD_OUT = 0.05  # the usual share of the data
 _LONGEST_SHOWN = 200  # characters of a refused value
 
 
@@ -98,7 +99,10 @@ class Settings(Checked):
     """What was asked for. None means that it was left to the run, or to the defaults."""
 
     data: Paths | None = _setting("Data", "Files, folders, globs and URLs. Default: Python's own source.")
-    val: Paths | None = _setting("Data", "Validation data. Default: a share of every source is held out.")
+    val: Paths | None = _setting("Data", "Validation data. Default: see --hold-out.")
+    hold_out: Annotated[Amount, Field(le=0.5)] | None = _setting(
+        "Data", "The share that is validated on, and not learned. Default: 0.05; to fine-tune on under 2,000 rows, 0."
+    )
     tokenizer: Text | None = _setting("Data", "bpe (default: train one), code, bytes, a path or a Hub name.")
     columns: Annotated[Listed, readable_by(parse_columns)] | None = _setting(
         "Data", "prompt=A,response=B or text=A or text=A,label=B. Default: recognised by their names."
@@ -138,7 +142,7 @@ class Settings(Checked):
     lora_targets: Listed | None = _setting("Model", "Such as q_proj,v_proj. Default: every matrix of the blocks.")
     lora_layers: Extent | None = _setting("Model", "Put adapters on the last N blocks only. Default: on all.")
     base_bits: Annotated[Literal[32, 8, 4], BeforeValidator(parse_count)] | None = _setting(
-        "Model", "How --lora holds the frozen weights: 32, 8 (default) or 4. A GGUF file is used as it is."
+        "Model", "Of frozen weights, under --lora or to write text: 32, 8 (default) or 4. A GGUF file is used as it is."
     )
     teacher: Text | None = _setting("Model", "A model with the same tokenizer, whose predictions are learned too.")
     teacher_temperature: Rate | None = _setting("Model", "Softens both models' predictions. Default: 1.")
@@ -223,6 +227,7 @@ class Settings(Checked):
 
     eval_every: Natural | None = _setting("Care", "Steps between evaluations; 0 for none. Default: a tenth.")
     eval_tokens: Count | None = _setting("Care", "Most tokens in one evaluation. Default: a small share.")
+    compare: bool | None = _setting("Care", "End a fine-tune with answers before and after it. Default: yes.")
     save_every: StepsOrDuration | None = _setting(
         "Care", "Steps, or a duration such as 30m; 0 saves only the best and the last. Default: 10m."
     )
@@ -248,6 +253,8 @@ class Settings(Checked):
         overruled: list[str] = []
         if any(getattr(self, name) for name in LENGTHS):
             overruled += LENGTHS
+        if self.val:
+            overruled.append("hold_out")
         if self.schedule == "constant":
             overruled.append("min_lr")
         if self.eval_every == 0:
@@ -279,8 +286,9 @@ def read_config(path: Path) -> Settings:
         raise InputError(f"{path} is not TOML: {error}.\nWrite one `name = value` a line, in UTF-8.") from None
     if values.keys() >= _RESOLVED:  # the earliest runs had this value and did not write it down
         values = {"init_std": 0.02} | values
-    if values.keys() >= _RESOLVED - {"width"} and "width" not in values:  # likewise the earliest fine-tunes
-        values = {"keep_template": True} | values
+    if values.keys() >= _RESOLVED - {"width"} and not values.keys() & {"width", "keep_template"}:
+        held_out = {} if "val" in values else {"hold_out": HELD_OUT}
+        values = {"keep_template": True} | held_out | values  # likewise the earliest fine-tunes
     return Settings.parse(values, where=f"{path}: ")
 
 

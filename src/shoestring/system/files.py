@@ -46,6 +46,14 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
+def has_mark(path: Path, mark: str) -> bool:
+    """Whether it is a file that has this text near its start."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return mark.encode() in file.read(4096)
+
+
 def link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(source, target)

@@ -1,6 +1,7 @@
 """Running a run to its end, for the command line and for Python alike."""
 
 import contextlib
+import gc
 import shlex
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -15,6 +16,7 @@ from shoestring.runs.folder import RunFolder, is_run, without_secrets
 from shoestring.runs.status import read_status
 from shoestring.settings.schema import Settings, StrPath
 from shoestring.system.signals import StopRequest
+from shoestring.training.comparison import finish_with_a_comparison
 from shoestring.training.loop import Loop, RolledBack
 from shoestring.training.monitor import RunMonitor
 from shoestring.training.observer import Observer
@@ -103,11 +105,23 @@ def _lead(
     return result
 
 
-def run_training(given: Settings, observer: Observer) -> tuple[TrainResult, bool]:
-    """Also return whether this process led the run, and so has its folder."""
+def run_folder(given: Settings) -> RunFolder:
     if given.out is None:
         raise InputError("no run folder was given.\nAdd --out, such as --out runs/first.")
-    folder = RunFolder(Path(given.out).expanduser())
+    return RunFolder(Path(given.out).expanduser())
+
+
+def run_training(given: Settings, observer: Observer) -> tuple[TrainResult, bool]:
+    """Also return whether this process led the run, and so has its folder."""
+    folder = run_folder(given)
+    result, has_led = _take_part(given, folder, observer)
+    if has_led and result.state == "finished":
+        gc.collect()  # the engine's memory is needed
+        finish_with_a_comparison(folder, result.tokens, observer)
+    return result, has_led
+
+
+def _take_part(given: Settings, folder: RunFolder, observer: Observer) -> tuple[TrainResult, bool]:
     stop = StopRequest()
     # A restart may number the machines anew, so the one that has got furthest leads.
     claim = max(folder.checkpoints.steps(), default=0) + is_run(folder.path)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from shoestring.runs.comparison import Comparison
 from shoestring.runs.metrics import Row
 
 if TYPE_CHECKING:
@@ -14,8 +15,11 @@ class Observer:
     def progress(self, task: str, done: int, total: int) -> None:
         """Work before the first step. A total of 0 is unknown."""
 
-    def started(self, forecast: "Forecast") -> None:
+    def started(self, forecast: "Forecast", *, validates_on_taught: bool = False) -> None:
         pass
 
     def recorded(self, row: Row) -> None:
         """A line of metrics.jsonl."""
+
+    def compared(self, comparison: Comparison) -> None:
+        """At the end of a fine-tune."""

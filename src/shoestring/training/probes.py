@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from shoestring.data.chat.template import Chat
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.engine.step import Engine
-from shoestring.inference.generate import Continuation, Sampling, as_text
+from shoestring.inference.generate import Continuation, as_text
+from shoestring.inference.sampling import Sampling
 from shoestring.models.config import ModelConfig
 
 _GREEDY = Sampling(max_tokens=40, temperature=0)

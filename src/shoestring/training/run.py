@@ -174,14 +174,14 @@ def open_run(
         base_tensors = _base_tensors(setup, folder, base_files, observer, stop)
         floor = setup.floor()
         forecast = make_forecast(setup, schedule, floor, folder, start.step, probe=scratch, patience=0.2)
-        settings = resolved_settings(setup, folder, forecast)
+        settings = resolved_settings(setup, folder, forecast, data)
 
         folder.checkpoints.clear_after(start.step)
         folder.metrics.drop_after(start.step)
         if start.step > folder.record().origin.step and not any(folder.metrics.rows()):
             log.warning("%s is missing or empty, so the curves begin anew at step %d.", folder.metrics.path, start.step)
         record_start(folder, settings, forecast, data, setup.settings.time)
-        observer.started(forecast)
+        observer.started(forecast, validates_on_taught=data.validates_on_taught)
 
         engine_factory = stack.enter_context(
             contextlib.closing(EngineFactory(scratch, settings, process_group, stop, teacher))

@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import statistics
 import time
 
 from shoestring.export.hf import write_run_model
@@ -13,6 +14,9 @@ from shoestring.store.checkpoint import save
 from shoestring.training.estimate.forecast import unlinked_bytes
 from shoestring.training.monitor import RunMonitor
 from shoestring.training.run import Run
+
+_BY_HEART = 0.2  # nats a token
+_RECENT_STEPS = 10
 
 
 class Saver:
@@ -87,6 +91,13 @@ class Saver:
             self._write(progress)
         self._run.folder.note(emergency_step=self.step)
 
+    def _has_learned_by_heart(self, step: int) -> bool:
+        """Whether the model was taught exact answers, which sampling would only spoil."""
+        run = self._run
+        losses = [row["loss"] for row in run.folder.metrics.rows() if "loss" in row and row["step"] <= step]
+        answers = run.config.generates and run.data.dataset.has_conversations
+        return answers and bool(losses) and statistics.fmean(losses[-_RECENT_STEPS:]) < _BY_HEART
+
     def ship(self, step: int) -> None:
         """Write `model/`, and mark the run finished."""
         folder = self._run.folder
@@ -98,6 +109,9 @@ class Saver:
             folder.note(state="finished")
             return
         folder.note(model_step=None)
+        if self._has_learned_by_heart(step):
+            self._run.data.tokenizer.config["sampling"] = {"do_sample": False}
+            folder.note(tokenizer_config=self._run.data.tokenizer.config)
         files = sorted(self._checkpoints.path(step).glob(f"{WEIGHTS}*.safetensors"))
         write_run_model(folder.model, of_run(folder, step, files, self._run.data.tokenizer))
         folder.note_model(step)

@@ -211,8 +211,11 @@ class Chat:
         parts = self._controls.split(rendered)
         return [self.tokenizer.controls[part] if i % 2 else self._reveal(part) for i, part in enumerate(parts)]
 
+    def encode(self, rendered: str) -> list[int]:
+        return self.tokenizer.encode_with_controls(self._parts(rendered))
+
     def prompt(self, messages: list[Message], tools: list[Any] | None = None) -> list[int]:
-        return self.tokenizer.encode_with_controls(self._parts(self.render(messages, tools, asking=True)))
+        return self.encode(self.render(messages, tools, asking=True))
 
     def _continuing(self, asking: str, messages: list[Message], tools: list[Any] | None) -> str:
         """The conversation as it goes on from `asking`.

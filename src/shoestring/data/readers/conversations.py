@@ -198,6 +198,17 @@ class Row:
         parts = [part for part in self._keys if part.startswith(CHOICE) and self._has(part)]
         return {part.removeprefix(CHOICE): self._text(part) for part in parts}
 
+    def multiple_choice(self) -> tuple[str, str, list[str], int] | None:
+        """The context, the question, the choices and the index of the right one; None if the row has no such."""
+        choices = self._choices()
+        if not choices or "response" not in self._keys:
+            return None
+        answers = [f"{label}. {text}" for label, text in choices.items()]
+        chosen = chosen_answer(choices, self._values["response"], self._keys["response"])
+        if chosen not in answers:
+            return None
+        return self._context(), self._text("prompt"), list(choices.values()), answers.index(chosen)
+
     def _context(self) -> str:
         passages = self._values.get("context")
         if isinstance(passages, list):

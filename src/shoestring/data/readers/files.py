@@ -18,6 +18,7 @@ LONGEST_RECORD = 8 * 2**20  # characters
 PACKINGS = (".gz", ".zst", ".zstd")
 _GZIP, _ZSTD = b"\x1f\x8b", (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd starts with a skippable frame
 _REMOTE_BLOCK = 2**21
+_PACKAGES = {"docx": "python-docx", "bs4": "beautifulsoup4"}  # by the modules that are named otherwise
 
 
 def is_url(path: str) -> bool:
@@ -36,7 +37,7 @@ def need(module: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError:
         package = module.partition(".")[0]
-        raise MissingLibrary(purpose, package) from None
+        raise MissingLibrary(purpose, _PACKAGES.get(package, package)) from None
 
 
 @contextlib.contextmanager

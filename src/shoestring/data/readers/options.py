@@ -22,13 +22,14 @@ class Reading:
     run_format: int = formats.RUN  # a run reads as the release that began it did
     room: int | None = None  # bytes of the budget that one record may take
     needs_answers: bool = True  # without, questions alone will do, and every column is read
+    keeps_markup: bool = False  # HTML is learned as code, not as the text that it shows
 
     @classmethod
     def of(cls, settings: Settings, *, labelled: bool = False) -> "Reading":
         columns = parse_columns(settings.columns) if settings.columns else ()
         if labelled and "label" not in dict(columns):
             columns += (FIND_LABEL,)
-        return cls(columns, bool(settings.skip_bad))
+        return cls(columns, bool(settings.skip_bad), keeps_markup=settings.tokenizer == "code")
 
     @property
     def text_only(self) -> bool:

@@ -1,14 +1,16 @@
 """Reading one file as a stream: plain text in pieces, or records."""
 
 import contextlib
+import io
 import itertools
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import Literal, TypeVar
+from typing import IO, Literal, TypeVar
 
+from shoestring.data.readers import documents
 from shoestring.data.readers.arrow import arrow_rows, parquet_rows
 from shoestring.data.readers.containers import Row, is_collection, unpacked
 from shoestring.data.readers.encoding import UTF8, binary, declared_encoding, guess_encoding
@@ -37,6 +39,7 @@ BAD = "cannot be used"
 LEFT_OUT = "not to be learned"
 _OPENING = re.compile(r"\s*(\[\s*)?\{")
 _LIBRARIES = {".parquet": "pyarrow.parquet", ".arrow": "pyarrow", ".feather": "pyarrow", ".xlsx": "openpyxl"}
+_LIBRARIES |= {f".{name}": library for name, library in documents.LIBRARIES.items()}
 Kind = Literal["text", "json", "csv", "xlsx", "parquet", "arrow"]
 _BY_MAGIC: dict[bytes, Kind] = {b"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
 _ARROW_MAGIC = {".arrow": (b"\xff\xff\xff\xff", b"ARROW1"), ".feather": (b"ARROW1",)}
@@ -51,6 +54,12 @@ _CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOT
 @dataclass(frozen=True, slots=True)
 class DataFile(TextFile):
     kind: Kind = "text"
+    document: documents.Format | None = None  # that the text is taken from
+
+    def open(self) -> contextlib.AbstractContextManager[IO[str]]:  # type: ignore[override]
+        if self.document:
+            return io.StringIO(documents.extract(self.path, self.document).text)
+        return TextFile.open(self)
 
     def text(self) -> Iterator[str]:
         return self.chunks(PIECE)
@@ -128,6 +137,10 @@ def identify(path: str, reading: Reading, *, named: bool, encoding: str | None =
     with open_bytes(path) as opened:
         head = opened.read(8192)
         suffix = _suffix(path)
+    document = documents.format_of(suffix, head) if reading.is_current else None
+    if document and not (document == "html" and reading.keeps_markup):
+        reading.require_room(documents.memory_bytes(path, document), path)
+        return DataFile(path, "", "text", document)
     kind = next((kind for magic, kind in _BY_MAGIC.items() if head.startswith(magic)), None)
     if reading.is_current and head.startswith(_ARROW_MAGIC.get(suffix, ())):
         kind = "arrow"

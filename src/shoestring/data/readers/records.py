@@ -91,6 +91,7 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)  # by reason
     examples: dict[str, str] = field(default_factory=dict)  # of each reason
     remarks: Counter[str] = field(default_factory=Counter)  # they have examples too
+    documents: Counter[str] = field(default_factory=Counter)  # files whose text was extracted, by their format
     used_columns: bool = False
     has_reasoning: bool = False
     labels: set[str] = field(default_factory=set)  # only until there are too many
@@ -107,6 +108,7 @@ class Tally:
     def add(self, other: "Tally") -> None:
         self.layouts += other.layouts
         self.skipped += other.skipped
+        self.documents += other.documents
         self.remarks += other.remarks
         self.has_reasoning |= other.has_reasoning
         self.examples = other.examples | self.examples

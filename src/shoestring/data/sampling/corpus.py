@@ -21,6 +21,7 @@ from shoestring.data.tokenizers.tokenizer import Tokenizer, read_tokenizer, trai
 from shoestring.errors import InputError
 from shoestring.runs import formats
 from shoestring.settings.randomness import derive_seed
+from shoestring.settings.schema import HELD_OUT
 from shoestring.system.files import read_json, write_json, write_text
 from shoestring.system.uncached import checksum
 
@@ -33,10 +34,17 @@ log = logging.getLogger(__name__)
 class Texts:
     train: Survey
     val: Survey | None  # None when validation is held out of `train`
+    share: float = HELD_OUT  # that is then held out
+
+    @property
+    def validates_on_taught(self) -> bool:
+        return self.val is not None and self.val.fingerprint == self.train.fingerprint
 
     @property
     def fingerprint(self) -> str:
-        return self.train.fingerprint + ("" if self.val is None else "-" + self.val.fingerprint)
+        if self.val is not None:
+            return f"{self.train.fingerprint}-{self.val.fingerprint}"
+        return self.train.fingerprint + ("" if self.share == HELD_OUT else f"-{self.share}")
 
     def parts(self, sources: Sequence[int | None]) -> list[Part]:
         """The text and the conversations of each of these sources, as far as there are any."""
@@ -59,7 +67,11 @@ def _entry(cache: Path, kind: str, *labels: object) -> Path:
 
 
 def cached_bpe(cache: Path, texts: Texts, vocab: int, progress: OnProgress, kind: str = "bpe") -> Tokenizer:
-    path = _entry(cache, kind, texts.train.fingerprint, texts.val is None, vocab) / "tokenizer.json"
+    is_held_out = texts.val is None
+    path = (
+        _entry(cache, kind, texts.fingerprint if is_held_out else texts.train.fingerprint, is_held_out, vocab)
+        / "tokenizer.json"
+    )
     with FileLock(path.with_name(".lock")):
         if read_json(path) is None:
             progress("Training the tokenizer", 0, 0)

@@ -76,6 +76,15 @@ class Tokenizer:
         names = [self.end, *self.config.get("stop_tokens", ())]
         return [self.controls[name] for name in dict.fromkeys(names) if name in self.controls]
 
+    @property
+    def sampling(self) -> dict[str, float]:
+        """The model's own settings, by transformers' names. Greedy is a temperature of 0."""
+        own = dict(self.config.get("sampling", {}))
+        is_sampled = own.pop("do_sample", None)
+        if is_sampled is None:
+            return own
+        return {"temperature": 1.0} | own if is_sampled else own | {"temperature": 0.0}
+
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0]
 

@@ -18,6 +18,7 @@ from shoestring.kernels.library import Kernel, is_native, require_shape, size
 KIND = "i8"  # beside the names of ggml's types
 RANK_MULTIPLE = 16  # of an adapter's rank, as the kernels take it
 _TILE_TOKENS = 6
+_MATVEC_TOKENS = 4  # for so few, reordering the matrix into panels costs more than it saves
 _RUN_BYTES = _TILE_TOKENS * (RUN + 4)  # csrc's TokenRun
 
 _ROTATE = Kernel("rotate_rows", "v FnnFF")
@@ -26,6 +27,7 @@ _PACK = Kernel("pack_rows", "v nBnnBF")
 _ROUND_INPUTS = Kernel("round_inputs", "v FnnBFF")
 _ROUND_GRADIENTS = Kernel("round_gradients", "v FnnBnnBFFF")
 _FORWARD = Kernel("packed_forward", "v BFnBnnFnFnFFnB")
+_MATVEC = Kernel("packed_matvec", "v BFnBnnFnFnFFn")
 _BACKWARD = Kernel("packed_backward", "v BFnBnnFnFnFFB")
 _UP_BACKWARD = Kernel("lora_up_backward", "v FnnnFnFnFF")
 _DOWN_BACKWARD = Kernel("lora_down_backward", "v BFnnFnF")
@@ -153,8 +155,11 @@ def forward(
     if onto_TR is not None and tokens > 1 and onto_TR.stride() != y_TR.stride():
         raise ValueError("what is added must lie as the result does")
     onto = None if onto_TR is None else onto_TR[0]
-    panels = _panels(width, rows, rank)
-    _FORWARD(*x, tokens, packed_RB, rows, width, h, h_stride, up, rank, onto, y_TR[0], y_TR.stride(0), panels)
+    arguments = *x, tokens, packed_RB, rows, width, h, h_stride, up, rank, onto, y_TR[0], y_TR.stride(0)
+    if tokens <= _MATVEC_TOKENS:
+        _MATVEC(*arguments)
+    else:
+        _FORWARD(*arguments, _panels(width, rows, rank))
 
 
 def backward(dy_TR: Tensor, packed_RB: Tensor, dx_TW: Tensor, *, accumulate: bool, thin: Thin | None = None) -> None:

@@ -214,6 +214,8 @@ def _sampling(file: GgufFile) -> dict[str, float]:
     for key, name in SAMPLING_KEYS.items():
         if key in file.metadata:
             found[name] = file.metadata.typed(key, int) if name == "top_k" else file.metadata.typed(key, float)
+    if found.get("temperature") == 0:
+        return {"do_sample": False}
     return found | {"do_sample": True} if found else {}
 
 

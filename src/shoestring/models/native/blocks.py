@@ -106,7 +106,7 @@ class Attention(_HalfBlock):
             qkv = norm_heads(qkv, self.heads, self.head_norms, context.weight_cache)
         if context.cache is None:
             return attention(qkv, context.positions_T, table, self.heads, context.dtype)
-        return context.cache.attend(self, qkv, int(context.positions_T[0]), table, self.heads)
+        return context.cache.attend(self, qkv, context.positions_T, table, self.heads)
 
     def cost(self, sequences: int, seq: int) -> Cost:
         tokens = sequences * seq

@@ -22,6 +22,7 @@ from shoestring.settings.schema import Settings
 from shoestring.settings.units import format_size, parse_duration
 from shoestring.system import machine
 from shoestring.system.files import existing_parent
+from shoestring.training.estimate.faster import Faster, on_a_packed_base
 from shoestring.training.estimate.phases import Phase, Phases
 from shoestring.training.setup.run_setup import RunSetup
 
@@ -29,6 +30,8 @@ DEFAULT_SAVE_EVERY: int | str = "10m"
 _KEEP = 3
 _SSD_LIFE = 300e12  # bytes written; a common warranty figure for a 500 GB consumer drive
 _DAY = 86400
+_WORTH_ADVICE_S = 20
+_MUCH_FASTER = 1.5
 log = logging.getLogger(__name__)
 
 
@@ -51,6 +54,7 @@ class Forecast:
     step_s: float
     disk_writes_per_day_bytes: int
     phases: list[Phase]  # all else is of the first, but for the disk
+    faster: Faster | None
 
     @property
     def largest_plan(self) -> Plan:
@@ -151,6 +155,16 @@ def measure_step(setup: RunSetup, floor: int, probe: Path, patience: float) -> f
     )
 
 
+def _much_faster(setup: RunSetup, floor: int, steps: int, step_s: float, probe: Path) -> Faster | None:
+    if steps * step_s < _WORTH_ADVICE_S or (found := on_a_packed_base(setup)) is None:
+        return None
+    flags, other = found
+    if not other.room.holds(other.job, floor, None):
+        return None
+    other_s = measure_step(other, floor, probe, 0.1)
+    return Faster(flags, steps * other_s) if _MUCH_FASTER * other_s <= step_s else None
+
+
 def make_forecast(
     setup: RunSetup, schedule: Schedule, floor: int, folder: RunFolder, first_step: int, *, probe: Path, patience: float
 ) -> Forecast:
@@ -192,6 +206,7 @@ def make_forecast(
         step_s=step_s,
         disk_writes_per_day_bytes=int(per_day),
         phases=phases,
+        faster=_much_faster(setup, floor, steps, step_s, probe),
     )
     _warn_of_wear(forecast)
     return forecast

@@ -6,8 +6,6 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import platformdirs
-
 from shoestring.data import OnProgress, hub
 from shoestring.data.tokenizers.saved import run_tokenizer
 from shoestring.data.tokenizers.tokenizer import Tokenizer
@@ -19,7 +17,7 @@ from shoestring.models.gguf import ollama
 from shoestring.models.head import LogitHead
 from shoestring.models.hf_config import dropouts, from_hf_config, to_hf_config
 from shoestring.models.loading import weight_sources
-from shoestring.models.packed_base import packed_sources
+from shoestring.models.packed_base import packed_sources, shared_cache
 from shoestring.models.saved import base_config, describe, locate, open_saved
 from shoestring.models.stage import Model
 from shoestring.runs.folder import RunFolder, is_run
@@ -103,7 +101,7 @@ def packed_base_sources(
     model: Model, floats: dict[str, Source], base: Base, folder: RunFolder, cache: str | None, progress: OnProgress
 ) -> dict[str, Source]:
     """The model's packed matrices, from the float ones of its base. `cache` is the setting."""
-    where = Path(cache).expanduser() if cache else platformdirs.user_cache_path("shoestring")
+    where = shared_cache(cache)
     if not cache and not os.access(existing_parent(where), os.W_OK):
         log.info("%s cannot be written to, so the packed base is kept in the run.", where)
         where = folder.cache

@@ -127,7 +127,7 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
     for changed, derived in (
         (["optimizer", "ternary"], ["lr", "min_lr"]),
         (["ternary"], ["precision", "ternary_ramp"]),
-        (["data"], ["mix", "columns", "system"]),
+        (["data"], ["mix", "columns", "system", "hold_out"]),
         (["optimizer"], ["optimizer_rank", "error_feedback"]),
         (["compression"], ["compression_share", "compression_rank"]),
         (["rank_schedule"], ["final_rank"]),

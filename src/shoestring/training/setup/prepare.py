@@ -8,31 +8,29 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shoestring.data import OnProgress
 from shoestring.data.chat.adapting import adapt_template
 from shoestring.data.chat.format_2 import Format2Chat
 from shoestring.data.chat.template import Chat
 from shoestring.data.readers.options import Reading
 from shoestring.data.readers.records import MOST_LABELS, BadRecord
-from shoestring.data.readers.sources import Source, find_sources, validation_sources
+from shoestring.data.readers.sources import find_sources
 from shoestring.data.sampling.codecs import Task, report_all_cuts, require_labels
 from shoestring.data.sampling.corpus import Corpus, Texts, cached_bpe
 from shoestring.data.sampling.dataset import Dataset
 from shoestring.data.sampling.masking import with_encoder_tokens
-from shoestring.data.survey import Part, Survey
+from shoestring.data.survey import Part
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.runs import formats
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.schema import Settings
 from shoestring.settings.units import counted, parse_weights
 from shoestring.training.observer import Observer
 from shoestring.training.setup.inherit import refuse_change
 from shoestring.training.setup.run_setup import RunSetup
+from shoestring.training.setup.texts import read_texts
 
 _COMPARED = 200  # conversations
 _MOST_READ_TWICE = 100_000_000  # bytes of data
-_FEW = 500  # examples; among so few, each one that is held out is missed
 log = logging.getLogger(__name__)
 
 
@@ -42,6 +40,8 @@ class Prepared:
     tokenizer: Tokenizer
     fingerprint: str
     labels: tuple[str, ...]
+    hold_out: float | None  # the setting, which the size of a fine-tune's data decides
+    validates_on_taught: bool
 
     def as_record(self) -> dict[str, Any]:
         return {
@@ -50,6 +50,7 @@ class Prepared:
             "tokenizer_fingerprint": self.tokenizer.fingerprint,
             "tokenizer_config": self.tokenizer.config,
             "labels": self.labels,
+            "validates_on_taught": self.validates_on_taught,
             "end_token": self.tokenizer.end,
         }
 
@@ -75,23 +76,21 @@ def _check(dataset: Dataset, setup: RunSetup) -> None:
             if not dataset.is_used(source):
                 raise InputError(f"{cause}.\nGive more text, or a smaller --seq.")
             log.warning("Only the conversations are used: %s.", cause)
-    held = sum(file.samples for file in dataset.validation)
-    kept = dataset.prepare(0)
-    is_held_out = not settings.val and not validation_sources(setup.sources or ())
-    if dataset.has_conversations and is_held_out and held and kept < _FEW:
-        log.info(
-            "%d of the %d examples are held out, and not learned. To learn all, give the data as --val too.",
-            held,
-            held + kept,
-        )
     if settings.eval_every == 0:
         return
     report_all_cuts(dataset.validation, seq, "validation")
     if not any(file.tokens for file in dataset.validation):
         raise InputError(
-            "the data has too few different questions to hold any out.\n"
-            "Give --val, which may be the same file, or --eval-every 0."
+            "the data has too few different questions to hold any out.\nGive --val, --hold-out 0 or --eval-every 0."
         )
+
+
+def _say_what_is_held_out(dataset: Dataset, share: float) -> None:
+    if not share:
+        log.info("Nothing is held out, so the scores are of taught examples. For unseen ones: --val or --hold-out.")
+    elif dataset.has_conversations:
+        held = counted(sum(file.samples for file in dataset.validation), "example")
+        log.info("Holding out %s to score by. To teach them too: --hold-out 0", held)
 
 
 def _labels(texts: Texts, setup: RunSetup) -> tuple[str, ...]:
@@ -109,23 +108,12 @@ def _labels(texts: Texts, setup: RunSetup) -> tuple[str, ...]:
     return labels
 
 
-def _read(sources: list[Source], settings: Settings, reading: Reading, progress: OnProgress) -> Texts:
-    survey = functools.partial(Survey, reading=reading, progress=progress)
-    held_out = (
-        find_sources(settings.val, reading.run_format, "validation") if settings.val else validation_sources(sources)
-    )
-    val = survey(held_out, hold_out=False) if held_out else None
-    train = survey(sources, hold_out=val is None)
-    train.require_columns_used(*filter(None, [val]))
-    return Texts(train, val)
-
-
 def _is_read_otherwise_now(texts: Texts, setup: RunSetup, reading: Reading, tokenizer: Tokenizer) -> bool:
     """Whether a new run on an older run's data would get other tokens, as far as its first conversations show."""
     settings = setup.settings
     logging.disable(logging.WARNING)  # the old reading has said all that there is to say of the files
     try:
-        now = _read(
+        now = read_texts(
             find_sources(settings.data or ()), settings, replace(reading, run_format=formats.RUN), lambda *_: None
         )
         if now.fingerprint != texts.fingerprint:
@@ -153,6 +141,8 @@ def prepare_data(setup: RunSetup, started: RunFolder | None, cache: Path, observ
     reading = Reading.of(settings, labelled=recipe.objective == "classify")
     reading = replace(reading, run_format=record.format if record else formats.RUN, room=setup.room_for_a_record())
 
+    is_new_tuning = recipe.is_tuning and not started
+
     @functools.cache
     def texts() -> Texts:
         if setup.sources is None:
@@ -160,7 +150,7 @@ def prepare_data(setup: RunSetup, started: RunFolder | None, cache: Path, observ
                 f"the run's data is no longer at {', '.join(settings.data or ())}.\n"
                 f"Say where it is now: shoestring train DATA --out {shlex.quote(str(settings.out))}"
             )
-        return _read(setup.sources, settings, reading, observer.progress)
+        return read_texts(setup.sources, settings, reading, observer.progress, is_new_tuning=is_new_tuning)
 
     if setup.sources is None:
         log.info("The run's data is no longer where it was; going on with its cached tokens.")
@@ -197,4 +187,10 @@ def prepare_data(setup: RunSetup, started: RunFolder | None, cache: Path, observ
         [Corpus(cache, fingerprint, part, codecs[part.is_chat], texts, observer.progress) for part in parts], mix
     )
     _check(dataset, setup)
-    return Prepared(dataset, tokenizer, fingerprint, labels)
+    if record:
+        return Prepared(dataset, tokenizer, fingerprint, labels, settings.hold_out, record.validates_on_taught)
+    hold_out = settings.hold_out
+    if is_new_tuning and texts().val in (None, texts().train):
+        hold_out = texts().share
+        _say_what_is_held_out(dataset, hold_out)
+    return Prepared(dataset, tokenizer, fingerprint, labels, hold_out, texts().validates_on_taught)

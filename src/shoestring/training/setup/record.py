@@ -1,6 +1,7 @@
 """What a run writes down about itself as it starts: config.toml and run.json."""
 
 import logging
+import math
 import platform
 import uuid
 from importlib.metadata import version
@@ -18,16 +19,22 @@ from shoestring.training.setup.inherit import with_absolute_paths
 from shoestring.training.setup.prepare import Prepared
 from shoestring.training.setup.run_setup import RunSetup
 
+_FEWEST_TO_CHOOSE_BY = 32  # examples in an evaluation; on fewer, the best checkpoint is a matter of luck
 log = logging.getLogger(__name__)
 
 
-def resolved_settings(setup: RunSetup, folder: RunFolder, forecast: Forecast) -> Settings:
+def resolved_settings(setup: RunSetup, folder: RunFolder, forecast: Forecast, data: Prepared) -> Settings:
     settings = setup.settings
     recipe = setup.recipe
     steps = forecast.schedule.steps
-    eval_every = default(settings.eval_every, min(max(steps // 10, 10), 1000))
+    only_at_the_ends = data.validates_on_taught and not settings.probe  # the training loss tells the rest
+    eval_every = default(settings.eval_every, steps if only_at_the_ends else min(max(steps // 10, 10), 1000))
     # A forward pass costs a third of a step, so this is a fifteenth of the time.
     eval_tokens = min(max(1, min(eval_every, steps) // 5) * round(forecast.step_tokens), 2**18)
+    if only_at_the_ends:
+        eval_tokens = max(1, min(steps // 50, 8)) * round(forecast.step_tokens)
+    elif recipe.is_tuning and data.dataset.has_conversations:
+        eval_tokens = max(eval_tokens, round(_FEWEST_TO_CHOOSE_BY * 1.25 * forecast.step_tokens / recipe.batch))
     if recipe.objective == "classify":  # an accuracy means little on fewer than some hundred texts
         eval_tokens = max(eval_tokens, round(500 * forecast.step_tokens / recipe.batch))
     origin = folder.record().origin
@@ -38,12 +45,21 @@ def resolved_settings(setup: RunSetup, folder: RunFolder, forecast: Forecast) ->
         tokenizer=settings.tokenizer or (None if setup.base or setup.teacher else "bpe"),
         from_=f"{origin.run}@{origin.step}" if origin.run else None,
         keep_template=bool(settings.keep_template) if setup.base else None,
+        hold_out=data.hold_out,
         micro_batch=forecast.plan.micro_batch,
         precision=settings.precision or "auto",
         eval_every=eval_every,
         eval_tokens=default(settings.eval_tokens, eval_tokens) if eval_every else None,
         save_every=default(settings.save_every, DEFAULT_SAVE_EVERY),
     )
+
+
+def _can_choose_a_checkpoint(data: Prepared, eval_tokens: int | None) -> bool:
+    if data.validates_on_taught:
+        return False
+    files = data.dataset.validation
+    share = min(1.0, (eval_tokens or math.inf) / max(1, sum(file.tokens for file in files)))
+    return not data.dataset.has_conversations or share * sum(file.samples for file in files) >= _FEWEST_TO_CHOOSE_BY
 
 
 def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, data: Prepared, time: str | None) -> None:
@@ -79,5 +95,8 @@ def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, data
         },
         first_steps=forecast.recipe.reshaping.span,
         time=time or before.time,
+        ships_last=before.ships_last
+        if folder.has_started
+        else not _can_choose_a_checkpoint(data, settings.eval_tokens),
         **data.as_record(),
     )

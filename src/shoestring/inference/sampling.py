@@ -1,0 +1,58 @@
+"""Choosing the next token. Shapes: V = vocabulary."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Self
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from shoestring.errors import InputError
+from shoestring.settings.schema import Checked
+from shoestring.settings.values import Amount, Natural, Positive, Rate
+
+_LIKELIEST = 256  # tokens; they nearly always hold `top_p` of the mass, which spares sorting the rest
+_OF_TRANSFORMERS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # what a model's settings leave unsaid
+
+
+class Sampling(Checked):
+    max_tokens: Positive = 200
+    temperature: Amount = 0.8
+    top_k: Natural = 0
+    top_p: Annotated[Rate, Field(le=1)] = 0.95
+    min_p: Annotated[Amount, Field(le=1)] = 0
+    repetition_penalty: Rate = 1
+    seed: Natural | None = None
+
+    @classmethod
+    def of_model(cls, own: Mapping[str, float], given: Mapping[str, object]) -> Self:
+        """The options that were given, over the model's own settings. To ask for temperature 0 is to ask for greedy."""
+        asked = cls.parse(given).model_dump(exclude_unset=True)
+        values: dict[str, object] = dict(_OF_TRANSFORMERS) if own.get("temperature", bool(own)) else {}
+        for name, value in own.items() if asked.get("temperature") != 0 else ():
+            with contextlib.suppress(InputError):  # such as a top_k of -1, which means none
+                values[name] = getattr(cls.parse({name: value}), name)
+        return cls.parse(values | asked)
+
+
+def _penalized(logits_V: Tensor, seen: Sequence[int], penalty: float) -> Tensor:
+    ids = torch.tensor(seen)
+    values = logits_V[ids]
+    return logits_V.index_put((ids,), torch.where(values < 0, values * penalty, values / penalty))
+
+
+def sample(logits_V: Tensor, sampling: Sampling, generator: torch.Generator, seen: Sequence[int] = ()) -> int:
+    """In transformers' order: the penalty on the tokens `seen`, the temperature, top-k, top-p and min-p."""
+    if seen and sampling.repetition_penalty != 1:
+        logits_V = _penalized(logits_V, seen, sampling.repetition_penalty)
+    if sampling.temperature == 0:
+        return int(logits_V.numpy().argmax())
+    vocab = len(logits_V)
+    weights_V = ((logits_V - logits_V.max()).double() / sampling.temperature).exp_()
+    weights, ids = weights_V.topk(min(sampling.top_k or _LIKELIEST, vocab))
+    mass = sampling.top_p * float(weights.sum() if sampling.top_k else weights_V.sum())
+    if weights.sum() < mass:
+        weights, ids = weights_V.sort(descending=True)
+    weights[(weights.cumsum(0) - weights >= mass) | (weights < sampling.min_p)] = 0
+    return int(ids[torch.multinomial(weights, 1, generator=generator)])

@@ -1,0 +1,34 @@
+"""Which of a run's data it learns, and which it is validated on."""
+
+import functools
+import logging
+
+from shoestring.data import OnProgress
+from shoestring.data.readers.options import Reading
+from shoestring.data.readers.sources import Source, find_sources, validation_sources
+from shoestring.data.sampling.corpus import Texts
+from shoestring.data.survey import Survey
+from shoestring.settings.recipe import default
+from shoestring.settings.schema import HELD_OUT, Settings
+
+log = logging.getLogger(__name__)
+
+
+def read_texts(
+    sources: list[Source], settings: Settings, reading: Reading, progress: OnProgress, *, is_new_tuning: bool = False
+) -> Texts:
+    """With a share of 0, validation is on the examples that are learned."""
+    survey = functools.partial(Survey, reading=reading, progress=progress, hold_out=False)
+    val_sources = (
+        find_sources(settings.val, reading.run_format, "validation") if settings.val else validation_sources(sources)
+    )
+    val = survey(val_sources) if val_sources else None
+    train = survey(sources)
+    train.require_columns_used(*filter(None, [val]))
+    if val:
+        if settings.hold_out is not None:
+            log.info("Nothing is held out, as the data comes with a validation split.")
+        return Texts(train, val)
+    share = default(settings.hold_out, 0.0 if is_new_tuning and train.has_few_examples else HELD_OUT)
+    train.hold_out(share)
+    return Texts(train, None if share else train, share)
