@@ -44,7 +44,14 @@ def main() -> None:
                 data = first_rows(options.data, options.rows, folder / "train.jsonl")
                 test = first_rows(options.test, options.test_rows, folder / "test.jsonl")
             run = folder / "run"
-            flags = [f"--model={options.model}", f"--val={data}", "--eval-every=0", *variant.split(), *threads]
+            flags = [
+                f"--model={options.model}",
+                "--hold-out=0",
+                "--eval-every=0",
+                "--no-compare",
+                *variant.split(),
+                *threads,
+            ]
             shoestring("train", data, *flags, "--out", run)
             answering = [] if options.no_answers else ["--generate", "--max-tokens=100"]
             scores = json.loads(shoestring("eval", run, test, *answering, *threads, "--json").stdout)

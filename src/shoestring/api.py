@@ -29,6 +29,8 @@ def _as_paths(items: Iterable[object], others: Mapping[str, object], config: Str
             folder.require_ours()
             paths.append(write_records(item, folder.data))
         elif isinstance(item, list | tuple):
+            if not item:
+                raise InputError("the list of data is empty.\nGive paths or records.")
             paths += _as_paths(item, others, config)
         else:
             paths.append(item)

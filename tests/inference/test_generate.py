@@ -1,16 +1,21 @@
 import json
 import shutil
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
+import transformers
+from published import publish, write_faq
 from support import TINY, prose
 
 import shoestring
 from shoestring import InputError
-from shoestring.data.tokenizers.tokenizer import bytes_tokenizer
+from shoestring.data.tokenizers.tokenizer import Tokenizer, bytes_tokenizer
 from shoestring.inference.generate import as_text
+from shoestring.inference.loading import Opened
 from shoestring.inference.sampling import Sampling, sample
+from shoestring.kernels.graph import Graph
 
 
 @pytest.mark.parametrize(
@@ -72,3 +77,51 @@ def test_a_model_that_would_run_wrongly_is_refused_by_name(trained, tmp_path, ch
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(InputError, match=message):
         shoestring.load(tmp_path / "model")
+
+
+@pytest.mark.parametrize("variant", ["qwen3", "qwen2", "gpt2"])
+@pytest.mark.parametrize("held_as", ["floats", "packed", "lora", "gguf"])
+def test_a_replayed_pass_writes_what_python_would(tmp_path, monkeypatch, variant, held_as):
+    publish(model := tmp_path / "base", variant)
+    if held_as == "lora":
+        model = shoestring.train(write_faq(tmp_path / "a.csv"), model=model, lora=4, steps=2, out=tmp_path / "run").out
+    if held_as == "gguf" and variant != "gpt2":
+        model = shoestring.export_model(model, format="gguf", quant="q8_0", out=tmp_path / "a.gguf").path
+    loaded = shoestring.load(model, seq=32, base_bits=8 if held_as in ("packed", "lora") else None)
+    monkeypatch.setattr(Tokenizer, "stop_ids", [])
+    replay = mock.patch.object(Graph, "replay", autospec=True, side_effect=Graph.replay)
+    with replay as replayed:
+        text = loaded.generate("The cat", max_tokens=60, temperature=1, seed=1)
+    assert replayed.call_count > 50
+    monkeypatch.setattr(Opened, "can_replay", False)
+    assert loaded.generate("The cat", max_tokens=60, temperature=1, seed=1) == text
+
+
+@pytest.mark.parametrize("top_k", [0, 40])
+def test_what_may_be_sampled_is_what_transformers_leaves(top_k):
+    logits, seen = torch.randn(2000, generator=torch.Generator().manual_seed(0)), list(range(0, 2000, 3))
+    steps = [transformers.RepetitionPenaltyLogitsProcessor(1.5), transformers.TemperatureLogitsWarper(0.7)]
+    steps += [transformers.TopKLogitsWarper(top_k or 2000), transformers.TopPLogitsWarper(0.9)]
+    steps += [transformers.MinPLogitsWarper(0.02)]
+    expected = transformers.LogitsProcessorList(steps)(torch.tensor([seen]), logits[None].clone())[0].softmax(0)
+    sampling = Sampling(temperature=0.7, top_k=top_k, top_p=0.9, min_p=0.02, repetition_penalty=1.5)
+    with mock.patch("torch.multinomial", wraps=torch.multinomial) as drawn:
+        sample(logits, sampling, torch.Generator(), seen)
+    weights = drawn.call_args.args[0]
+    torch.testing.assert_close((weights / weights.sum())[weights > 0].float(), expected[expected > 0].sort(0, True)[0])
+
+
+@pytest.mark.parametrize(
+    ("own", "given", "expected"),
+    [
+        ({}, {}, (0.8, 0, 0.95, 1)),
+        ({"do_sample": False, "temperature": 0.6}, {}, (0, 0, 0.95, 1)),
+        ({"do_sample": True, "top_k": -1, "top_p": 0.8, "repetition_penalty": 1.1}, {"top_p": 0.5}, (1, 50, 0.5, 1.1)),
+        ({"do_sample": True, "temperature": 0.6, "repetition_penalty": 1.1}, {"temperature": 0}, (0, 50, 1, 1)),
+    ],
+)
+def test_a_models_own_sampling_is_the_default(own, given, expected):
+    tokenizer = bytes_tokenizer()
+    tokenizer.config["sampling"] = own
+    found = Sampling.of_model(tokenizer.sampling, given)
+    assert (found.temperature, found.top_k, found.top_p, found.repetition_penalty) == expected

@@ -135,3 +135,14 @@ def test_the_sparse_gradient_keeps_the_mass_that_it_does_not_visit(kernel, kind,
     dx = torch.zeros(5, rows.stored_width(kind, 96))
     rows.sparse_backward(g, kind, matrix, 2**-12, dx)
     assert error(rows.as_plain(kind, dx, 96), g @ rows.unpack(kind, matrix, 96)) < 0.015
+
+
+@given(SHAPES)
+def test_a_few_tokens_get_the_bits_that_they_get_among_many(kernel, shape):
+    columns, outputs = shape[1:]
+    x, matrix = randn(0, 9, columns), packed.pack_floats(randn(1, outputs, columns))
+    h, up, onto = randn(2, 9, 16), randn(3, outputs, 16), randn(4, 9, outputs)
+    many = product(x, matrix, onto_TR=onto, thin=packed.Thin(h, up))
+    few = product(x[:3], matrix, onto_TR=onto[:3], thin=packed.Thin(h[:3], up))
+    tolerance = 1e-4 if kernel == "torch" else 0
+    torch.testing.assert_close(few, many[:3], rtol=tolerance, atol=tolerance)

@@ -64,7 +64,7 @@ def test_a_first_fine_tune(command, faq, base, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("\n/new\n".join(FAQ) + "\n/exit\nignored\n"))
     code, out, err = command("chat", run, "--temperature", 0)
     assert (code, out) == (0, "".join(f"{answer}\n" for answer in FAQ.values()))
-    assert "Using the best checkpoint" in err
+    assert "Using the last checkpoint" in err
     assert command("export", run, "--format", "hf", "--out", tmp_path / "hf")[0] == 0
     for folder in (run / "model", tmp_path / "hf"):
         assert [transformers_reply(folder, question) for question in FAQ] == [(answer, True) for answer in FAQ.values()]

@@ -14,7 +14,7 @@ from shoestring.system.files import PARTIAL, publish
 def holds_records(value: object) -> bool:
     """A list of dicts, a pandas or Polars DataFrame, or a `datasets.Dataset`."""
     if isinstance(value, list | tuple):
-        return bool(value) and isinstance(value[0], Mapping)
+        return bool(value) and isinstance(value[0], Mapping) and not holds_records(value[0])
     return hasattr(value, "columns") or hasattr(value, "column_names")
 
 

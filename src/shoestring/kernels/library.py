@@ -140,8 +140,8 @@ def _invoke(name: str, signature: str, arguments: Sequence[Any]) -> Any:
 
 
 @functools.lru_cache(1024)
-def _size(instruction_set: str, name: str, arguments: tuple[int, ...]) -> int:
-    return int(_function(instruction_set, name, "n " + "n" * len(arguments))(*arguments))
+def _size(_kernel: str, name: str, arguments: tuple[int, ...]) -> int:
+    return int(_invoke(name, "n " + "n" * len(arguments), arguments))
 
 
 def size(name: str, *arguments: int) -> int:

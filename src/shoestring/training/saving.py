@@ -91,12 +91,14 @@ class Saver:
             self._write(progress)
         self._run.folder.note(emergency_step=self.step)
 
-    def _has_learned_by_heart(self, step: int) -> bool:
-        """Whether the model was taught exact answers, which sampling would only spoil."""
+    def _is_best_greedy(self, step: int) -> bool:
+        """Sampling would spoil answers that were learned by heart. And without settings, transformers is greedy."""
         run = self._run
+        if not (run.recipe.is_tuning and run.config.generates and run.data.dataset.has_conversations):
+            return False
         losses = [row["loss"] for row in run.folder.metrics.rows() if "loss" in row and row["step"] <= step]
-        answers = run.config.generates and run.data.dataset.has_conversations
-        return answers and bool(losses) and statistics.fmean(losses[-_RECENT_STEPS:]) < _BY_HEART
+        is_by_heart = bool(losses) and statistics.fmean(losses[-_RECENT_STEPS:]) < _BY_HEART
+        return is_by_heart or not run.data.tokenizer.sampling
 
     def ship(self, step: int) -> None:
         """Write `model/`, and mark the run finished."""
@@ -109,7 +111,7 @@ class Saver:
             folder.note(state="finished")
             return
         folder.note(model_step=None)
-        if self._has_learned_by_heart(step):
+        if self._is_best_greedy(step):
             self._run.data.tokenizer.config["sampling"] = {"do_sample": False}
             folder.note(tokenizer_config=self._run.data.tokenizer.config)
         files = sorted(self._checkpoints.path(step).glob(f"{WEIGHTS}*.safetensors"))
