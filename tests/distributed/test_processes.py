@@ -1,5 +1,6 @@
 """Runs on several processes."""
 
+import json
 import os
 import shutil
 import signal
@@ -11,8 +12,8 @@ from dataclasses import replace
 import pytest
 from hosts import two_hosts
 from launching import exit_codes, start_commands, together
-from published import write_faq
-from support import TINY, assert_same_run, flags, job_of, metrics, slowly, tensors_in, wait_for_a_step
+from published import FAQ, publish, write_faq
+from support import TINY, assert_same_run, flags, job_of, learned, metrics, slowly, tensors_in, wait_for_a_step
 
 import shoestring
 from shoestring.models.config import ModelConfig
@@ -40,6 +41,24 @@ def test_several_processes_give_the_losses_of_one(alone, tmp_path, count, on_dis
     assert together(count, *alone[0], "--out", tmp_path / "run", on_disk=on_disk) == [0] * count
     assert losses(tmp_path / "run") == pytest.approx(losses(alone[1]), abs=1e-4)
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+@pytest.mark.parametrize("kind", ["dpo", *slowly("kto", "grpo")])
+def test_feedback_on_two_processes_gives_the_metrics_of_one(command, tmp_path, kind):
+    publish(tmp_path / "base")
+    rows = [
+        {"prompt": question, "chosen": answer, "rejected": "No.", "answer": answer} for question, answer in FAQ.items()
+    ]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "r.py").write_text("def f(completions, **_): return list(map(len, completions))")
+    settings = {"model": tmp_path / "base", "objective": kind, "batch": 3, "steps": 3, "precision": "fp32"}
+    settings |= {"reward": f"{tmp_path}/r.py:f", "group": 3, "max_tokens": 6} if kind == "grpo" else {}
+    arguments = ["train", tmp_path / "a.jsonl", *flags(settings), "--out"]
+    assert command(*arguments, tmp_path / "one")[0] == 0
+    assert together(2, *arguments, tmp_path / "two") == [0, 0]
+    for found, expected in zip(learned(tmp_path / "two")[1:], learned(tmp_path / "one")[1:], strict=True):
+        unsteady = {"accuracy": None} if found["step"] == 1 else {}  # margins of zero, up to rounding
+        assert found | unsteady == pytest.approx(expected | unsteady, rel=1e-3, abs=1e-4)
 
 
 def test_a_run_goes_from_one_process_to_two_and_back(alone, command, tmp_path):

@@ -21,6 +21,7 @@ from shoestring.settings.recipe import is_tuning
 from shoestring.settings.schema import Settings
 
 if TYPE_CHECKING:
+    from shoestring.data.readers.records import Conversation
     from shoestring.data.survey import Survey
     from shoestring.data.tokenizers.tokenizer import Tokenizer
 
@@ -61,10 +62,21 @@ def _tokenizer(settings: Settings) -> "Tokenizer":
     return saved_tokenizers.given_tokenizer(settings.tokenizer or "bytes") or tokenizer.bytes_tokenizer()
 
 
+def _answers(conversation: "Conversation") -> list[tuple[str, "Conversation"]]:
+    """Both of a pair, and what each is called."""
+    from shoestring.data.readers.records import Judged
+
+    if not isinstance(conversation, Judged):
+        return [("", conversation)]
+    if conversation.rejected:
+        return [(", chosen", conversation), (", rejected", replace(conversation, messages=conversation.rejected))]
+    return [(", good" if conversation.is_good else ", bad", conversation)]
+
+
 def _marked(survey: "Survey", settings: Settings) -> Iterator[str]:
     from shoestring.data.chat.adapting import adapt_template
     from shoestring.data.chat.template import Chat
-    from shoestring.data.readers.records import BadRecord, Conversation, Labelled
+    from shoestring.data.readers.records import BadRecord, Conversation, Labelled, Prompt
 
     tokenizer = _tokenizer(settings)
     seq = settings.seq or 2**30
@@ -80,17 +92,23 @@ def _marked(survey: "Survey", settings: Settings) -> Iterator[str]:
             yield f"--- text: every token is supervised\n⟦{text[:_SHOWN]}{'...' if len(text) > _SHOWN else ''}⟧"
             continue
         try:
-            examples = list(chat().examples(document, seq))
+            if isinstance(document, Prompt):
+                prompt = tokenizer.decode(chat().prompt(document.messages, document.tools))
+                expecting = f", expecting {document.expected!r}" if document.expected else ""
+                yield f"--- {document.place}: a prompt{expecting}\n{prompt}"
+                continue
+            examples = [(name, each) for name, one in _answers(document) for each in chat().examples(one, seq)]
         except BadRecord as bad:
             raise bad.at(document.place) from None
-        for ids, taught in examples:
+        for name, (ids, taught) in examples:
             kept = list(zip(ids, taught, strict=True))[: seq + 1]
             runs = [
                 (flag, [index for index, _ in run]) for flag, run in itertools.groupby(kept, key=lambda pair: pair[1])
             ]
             text = "".join(f"⟦{tokenizer.decode(run)}⟧" if flag else tokenizer.decode(run) for flag, run in runs)
             cut = f", {len(ids) - len(kept)} cut off" if len(ids) > len(kept) else ""
-            yield f"--- {document.place}: {len(kept)} tokens, {sum(flag for _, flag in kept)} supervised{cut}\n{text}"
+            counts = f"{len(kept)} tokens, {sum(flag for _, flag in kept)} supervised{cut}"
+            yield f"--- {document.place}{name}: {counts}\n{text}"
 
 
 @takes_settings(["columns", "system", "skip_bad", "model", "objective", "tokenizer", "seq"])
@@ -105,6 +123,7 @@ def data(
 ) -> None:
     """Show what is read from data, what is skipped and why, and which tokens are supervised."""
     from shoestring.data.readers.options import Reading
+    from shoestring.data.readers.pairs import with_dpo_for_pairs
     from shoestring.data.readers.sources import find_sources
     from shoestring.data.survey import Part, Survey
 
@@ -114,6 +133,7 @@ def data(
     if show is None and (given.model or given.tokenizer or given.seq):
         show = 3 * (not jsonl and not as_json)
     sources = find_sources(files)
+    given = with_dpo_for_pairs(given.changed(data=files))
     labelled = given.objective == "classify"
     with Display() as display:
         survey = Survey(
@@ -130,7 +150,8 @@ def data(
         _print_records(survey, given.system)
         return
     if show:
-        print(printable("\n\n".join(itertools.islice(_marked(survey, given), show))))
+        is_paired = given.objective in ("dpo", "orpo")
+        print(printable("\n\n".join(itertools.islice(_marked(survey, given), show * (2 if is_paired else 1)))))
         return
     counts = Counter[str]()
     for piece in survey.pieces(Part(is_chat=True)):

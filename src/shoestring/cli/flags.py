@@ -27,6 +27,7 @@ _TYPES = {
     "val": list[str],
     "notify": list[str],
     "probe": list[str],
+    "reward": list[str],
 }  # all others are parsed by `Settings`
 _METAVARS = {
     "PATH": ("val", "out", "scratch", "cache"),
@@ -42,10 +43,12 @@ _METAVARS = {
         "rank_schedule",
         "objective",
         "teacher",
+        "reward",
     ),
     "X": (
         "epochs",
         "hold_out",
+        "beta",
         "init_std",
         "lr",
         "min_lr",

@@ -17,24 +17,33 @@ from shoestring.system.files import has_mark
 _SIGNATURE = "Drawn by shoestring plot"  # in a picture's metadata
 
 
+def _titles(runs: dict[str, dict[str, Curve]]) -> list[str]:
+    """Of the curves that every run has."""
+    first, *others = runs.values()
+    return [title for title in first if title != VALIDATION and all(title in curves for curves in others)]
+
+
 def _top(runs: dict[str, dict[str, Curve]], title: str) -> float:
-    return max(max(curves[title][1]) for curves in runs.values())
+    return max(max(curves[title][1]) for curves in runs.values()) or 1.0
 
 
 def _draw_file(runs: dict[str, dict[str, Curve]], path: Path) -> None:
     from shoestring.data.readers.files import need
 
-    figure = need("matplotlib.figure", "plot --out").Figure(figsize=(11, 7), layout="constrained")
-    for title, axes in zip(TITLES, figure.subplots(2, 2, sharex=True).flat, strict=True):
+    titles = _titles(runs)
+    rows = -(-len(titles) // 2)
+    figure = need("matplotlib.figure", "plot --out").Figure(figsize=(11, 3.5 * rows), layout="constrained")
+    for number, title in enumerate(titles, 1):
+        axes = figure.add_subplot(rows, 2, number)
         lines = [axes.plot(*curves[title], linewidth=1.3)[0] for curves in runs.values()]
         if title == "Loss":
             for line, curves in zip(lines, runs.values(), strict=True):
                 axes.plot(*curves[VALIDATION], "o", color=line.get_color(), markerfacecolor="white", markersize=5)
             axes.legend(lines, [name.replace("$", r"\$") for name in runs])  # a name is no formula
-        else:
+        elif title in TITLES:
             axes.set_ylim(0, 1.08 * _top(runs, title))
         axes.set(title="Loss (circles: validation)" if title == "Loss" else title)
-        axes.set(xlabel="Step" if title in TITLES[2:] else "")
+        axes.set(xlabel="Step" if title in titles[-2:] else "")
         axes.grid(alpha=0.3)
     try:
         figure.savefig(path, dpi=110, metadata={"Description": _SIGNATURE})
@@ -48,7 +57,7 @@ def _draw_text(runs: dict[str, dict[str, Curve]], width: int) -> None:
     text = need("plotext", "plot")
     colours = ("blue", "red", "green", "magenta", "cyan", "orange")
     markers = "•x+o*#"
-    for title in TITLES:
+    for title in _titles(runs):
         text.clear_figure()
         text.theme("clear")
         text.limit_size(False, False)
@@ -61,7 +70,7 @@ def _draw_text(runs: dict[str, dict[str, Curve]], width: int) -> None:
                 text.scatter(*curves[VALIDATION], color=style["color"], marker="V")
         last = max(curves[title][0][-1] for curves in runs.values())
         text.xticks(steps := sorted({max(1, round(last * part / 4)) for part in range(5)}), [*map(str, steps)])
-        if title != "Loss":
+        if title in TITLES[1:]:
             text.ylim(0, top := _top(runs, title))
             text.yticks(ticks := [0, top / 2, top], [f"{tick:,.0f}" if top > 100 else f"{tick:.2g}" for tick in ticks])
         print(text.build() if sys.stdout.isatty() else text.uncolorize(text.build()))

@@ -8,7 +8,7 @@ from pathlib import Path
 from shoestring.cli.arguments import Json, RunPath
 from shoestring.display.console import print_table
 from shoestring.runs.folder import RunFolder
-from shoestring.runs.status import read_status
+from shoestring.runs.status import MEASURES, read_status
 from shoestring.settings.units import format_count, format_duration, format_size
 
 
@@ -36,8 +36,12 @@ def status(run: RunPath, /, *, as_json: Json = False) -> None:
         rows["Curve"] = _sparkline(found["loss_curve"])
         rows["Speed"] = f"{found['tokens_per_s']:,.0f} tokens/s"
         rows["Peak memory"] = format_size(found["peak_bytes"])
-    if found["val_loss"] is not None:
-        rows["Validation"] = f"{found['val_loss']:.4f}; best {found['best_val_loss']:.4f} at step {found['best_step']}"
+    rows |= {title: f"{found[name]:.3f}" for name, title in MEASURES.items() if found[name] is not None}
+    if found["val_reward"] is not None:
+        rows["Validation reward"] = f"{found['val_reward']:.3f}"
+    elif found["val_loss"] is not None:
+        best = f"; best {found['best_val_loss']:.4f} at step {found['best_step']}" if found["best_step"] else ""
+        rows["Validation"] = f"{found['val_loss']:.4f}{best}"
     if found["val_accuracy"] is not None:
         rows["Accuracy"] = f"{found['val_accuracy']:.1%}"
     if found["seconds_left"]:

@@ -6,8 +6,9 @@ import sys
 from shoestring.cli.arguments import Config, RunPath
 from shoestring.cli.flags import Data, takes_settings
 from shoestring.display.console import say
-from shoestring.display.progress import Display, described_score, loss_name
+from shoestring.display.progress import Display, described_scores
 from shoestring.runs.folder import RunFolder
+from shoestring.runs.status import read_status
 from shoestring.settings.schema import EXECUTION, LENGTHS, Settings, gather
 
 
@@ -25,8 +26,7 @@ def _run(settings: Settings) -> int:
     record = RunFolder(result.out).record()
     score = ""
     if result.val_loss is not None:
-        described = described_score(result.val_bpb, result.val_accuracy)
-        score = f": {loss_name(record.validates_on_taught)} {result.val_loss:.4f}, {described}"
+        score = ": " + described_scores(read_status(RunFolder(result.out)), record.validates_on_taught, ", ")
     if result.model_step != result.step:
         say(f"Validation was best at step {result.model_step}, so that is the model. For the last: --checkpoint last")
     talk = "chat {}" if record.tokenizer_config.get("chat_template") else 'generate {} --prompt "..."'
@@ -53,7 +53,7 @@ def train(*data: Data, config: Config = None, **settings: object) -> int:
     return _run(gather({"data": data or None} | settings, config))
 
 
-@takes_settings([name for name in (*LENGTHS, *EXECUTION) if name != "out"])
+@takes_settings([name for name in (*LENGTHS, *EXECUTION, "reward") if name != "out"])
 def resume(run: RunPath, /, **settings: object) -> int:
     """Continue a run with its own settings. A finished run can be given more steps."""
     given = Settings.parse(settings)

@@ -4,16 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shoestring.data.readers.conversations import VERDICT, Row
-from shoestring.data.readers.layouts import advice
+from shoestring.data.readers.conversations import Row
+from shoestring.data.readers.feedback import read_prompt
 from shoestring.data.readers.options import Reading
 from shoestring.data.readers.reading import DataFile, decoded, identify, layout_of, rows_of
-from shoestring.data.readers.records import BadRecord, Conversation, LeftOut, Message, NotData, Tally
+from shoestring.data.readers.records import BadRecord, Message, NotData, Tally
 from shoestring.data.readers.sources import Source
 from shoestring.errors import InputError
-
-_UNANSWERED = "\0"  # stands in for the answer while a row is read
-_ABOUT_THE_ANSWER = ("mask", "last only", "chosen", "rejected")
 
 
 @dataclass(frozen=True)
@@ -33,35 +30,14 @@ class MultipleChoice:
     place: str
 
 
-def _asking(text: str) -> list[Message]:
-    if not text.strip():
-        raise BadRecord("the text is empty", "Fill it in.")
-    return [{"role": "user", "content": text}]
-
-
 def _question(row: object, reading: Reading, place: str) -> Question:
     if isinstance(row, BadRecord):
         raise row
     layout = layout_of(row, reading)
     if layout is None or not isinstance(row, dict):
-        raise BadRecord("the record has no question", advice(row if isinstance(row, dict) else (), reading.columns))
-    if "text" in layout.keys:
-        return Question(row, _asking(str(layout.read(row))), None, None, place)
-    keys = {
-        part: key for part, key in layout.keys.items() if part not in _ABOUT_THE_ANSWER and not part.startswith(VERDICT)
-    }
-    try:
-        conversation = replace(layout, keys=keys).read(row)
-    except (BadRecord, LeftOut):  # if more than the answer is amiss, the next reading says so
-        conversation = None
-    if not isinstance(conversation, Conversation) or conversation.messages[-1]["role"] != "assistant":
-        key = keys.get("response", reading.answer_key)
-        conversation = replace(layout, keys=keys | {"response": key}).read(row | {key: _UNANSWERED})
-    assert isinstance(conversation, Conversation)
-    *messages, answer = conversation.messages
-    return Question(
-        row, messages, conversation.tools, None if answer["content"] == _UNANSWERED else answer["content"], place
-    )
+        raise BadRecord("the record has no question", reading.advice(list(row) if isinstance(row, dict) else []))
+    prompt = read_prompt(layout, row, reading.answer_key)
+    return Question(row, prompt.messages, prompt.tools, prompt.expected, place)
 
 
 def as_multiple_choice(question: Question, reading: Reading) -> MultipleChoice | None:
@@ -90,7 +66,9 @@ def _in_file(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Questio
         with file.open() as lines:
             for number, line in enumerate(lines, 1):
                 if text := line.strip():
-                    yield Question({"prompt": text}, _asking(text), None, None, f"{file.path}, line {number}")
+                    yield Question(
+                        {"prompt": text}, [{"role": "user", "content": text}], None, None, f"{file.path}, line {number}"
+                    )
         return
     for place, row in rows_of(file, reading, tally):
         place = f"{file.path}, {place}"

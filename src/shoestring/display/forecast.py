@@ -31,8 +31,8 @@ def _model(forecast: "Forecast") -> str:
         parts.append("fully ternary" if recipe.fully_ternary else "ternary")
     if recipe.hadamard:
         parts.append(f"Hadamard at {recipe.hadamard} bits")
-    if recipe.objective != "causal":
-        parts.append(recipe.objective)
+    if recipe.feedback or recipe.objective != "causal":
+        parts.append(recipe.feedback.kind if recipe.feedback else recipe.objective)
     parts.append(f"{format_count(forecast.parameters)} parameters")
     if factors := forecast.phases[0].setup.form.factors:
         sparse = f", and {factors.sparse:.0%} sparse" if factors.sparse else ""
@@ -49,8 +49,8 @@ def _model(forecast: "Forecast") -> str:
 def _recipe(forecast: "Forecast") -> str:
     recipe = forecast.recipe
     steps = forecast.schedule.steps
-    length = f"{forecast.step_tokens / recipe.batch:.0f}"
-    if forecast.step_tokens < recipe.batch * recipe.seq:
+    length = f"{forecast.step_tokens / recipe.sequences:.0f}"
+    if forecast.step_tokens < recipe.sequences * recipe.record_seq:
         length = f"about {length}"
     rank = f" at rank {recipe.updating.rank}" if recipe.updating.rank else ""
     parts = [f"{recipe.optimizer}{rank}", f"lr {forecast.schedule.lr:g}"]
@@ -61,7 +61,7 @@ def _recipe(forecast: "Forecast") -> str:
     if forecast.phases[0].setup.teacher:
         parts.append("with a teacher")
     tokens = format_count(steps * forecast.step_tokens)
-    return f"{counted(steps, 'step')} of {recipe.batch} x {length} ({tokens} tokens); {', '.join(parts)}"
+    return f"{counted(steps, 'step')} of {recipe.sequences} x {length} ({tokens} tokens); {', '.join(parts)}"
 
 
 def _memory(forecast: "Forecast") -> str:

@@ -26,12 +26,18 @@ if TYPE_CHECKING:
     from shoestring.training.estimate.forecast import Forecast
 
 
-def described_score(bpb: float | None, accuracy: float | None) -> str:
-    return f"accuracy {accuracy:.1%}" if accuracy is not None else f"{bpb:.3f} bits per byte"
-
-
 def loss_name(validates_on_taught: bool) -> str:
     return "loss on taught examples" if validates_on_taught else "validation loss"
+
+
+def described_scores(row: Row, validates_on_taught: bool, separator: str) -> str:
+    """Those of an evaluation."""
+    name = loss_name(validates_on_taught)
+    if (reward := row.get("val_reward")) is not None:
+        return f"{name.replace('loss', 'reward')} {reward:.3f}"
+    accuracy = row.get("val_accuracy")
+    score = f"{row['val_bpb']:.3f} bits per byte" if accuracy is None else f"accuracy {accuracy:.1%}"
+    return f"{name} {row['val_loss']:.4f}{separator}{score}"
 
 
 def is_in_a_notebook() -> bool:
@@ -95,7 +101,7 @@ class Display(Observer):
 
     def started(self, forecast: "Forecast", *, validates_on_taught: bool = False) -> None:
         self._forecast = forecast
-        self._loss_name = loss_name(validates_on_taught)
+        self._validates_on_taught = validates_on_taught
         say(short_form(forecast))
         if self._live:
             self._show("Starting...", forecast.first_step, forecast.schedule.steps)
@@ -107,8 +113,7 @@ class Display(Observer):
         step = row["step"]
         forecast = self._forecast
         if "val_loss" in row:
-            score = described_score(row.get("val_bpb"), row.get("val_accuracy"))
-            say(f"step {step}  {self._loss_name} {row['val_loss']:.4f}  {score}")
+            say(f"step {step}  {described_scores(row, self._validates_on_taught, '  ')}")
             return
         self._recent.append(row)
         steps = forecast.schedule.steps
@@ -117,8 +122,9 @@ class Display(Observer):
             speed = step_tokens(self._recent, forecast.step_tokens) / step_s
             memory = f"{format_size(row['peak_bytes'])} of {format_size(forecast.budget_bytes)}"
             left = format_duration((steps - step) * step_s)
+            measures = "".join(f"  {name} {row[name]:.2f}" for name in ("reward", "accuracy") if name in row)
             self._show(
-                f"step {step}/{steps}  loss {row['loss']:.4f}  {speed:,.0f} tokens/s  {memory}  {left} left",
+                f"step {step}/{steps}  loss {row['loss']:.4f}{measures}  {speed:,.0f} tokens/s  {memory}  {left} left",
                 step,
                 steps,
             )

@@ -30,16 +30,18 @@ class Chart(NamedTuple):
 
 def _chart(title: str, line: Curve, dots: Curve) -> Chart:
     last_step = max(1.0, *line[0], *dots[0])
-    top = max((value for value in (*line[1], *dots[1]) if math.isfinite(value)), default=0) or 1.0
+    values = [0.0, *filter(math.isfinite, (*line[1], *dots[1]))]
+    low = min(values)
+    top = max(values) if max(values) > low else low + 1
 
     def height(value: float) -> float:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * value / top, 1)
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (value - low) / (top - low), 1)
 
     def points(curve: Curve) -> list[tuple[float, float]]:
         finite = ((step, value) for step, value in zip(*curve, strict=True) if math.isfinite(value))
         return [(round(_LEFT + (_RIGHT - _LEFT) * step / last_step, 1), height(value)) for step, value in finite]
 
-    ticks = [(height(value), f"{value:,.0f}" if top > 100 else f"{value:.2g}") for value in (0, top / 2, top)]
+    ticks = [(height(value), f"{value:,.0f}" if top > 100 else f"{value:.2g}") for value in (low, (low + top) / 2, top)]
     return Chart(title, points(line), points(dots), ticks, round(last_step))
 
 

@@ -16,7 +16,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from shoestring.data.sampling.batches import Batch, Sample
+from shoestring.data.sampling.batches import Batch, Sample, Signal
 from shoestring.distributed.exchange import DistributedEngine
 from shoestring.distributed.job_config import JobConfig
 from shoestring.distributed.process_group import ProcessGroup
@@ -40,16 +40,19 @@ _INHERITED = ("memory", "device_memory", "threads", "compile")  # unless a proce
 
 
 def _order(process_group: ProcessGroup, verb: str, batch: Batch | None = None, **details: Any) -> None:
-    process_group.tell(json.dumps([verb, details, [len(sample.ids_S) for sample in batch or ()]]).encode())
+    samples = [(len(sample.ids_S), sample.signal) for sample in batch or ()]
+    process_group.tell(json.dumps([verb, details, samples]).encode())
     if batch:
-        process_group.tell(np.concatenate([np.stack(sample) for sample in batch], axis=1).astype("<i4").tobytes())
+        process_group.tell(np.concatenate([np.stack(sample[:2]) for sample in batch], axis=1).astype("<i4").tobytes())
 
 
 def _next_order(process_group: ProcessGroup) -> tuple[str, dict[str, Any]]:
-    verb, details, lengths = json.loads(process_group.tell())
-    if lengths:
+    verb, details, samples = json.loads(process_group.tell())
+    if samples:
+        lengths, signals = zip(*samples, strict=True)
         tokens = np.frombuffer(process_group.tell(), "<i4").reshape(2, -1).astype(np.int64)
-        details["batch"] = Batch(Sample(*part) for part in np.split(tokens, np.cumsum(lengths)[:-1], axis=1))
+        parts = zip(np.split(tokens, np.cumsum(lengths)[:-1], axis=1), signals, strict=True)
+        details["batch"] = Batch(Sample(part[0], part[1], Signal(*signal)) for part, signal in parts)
     return verb, details
 
 

@@ -145,7 +145,8 @@ class DistributedEngine(Engine):
         return loss
 
     def _outcome(self, loss: float, norm: float) -> Outcome:
-        loss, squares = self.process_group.sum(loss, math.fsum(self._squares))
+        loss, squares, *measures = self.process_group.sum(loss, math.fsum(self._squares), *self.measures.values())
+        self.measures = dict(zip(self.measures, measures, strict=True))
         return super()._outcome(loss, math.sqrt(squares))
 
     def update(self, outcome: Outcome, *, count: int, lr: float, decay: float, clip: float) -> None:

@@ -1,18 +1,25 @@
 """All that decides a job, in a form that can be changed field by field and sent to another process."""
 
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 from shoestring.distributed.compression import compressor_for
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
+from shoestring.models.stage import Model
 from shoestring.nn.activations import InputCodec, Int8Codec
 from shoestring.objectives.cross_entropy import CrossEntropy
 from shoestring.objectives.distillation import TEACHER, Distillation, Teacher
+from shoestring.objectives.grpo import GRPO
 from shoestring.objectives.objective import Objective
+from shoestring.objectives.preferences import DPO, KTO, ORPO
 from shoestring.planning.plan import Job
 from shoestring.planning.sharing import World
 from shoestring.settings.recipe import Recipe
+
+_PREFERENCES: dict[str, Callable[[float], Objective]] = {"dpo": DPO, "orpo": ORPO, "kto": KTO}
 
 
 @dataclass(frozen=True)
@@ -33,10 +40,12 @@ class JobConfig:
     def job(self) -> Job:
         recipe = self.recipe
         model = build_model(self.config, self.precision, self.ramp, recipe.weight_bits, recipe.init_std)
+        if recipe.feedback:
+            model = replace(model, shares_prefixes=True)
         return Job(
             model,
             recipe.updating,
-            recipe.batch,
+            recipe.sequences,
             self.seq,
             self.fill,
             Int8Codec(model.width) if recipe.activation_bits == 8 else InputCodec(),
@@ -44,14 +53,18 @@ class JobConfig:
             self.recomputes,
             self.world,
             compressor_for(recipe.compressing) if recipe.compressing else None,
-            self._objective(),
+            self._objective(model),
             self.shared_prefix if model.shares_prefixes else 0,
             self.revisited_samples,
         )
 
-    def _objective(self) -> Objective:
+    def _objective(self, model: Model) -> Objective:
+        if feedback := self.recipe.feedback:
+            if feedback.group:
+                return GRPO(model, feedback.group, self.world.size)
+            return _PREFERENCES[feedback.kind](cast(float, feedback.beta))
         teacher = self.distilled_from
         if teacher is None:
             return CrossEntropy()
-        model = build_model(teacher.config, self.precision, weight_bits=self.recipe.weight_bits, prefix=TEACHER)
-        return Distillation(model, teacher.temperature, teacher.weight)
+        frozen = build_model(teacher.config, self.precision, weight_bits=self.recipe.weight_bits, prefix=TEACHER)
+        return Distillation(frozen, teacher.temperature, teacher.weight)

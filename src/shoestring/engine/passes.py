@@ -153,7 +153,7 @@ class Passes:
         for part in self.at_head(batch, None):
             log_probs = part.sequence_log_probs(self.model.head).tolist()
             by_identity.update(zip(map(id, part.packed.samples), log_probs, strict=True))
-        return torch.tensor([by_identity[id(sample)] for sample in batch])
+        return torch.tensor([by_identity[id(sample)] for sample in batch], dtype=torch.float64)
 
     @torch.no_grad()
     def logits(self, batch: Batch) -> Tensor:

@@ -44,6 +44,7 @@ class Engine(Passes):
         super().__init__(job.model, job.seq, store, plan, check, job.objective)
         self.job = job
         self.loss_scale = _FIRST_SCALE if job.model.precision == "fp16" else 1.0
+        self.measures: dict[str, float] = {}  # the objective's, of the last gradients
         self._updater = Updater(job, self.weight_cache)
         self._frozen = range(job.first_own, job.first_trained)
         self._trained = range(job.first_trained, self._head)
@@ -88,10 +89,11 @@ class Engine(Passes):
     def gradients(self, batch: Batch, step: int | None = None) -> Outcome:
         """Put the gradient of the mean loss in the store. The weights stay as they are until `update`."""
         terms = self.objective.loss_terms(batch)
-        own_batch = self.objective.prepare(self._own_share(batch), self)
+        own_batch = self._own_share(batch)
         first_scale = self.loss_scale
         self.weight_cache.step = step
         while True:
+            self.measures = dict.fromkeys(self.objective.measure_names, 0.0)
             try:
                 loss = self._passes(own_batch, self.loss_scale / terms)
             except BaseException:
@@ -99,6 +101,7 @@ class Engine(Passes):
                 self.store.delete_activations()
                 self.loss_scale = first_scale
                 raise
+            self.measures = {name: total / terms for name, total in self.measures.items()}
             outcome = self._outcome(loss * (1 / terms), self.weight_cache.take_gradient_norm())
             if outcome.is_finite:
                 return outcome
@@ -201,7 +204,7 @@ class Engine(Passes):
     def _learn_from(self, micro: MicroBatch, scale: float) -> float:
         auxiliary_TD = self.store.take(auxiliary_name(micro.number)) if self.objective.auxiliary_stages else None
         head_input = HeadInput(
-            self._input(self._head, micro), micro.targets_T, micro.context, micro.packed, auxiliary_TD
+            self._input(self._head, micro), micro.targets_T, micro.context, micro.packed, auxiliary_TD, self.measures
         )
         loss, dx_TD = self.objective.learn(self.model.head, head_input, scale)
         self._pass_back(self._head, micro, dx_TD)

@@ -35,6 +35,8 @@ class Survival:
 
 def _examples(run: Saved) -> list[Batch]:
     settings: Settings = run.facts["settings"]
+    if settings.reward:
+        raise InputError("the run has prompts, and no answers to measure by.")
     survey = survey_of(settings, settings.columns, lambda *_: None, labelled=False, split="train")
     with tokenized(survey, settings, run.config, run.tokenizer, settings.seq or run.config.reach) as files:
         return list(evaluation_batches(files, 1, _TOKENS))

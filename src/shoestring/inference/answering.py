@@ -101,8 +101,8 @@ class Answerer:
             progress("Loading", 0, 0)
             opened = Opened(self._saved, self._settings.changed(seq=seq), None, stack)
             generated = generate_all(opened, tokenizer.size, prompts, self._sampling, self._chat.stop_ids)
-            for count, (index, ids, has_ended) in enumerate(generated, len(done) + 1):
-                cut += not has_ended
+            for count, (index, ids, stop) in enumerate(generated, len(done) + 1):
+                cut += stop is None
                 yield index, tokenizer.decode(ids).removeprefix(" ")
                 progress("Answering", count, len(self.prompts))
         if cut:

@@ -27,7 +27,7 @@ IsEnough = Callable[[int, list[int]], bool]  # given a prompt's key, and the tok
 class Generated(NamedTuple):
     key: int  # of its prompt
     ids: list[int]
-    has_ended: bool  # by itself, rather than at the limit
+    stop: int | None  # the token with which it ended; None if it was cut off
 
 
 @dataclass(eq=False)
@@ -35,9 +35,13 @@ class _Sequence:
     key: int
     slot: int
     ids: list[int]  # the prompt, and what has been written
-    prompt_length: int
+    prompt: tuple[int, ...]
     known: int  # so many tokens are in the cache
     generator: torch.Generator
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.prompt)
 
 
 def shared_length(prompts: Collection[list[int]]) -> int:
@@ -67,6 +71,21 @@ class BatchGenerator:
         self._cache.expect(torch.tensor(slots))
         context = Context(self._passes.weight_cache, torch.tensor(positions), self._passes.seq, self._cache)
         return self._passes.through(self._passes.body, torch.tensor(ids), context), context
+
+    def _with_prompts_shared(self, sequences: list[_Sequence]) -> list[_Sequence]:
+        """Those that can go on. Of several with the same prompt, one takes it in, and the others copy its keys."""
+        firsts: dict[tuple[int, ...], _Sequence] = {}
+        ready = []
+        for sequence in sequences:
+            first = firsts.setdefault(sequence.prompt, sequence)
+            common = sequence.prompt_length - 1
+            if first is not sequence and sequence.known < common:
+                if first.known < common:
+                    continue
+                self._cache.copy(first.slot, sequence.slot, common)
+                sequence.known = common
+            ready.append(sequence)
+        return ready
 
     def _advance(self, sequences: list[_Sequence]) -> Iterator[tuple[_Sequence, Tensor]]:
         """One pass. Yield the sequences that it has brought up to date, each with the logits of its next token."""
@@ -103,8 +122,8 @@ class BatchGenerator:
             while waiting and free:
                 key, ids = waiting.popleft()
                 generator = torch.Generator().manual_seed(derive_seed(sampling.seed or 0, key) % 2**63)
-                active.append(_Sequence(key, free.pop(), list(ids), len(ids), self._shared, generator))
-            for sequence, logits_V in self._advance(active):
+                active.append(_Sequence(key, free.pop(), list(ids), tuple(ids), self._shared, generator))
+            for sequence, logits_V in self._advance(self._with_prompts_shared(active)):
                 token = sample(logits_V, sampling, sequence.generator)
                 has_ended = token in stops
                 if not has_ended:
@@ -114,4 +133,4 @@ class BatchGenerator:
                 if has_ended or is_full or is_enough(sequence.key, written):
                     active.remove(sequence)
                     free.append(sequence.slot)
-                    yield Generated(sequence.key, written, has_ended)
+                    yield Generated(sequence.key, written, token if has_ended else None)

@@ -75,7 +75,7 @@ def ask(saved: Saved, settings: Settings, examples: Sequence[Example], progress:
                 return len(ids) >= examples[index].most_tokens
 
             generated = generate_all(opened, saved.tokenizer.size, prompts, sampling, chat.stop_ids, is_enough)
-            for count, (index, ids, has_ended) in enumerate(generated, 1):
-                answers[index] = saved.tokenizer.decode(ids).removeprefix(" ") + ("" if has_ended else "…")
+            for count, (index, ids, stop) in enumerate(generated, 1):
+                answers[index] = saved.tokenizer.decode(ids).removeprefix(" ") + ("…" if stop is None else "")
                 progress(task, count, len(examples))
     return Asked(answers, -log_prob / sum(len(each.ids) for each in general))

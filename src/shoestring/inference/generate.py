@@ -62,7 +62,7 @@ class Continuation:
         """The summed loss, taking each sample in as if it were being generated."""
         self._known = []
         nats = 0.0
-        for ids_S, targets_S in (map(torch.from_numpy, each) for each in batch):
+        for ids_S, targets_S in (map(torch.from_numpy, each[:2]) for each in batch):
             for first in range(0, len(ids_S), self._chunk):
                 x, context = self._through(self._body, ids_S[first : first + self._chunk], first)
                 nats += self._passes.model.head.loss(x, targets_S[first : first + self._chunk], context)

@@ -1,6 +1,5 @@
 """How likely a model finds one text after another: for multiple choice, and for lm-eval."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from shoestring.data.sampling.batches import IGNORED, Batch, Sample
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.engine.passes import Passes
 from shoestring.errors import InputError
-from shoestring.inference.evaluate import Evaluation
+from shoestring.inference.evaluate import Evaluation, evaluation_of
 
 
 class Continued(NamedTuple):
@@ -80,7 +79,5 @@ def evaluate_choices(
         nats -= float(own[question.answer])
         right_ids += pairs[first + question.answer].ids
         first += len(question.choices)
-    loss = nats / max(1, len(right_ids))
-    bpb = nats / math.log(2) / max(1, int(tokenizer.byte_counts[right_ids].sum()))
-    count = len(questions)
-    return Evaluation(loss, math.exp(min(loss, 700)), bpb, len(right_ids), right / count, right_by_length / count)
+    size = int(tokenizer.byte_counts[right_ids].sum())
+    return evaluation_of(nats, len(right_ids), size, right / len(questions), right_by_length / len(questions))

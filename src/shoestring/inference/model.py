@@ -6,12 +6,14 @@ import os
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from shoestring.data import OnProgress
 from shoestring.data.chat.template import Chat
 from shoestring.data.questions import MultipleChoice, as_multiple_choice, opens_with_multiple_choice
 from shoestring.data.readers.options import Reading
+from shoestring.data.readers.pairs import holds_only_pairs, holds_pairs
 from shoestring.data.readers.reading import pieces
 from shoestring.data.readers.records import BadRecord, Message
 from shoestring.data.readers.sources import find_sources
@@ -22,7 +24,7 @@ from shoestring.data.survey import Piece, Survey
 from shoestring.engine.passes import Passes
 from shoestring.errors import InputError
 from shoestring.inference.answering import questions_for
-from shoestring.inference.evaluate import Evaluation, accuracy, evaluate
+from shoestring.inference.evaluate import Evaluation, accuracy, evaluate, evaluate_pairs
 from shoestring.inference.generate import Continuation, as_text
 from shoestring.inference.likelihood import evaluate_choices
 from shoestring.inference.loading import Opened, packed_if_faster
@@ -209,6 +211,16 @@ class LanguageModel:
             with self._computing() as passes:
                 self._forget()
                 return evaluate_choices(passes, self._tokenizer, questions, self._progress)
+        if not (config.generates and holds_pairs(settings, "test")) or self._opened.window:
+            return self._evaluate(settings)
+        preferred = self._evaluate(settings.changed(objective="dpo"))
+        if holds_only_pairs(settings, "test"):
+            return preferred
+        plain = self._evaluate(settings)
+        return replace(plain, accuracy=preferred.accuracy, accuracy_normalized=preferred.accuracy_normalized)
+
+    def _evaluate(self, settings: Settings) -> Evaluation:
+        config = self._config
         survey = self._survey(settings, labelled=bool(config.labels))
         self._progress("Tokenizing", 0, 0)
         with (
@@ -220,6 +232,8 @@ class LanguageModel:
             batches = self._batches(files, settings.eval_tokens)
             if config.labels:
                 return accuracy(passes, batches)
+            if settings.objective:
+                return evaluate_pairs(passes, batches, self._tokenizer)
             with self._opened.cache(peeks=False) as cache:
                 return evaluate(Continuation(passes, 0, cache=cache) if cache else passes, batches, self._tokenizer)
 

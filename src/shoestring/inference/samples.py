@@ -17,6 +17,7 @@ from shoestring.data.survey import Part, Survey
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.models.config import ModelConfig
+from shoestring.settings.feedback import feedback_of
 from shoestring.settings.schema import Settings
 
 
@@ -38,7 +39,7 @@ def tokenized(
     survey: Survey, settings: Settings, config: ModelConfig, tokenizer: Tokenizer, seq: int
 ) -> Iterator[list[Samples]]:
     """The text and the conversations, each in a temporary file of tokens."""
-    task = Task(config.objective, config.frames_input, config.labels, seq)
+    task = Task(config.objective, config.frames_input, config.labels, seq, feedback=feedback_of(settings))
     with tempfile.TemporaryDirectory(prefix="shoestring-") as folder:
         files = []
         for part in (Part(False), Part(True)):

@@ -50,6 +50,11 @@ def sample(logits_V: Tensor, sampling: Sampling, generator: torch.Generator, see
         return int(logits_V.numpy().argmax())
     vocab = len(logits_V)
     weights_V = ((logits_V - logits_V.max()).double() / sampling.temperature).exp_()
+    if (sampling.top_k, sampling.top_p, sampling.min_p) == (0, 1, 0):
+        sums_V = weights_V.cumsum_(0)
+        return int(
+            torch.searchsorted(sums_V, (1 - torch.rand((), generator=generator, dtype=torch.float64)) * sums_V[-1])
+        )
     weights, ids = weights_V.topk(min(sampling.top_k or _LIKELIEST, vocab))
     mass = sampling.top_p * float(weights.sum() if sampling.top_k else weights_V.sum())
     if weights.sum() < mass:

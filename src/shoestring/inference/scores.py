@@ -11,7 +11,7 @@ _NUMBER = re.compile(r"(?<![\w.])-?\d{1,30}(?:,\d{3}){0,9}(?:\.\d{1,30})?")
 _NO_JSON = object()
 
 
-def _without_reasoning(text: str) -> str:
+def without_reasoning(text: str) -> str:
     return text.rpartition("</think>")[2].strip()
 
 
@@ -23,13 +23,17 @@ def _as_json(text: str) -> object:
     return value if isinstance(value, dict | list) else _NO_JSON
 
 
-def _last_number(text: str) -> Fraction | None:
+def is_json(text: str) -> bool:
+    return _as_json(text) is not _NO_JSON
+
+
+def last_number(text: str) -> Fraction | None:
     numbers = _NUMBER.findall(text)
     return Fraction(numbers[-1].replace(",", "")) if numbers else None
 
 
 def _ends_in_a_number(text: str) -> bool:
-    return _as_json(text) is _NO_JSON and re.search(r"\d[\s.%}$*]*$", text[-40:]) is not None
+    return not is_json(text) and re.search(r"\d[\s.%}$*]*$", text[-40:]) is not None
 
 
 def is_exact(answer: str, expected: str) -> bool:
@@ -49,30 +53,30 @@ def f1(answer: str, expected: str) -> float:
 
 
 def _has_a_result(expected: str) -> bool:
-    return _ends_in_a_number(expected) and _last_number(expected) is not None
+    return _ends_in_a_number(expected) and last_number(expected) is not None
 
 
 def is_right(answers: Sequence[str], expected: Sequence[str]) -> list[bool]:
     """Exact, or with the right result if most expected answers are long workings that end in a number."""
-    pairs = [(_without_reasoning(answer), each.strip()) for answer, each in zip(answers, expected, strict=True)]
+    pairs = [(without_reasoning(answer), each.strip()) for answer, each in zip(answers, expected, strict=True)]
     by_result = 2 * sum(_has_a_result(each) and "\n" in each for _, each in pairs) > len(pairs)
     return [
-        is_exact(answer, each) or (by_result and _has_a_result(each) and _last_number(answer) == _last_number(each))
+        is_exact(answer, each) or (by_result and _has_a_result(each) and last_number(answer) == last_number(each))
         for answer, each in pairs
     ]
 
 
 def scores(answers: Sequence[str], expected: Sequence[str]) -> dict[str, float]:
     """`valid_json` and `number_match` are there if most expected answers are of that kind, and count only those."""
-    pairs = [(_without_reasoning(answer), each.strip()) for answer, each in zip(answers, expected, strict=True)]
+    pairs = [(without_reasoning(answer), each.strip()) for answer, each in zip(answers, expected, strict=True)]
     found = {
         "exact_match": statistics.fmean(is_exact(*pair) for pair in pairs),
         "f1": statistics.fmean(f1(*pair) for pair in pairs),
     }
-    valid = [_as_json(answer) is not _NO_JSON for answer, each in pairs if _as_json(each) is not _NO_JSON]
+    valid = [is_json(answer) for answer, each in pairs if is_json(each)]
     if 2 * len(valid) > len(pairs):
         found["valid_json"] = statistics.fmean(valid)
-    matching = [_last_number(answer) == _last_number(each) for answer, each in pairs if _has_a_result(each)]
+    matching = [last_number(answer) == last_number(each) for answer, each in pairs if _has_a_result(each)]
     if 2 * len(matching) > len(pairs):
         found["number_match"] = statistics.fmean(matching)
     return found

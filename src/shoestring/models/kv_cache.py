@@ -58,6 +58,13 @@ class BatchCache:
         self._layers: dict[Hashable, Tensor] = {}
         self._offsets_T = torch.empty(0)
 
+    def copy(self, source: int, target: int, tokens: int) -> None:
+        """Give one slot the first so many tokens of another."""
+        count = tokens - self._shared
+        first, second = (self._shared + slot * self._slot_rows for slot in (source, target))
+        for cache in self._layers.values():
+            cache[:, :, second : second + count] = cache[:, :, first : first + count]
+
     def expect(self, slots_T: Tensor) -> None:
         """Say to which sequences the tokens of the next pass belong."""
         self._offsets_T = slots_T * self._slot_rows

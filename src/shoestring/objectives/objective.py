@@ -1,14 +1,14 @@
 """What the step needs of an objective. Shapes: T = tokens of a micro-batch, D = width, B = its samples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from shoestring.data.sampling.batches import Batch, Packed
+from shoestring.data.sampling.batches import Batch, Packed, Sample
 from shoestring.models.stage import Context, Cost, Head, Stage
 from shoestring.nn.weights import Weight
 
@@ -22,20 +22,28 @@ class HeadInput:
     context: Context
     packed: Packed
     auxiliary_TD: Tensor | None = None  # the output of the objective's `auxiliary_stages`
+    measures: dict[str, float] = field(default_factory=dict)  # the step's sums, by the objective's `measure_names`
 
     def sample_indices(self) -> Tensor:
         """Return [T]: which of the micro-batch's samples each token belongs to."""
         pairs = zip(self.packed.samples, self.packed.shared, strict=True)
         lengths_B = torch.tensor([len(sample.ids_S) - shared for sample, shared in pairs])
-        return torch.repeat_interleave(lengths_B).to(self.targets_T.device)
+        return torch.repeat_interleave(lengths_B)
 
     def sequence_log_probs(self, head: Head) -> Tensor:
         """Return [B]: the log-probability of each sample's supervised tokens."""
-        return self.by_sample(head.log_probs(self.hidden_states_TD, self.targets_T, self.context))
+        return self.by_sample(head.log_probs(self.hidden_states_TD, self.targets_T, self.context).cpu().double())
 
     def by_sample(self, values_T: Tensor) -> Tensor:
         """Return [B]: the sum over each sample's tokens."""
-        return values_T.new_zeros(len(self.packed.samples)).index_add_(0, self.sample_indices(), values_T)
+        return values_T.new_zeros(len(self.packed.samples)).index_add_(
+            0, self.sample_indices().to(values_T.device), values_T
+        )
+
+
+class Answered(NamedTuple):
+    sample: Sample  # the prompt, with the answer as its targets
+    reward: float
 
 
 class Policy(Protocol):
@@ -43,18 +51,40 @@ class Policy(Protocol):
 
     def sequence_log_probs(self, batch: Batch) -> Tensor: ...
 
+    def reference_log_probs(self, batch: Batch) -> list[float]:
+        """Those of the model as it was when the run began."""
+
+    def answer(self, prompts: Batch, group: int) -> list[list[Answered]]:
+        """Sample and score that many answers to each prompt."""
+
+
+class Prepared(NamedTuple):
+    batch: Batch  # empty if there is nothing to learn from
+    measures: Mapping[str, float] = {}
+
 
 class Objective(ABC):
-    """A loss to train on. The step calls `prepare`, runs `auxiliary_stages` and the model's body, and calls `learn`."""
+    """A loss to train on.
+
+    The loop calls `prepare`, in the leading process. The step runs `auxiliary_stages` and the model's body on the
+    result, and calls `learn`.
+    """
 
     group_size = 1  # so many consecutive samples stay together, on one process and in one micro-batch
     auxiliary_stages: Sequence[Stage] = ()  # a frozen model's body, which reads the same tokens
     auxiliary_width = 0  # of its output
     head_weights: Sequence[Weight] = ()  # what `learn` reads beside the head's own weights
+    measure_names: Sequence[str] = ()  # `learn` adds these up, and they are logged as means, like the loss
+    has_steady_loss = True  # so that a spike means trouble
+    preparing_work = 0.0  # beside a step's own, as a share of that
 
-    def prepare(self, batch: Batch, policy: Policy) -> Batch:
-        """Return what to train on, given this process's share of the batch."""
-        return batch
+    def prepare(self, batch: Batch, policy: Policy) -> Prepared:
+        """Return what to train on, given a batch of the data."""
+        return Prepared(batch)
+
+    def referenced(self, batch: Batch) -> list[Batch]:
+        """Those whose `reference_log_probs` it will want, for that batch of the data."""
+        return []
 
     def loss_terms(self, batch: Batch) -> int:
         """How many terms the whole batch's loss is the mean of."""

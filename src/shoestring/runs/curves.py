@@ -2,7 +2,7 @@
 
 from shoestring.errors import InputError
 from shoestring.runs.folder import RunFolder
-from shoestring.runs.status import binned
+from shoestring.runs.status import MEASURES, binned
 
 Curve = tuple[list[float], list[float]]  # steps and values
 TITLES = ("Loss", "Learning rate", "Tokens per second", "Peak memory (MB)")
@@ -23,4 +23,7 @@ def read_curves(folder: RunFolder, points: int) -> dict[str, Curve]:
     )
     x = binned([row["step"] for row in steps], points)
     curves = {title: (x, binned(values, points)) for title, values in zip(TITLES, series, strict=True)}
+    for name in filter(steps[0].__contains__, MEASURES):
+        curves[MEASURES[name]] = x, binned([row[name] for row in steps], points)
+    checks = [row for row in checks if "val_reward" not in row]
     return curves | {VALIDATION: ([row["step"] for row in checks], [row["val_loss"] for row in checks])}

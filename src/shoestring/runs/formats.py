@@ -10,6 +10,7 @@ TOKENS = 1  # also covers how text is split, held out and ordered, on which a re
 PACKED_BASE = 1  # also covers the rotation and the rounding, on which a resumed run's bits depend
 ANSWERS = 1  # what an unfinished `predict` leaves
 COMPARISON = 1
+REFERENCE = 1
 MIRROR = 1
 LOOP = 1  # the folder of `shoestring.loop.Checkpointer`
 

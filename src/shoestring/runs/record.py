@@ -16,8 +16,9 @@ class Origin:
     """The checkpoint that a run branched from. `run` is empty if it is no branch."""
 
     run: str = ""
-    step: int = 0
+    step: int = 0  # from which the branch counts on
     tokens: int = 0
+    checkpoint: int | None = None  # the parent's step; if None, it is `step`
 
 
 @dataclass(frozen=True)

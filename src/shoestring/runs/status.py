@@ -9,6 +9,14 @@ from typing import Any
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.metrics import Row
 
+MEASURES = {  # of learning from feedback, by their keys
+    "reward": "Reward",
+    "margin": "Margin",
+    "accuracy": "Preferred rightly",
+    "answer_tokens": "Answer length",
+    "distance": "Distance from the reference",
+}
+
 
 def step_tokens(recent: Sequence[Row], otherwise: float) -> float:
     """The real tokens in one of these steps, on average."""
@@ -20,6 +28,10 @@ def binned(values: Sequence[float], count: int) -> list[float]:
     count = min(count, len(values))
     stretches = (values[len(values) * part // count : len(values) * (part + 1) // count] for part in range(count))
     return [sum(stretch) / len(stretch) for stretch in stretches]
+
+
+def _mean(rows: Sequence[Row], name: str) -> float | None:
+    return sum(row[name] for row in rows) / len(rows) if rows and name in rows[0] else None
 
 
 def read_status(folder: RunFolder) -> dict[str, Any]:
@@ -58,6 +70,8 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         "val_loss": latest.get("val_loss"),
         "val_bpb": latest.get("val_bpb"),
         "val_accuracy": latest.get("val_accuracy"),
+        "val_reward": latest.get("val_reward"),
+        **{name: _mean(recent, name) for name in MEASURES},
         "best_val_loss": best.get("val_loss"),
         "best_step": best.get("step"),
         "tokens_per_s": speed,

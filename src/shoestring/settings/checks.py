@@ -57,6 +57,8 @@ def check_kind(settings: Settings, recipe: Recipe, base: Trained | None) -> None
         raise InputError(
             f"--objective masked needs an encoder, and {recipe.model} is none.\nTry --model encoder-small."
         )
+    if recipe.feedback and not (recipe.generates and (base is None or base.objective == "causal")):
+        raise InputError(f"--objective {recipe.feedback.kind} needs a model that writes text.\nGive another --model.")
     if not recipe.generates:
         _check_encoder(settings, recipe)
     for name in ("teacher", "probe", "system"):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from shoestring.errors import InputError
+from shoestring.settings.feedback import Feedback, feedback_kind, feedback_of, head_objective
 from shoestring.settings.form import ModelShape
 from shoestring.settings.growth import parse_growth
 from shoestring.settings.presets import PRESETS, Preset, Shape, preset_for
@@ -15,6 +16,7 @@ SHAPE_SETTINGS = ("width", "layers", "heads", "kv_heads", "ff", "vocab")
 
 _RANKED = ("galore", "galore-mini", "apollo")
 _TUNING_BATCH = 8
+_GRPO_PROMPTS = 4
 _TUNING_SEQ = 1024
 _COMPRESSION_SHARES = {"top-k": 0.05, "random-k": 0.1}
 
@@ -86,6 +88,17 @@ class Recipe:
     hadamard: int = 0
     base_bits: int = 32  # under LoRA, 8 or 4 packs the frozen matrices of a float base
     base_is_gguf: bool = False  # then the file decides how they are held
+    feedback: Feedback | None = None
+
+    @property
+    def record_seq(self) -> int:
+        """The most tokens in one record. A pair's two sequences are planned as one."""
+        return 2 * self.seq if self.feedback and self.feedback.has_pairs else self.seq
+
+    @property
+    def sequences(self) -> int:
+        """In a step. A batch of prompts has a group of answers for each."""
+        return self.batch * ((self.feedback and self.feedback.group) or 1)
 
     @property
     def is_encoder(self) -> bool:
@@ -110,6 +123,8 @@ class Recipe:
             values["compression_share"] = self.compressing.share
             values["compression_rank"] = self.compressing.rank
         values |= self.reshaping.as_settings()
+        if self.feedback:
+            values |= self.feedback.as_settings()
         if self.lora:
             values["lora_alpha"] = self.lora.alpha
             values["base_bits"] = None if self.base_is_gguf else self.base_bits
@@ -217,7 +232,7 @@ def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | Non
         init_std=std,
         generates=preset.generates,
         frames_input=preset.frames_input,
-        objective=settings.objective or ("causal" if preset.generates else "masked"),
+        objective=head_objective(settings) or ("causal" if preset.generates else "masked"),
         fully_ternary=bool(settings.fully_ternary),
         hadamard=settings.hadamard or 0,
     )
@@ -256,7 +271,7 @@ def _tuning(settings: Settings, base: Trained) -> Recipe:
         model=str(settings.model),
         shape=base.shape,
         ternary=ternary,
-        batch=default(settings.batch, _TUNING_BATCH),
+        batch=default(settings.batch, _GRPO_PROMPTS if feedback_kind(settings) == "grpo" else _TUNING_BATCH),
         seq=default(settings.seq, min(base.context, _TUNING_SEQ)),
         updating=updating_of(settings, settings.optimizer or "adamw", base.shape),
         is_tuning=True,
@@ -266,7 +281,7 @@ def _tuning(settings: Settings, base: Trained) -> Recipe:
         base_is_gguf=base.is_gguf,
         generates=base.generates,
         frames_input=base.frames_input,
-        objective=settings.objective or base.objective,
+        objective=head_objective(settings) or base.objective,
     )
 
 
@@ -275,9 +290,10 @@ def resolve_recipe(
 ) -> Recipe:
     """`tokenizer_size` is None while the tokenizer is still to be trained."""
     recipe = _tuning(settings, base) if base else _from_scratch(settings, data_bytes, tokenizer_size)
-    if default(settings.micro_batch, 0) > recipe.batch:
+    recipe = replace(recipe, feedback=feedback_of(settings))
+    if default(settings.micro_batch, 0) > recipe.sequences:
         raise InputError(
-            f"--micro-batch {settings.micro_batch} is larger than the batch of {recipe.batch}.\n"
+            f"--micro-batch {settings.micro_batch} is larger than the batch of {recipe.sequences}.\n"
             "Lower it, or raise --batch."
         )
     if settings.ternary_ramp is not None and not recipe.blends:

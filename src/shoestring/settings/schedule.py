@@ -18,6 +18,7 @@ _BASE_LR = {
     "apollo": (8e-3, 1.2e-2),
     "apollo-mini": (4e-3, 5e-3),
 }
+_SLOWER_WITH_FEEDBACK = 8
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ def default_lr(recipe: Recipe) -> float:
         lr = 0.015 / width**0.5 if recipe.lora else 0.1 / width
         if recipe.optimizer.startswith("galore"):
             lr *= 4
+    if recipe.feedback:
+        lr /= _SLOWER_WITH_FEEDBACK
     return float(f"{lr:.2g}")
 
 

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from shoestring.errors import InputError
 from shoestring.settings.growth import parse_growth
 from shoestring.settings.presets import PRESETS
+from shoestring.settings.rewards import parse_reward, require_named_code
 from shoestring.settings.units import parse_columns, parse_count, parse_weights
 from shoestring.settings.unknown_names import advice
 from shoestring.settings.values import (
@@ -36,6 +37,7 @@ StrPath = str | os.PathLike[str]
 Optimizer = Literal["adamw", "muon", "adam-mini", "galore", "galore-mini", "apollo", "apollo-mini"]
 Compression = Literal["bf16", "int8", "2-bit", "sign", "top-k", "random-k", "powersgd"]
 Objective = Literal["causal", "masked", "classify"]
+FeedbackKind = Literal["dpo", "orpo", "kto", "grpo"]  # these train a causal model
 RankSchedule = Literal["constant", "linear", "cosine", "doubling", "plateau", "spectrum"]
 ScheduleKind = Literal["cosine", "linear", "constant", "wsd"]
 
@@ -121,7 +123,9 @@ class Settings(Checked):
         "To fine-tune: a Hub name, a model folder or a run; with --lora, also a GGUF file or the name of a model in "
         f"Ollama. From scratch: {', '.join(PRESETS)}. Default: what suits the data and --time.",
     )
-    objective: Objective | None = _setting("Model", "causal, masked or classify. Default: the model's own.")
+    objective: Literal[Objective, FeedbackKind] | None = _setting(
+        "Model", "causal, masked or classify; dpo, orpo, kto or grpo. Default: the model's own, or dpo for pairs."
+    )
     width: Extent | None = _setting("Model", "Size of a token's vector. Default, as below: the preset's.")
     layers: Annotated[Positive, Field(le=256)] | None = _setting("Model", "Number of blocks.")
     heads: Extent | None = _setting("Model", "Attention heads.")
@@ -148,6 +152,15 @@ class Settings(Checked):
     teacher_temperature: Rate | None = _setting("Model", "Softens both models' predictions. Default: 1.")
     teacher_weight: Annotated[Rate, Field(le=1)] | None = _setting("Model", "Its share of the loss. Default: 0.5.")
     from_: Text | None = _setting("Model", "RUN or RUN@STEP: branch from that run's checkpoint.")
+
+    beta: Rate | None = _setting("Preferences and rewards", "For dpo, orpo and kto. Default: 0.1.")
+    reward: Annotated[tuple[Annotated[Text, readable_by(parse_reward)], ...], BeforeValidator(as_list)] | None = (
+        _setting("Preferences and rewards", "For grpo: exact, number, json or FILE.py:FUNCTION. Several are added up.")
+    )
+    group: Annotated[Positive, Field(ge=2, le=256)] | None = _setting(
+        "Preferences and rewards", "For grpo: answers sampled for each prompt. Default: 8."
+    )
+    max_tokens: Extent | None = _setting("Preferences and rewards", "For grpo: in one answer. Default: 256.")
 
     factor_rank: Extent | None = _setting("Factors and growth", "Train the blocks' matrices as factors of this rank.")
     sparse: Annotated[Rate, Field(le=0.5)] | None = _setting(
@@ -295,4 +308,8 @@ def read_config(path: Path) -> Settings:
 def gather(values: Mapping[str, object], config: StrPath | None) -> Settings:
     """Flags or arguments, over the config file if there is one."""
     given = Settings.parse(values)
-    return given if config is None else given.over(read_config(Path(config)))
+    if config is None:
+        return given
+    settings = given.over(read_config(Path(config)))
+    require_named_code(settings.reward, given.reward, os.fspath(config))
+    return settings

@@ -16,11 +16,37 @@ _SAVING_S = 14.0
 _TIDYING_S = 17.0
 
 
-def _terminate_again() -> None:
+def _signal_main_thread(number: signal.Signals) -> None:
     if hasattr(signal, "pthread_kill"):  # only a real signal wakes a thread that waits for a lock
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
     else:
-        _thread.interrupt_main(signal.SIGTERM)
+        _thread.interrupt_main(number)
+
+
+class TimedOut(BaseException):
+    """Not an `Exception`, which the code that hangs may well catch."""
+
+
+def _time_out(*_: object) -> None:
+    raise TimedOut
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Only in the main thread. It leaves SIGALRM to the code that it watches."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    number = getattr(signal, "SIGUSR2", signal.SIGABRT)
+    before = signal.signal(number, _time_out)
+    timer = threading.Timer(seconds, _signal_main_thread, [number])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+        signal.signal(number, before or signal.SIG_DFL)
 
 
 class StopRequest:
@@ -31,7 +57,7 @@ class StopRequest:
         self.forced = False
         self._deferring = False
         self._terminated_at = math.inf
-        self._timer = threading.Timer(_SAVING_S, _terminate_again)
+        self._timer = threading.Timer(_SAVING_S, _signal_main_thread, [signal.SIGTERM])
         self._timer.daemon = True
 
     def _receive(self, number: int, _frame: object) -> None:

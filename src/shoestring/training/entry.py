@@ -14,6 +14,7 @@ from shoestring.errors import DiskError, InputError, Interrupted, ShoestringErro
 from shoestring.runs.events import redacted
 from shoestring.runs.folder import RunFolder, is_run, without_secrets
 from shoestring.runs.status import read_status
+from shoestring.settings.rewards import require_named_code
 from shoestring.settings.schema import Settings, StrPath
 from shoestring.system.signals import StopRequest
 from shoestring.training.comparison import finish_with_a_comparison
@@ -147,4 +148,5 @@ def settings_to_resume(run: StrPath, given: Settings) -> Settings:
             f"Name that again, and the run goes on: shoestring train DATA --out {shlex.quote(str(folder.path))}"
         )
     given = given.changed(out=str(folder.path))
+    require_named_code(folder.settings().reward, given.reward, str(folder.path))
     return given if folder.has_started else given.over(folder.settings())

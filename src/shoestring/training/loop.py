@@ -1,7 +1,6 @@
 """The one training loop."""
 
 import contextlib
-import functools
 import math
 import time
 from collections import deque
@@ -10,20 +9,22 @@ from typing import TypeVar
 
 import torch
 
-from shoestring.errors import DiskError, Interrupted, ShoestringError
-from shoestring.inference.evaluate import accuracy, evaluate
+from shoestring.engine.step import Outcome
+from shoestring.errors import DiskError, InputError, Interrupted, ShoestringError
 from shoestring.monitoring.watchdog import Alarm, Watchdog
 from shoestring.planning.governor import Governor
 from shoestring.runs.checkpoints import Progress
 from shoestring.runs.metrics import Row
 from shoestring.system import machine
 from shoestring.system.signals import StopRequest
+from shoestring.training.feedback.policy import RunPolicy
 from shoestring.training.monitor import RunMonitor
 from shoestring.training.observer import Observer
 from shoestring.training.probes import probe
 from shoestring.training.reshaper import change_due, reshaped
 from shoestring.training.run import Run
 from shoestring.training.saving import Saver
+from shoestring.training.validation import validate
 
 T = TypeVar("T")
 _SPARE_DISK = 100_000_000  # bytes
@@ -56,6 +57,7 @@ class Loop:
         """Begin a phase."""
         rows = (row for row in run.folder.metrics.rows() if "loss" in row and row["step"] > run.form.grew_at)
         self._run = run
+        self._policy = RunPolicy(run)
         self._watchdog = Watchdog(row["loss"] for row in rows)
         self._governor = Governor(run.job, run.engine.plan, run.forecast.budget_bytes)
         self._saver.follow(run)
@@ -65,15 +67,19 @@ class Loop:
         last = self._run.settings.stop_at or self._schedule.steps
         with stop.deferred():
             try:
+                if self._progress.step == self._origin:
+                    self._policy.compute_reference(self._observer.progress)
                 self._look_after()  # a stop may have come between a step and its evaluation
                 while self._progress.step < last and not self._is_out_of_time():
                     self._reshape()
                     if self._step():
                         self._look_after()
-            except Interrupted:
+            except (Interrupted, InputError) as error:
                 if not stop.forced:
                     self._saver.save(self._progress)
                     self._monitor.try_to_finish_uploads()
+                if isinstance(error, InputError):
+                    self._run.folder.note(state="stopped", reason=str(error).splitlines()[0])
                 raise
             self._saver.save(self._progress)
             if self._progress.step == self._schedule.steps:
@@ -103,22 +109,25 @@ class Loop:
         position = before.samples
         while position in self._skipped:
             position += recipe.batch
-        batch = run.data.dataset.batch(position, recipe.batch, recipe.seed)
+        records = run.data.dataset.batch(position, recipe.batch, recipe.seed)
+        self._policy.step = step
+        batch, measures = self._with_room(lambda: run.engine.objective.prepare(records, self._policy))
         lr = self._schedule.lr_at(step) * self._schedule.rewarming(step, run.form.grew_at)
-        outcome = self._with_room(lambda: run.engine.gradients(batch, step))
-        if step <= (self._schedule.ramp or 0):  # the loss is meant to rise, and the steps to get faster
+        outcome = self._with_room(lambda: run.engine.gradients(batch, step)) if batch else Outcome(0.0, 0.0)
+        # While rounding is blended in, the loss is meant to rise, and the steps to get faster.
+        if step <= (self._schedule.ramp or 0) or not run.engine.objective.has_steady_loss:
             self._watchdog.expect_change()
         if alarm := self._watchdog.check_loss(*outcome):
             self._heed(alarm, step, position)
         if not outcome.is_finite:  # it is tried again, in case the fault was the machine's
             return False
-        run.engine.update(
-            outcome, count=before.updates + 1, lr=lr, decay=self._schedule.decay_at(step), clip=recipe.clip
-        )
+        updates = before.updates + bool(batch)
+        if batch:
+            run.engine.update(outcome, count=updates, lr=lr, decay=self._schedule.decay_at(step), clip=recipe.clip)
         tokens = before.tokens + batch.tokens
         step_s = time.perf_counter() - began
         self._progress = Progress(
-            step, tokens, position + recipe.batch, before.updates + 1, run.engine.loss_scale, run.setup.recorded_form
+            step, tokens, position + recipe.batch, updates, run.engine.loss_scale, run.setup.recorded_form
         )
         self._record(
             tokens=tokens,
@@ -128,9 +137,11 @@ class Loop:
             step_s=step_s,
             disk_wait_s=run.engine.store.disk.wait_s - waited,
             peak_bytes=machine.peak_bytes(),
+            **run.engine.measures,
+            **measures,
         )
         self._turns_s.append(step_s)
-        for alarm in self._other_alarms(step_s, batch.tokens):
+        for alarm in self._other_alarms(step_s, batch.tokens or 1):
             self._heed(alarm, step)
         return True
 
@@ -206,18 +217,15 @@ class Loop:
         run = self._run
         step = self._progress.step
         began = time.monotonic()
-        batches = functools.partial(run.data.dataset.evaluation, run.recipe.batch, run.settings.eval_tokens)
-        score = functools.partial(evaluate, run.engine, tokenizer=run.data.tokenizer, step=None if step else 0)
-        result = self._with_room(lambda: accuracy(run.engine, batches()) if run.data.labels else score(batches()))
-        if not math.isfinite(result.loss):
-            self._monitor.raise_alarm(step, Alarm("non-finite", f"the validation loss is {result.loss}"))
+        self._policy.step = step
+        scores = self._with_room(lambda: validate(run, self._policy, step))
+        if not math.isfinite(loss := scores["val_loss"]):
+            self._monitor.raise_alarm(step, Alarm("non-finite", f"the validation loss is {loss}"))
             raise ShoestringError(
-                f"the validation loss after step {step} is {result.loss}, so that step was not saved.\n"
-                f"{self._lower_rate()}."
+                f"the validation loss after step {step} is {loss}, so that step was not saved.\n{self._lower_rate()}."
             )
-        self._saver.val_losses[step] = result.loss
-        scores = {"val_bpb": result.bpb, "val_accuracy": result.accuracy}
-        self._record(val_loss=result.loss, **{name: value for name, value in scores.items() if value is not None})
+        self._saver.val_losses[step] = loss
+        self._record(**scores)
         prompts = run.settings.probe or ()
         chats = run.data.dataset.has_conversations
         for prompt, text in zip(

@@ -19,7 +19,7 @@ from shoestring.settings.units import parse_duration
 from shoestring.system.signals import StopRequest
 
 NOTIFY_VARIABLE = "SHOESTRING_NOTIFY"
-_SMALL_FILES = ("metrics.jsonl", "events.jsonl", "tokenizer.json", "config.toml", "run.json")
+_SMALL_FILES = ("metrics.jsonl", "events.jsonl", "tokenizer.json", "reference.bin", "config.toml", "run.json")
 _SAFETY = 1.5  # on the time that stopping is expected to take
 _STARTING_S = 5.0  # for loading torch before the clock started, and for exiting
 log = logging.getLogger(__name__)

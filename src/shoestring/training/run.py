@@ -26,6 +26,7 @@ from shoestring.training.engine_factory import EngineFactory, checkpoint_sources
 from shoestring.training.estimate.forecast import Forecast, make_forecast
 from shoestring.training.estimate.trial import timed_step
 from shoestring.training.factorizing import factorize
+from shoestring.training.feedback.rewards import Rewards
 from shoestring.training.observer import Observer
 from shoestring.training.setup.base import base_sources, inherit_base, install_base, packed_base_sources
 from shoestring.training.setup.inherit import split_origin, with_absolute_paths
@@ -49,6 +50,7 @@ class Run:
     start: Progress
     engine_factory: EngineFactory
     floor: int  # bytes; as the process was measured before the first step
+    rewards: Rewards | None
 
     @property
     def recipe(self) -> Recipe:
@@ -70,6 +72,9 @@ class Run:
 def _branch(setup: RunSetup, parent: RunFolder, data: Prepared, start: Progress) -> Progress:
     """Where a branch starts. It keeps the parent's optimizer state and place in the data, if they still apply."""
     before = parent.settings()
+    if before.objective != (setup.settings.objective or before.objective):
+        log.info("Starting from step %d of %s. With another objective, steps count from 0.", start.step, parent.path)
+        return Progress(form=start.form)
     if (parent.record().data_fingerprint, before.seq, before.mix) != (
         data.fingerprint,
         setup.recipe.seq,
@@ -93,7 +98,7 @@ def _starting_point(setup: RunSetup, folder: RunFolder, data: Prepared) -> Check
             start = _branch(setup, setup.earlier, data, found.progress)
             if setup.base:
                 inherit_base(setup.earlier, folder)
-            folder.note(origin=Origin(str(setup.earlier.path), start.step, start.tokens))
+            folder.note(origin=Origin(str(setup.earlier.path), start.step, start.tokens, found.progress.step))
             return checkpoints.adopt(found, start, (WEIGHTS, STATE) if start.updates else (WEIGHTS,))
     if not checkpoints.steps():
         return None
@@ -152,6 +157,7 @@ def open_run(
         stack.enter_context(executing(given, folder if folder.has_started else None, process_group))
         _clear_leftovers(given, folder)
         setup = make_setup(given, folder, process_group)
+        rewards = Rewards(setup.settings.reward) if setup.settings.reward else None
         scratch = folder.scratch(setup.settings)
         floor, preparing = setup.floors()
         setup.refuse_early(floor, preparing)
@@ -189,4 +195,4 @@ def open_run(
         snapshot = _snapshot(setup, folder, engine_factory, base_tensors, checkpoint)
         engine = engine_factory.engine(setup.job_config, forecast.plan, snapshot, start.loss_scale)
         setup = setup.with_micro_batch(forecast.plan.micro_batch)
-        yield Run(folder, setup, settings, forecast, data, engine, start, engine_factory, floor)
+        yield Run(folder, setup, settings, forecast, data, engine, start, engine_factory, floor, rewards)

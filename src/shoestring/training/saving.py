@@ -67,10 +67,11 @@ class Saver:
         if (needed := self.needed_bytes) > (free := shutil.disk_usage(run.folder.path).free):
             raise OSError(errno.ENOSPC, f"a checkpoint needs {format_size(needed)}, and {format_size(free)} is free")
         run.folder.metrics.sync()
+        kinds = run.job.checkpoint_kinds
         save(
             run.engine.store,
             run.engine.for_saving,
-            run.job.checkpoint_kinds,
+            kinds if progress.updates else {WEIGHTS: kinds[WEIGHTS]},  # the optimizer has no state before an update
             self._checkpoints,
             progress,
             run.engine_factory.carried,
@@ -94,7 +95,9 @@ class Saver:
     def _is_best_greedy(self, step: int) -> bool:
         """Sampling would spoil answers that were learned by heart. And without settings, transformers is greedy."""
         run = self._run
-        if not (run.recipe.is_tuning and run.config.generates and run.data.dataset.has_conversations):
+        if run.recipe.feedback or not (
+            run.recipe.is_tuning and run.config.generates and run.data.dataset.has_conversations
+        ):
             return False
         losses = [row["loss"] for row in run.folder.metrics.rows() if "loss" in row and row["step"] <= step]
         is_by_heart = bool(losses) and statistics.fmean(losses[-_RECENT_STEPS:]) < _BY_HEART

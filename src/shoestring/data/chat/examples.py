@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from shoestring.data.chat.template import Chat
-from shoestring.data.readers.records import BadRecord
+from shoestring.data.readers.records import BadRecord, Conversation
 from shoestring.data.sampling.batches import IGNORED, Sample, Samples, spread_indices
 from shoestring.data.survey import Piece
 from shoestring.errors import InputError
@@ -30,14 +30,18 @@ class ChatCodec:
         names = sorted((key, value) for key, value in chat.tokenizer.config.items() if key.endswith("_token"))
         self.labels: tuple[object, ...] = (chat.tokenizer.fingerprint, chat.source, chat.stop_ids, names, seq, skip_bad)
 
+    def words(self, conversation: Conversation) -> list[int]:
+        words: list[int] = []
+        for example in self._chat.examples(conversation, self._seq):
+            words += (index | TAUGHT * taught for index, taught in zip(*example, strict=True))
+            words[-1] |= LAST
+        return words
+
     def encode(self, pieces: Sequence[Piece]) -> Iterable[list[int]]:
         for piece in pieces:
             assert piece.conversation
-            words: list[int] = []
             try:
-                for example in self._chat.examples(piece.conversation, self._seq):
-                    words += (index | TAUGHT * taught for index, taught in zip(*example, strict=True))
-                    words[-1] |= LAST
+                words = self.words(piece.conversation)
             except BadRecord as bad:
                 if not self._skip_bad:
                     raise bad.at(piece.conversation.place) from None
@@ -64,6 +68,11 @@ def scan(path: Path) -> np.ndarray:
     return np.stack([bounds[:-1], firsts[np.searchsorted(firsts, bounds[:-1])], bounds[1:]])
 
 
+def as_sample(words: np.ndarray) -> Sample:
+    ids = words.astype(np.int64) & (LAST - 1)
+    return Sample(ids[:-1], np.where(words[1:] >= TAUGHT, ids[1:], IGNORED))
+
+
 class Examples:
     """One that is too long is cut at its end. If that leaves nothing to learn, it is left out."""
 
@@ -82,9 +91,7 @@ class Examples:
 
     def sample(self, index: int, key: int = 0) -> Sample:
         start, count = map(int, _index(self)[:, index])
-        words = np.fromfile(self.path, WORD, count, offset=start * WORD.itemsize).astype(np.int64)
-        ids = words & (LAST - 1)
-        return Sample(ids[:-1], np.where(words[1:] >= TAUGHT, ids[1:], IGNORED))
+        return as_sample(np.fromfile(self.path, WORD, count, offset=start * WORD.itemsize))
 
     def spread(self, share: float) -> Iterator[Sample]:
         return map(self.sample, spread_indices(self.samples, round(share * self.samples)))

@@ -10,7 +10,7 @@ from shoestring.data.chat.tools import tool_calls, tool_definitions
 from shoestring.data.chat.turns import Turn, TurnReader, answer, as_messages, taught_turns
 from shoestring.data.chat.values import as_structure, as_text, as_truth, is_blank, without_nulls
 from shoestring.data.readers.choices import accepted_answer, chosen_answer, listed_choices, shown_choices
-from shoestring.data.readers.records import BadRecord, Conversation, LeftOut
+from shoestring.data.readers.records import BadRecord, Conversation, LeftOut, PairNotWanted
 from shoestring.settings.units import columns_flag
 
 CHOICE = "choice "  # with a label, the part of a column that holds one choice
@@ -28,7 +28,7 @@ def _holds_turns(value: object) -> bool:
     return isinstance(first, dict) and (bool(first.keys() & _TURN_KEYS) or first.get("type") in _ITEM_TYPES)
 
 
-def _says_bad(verdict: object) -> bool:
+def says_bad(verdict: object) -> bool:
     if isinstance(verdict, BadRecord):
         raise verdict
     if isinstance(verdict, list):  # one for each step of the answer
@@ -43,9 +43,9 @@ def pairs_error(keys: Mapping[str, str]) -> BadRecord:
     prompt = keys.get("prompt") or keys.get("messages")
     columns = f"prompt={prompt},response={keys['chosen']}" if prompt else f"messages={keys['chosen']}"
     otherwise = "" if prompt else f" If it is one text, name it as text={keys['chosen']}."
-    return BadRecord(
-        f'"{keys["chosen"]}" and "{keys["rejected"]}" make it a preference pair, which is not trained on as such',
-        f"To learn the better answer alone, give {columns_flag(columns)}.{otherwise}",
+    return PairNotWanted(
+        f'"{keys["chosen"]}" and "{keys["rejected"]}" make it a preference pair',
+        f"Give --objective dpo or, to learn the better answer alone, {columns_flag(columns)}.{otherwise}",
     )
 
 
@@ -91,7 +91,7 @@ class Row:
         """Leave the record out if it says that its answer is bad, as data for KTO does."""
         for part, key in self._keys.items():
             value = self._values[part]
-            is_condemned = part.startswith(VERDICT) and _says_bad(value)
+            is_condemned = part.startswith(VERDICT) and says_bad(value)
             is_rejected = part == "rejected" and self._rejected_is_a_flag and as_truth(value)
             if is_condemned or is_rejected:
                 raise LeftOut(f'answers that "{key}" marks as bad')
@@ -110,7 +110,7 @@ class Row:
             return
         if self._values["rejected"] == learned:
             raise LeftOut(f'answers that are the same as "{key}"')
-        self._remarks.append(f'of these preference pairs one answer is learned, and "{key}" is not used')
+        self._remarks.append(f'one answer of each pair is learned, and "{key}" is not used. --objective dpo uses both')
 
     def _listed_turns(self) -> list[Turn]:
         entries = self._reader.entries(self._values["messages"], self._keys["messages"])

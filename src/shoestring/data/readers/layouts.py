@@ -149,7 +149,7 @@ def _choice_columns(keys: tuple[str, ...]) -> dict[str, list[str]]:
     return found if {CHOICE + "A", CHOICE + "B"} <= found.keys() else {}
 
 
-def _by_name(keys: tuple[str, ...]) -> dict[str, list[str]]:
+def keys_by_name(keys: tuple[str, ...]) -> dict[str, list[str]]:
     """The keys that could be each part. None is listed for two parts, but a label may be a verdict."""
     choices = _choice_columns(keys)
     free = [key for key in keys if [key] not in choices.values()]
@@ -188,7 +188,7 @@ def _given_layout(given: dict[str, list[str]], found: dict[str, list[str]], keys
 def recognise(keys: tuple[str, ...], columns: Columns) -> Layout | None:
     """None if the keys mean nothing. Raises `BadRecord` if they could mean two things."""
     given = {part: [key for key in keys if key == name] or matching(keys, [name]) for part, name in columns if name}
-    found = _by_name(keys)
+    found = keys_by_name(keys)
     found["label"] = (matching(keys, ["label"]) or found["label"]) if FIND_LABEL in columns else []
     if given and all(given.values()):
         return _given_layout(given, found, keys)

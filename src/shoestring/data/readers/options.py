@@ -1,12 +1,15 @@
 """How a command reads its data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoestring.data.readers import format_2, layouts
+from shoestring.data.readers.feedback import PromptLayout, recognise_pair, recognise_rated
 from shoestring.data.readers.layouts import FIND_LABEL, Columns, Layout
 from shoestring.errors import InputError
 from shoestring.runs import formats
-from shoestring.settings.schema import Settings
+from shoestring.settings.feedback import feedback_kind
+from shoestring.settings.schema import FeedbackKind, Settings
 from shoestring.settings.units import format_size, parse_columns
 
 # Bytes of memory that a record takes at its worst, measured with some room to spare.
@@ -22,6 +25,7 @@ class Reading:
     run_format: int = formats.RUN  # a run reads as the release that began it did
     room: int | None = None  # bytes of the budget that one record may take
     needs_answers: bool = True  # without, questions alone will do, and every column is read
+    feedback: FeedbackKind | None = None  # for which the records are read
     keeps_markup: bool = False  # HTML is learned as code, not as the text that it shows
 
     @classmethod
@@ -29,7 +33,9 @@ class Reading:
         columns = parse_columns(settings.columns) if settings.columns else ()
         if labelled and "label" not in dict(columns):
             columns += (FIND_LABEL,)
-        return cls(columns, bool(settings.skip_bad), keeps_markup=settings.tokenizer == "code")
+        kind = feedback_kind(settings)
+        is_code = settings.tokenizer == "code"
+        return cls(columns, bool(settings.skip_bad), needs_answers=kind != "grpo", feedback=kind, keeps_markup=is_code)
 
     @property
     def text_only(self) -> bool:
@@ -41,6 +47,21 @@ class Reading:
         return self.run_format >= 3
 
     def recognise(self, keys: tuple[str, ...]) -> Layout | None:
+        if self.feedback == "grpo":
+            layout = self._recognise_plain(keys)
+            return layout and PromptLayout(layout.keys, layout.description, layout.is_given, (), self.answer_key)
+        if self.feedback:
+            return (recognise_rated if self.feedback == "kto" else recognise_pair)(keys, self.columns)
+        return self._recognise_plain(keys)
+
+    def advice(self, keys: Sequence[str]) -> str:
+        """How to have unrecognised columns read."""
+        if self.feedback in (None, "grpo"):
+            return layouts.advice(keys, self.columns)
+        wanted = "prompt, completion and label" if self.feedback == "kto" else "prompt, chosen and rejected"
+        return f"--objective {self.feedback} needs {wanted}."
+
+    def _recognise_plain(self, keys: tuple[str, ...]) -> Layout | None:
         recognise = layouts.recognise if self.is_current else format_2.recognise
         if self.needs_answers or self.answer_key in keys:
             return recognise(keys, self.columns)

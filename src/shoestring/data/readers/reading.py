@@ -16,7 +16,7 @@ from shoestring.data.readers.containers import Row, is_collection, unpacked
 from shoestring.data.readers.encoding import UTF8, binary, declared_encoding, guess_encoding
 from shoestring.data.readers.files import PACKINGS, MissingLibrary, TextFile, is_compressed, is_url, need, open_bytes
 from shoestring.data.readers.json_rows import json_rows
-from shoestring.data.readers.layouts import Layout, advice
+from shoestring.data.readers.layouts import Layout
 from shoestring.data.readers.options import BYTES_PER_TOKENIZED_CHARACTER, Reading
 from shoestring.data.readers.records import (
     MOST_LABELS,
@@ -220,13 +220,13 @@ def _notice(record: Record, place: str, reading: Reading, tally: Tally) -> None:
         tally.remark(remark, place)
 
 
-def _understand(row: object, reading: Reading) -> tuple[Layout, Record]:
+def understand(row: object, reading: Reading) -> tuple[Layout, Record]:
     if isinstance(row, BadRecord):
         raise row
     if (layout := layout_of(row, reading)) is None:
         keys = list(row) if isinstance(row, dict) else []
         found = f"has only the keys {', '.join(keys[:30])}" if keys else "has no keys"
-        raise BadRecord(f"the record {found}", advice(keys, reading.columns))
+        raise BadRecord(f"the record {found}", reading.advice(keys))
     assert isinstance(row, dict)
     record = layout.read(row)
     try:
@@ -241,7 +241,7 @@ def records(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Record]:
     for place, row in rows_of(file, reading, tally):
         place = f"{file.path}, {place}"
         try:
-            layout, record = _understand(row, reading)
+            layout, record = understand(row, reading)
         except LeftOut as left_out:
             tally.skip(f"{LEFT_OUT}: {left_out}", place)
             continue

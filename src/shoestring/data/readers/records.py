@@ -56,6 +56,30 @@ class Labelled(Conversation):
         return json.dumps({"text": self.text, "label": self.label}, ensure_ascii=False)
 
 
+@dataclass(frozen=True)
+class Judged(Conversation):
+    """A conversation whose last answer is good or bad, or is the better one of a pair."""
+
+    is_good: bool = True
+    rejected: list[Message] | None = None  # the same conversation with the worse answer
+
+    def as_json(self) -> str:
+        verdict = {"rejected": self.rejected[-1]} if self.rejected else {"label": self.is_good}
+        return json.dumps(json.loads(super().as_json()) | verdict, ensure_ascii=False)
+
+
+@dataclass(frozen=True)
+class Prompt(Conversation):
+    """Turns that wait for an answer, with what a reward may need to judge it."""
+
+    expected: str | None = None
+    row: dict[str, Any] = field(default_factory=dict)
+
+    def as_json(self) -> str:
+        more = {"expected": self.expected, "row": self.row}
+        return json.dumps(json.loads(super().as_json()) | more, ensure_ascii=False, default=str)
+
+
 Record = str | Conversation
 
 
@@ -69,6 +93,10 @@ class BadRecord(Exception):
 
     def at(self, place: str) -> InputError:
         return InputError(f"{place}: {self.cause}.\n{self.fix} Or leave such records out with --skip-bad.")
+
+
+class PairNotWanted(BadRecord):
+    """A preference pair, where plain conversations are read."""
 
 
 class LeftOut(Exception):

@@ -11,7 +11,6 @@ from typing import IO, Any
 from shoestring.data.readers.cells import displayed
 from shoestring.data.readers.containers import Row
 from shoestring.data.readers.files import LONGEST_RECORD, TextFile, need, open_bytes
-from shoestring.data.readers.layouts import advice
 from shoestring.data.readers.options import Reading
 from shoestring.data.readers.records import BadRecord, NotData, Tally
 from shoestring.errors import InputError
@@ -55,7 +54,7 @@ def unknown_columns(path: str, candidates: Iterable[tuple[str, ...]], reading: R
     names = [name[:40] for name in max(candidates, key=len, default=()) if name]
     if not names:
         return NotData(path, "empty", "Give a file with text in it.")
-    fix = f"Its columns are: {', '.join(names)}. {advice(names, reading.columns)}"
+    fix = f"Its columns are: {', '.join(names)}. {reading.advice(names)}"
     return NotData(path, "no columns that look like a text, or a question and an answer", fix, verb="has")
 
 

@@ -12,11 +12,22 @@ from shoestring.settings.randomness import derive_seed
 IGNORED = -1
 
 
+class Signal(NamedTuple):
+    """What an objective knows of a sample beside its tokens."""
+
+    weight: float = 0.0  # such as its advantage, or 1 for a good answer and -1 for a bad one
+    reference: float = 0.0  # the log-probability that its own is measured against
+    prompt_targets: int = 0  # so many of its first targets are the prompt's
+
+
 class Sample(NamedTuple):
     """Tokens that see each other: a window of text, or a conversation."""
 
     ids_S: np.ndarray
     targets_S: np.ndarray  # IGNORED where there is nothing to learn
+    signal: Signal = Signal()
+    other: "Sample | None" = None  # that goes with it in the data, such as a pair's rejected answer
+    record: str = ""  # of a prompt: its JSON, for the rewards
 
     @classmethod
     def of(cls, window: np.ndarray) -> "Sample":

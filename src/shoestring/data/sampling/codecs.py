@@ -7,6 +7,7 @@ from shoestring.data.chat.examples import ChatCodec, report_cuts
 from shoestring.data.chat.format_2 import Format2Chat
 from shoestring.data.chat.template import Chat
 from shoestring.data.sampling.batches import Samples
+from shoestring.data.sampling.feedback import FeedbackCodec
 from shoestring.data.sampling.labels import Framing, LabelCodec, report_label_cuts
 from shoestring.data.sampling.masking import MaskedCodec
 from shoestring.data.sampling.token_files import Codec, TextCodec
@@ -14,6 +15,7 @@ from shoestring.data.survey import Part
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.runs import formats
+from shoestring.settings.feedback import Feedback
 from shoestring.settings.schema import Objective
 
 
@@ -24,12 +26,19 @@ class Task:
     labels: Sequence[str]
     seq: int
     run_format: int = formats.RUN
+    feedback: Feedback | None = None
 
     def codec(self, part: Part, tokenizer: Tokenizer, system: str | None, *, skip_bad: bool) -> Codec:
         if self.objective == "classify":
             require_labels(not part.is_chat)
             framing = Framing(tokenizer, self.seq, frames_input=self.frames_input)
             return LabelCodec(tokenizer, self.labels, framing, skip_bad=skip_bad)
+        if self.feedback:
+            if not part.is_chat:
+                raise InputError(
+                    f"--objective {self.feedback.kind} needs records, and the data has plain text.\nLeave it out."
+                )
+            return FeedbackCodec(Chat(tokenizer, system), self.seq, self.feedback, skip_bad=skip_bad)
         if not part.is_chat:
             return (MaskedCodec if self.objective == "masked" else TextCodec)(tokenizer, self.seq)
         if self.objective == "masked":

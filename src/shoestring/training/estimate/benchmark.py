@@ -53,6 +53,11 @@ def benchmark(given: Settings, seconds: float, observer: Observer | None = None)
     started = run if run and run.has_started else None
     with executing(given, started), _workplace(given) as folder:
         setup = make_setup(given, started)
+        if setup.recipe.feedback:
+            raise InputError(
+                f"steps of --objective {setup.recipe.feedback.kind} cannot be tried without the trained model.\n"
+                "Use `plan`, or time a run with --stop-at 3."
+            )
         floor, preparing = setup.floors()
         setup.fit(floor, preparing=preparing)
         cache = Path(setup.settings.cache).expanduser() if setup.settings.cache else folder / "cache"

@@ -150,9 +150,8 @@ def measure_step(setup: RunSetup, floor: int, probe: Path, patience: float) -> f
     plan = candidate.plan(floor)
     parts = Parts(setup.config, setup.job_config.precision)
     disk = probe if plan.on_disk else None
-    return job.sharing.sent_bytes / setup.network_rate + candidate.step_s(
-        measure_rates(parts, plan.micro_batch * job.seq, job.seq, disk, patience)
-    )
+    step_s = candidate.step_s(measure_rates(parts, plan.micro_batch * job.seq, job.seq, disk, patience))
+    return job.sharing.sent_bytes / setup.network_rate + (1 + job.objective.preparing_work) * step_s
 
 
 def _much_faster(setup: RunSetup, floor: int, steps: int, step_s: float, probe: Path) -> Faster | None:

@@ -64,7 +64,7 @@ def timed_step(setup: RunSetup, dataset: Dataset, scratch: Path, check: Callable
     forecast_s = measure_step(setup, floor, scratch, min(0.3, allowed_s / 100))
     allowed_s = min(allowed_s, _LONGEST_TRIAL_S)
     fewest = warming_steps(plan) + 3  # whose median one stall does not move
-    if fewest * forecast_s > max(allowed_s, _ALWAYS_TRIED_S) or setup.job.world.size > 1:
+    if fewest * forecast_s > max(allowed_s, _ALWAYS_TRIED_S) or setup.job.world.size > 1 or setup.recipe.feedback:
         return forecast_s
     end = time.perf_counter() + allowed_s
     seconds = list[float]()

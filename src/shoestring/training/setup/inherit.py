@@ -8,10 +8,18 @@ from shoestring.data.readers.files import is_url
 from shoestring.data.readers.sources import unpinned
 from shoestring.errors import InputError
 from shoestring.runs.folder import RunFolder
+from shoestring.settings.feedback import head_objective
 from shoestring.settings.presets import PRESETS
 from shoestring.settings.recipe import SHAPE_SETTINGS, is_tuning
+from shoestring.settings.rewards import absolute_reward
 from shoestring.settings.schema import EXECUTION, LENGTHS, RECIPE, Settings, flag
 from shoestring.settings.units import parse_duration
+
+_OF_AN_OBJECTIVE = [
+    *LENGTHS,
+    *("lr", "min_lr", "warmup", "batch", "micro_batch", "eval_every", "eval_tokens", "val", "hold_out"),
+    *("beta", "reward", "group", "max_tokens", "teacher", "teacher_temperature", "teacher_weight"),
+]
 
 
 def _absolute(path: str) -> str:
@@ -30,6 +38,8 @@ def with_absolute_paths(settings: Settings) -> Settings:
     for name, value in settings.given().items():
         if name in ("data", "val"):
             changes[name] = tuple(map(_absolute, value))
+        elif name == "reward":
+            changes[name] = tuple(map(absolute_reward, value))
         elif name in ("out", "scratch", "cache", "mirror") or (
             (
                 (name == "tokenizer" and value not in ("bpe", "code", "bytes"))
@@ -66,6 +76,7 @@ def _as_stored(given: Settings, stored: Settings) -> Settings:
         has_moved = os.path.isabs(own) and not os.path.exists(own)
         if model and (_absolute(model) == own or (has_moved and Path(model).name == Path(own).name)):
             given = given.changed(**{name: None})
+    given = given.changed(reward=given.reward and tuple(map(absolute_reward, given.reward)))
     for name in ("data", "val"):
         asked = getattr(given, name) or ()
         known = getattr(stored, name) or ()
@@ -108,10 +119,11 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
         "lora_targets",
         "lora_layers",
         "factor_rank",
-        "objective",
         "fully_ternary",
         "hadamard",
     ]
+    if head_objective(given) != head_objective(stored):
+        structure.append("objective")
     if stored.model in PRESETS and PRESETS[str(stored.model)].is_encoder:
         structure.append("seq")  # it has a row for each position
     if (parent.checkpoints.form() or {}).get("factors"):
@@ -126,6 +138,7 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
     dropped = set(EXECUTION) - {"micro_batch", "precision", "eval_every", "eval_tokens"}
     for changed, derived in (
         (["optimizer", "ternary"], ["lr", "min_lr"]),
+        (["objective"], _OF_AN_OBJECTIVE),
         (["ternary"], ["precision", "ternary_ramp"]),
         (["data"], ["mix", "columns", "system", "hold_out"]),
         (["optimizer"], ["optimizer_rank", "error_feedback"]),

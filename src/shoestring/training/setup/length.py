@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 _TOKENS_PER_PARAMETER = 20  # Hoffmann et al. 2022
 _EPOCHS = 4  # up to here, repeated data is nearly as good as new (Muennighoff et al. 2023)
 _FEWEST_STEPS = 100
-_TUNING_EPOCHS = 3
-_MOST_TUNING_EPOCHS = 10
+_TUNING_EPOCHS = 3, 10  # usually, and at most, to reach the fewest steps
+_FEEDBACK_EPOCHS = 1, 3
 _FEWEST_TUNING_STEPS = 50
 _STEPPING_SHARE = 0.9  # of `--time`; the rest is for evaluating and saving
 
@@ -43,13 +43,14 @@ def resolve_steps(
     if settings.steps:
         return settings.steps
     if settings.tokens:
-        return math.ceil(settings.tokens / (recipe.batch * length))
+        return math.ceil(settings.tokens / (recipe.sequences * length))
     if settings.epochs:
         return math.ceil(settings.epochs * windows(math.inf if settings.epochs >= 1 else 0) / recipe.batch)
     most = _steps_in_time(setup, start, step_s) if settings.time else math.inf
-    if recipe.is_tuning:
+    if recipe.is_tuning or recipe.feedback:
         epoch = windows(most * recipe.batch) / recipe.batch
-        enough = max(_TUNING_EPOCHS * epoch, min(_FEWEST_TUNING_STEPS, _MOST_TUNING_EPOCHS * epoch))
+        usual, most_epochs = _FEEDBACK_EPOCHS if recipe.feedback else _TUNING_EPOCHS
+        enough = max(usual * epoch, min(_FEWEST_TUNING_STEPS, most_epochs * epoch))
         return math.ceil(min(most, enough))
     if settings.time:
         return int(most)

@@ -168,7 +168,7 @@ def prepare_data(setup: RunSetup, started: RunFolder | None, cache: Path, observ
         vocab = recipe.shape.vocab - 2 if setup.config.frames_input else recipe.shape.vocab
         tokenizer = cached_bpe(cache, texts(), vocab, observer.progress, settings.tokenizer or "bpe")
         tokenizer = with_encoder_tokens(tokenizer) if setup.config.frames_input else tokenizer
-    task = Task(recipe.objective, setup.config.frames_input, labels, seq, reading.run_format)
+    task = Task(recipe.objective, setup.config.frames_input, labels, seq, reading.run_format, recipe.feedback)
     has_chats = any(part.is_chat for part in parts)
     if has_chats and not labels and not started and not settings.keep_template:
         adapt_template(tokenizer, has_reasoning=texts().train.tally.has_reasoning, is_head_frozen=bool(recipe.lora))

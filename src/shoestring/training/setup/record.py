@@ -34,16 +34,16 @@ def resolved_settings(setup: RunSetup, folder: RunFolder, forecast: Forecast, da
     if only_at_the_ends:
         eval_tokens = max(1, min(steps // 50, 8)) * round(forecast.step_tokens)
     elif recipe.is_tuning and data.dataset.has_conversations:
-        eval_tokens = max(eval_tokens, round(_FEWEST_TO_CHOOSE_BY * 1.25 * forecast.step_tokens / recipe.batch))
+        eval_tokens = max(eval_tokens, round(_FEWEST_TO_CHOOSE_BY * 1.25 * forecast.step_tokens / recipe.sequences))
     if recipe.objective == "classify":  # an accuracy means little on fewer than some hundred texts
-        eval_tokens = max(eval_tokens, round(500 * forecast.step_tokens / recipe.batch))
+        eval_tokens = max(eval_tokens, round(500 * forecast.step_tokens / recipe.sequences))
     origin = folder.record().origin
     settings = with_absolute_paths(settings)
     return settings.changed(
         **recipe.as_settings() | {"model": setup.base.name if setup.base else recipe.model},
         **forecast.schedule.as_settings(),
         tokenizer=settings.tokenizer or (None if setup.base or setup.teacher else "bpe"),
-        from_=f"{origin.run}@{origin.step}" if origin.run else None,
+        from_=f"{origin.run}@{default(origin.checkpoint, origin.step)}" if origin.run else None,
         keep_template=bool(settings.keep_template) if setup.base else None,
         hold_out=data.hold_out,
         micro_batch=forecast.plan.micro_batch,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from shoestring.data.readers.pairs import with_dpo_for_pairs
 from shoestring.data.readers.reading import load_libraries
 from shoestring.data.readers.sources import Source, find_sources, pinned
 from shoestring.data.sampling.dataset import Dataset
@@ -33,6 +34,7 @@ from shoestring.planning.sharing import World
 from shoestring.runs import formats
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.checks import check_consistent, check_kind
+from shoestring.settings.feedback import head_objective
 from shoestring.settings.form import ModelShape
 from shoestring.settings.presets import PRESETS, preset_for
 from shoestring.settings.recipe import (
@@ -42,6 +44,7 @@ from shoestring.settings.recipe import (
     is_tuning,
     resolve_recipe,
 )
+from shoestring.settings.rewards import require_named_code
 from shoestring.settings.schema import Settings
 from shoestring.settings.units import format_size, parse_duration
 from shoestring.system import machine
@@ -88,17 +91,17 @@ class RunSetup:
 
     def for_data(self, dataset: Dataset, labels: tuple[str, ...]) -> "RunSetup":
         """Conversations are mostly far shorter than `--seq`, so the plan need not allow for it."""
-        longest = dataset.longest(self.recipe.seq)
+        longest = dataset.longest(self.recipe.record_seq)
         changed = self.changed(
             seq=longest,
-            fill=dataset.mean_length(self.recipe.seq) / longest,
+            fill=dataset.mean_length(self.recipe.record_seq) / longest,
             shared_prefix=dataset.shared_prefix(self.recipe.batch),
             config=replace(self.config, labels=labels),
         )
         return replace(changed, epoch_samples=dataset.prepare(0))
 
     def for_steps(self, steps: int) -> "RunSetup":
-        is_revisited = (steps - 1) * self.recipe.batch >= self.epoch_samples
+        is_revisited = (steps - 1) * self.recipe.batch >= self.epoch_samples and not self.recipe.feedback
         return self.changed(revisited_samples=self.epoch_samples) if is_revisited else self
 
     def in_form(self, form: ModelShape) -> "RunSetup":
@@ -215,7 +218,7 @@ def _packs_by_default(settings: Settings, base: Base) -> bool:
         bool(settings.lora)
         and is_unspecified
         and is_float_decoder
-        and settings.objective in (None, "causal")
+        and head_objective(settings) in (None, "causal")
         and is_native()
     )
 
@@ -238,6 +241,8 @@ def _check_processes(recipe: Recipe, count: int, *, is_new: bool) -> None:
 
 def make_setup(given: Settings, folder: RunFolder | None, process_group: ProcessGroup | None = None) -> RunSetup:
     earlier = None
+    if not (folder and folder.has_started) and (given.from_ or is_tuning(given)):
+        given = with_dpo_for_pairs(given)
     settings = given
     if folder and folder.has_started:
         earlier = folder
@@ -247,6 +252,8 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
         if not earlier.has_started:
             raise InputError(f"{earlier.path} has not begun to train.\nBranch from a run that has a checkpoint.")
         settings = branching(given, earlier)
+    if earlier:
+        require_named_code(settings.reward, given.reward, str(earlier.path))
     check_consistent(settings)
     settings = settings.changed(**{n: tuple(map(pinned, v)) for n in ("data", "val") if (v := getattr(settings, n))})
     try:
@@ -274,6 +281,10 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
         settings = settings.changed(base_bits=8)
     recipe = resolve_recipe(settings, data_bytes=data_bytes, tokenizer_size=size, base=trained)
     check_kind(settings, recipe, trained)
+    if recipe.feedback and not (base or earlier):
+        raise InputError(
+            f"--objective {recipe.feedback.kind} improves a trained model.\nName one with --model or --from."
+        )
     labels = earlier.record().labels if earlier else ()
     if recipe.objective == "classify" and not labels:
         labels = ("", "")  # until the data is read
@@ -290,7 +301,7 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
         config,
         precision,
         ramp,
-        recipe.seq,
+        recipe.record_seq,
         recomputes=bool(settings.recompute),
         world=world,
     )

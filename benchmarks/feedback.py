@@ -1,0 +1,129 @@
+"""DPO and GRPO with default settings, beside TRL on the same model and data, with LoRA of rank 16 on all matrices.
+
+TRL's time is that of a few steps; for DPO it is scaled to the whole run. Its reference is the model without adapters.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tuning_defaults import first_rows
+from weigh import cpu_name, shoestring, step_rows, weigh
+
+from shoestring.inference.scores import is_exact
+
+PAIRS = 1000
+PROMPTS = 4
+GROUP = 8
+MAX_TOKENS = 80
+
+
+def turn(role: str, text: str) -> list[dict[str, str]]:
+    return [{"role": role, "content": text}]
+
+
+def exact(completions: list[list[dict[str, str]]], answer: list[str], **_: object) -> list[float]:
+    return [float(is_exact(each[0]["content"], wanted)) for each, wanted in zip(completions, answer, strict=True)]
+
+
+def run_trl(options: argparse.Namespace) -> None:
+    import datasets
+    import peft
+    import transformers
+    import trl
+
+    ends = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *_: object, **__: object) -> None:
+            ends.append(time.perf_counter())
+
+    common = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": [], "save_strategy": "no"}
+    common |= {"max_steps": options.peer_steps + 1, "output_dir": options.folder}
+    more = {"peft_config": peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"), "callbacks": [Clock()]}
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
+    if options.kind == "dpo":
+        rows = [
+            {"prompt": turn("user", f"{row['instruction']}\n\n{row['input']}".strip())}
+            | {key: turn("assistant", row[key]) for key in ("chosen", "rejected")}
+            for row in json.loads(Path(options.data).read_bytes())[:PAIRS]
+        ]
+        config = trl.DPOConfig(per_device_train_batch_size=8, **common)
+        trl.DPOTrainer(model, args=config, train_dataset=datasets.Dataset.from_list(rows), **more).train()
+    else:
+        lines = map(json.loads, Path(options.data).read_text(encoding="utf-8").splitlines())
+        rows = [{"prompt": turn("user", row["prompt"]), "answer": row["completion"]} for row in lines]
+        sizes = {"per_device_train_batch_size": PROMPTS * GROUP, "num_generations": GROUP}
+        config = trl.GRPOConfig(max_completion_length=MAX_TOKENS, **sizes, **common)
+        trl.GRPOTrainer(model, exact, config, datasets.Dataset.from_list(rows), **more).train()
+    print(f"\n{(ends[-1] - ends[0]) / options.peer_steps}")
+
+
+def trl_step(options: argparse.Namespace, model: object, folder: Path) -> tuple[float, float]:
+    """Seconds, and the peak in GB."""
+    arguments = [f"--model={model}", f"--peer-steps={options.peer_steps}", f"--folder={folder / 'trl'}"]
+    peer = weigh(sys.executable, __file__, options.kind, options.data, *arguments)
+    return float(peer.stdout.splitlines()[-1]), peer.peak_bytes / 1e9
+
+
+def dpo(options: argparse.Namespace, folder: Path) -> None:
+    rows = json.loads(Path(options.data).read_bytes())
+    (folder / "train.json").write_text(json.dumps(rows[:PAIRS]))
+    (folder / "test.json").write_text(json.dumps([row | {"output": None} for row in rows[PAIRS:]]))
+    flags = [f"--model={options.model}", "--objective=dpo", "--lora=16", "--memory=900MB", *options.flags.split()]
+    run = shoestring("train", folder / "train.json", *flags, "--out", folder / "run")
+    steps = len(step_rows(folder / "run"))
+    print(f"Shoestring: {run.seconds:.0f} s for {steps} steps, {run.peak_bytes / 1e9:.2f} GB")
+    for name, model in (("Before", options.model), ("After", folder / "run")):
+        print(name, shoestring("eval", model, folder / "test.json", "--json").stdout, end="", flush=True)
+    if options.peer_steps:
+        step_s, peak = trl_step(options, options.model, folder)
+        print(f"TRL: {step_s:.1f} s a step, so {steps * step_s:.0f} s, {peak:.2f} GB")
+
+
+def grpo(options: argparse.Namespace, folder: Path) -> None:
+    brief = first_rows(options.data, options.brief_rows, folder / "brief.jsonl")
+    test = first_rows(options.test, options.test_rows, folder / "test.jsonl")
+    shoestring("train", brief, f"--model={options.model}", "--lora=16", "--epochs=3", "--out", folder / "start")
+    flags = ["--objective=grpo", "--reward=exact", f"--max-tokens={MAX_TOKENS}", f"--steps={options.steps}"]
+    flags += [f"--seed={options.seed}", f"--val={test}", "--eval-tokens=1M", f"--eval-every={options.eval_every}"]
+    run = shoestring(
+        "train", options.data, "--from", folder / "start", *flags, *options.flags.split(), "--out", folder / "run"
+    )
+    rows = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())
+    curve = ", ".join(f"{row['val_reward']:.1%} at {row['step']}" for row in rows if "val_reward" in row)
+    step_s = statistics.fmean(row["step_s"] for row in step_rows(folder / "run"))
+    print(f"Seed {options.seed}: {curve}; {run.seconds:.0f} s, {step_s:.1f} s a step, {run.peak_bytes / 1e9:.2f} GB")
+    if options.peer_steps:
+        print("TRL: {:.1f} s a step, {:.2f} GB".format(*trl_step(options, folder / "start/model", folder)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=["dpo", "grpo"])
+    parser.add_argument("data", help="for dpo, JSON with instruction, input, chosen and rejected; for grpo, JSONL")
+    parser.add_argument("--test", help="for grpo")
+    parser.add_argument("--test-rows", type=int, default=200)
+    parser.add_argument("--brief-rows", type=int, default=100, help="on which the start is tuned")
+    parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--eval-every", type=int, default=40)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--flags", default="")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--peer-steps", type=int, default=4)
+    parser.add_argument("--folder", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.folder:
+        run_trl(options)
+        return
+    print(f"On {cpu_name()}", flush=True)
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        (dpo if options.kind == "dpo" else grpo)(options, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""Noticing that data holds preference pairs, by its first record."""
+
+import contextlib
+import logging
+from dataclasses import replace
+
+from shoestring.data.readers.options import Reading
+from shoestring.data.readers.reading import identify, rows_of, understand
+from shoestring.data.readers.records import BadRecord, LeftOut, PairNotWanted, Tally
+from shoestring.data.readers.sources import find_sources
+from shoestring.data.readers.splits import Split
+from shoestring.errors import InputError
+from shoestring.settings.schema import Settings
+
+log = logging.getLogger(__name__)
+
+
+def _first_pair(settings: Settings, split: Split) -> object:
+    """The first record, if it is one. Of any fault, the whole reading that follows tells."""
+    reading = replace(Reading.of(settings), feedback="dpo")
+    with contextlib.suppress(InputError, BadRecord, UnicodeError):
+        for path in find_sources(settings.data[:1], split=split)[0].paths[:1] if settings.data else ():
+            file = identify(path, reading, named=True)
+            row = None if file.kind == "text" else next(rows_of(file, reading, Tally()), ("", None))[1]
+            with contextlib.suppress(LeftOut):
+                understand(row, reading)
+            return row
+    return None
+
+
+def holds_pairs(settings: Settings, split: Split = "train") -> bool:
+    return _first_pair(settings, split) is not None
+
+
+def holds_only_pairs(settings: Settings, split: Split = "train") -> bool:
+    """Pairs that come with a plain answer too can also be read as conversations."""
+    try:
+        with contextlib.suppress(LeftOut):
+            understand(_first_pair(settings, split), Reading.of(settings))
+    except BadRecord as bad:
+        return isinstance(bad, PairNotWanted)
+    return False
+
+
+def with_dpo_for_pairs(settings: Settings) -> Settings:
+    if settings.objective or not holds_only_pairs(settings):
+        return settings
+    log.info("The data has preference pairs, so the objective is dpo.")
+    return settings.changed(objective="dpo")

@@ -1,0 +1,106 @@
+"""Learning from preferences: DPO (Rafailov et al. 2023), ORPO (Hong et al. 2024) and KTO (Ethayarajh et al. 2024).
+
+Each loss is TRL's default one. In a batch of pairs, each chosen answer comes just before its rejected one.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shoestring.data.sampling.batches import IGNORED, Batch, Sample, Signal
+from shoestring.objectives.objective import Policy, Prepared
+from shoestring.objectives.sequences import SequenceObjective, Sequences
+
+
+def _other(sample: Sample) -> Sample:
+    assert sample.other is not None
+    return sample.other
+
+
+def _unpaired(pairs: Batch) -> Batch:
+    return Batch(sample for pair in pairs for sample in (pair, _other(pair)))
+
+
+def _of_pairs(rewards_B: Tensor, sequences: Sequences) -> dict[str, Tensor]:
+    margins = rewards_B[::2] - rewards_B[1::2]
+    return {
+        "reward": rewards_B[::2],
+        "margin": margins,
+        "accuracy": margins > 0,
+        "answer_tokens": sequences.lengths / 2,
+    }
+
+
+class DPO(SequenceObjective):
+    group_size = 2
+    measure_names = ("reward", "margin", "accuracy", "answer_tokens", "distance")
+    preparing_work = 0.4  # the reference's pass, before the first step
+
+    def __init__(self, beta: float) -> None:
+        self._beta = beta
+
+    def referenced(self, batch: Batch) -> list[Batch]:
+        return [_unpaired(batch)]
+
+    def prepare(self, batch: Batch, policy: Policy) -> Prepared:
+        samples = _unpaired(batch)
+        pairs = zip(samples, policy.reference_log_probs(samples), strict=True)
+        return Prepared(Batch(sample._replace(signal=Signal(reference=value)) for sample, value in pairs))
+
+    def losses(self, sequences: Sequences) -> dict[str, Tensor]:
+        log_ratios_B = sequences.log_probs - sequences.references
+        measures = _of_pairs(self._beta * log_ratios_B, sequences)
+        return measures | {"loss": -functional.logsigmoid(measures["margin"]), "distance": log_ratios_B.abs() / 2}
+
+
+class ORPO(SequenceObjective):
+    group_size = 2
+    measure_names = ("reward", "margin", "accuracy", "answer_tokens")
+
+    def __init__(self, beta: float) -> None:
+        self._beta = beta
+
+    def prepare(self, batch: Batch, policy: Policy) -> Prepared:
+        """The chosen sequence is learned whole, prompt and all, and each of its tokens counts alike."""
+        samples = []
+        for pair in batch:
+            prompt = int((pair.targets_S != IGNORED).argmax())
+            targets_S = np.concatenate([pair.ids_S[1 : prompt + 1], pair.targets_S[prompt:]])
+            signal = Signal(weight=len(batch) / batch.tokens, prompt_targets=prompt)
+            samples += [Sample(pair.ids_S, targets_S, signal), _other(pair)]
+        return Prepared(Batch(samples))
+
+    def losses(self, sequences: Sequences) -> dict[str, Tensor]:
+        means_B = (sequences.log_probs / sequences.lengths).clamp(
+            max=-1e-9
+        )  # the odds of a certain answer are infinite
+        log_odds_B = means_B - torch.log(-torch.expm1(means_B))
+        learning = -(sequences.weights * (sequences.log_probs + sequences.prompt_log_probs))[::2]
+        preferring = -self._beta * functional.logsigmoid(log_odds_B[::2] - log_odds_B[1::2])
+        return _of_pairs(self._beta * means_B, sequences) | {"loss": learning + preferring}
+
+
+class KTO(SequenceObjective):
+    measure_names = ("margin", "accuracy", "answer_tokens")
+    preparing_work = 1.2
+
+    def __init__(self, beta: float) -> None:
+        self._beta = beta
+
+    def referenced(self, batch: Batch) -> list[Batch]:
+        return [batch, Batch(map(_other, batch))]
+
+    def prepare(self, batch: Batch, policy: Policy) -> Prepared:
+        """An answer gains if it rises more than mismatched answers do, which is an estimate of the KL divergence."""
+        mismatched = Batch(map(_other, batch))
+        rise = policy.sequence_log_probs(mismatched).numpy() - policy.reference_log_probs(mismatched)
+        divergence = max(0.0, float(rise.mean()))
+        pairs = zip(batch, policy.reference_log_probs(batch), strict=True)
+        samples = (each._replace(signal=each.signal._replace(reference=value + divergence)) for each, value in pairs)
+        return Prepared(Batch(samples), {"distance": divergence})
+
+    def losses(self, sequences: Sequences) -> dict[str, Tensor]:
+        margins_B = sequences.weights * self._beta * (sequences.log_probs - sequences.references)
+        measures = {"margin": margins_B, "accuracy": margins_B > 0, "answer_tokens": sequences.lengths}
+        return measures | {"loss": 1 - torch.sigmoid(margins_B)}
