@@ -15,8 +15,8 @@ $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/shoestring train --out runs/demo --model 1m --ternary --steps 240
-	$(BIN)/shoestring generate runs/demo --prompt 'def read(self' --max-tokens 120 --seed 0
+	$(BIN)/shoestring train examples/faq.csv --model HuggingFaceTB/SmolLM2-135M-Instruct --lora 16 --out runs/demo-faq --memory 900MB
+	$(BIN)/shoestring report runs/demo-faq
 
 # Two processes, whose idle threads sleep rather than spin on each other's cores.
 test: $(INSTALLED)

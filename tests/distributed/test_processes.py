@@ -57,7 +57,7 @@ def test_feedback_on_two_processes_gives_the_metrics_of_one(command, tmp_path, k
     assert command(*arguments, tmp_path / "one")[0] == 0
     assert together(2, *arguments, tmp_path / "two") == [0, 0]
     for found, expected in zip(learned(tmp_path / "two")[1:], learned(tmp_path / "one")[1:], strict=True):
-        unsteady = {"accuracy": None} if found["step"] == 1 else {}  # margins of zero, up to rounding
+        unsteady = {"accuracy": 0} if found["step"] == 1 else {}  # margins of zero, up to rounding
         assert found | unsteady == pytest.approx(expected | unsteady, rel=1e-3, abs=1e-4)
 
 

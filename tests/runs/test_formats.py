@@ -11,6 +11,7 @@ from support import learned
 import shoestring
 from shoestring import loop
 from shoestring.runs import formats
+from shoestring.runs.comparison import read_comparison
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -99,3 +100,15 @@ def test_a_stored_packed_base_is_used_as_it_is(enter):
     shoestring.resume("lora")
     assert [path.stat().st_ino for path in Path("lora/cache").glob("base-*/packed.safetensors")] == [made]
     assert json.loads(packed.with_name("index.json").read_text())["format"] == formats.PACKED_BASE
+
+
+def test_a_stored_reference_is_used_as_it_is(enter):
+    enter("feedback-1")
+    expected = learned(Path("dpo"))
+    shutil.rmtree("dpo/checkpoints/step-000004")
+    assert learned(shoestring.resume("dpo").out) == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in expected]
+
+
+def test_a_stored_comparison_is_read():
+    comparison = read_comparison(FIXTURES / "feedback-1", 160)
+    assert (comparison.answers[0].after, comparison.after["exact_match"]) == ("So.", 1)

@@ -9,7 +9,8 @@ Config = Annotated[str | None, Parameter(help="A TOML file of settings. Flags be
 ModelPath = Annotated[str, Parameter(help="A run, a model's folder, a GGUF file, or a name on the Hub or in Ollama.")]
 RunPath = Annotated[str, Parameter(help="The run folder.")]
 CheckpointChoice = Annotated[
-    str | None, Parameter(help="best, last or a step. Default: best for a fine-tune, else last.")
+    str | None,
+    Parameter(help="best, last or a step. Default: last, or best for a fine-tune with enough validation data."),
 ]
 Files = Annotated[str, Parameter(help="Files, folders, globs and URLs.")]
 Window = Annotated[

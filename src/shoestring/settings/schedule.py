@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoestring.errors import InputError
-from shoestring.settings.recipe import Recipe, default
+from shoestring.settings.recipe import Lora, Recipe, default
 from shoestring.settings.schema import LENGTHS, ScheduleKind, Settings
 
 # Peak rates at width 128, for dense and for ternary weights; docs/benchmarks.md has the sweep.
@@ -65,6 +65,12 @@ class Schedule:
         }
 
 
+def _lora_lr(lora: Lora, width: int, objective: str) -> float:
+    """For a model that writes text, about ten times the full rate (Schulman 2025); docs/benchmarks.md has the sweep."""
+    lr = min(1.2 / width, 0.003) * (32 / lora.alpha) ** 0.5 if objective == "causal" else 0.015 / width**0.5
+    return float(lr)
+
+
 def default_lr(recipe: Recipe) -> float:
     """From scratch it falls with the root of the width. Fine-tuning takes far less."""
     width = recipe.final_shape.width
@@ -75,7 +81,7 @@ def default_lr(recipe: Recipe) -> float:
     if recipe.is_tuning and (recipe.ternary or recipe.reshaping.factors):  # the model has much to relearn
         lr /= 4
     elif recipe.is_tuning:
-        lr = 0.015 / width**0.5 if recipe.lora else 0.1 / width
+        lr = _lora_lr(recipe.lora, width, recipe.objective) if recipe.lora else 0.1 / width
         if recipe.optimizer.startswith("galore"):
             lr *= 4
     if recipe.feedback:

@@ -20,9 +20,9 @@ log = logging.getLogger(__name__)
 _TOKENS_PER_PARAMETER = 20  # Hoffmann et al. 2022
 _EPOCHS = 4  # up to here, repeated data is nearly as good as new (Muennighoff et al. 2023)
 _FEWEST_STEPS = 100
-_TUNING_EPOCHS = 3, 10  # usually, and at most, to reach the fewest steps
-_FEEDBACK_EPOCHS = 1, 3
-_FEWEST_TUNING_STEPS = 50
+# The usual epochs; and the steps that a run on little data is lengthened to, as far as the most epochs allow.
+_TUNING = 3, 200, 10
+_FEEDBACK = 1, 50, 3
 _STEPPING_SHARE = 0.9  # of `--time`; the rest is for evaluating and saving
 
 
@@ -49,8 +49,8 @@ def resolve_steps(
     most = _steps_in_time(setup, start, step_s) if settings.time else math.inf
     if recipe.is_tuning or recipe.feedback:
         epoch = windows(most * recipe.batch) / recipe.batch
-        usual, most_epochs = _FEEDBACK_EPOCHS if recipe.feedback else _TUNING_EPOCHS
-        enough = max(usual * epoch, min(_FEWEST_TUNING_STEPS, most_epochs * epoch))
+        usual, fewest_steps, most_epochs = _FEEDBACK if recipe.feedback else _TUNING
+        enough = max(usual * epoch, min(fewest_steps, most_epochs * epoch))
         return math.ceil(min(most, enough))
     if settings.time:
         return int(most)
