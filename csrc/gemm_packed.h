@@ -18,7 +18,11 @@ inline void panel_of_rows(PackedRows w, Size first, Size count, int8_t* panel) {
     const Size words = w.width / 4, stride = (w.row(1) - w.row(0)) / 4;
     if (count < PANEL) memset(panel, 0, w.width * PANEL);
     for (Size r = 0; r + LANES <= count; r += LANES)
-        for (Size word = 0; word < words; word += LANES) transpose_words(w.row(first + r) + 4 * word, stride, panel + 4 * (word * PANEL + r), PANEL);
+        for (Size word = 0; word < words; word += LANES) {
+            // The next panel's rows, in their order: so many streams at once are more than the hardware follows.
+            UNROLL for (Size i = 0; i < 4 * LANES * LANES; i += 64) prefetch_line(w.row(first + r + PANEL) + 4 * word * LANES + i);
+            transpose_words(w.row(first + r) + 4 * word, stride, panel + 4 * (word * PANEL + r), PANEL);
+        }
     for (Size r = count / LANES * LANES; r < count; r++)
         for (Size word = 0; word < words; word++) memcpy(panel + 4 * (word * PANEL + r), w.row(first + r) + 4 * word, 4);
     for (Size i = 0; i < w.width * PANEL && WEIGHT_OFFSETS; i += 4 * LANES) store_ints(panel + i, xor_bits(load_ints(panel + i), splat_int(WEIGHT_OFFSETS)));
@@ -112,9 +116,8 @@ struct PackedProduct {
     float* c;
     Size stride;
 
-    void band(Size first_tile, Size tiles, Size panel_index) const {
+    void band(Size first_tile, Size tiles, Size panel_index, const int8_t* panel) const {
         const Size count = depth / PACKED_RUN, panel_bytes = packed_panel_bytes(depth, thin.rank);
-        const int8_t* const panel = panels + panel_index * panel_bytes;
         const auto corner = [&](Size tile) {
             const Size row = (first_tile + tile) * TILE_ROWS, at = row * stride + panel_index * PANEL;
             return Corner{least(TILE_ROWS, tokens - row), least(PANEL, columns - panel_index * PANEL), onto ? onto + at : nullptr, c + at, stride};
@@ -152,7 +155,8 @@ struct PackedProduct {
         for (Size job = 0; job < bands * parts; job++) {
             FlushToZero flush;
             const Size first = job / parts * tiles / bands, last = (job / parts + 1) * tiles / bands, part = job % parts;
-            for (Size panel = part * count / parts; panel < (part + 1) * count / parts; panel++) band(first, last - first, panel);
+            for (Size panel = part * count / parts; panel < (part + 1) * count / parts; panel++)
+                band(first, last - first, panel, panels + panel * packed_panel_bytes(depth, thin.rank));
         }
     }
 };
@@ -201,17 +205,23 @@ EXPORT Size KERNEL(packed_panels_size)(Size depth, Size columns, Size rank) { re
 EXPORT void KERNEL(packed_forward)(Size threads, const TokenRun* x, const float* scales, Size tokens, const int8_t* packed, Size rows, Size width,
                                    const float* h, Size h_stride, const float* up, Size rank, const float* onto, float* y, Size stride, int8_t* panels) {
     const Size panel_bytes = packed_panel_bytes(width, rank);
+    const PackedProduct product{x, scales, tokens, width, rows, {h, h_stride, rank}, panels, onto, y, stride};
+    // With one band, each panel is used once: at once, and from the same place, while it is in the first cache.
+    const bool is_one_band = tokens <= PACKED_BAND * TILE_ROWS;
 #pragma omp parallel num_threads(int(threads))
     {
+        FlushToZero flush;
+        int8_t* panel = nullptr;
 #pragma omp for
         for (Size first = 0; first < rows; first += PANEL) {
-            int8_t* const panel = panels + first / PANEL * panel_bytes;
+            if (!panel || !is_one_band) panel = panels + first / PANEL * panel_bytes;
             panel_of_rows({packed, width}, first, least(PANEL, rows - first), panel);
             float* const floats = reinterpret_cast<float*>(panel + width * PANEL) + PANEL;
             for (Size r = 0; r < PANEL; r++)
                 for (Size j = 0; j < rank; j++) floats[j * PANEL + r] = first + r < rows ? up[(first + r) * rank + j] : 0;
+            if (is_one_band) product.band(0, ceil_div(tokens, TILE_ROWS), first / PANEL, panel);
         }
-        PackedProduct{x, scales, tokens, width, rows, {h, h_stride, rank}, panels, onto, y, stride}.multiply(threads);
+        if (!is_one_band) product.multiply(threads);
     }
 }
 

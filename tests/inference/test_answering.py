@@ -54,7 +54,10 @@ def test_an_answer_does_not_depend_on_the_batch(command, tmp_path, monkeypatch, 
         model = shoestring.export_model(model, format="gguf", quant="q4_0", out=tmp_path / "a.gguf").path
     arguments = [model, questions_file(tmp_path), "--max-tokens", 30, *sampling]
     together = predictions(command, *arguments)
+    monkeypatch.setattr(answering, "MOST_SLOTS", 5)
+    assert predictions(command, *arguments) == together
     monkeypatch.setattr(answering, "MOST_SLOTS", 1)
+    monkeypatch.setattr(answering, "is_worth_replaying", lambda _: False)
     assert predictions(command, *arguments) == together
     assert len(set(together)) > 3
 

@@ -11,7 +11,14 @@ from shoestring.data.readers.options import Reading
 from shoestring.data.readers.records import BadRecord, Tally
 from shoestring.data.readers.sources import find_sources
 from shoestring.errors import InputError
-from shoestring.inference.batched import MOST_SLOTS, BatchGenerator, Generated, IsEnough, shared_length
+from shoestring.inference.batched import (
+    MOST_SLOTS,
+    BatchGenerator,
+    Generated,
+    IsEnough,
+    is_worth_replaying,
+    shared_length,
+)
 from shoestring.inference.loading import Opened, packed_if_faster
 from shoestring.inference.sampling import Sampling
 from shoestring.kernels.buffers import POOL
@@ -57,10 +64,13 @@ def generate_all(
     passes = opened.passes
     shared = shared_length(prompts.values())
     slot_bytes = (passes.seq - shared) * passes.model.cache_bytes_per_token
-    slots = min(MOST_SLOTS, passes.seq, len(prompts), 1 + opened.spare_bytes // slot_bytes)
+    most = min(MOST_SLOTS, passes.seq, len(prompts))
+    graph_bytes = passes.model.replay_bytes(most)
+    replays = is_worth_replaying(passes) and 2 * graph_bytes < opened.spare_bytes
+    slots = min(most, 1 + (opened.spare_bytes - (graph_bytes if replays else 0)) // slot_bytes)
     POOL.set_limit(sum(passes.plan.pooled.values()) + (slots - 1) * slot_bytes)
     prefix = next(iter(prompts.values()))[:shared]
-    return BatchGenerator(passes, vocab, slots, prefix).generate(prompts, sampling, stops, is_enough)
+    return BatchGenerator(passes, vocab, slots, prefix, replays=replays).generate(prompts, sampling, stops, is_enough)
 
 
 class Answerer:

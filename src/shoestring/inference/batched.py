@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shoestring.engine.passes import Passes
+from shoestring.inference.replay import Replayer, can_replay
 from shoestring.inference.sampling import Sampling, sample
 from shoestring.kernels.buffers import POOL
 from shoestring.models.kv_cache import BatchCache
@@ -20,6 +21,8 @@ from shoestring.settings.randomness import derive_seed
 
 MOST_SLOTS = 64  # no head's chunk is smaller
 _PASS_TOKENS = 512
+_REPLAYED_TOKENS = (4, 16, 32, 48, MOST_SLOTS)  # a replayed pass is filled up to one of these
+_WIDEST_REPLAYED = 1024  # in a wider model, the filling costs more than the Python
 
 IsEnough = Callable[[int, list[int]], bool]  # given a prompt's key, and the tokens written for it so far
 
@@ -52,25 +55,50 @@ def shared_length(prompts: Collection[list[int]]) -> int:
     return next((index for index in range(most) if first[index] != last[index]), most)
 
 
+def is_worth_replaying(passes: Passes) -> bool:
+    """Only with packed weights does filling a pass up change no bit."""
+    return can_replay(passes) and passes.model.is_packed and passes.model.width <= _WIDEST_REPLAYED
+
+
 class BatchGenerator:
-    def __init__(self, passes: Passes, vocab: int, slots: int, prefix: list[int]) -> None:
+    def __init__(self, passes: Passes, vocab: int, slots: int, prefix: list[int], *, replays: bool = False) -> None:
         """Every prompt begins with `prefix`, and is shorter than `passes.seq`."""
         self._passes = passes
         passes.weight_cache.is_batch_invariant = True
         self._vocab = vocab
         self._slots = slots
         self._shared = len(prefix)
-        self._cache = BatchCache(slots, passes.seq, len(prefix))
+        self._replayer = Replayer(passes) if replays else None
         self._pass_tokens = max(slots, min(_PASS_TOKENS, passes.plan.micro_batch * passes.seq))
+        self._cache = BatchCache(slots, passes.seq, len(prefix), self._pass_tokens)
         for start in range(0, len(prefix), self._pass_tokens):
             ids = prefix[start : start + self._pass_tokens]
             self._body(ids, [0 for _ in ids], list(range(start, start + len(ids))))
 
-    def _body(self, ids: list[int], slots: list[int], positions: list[int]) -> tuple[Tensor, Context]:
+    def _context(self, slots: list[int], positions: list[int]) -> Context:
         POOL.next_batch()
         self._cache.expect(torch.tensor(slots))
-        context = Context(self._passes.weight_cache, torch.tensor(positions), self._passes.seq, self._cache)
+        return Context(self._passes.weight_cache, torch.tensor(positions), self._passes.seq, self._cache)
+
+    def _body(self, ids: list[int], slots: list[int], positions: list[int]) -> tuple[Tensor, Context]:
+        context = self._context(slots, positions)
         return self._passes.through(self._passes.body, torch.tensor(ids), context), context
+
+    def _replay(self, sequences: list[_Sequence], size: int) -> Iterator[tuple[_Sequence, Tensor]]:
+        """As `_advance`, for sequences with one new token each. The last is repeated to fill the pass."""
+        assert self._replayer
+        filled = sequences + [sequences[-1] for _ in range(size - len(sequences))]
+        context = self._context([each.slot for each in filled], [each.known for each in filled])
+        logits = self._replayer.logits(torch.tensor([each.ids[-1] for each in filled]), context)
+        for sequence in sequences:
+            sequence.known += 1
+        return zip(sequences, logits[:, : self._vocab], strict=False)
+
+    def _next_logits(self, active: list[_Sequence], *, more_wait: bool) -> Iterator[tuple[_Sequence, Tensor]]:
+        if self._replayer and all(each.known >= each.prompt_length for each in active):
+            size = next(size for size in _REPLAYED_TOKENS if size >= (self._slots if more_wait else len(active)))
+            return self._replay(list(active), min(size, self._slots))
+        return self._advance(self._with_prompts_shared(active))
 
     def _with_prompts_shared(self, sequences: list[_Sequence]) -> list[_Sequence]:
         """Those that can go on. Of several with the same prompt, one takes it in, and the others copy its keys."""
@@ -119,11 +147,12 @@ class BatchGenerator:
         free = list(range(self._slots))
         active: list[_Sequence] = []
         while waiting or active:
-            while waiting and free:
+            admits = len(free) >= min(len(waiting), self._slots // 4)  # several at once, so most passes only write
+            while admits and waiting and free:
                 key, ids = waiting.popleft()
                 generator = torch.Generator().manual_seed(derive_seed(sampling.seed or 0, key) % 2**63)
                 active.append(_Sequence(key, free.pop(), list(ids), tuple(ids), self._shared, generator))
-            for sequence, logits_V in self._advance(self._with_prompts_shared(active)):
+            for sequence, logits_V in self._next_logits(active, more_wait=bool(waiting)):
                 token = sample(logits_V, sampling, sequence.generator)
                 has_ended = token in stops
                 if not has_ended:

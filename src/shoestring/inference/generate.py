@@ -13,8 +13,8 @@ from shoestring.data.sampling.batches import Batch
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.engine.passes import Passes
 from shoestring.inference.long_context import WindowCache
+from shoestring.inference.replay import Replayer
 from shoestring.inference.sampling import Sampling, sample
-from shoestring.kernels.graph import Graph
 from shoestring.models.kv_cache import KVCache
 from shoestring.models.stage import Context
 
@@ -35,10 +35,7 @@ class Continuation:
         *,
         replays: bool = False,
     ) -> None:
-        """With a `cache` of that kind, the sequence may have any length.
-
-        With `replays`, a token's pass is kept as a graph. The weights must then stay as and where they are.
-        """
+        """With a `cache` of that kind, the sequence may have any length."""
         self._passes = passes
         self._vocab = vocab
         self._seq = seq or passes.seq
@@ -46,11 +43,13 @@ class Continuation:
         self._cache = cache or KVCache(self._seq)
         self._limit = sys.maxsize if cache else self._seq
         self._chunk = cache.window.chunk if cache else _PREFILL
-        self._replays = replays
-        self._graph: tuple[Graph, Tensor, Context] | None = None  # with its inputs
+        self._replayer = Replayer(passes) if replays else None
+
+    def _context(self, first: int, count: int) -> Context:
+        return Context(self._passes.weight_cache, torch.arange(first, first + count), self._seq, self._cache)
 
     def _through(self, stages: range, x: Tensor, first: int) -> tuple[Tensor, Context]:
-        context = Context(self._passes.weight_cache, torch.arange(first, first + len(x)), self._seq, self._cache)
+        context = self._context(first, len(x))
         return self._passes.through(stages, x, context), context
 
     @property
@@ -69,26 +68,12 @@ class Continuation:
                 context.weight_cache.release()
         return nats
 
-    def _replayed_logits(self, token: int, position: int) -> Tensor:
-        """The embedding stays out of the graph, as it looks at its ids."""
-        x, context = self._through(self._body[:1], torch.tensor([token]), position)
-        if self._graph is None:
-            rest = range(self._body.start + 1, self._body.stop + 1)
-            graph = Graph(lambda: self._passes.through(rest, x, context))
-            self._graph = graph, x, context
-        else:
-            graph, graph_x, graph_context = self._graph
-            graph_x.copy_(x)
-            graph_context.positions_T.fill_(position)
-            graph.replay()
-        return graph.output
-
     @torch.no_grad()
     def _next_logits(self, ids: list[int]) -> Tensor:
         start = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, self._known, ids[:-1])))
         self._known = ids[:start]  # in case this is interrupted
-        if self._replays and 0 < start == len(ids) - 1:
-            logits = self._replayed_logits(ids[-1], start)
+        if self._replayer and 0 < start == len(ids) - 1:
+            logits = self._replayer.logits(torch.tensor(ids[-1:]), self._context(start, 1))
         else:
             for first in range(start, len(ids), self._chunk):
                 x, _ = self._through(self._body, torch.tensor(ids[first : first + self._chunk]), first)

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from shoestring.data.tokenizers.tokenizer import LEFT_BY_TOKENIZING
 from shoestring.engine.passes import Passes
 from shoestring.errors import InputError
 from shoestring.inference.long_context import Window, WindowCache
+from shoestring.inference.replay import can_replay
 from shoestring.kernels.library import is_native
 from shoestring.models.build import build_model
 from shoestring.models.loading import weight_sources
@@ -113,13 +112,7 @@ class Opened:
 
     @property
     def can_replay(self) -> bool:
-        """Whether one token's pass can be kept as a graph, which holds every tensor of that pass."""
-        if self.window or self.passes.plan.on_disk or not is_native():
-            return False
-        stages = self.passes.stages
-        rows = sum(stage.cost(1, 1).row_bytes for stage in stages)
-        scratch = torch.get_num_threads() * (4 * rows + 4 * self.seq * len(stages))
-        return 2 * rows + scratch < self.spare_bytes
+        return not self.window and can_replay(self.passes) and self.passes.model.replay_bytes(1) < self.spare_bytes
 
     @contextlib.contextmanager
     def cache(self, *, peeks: bool) -> Iterator[WindowCache | None]:

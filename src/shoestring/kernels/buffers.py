@@ -12,6 +12,7 @@ import sys
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -119,6 +120,16 @@ def _map(size: int) -> mmap.mmap:
 
 
 POOL = Pool()
+_POOLS = [POOL]  # the last one is in use
+
+
+@contextlib.contextmanager
+def allocating_from(pool: Pool) -> Iterator[None]:
+    _POOLS.append(pool)
+    try:
+        yield
+    finally:
+        _POOLS.pop()
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -133,7 +144,7 @@ def host_empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < SMALL:
         return torch.empty(shape, dtype=dtype)
-    tensor = torch.from_numpy(POOL.take(size).view(_NUMPY_TYPES[dtype]).reshape(shape))
+    tensor = torch.from_numpy(_POOLS[-1].take(size).view(_NUMPY_TYPES[dtype]).reshape(shape))
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 

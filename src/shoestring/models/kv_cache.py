@@ -50,13 +50,13 @@ class KVCache:
 class BatchCache:
     """For many sequences at once, each in a slot. Their first `shared` tokens are the same, and are held once."""
 
-    def __init__(self, slots: int, capacity: int, shared: int) -> None:
-        """`capacity` is a whole sequence's length."""
+    def __init__(self, slots: int, capacity: int, shared: int, most_tokens: int) -> None:
+        """`capacity` is a whole sequence's length, and `most_tokens` that of a pass."""
         self._shared = shared
         self._slot_rows = capacity - shared
         self._rows = shared + slots * self._slot_rows
         self._layers: dict[Hashable, Tensor] = {}
-        self._offsets_T = torch.empty(0)
+        self._offsets = torch.empty(most_tokens, dtype=torch.int64)  # always this one, so that a graph can read it
 
     def copy(self, source: int, target: int, tokens: int) -> None:
         """Give one slot the first so many tokens of another."""
@@ -67,10 +67,10 @@ class BatchCache:
 
     def expect(self, slots_T: Tensor) -> None:
         """Say to which sequences the tokens of the next pass belong."""
-        self._offsets_T = slots_T * self._slot_rows
+        self._offsets[: len(slots_T)] = slots_T * self._slot_rows
 
     def attend(self, layer: Hashable, qkv_TJ: Tensor, positions_T: Tensor, rotation: Tensor, heads: Heads) -> Tensor:
         if layer not in self._layers:
             self._layers[layer] = empty(2, heads.kv, self._rows, heads.size)
         cache = self._layers[layer]
-        return cached_attention(qkv_TJ, positions_T, self._offsets_T, rotation, heads, self._shared, cache)
+        return cached_attention(qkv_TJ, positions_T, self._offsets[: len(qkv_TJ)], rotation, heads, self._shared, cache)

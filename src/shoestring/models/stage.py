@@ -15,6 +15,8 @@ from shoestring.models.kv_cache import Cache
 from shoestring.nn.low_rank import Factored, FactoredLinear
 from shoestring.nn.weights import Weight, WeightCache
 
+_SMALL_TENSORS = 200_000  # bytes in one stage's pass, for each thread
+
 
 @dataclass(frozen=True)
 class Context:
@@ -136,6 +138,12 @@ class Model:
             if not all(weight.frozen for weight in stage.weights):
                 return index
         return len(self.body)
+
+    def replay_bytes(self, tokens: int) -> int:
+        """What a graph of one pass holds: each kind of stage's work, and every small tensor."""
+        costs = [stage.cost(tokens, 1) for stage in self.stages]
+        small = torch.get_num_threads() * _SMALL_TENSORS * len(costs)
+        return sum({cost.kept + cost.work + cost.cached for cost in costs}) + small
 
     @property
     def factored(self) -> list[Factored]:

@@ -32,7 +32,8 @@ class GRPO(SequenceObjective):
         stages = [stage.cost(sequences, seq) for stage in self._model.stages]
         cache = SLOTS_A_SEQUENCE * sequences * seq * self._model.cache_bytes_per_token
         adapters = sum(stage.derived for stage in stages) if self._model.is_packed else 0
-        return replace(cost, work=max(stage.work + stage.kept for stage in stages) + cache + adapters)
+        graph = self._model.replay_bytes(SLOTS_A_SEQUENCE * sequences) if self._model.is_packed else 0
+        return replace(cost, work=max(stage.work + stage.kept for stage in stages) + cache + adapters + graph)
 
     def prepare(self, batch: Batch, policy: Policy) -> Prepared:
         groups = policy.answer(batch, self._group)

@@ -12,8 +12,9 @@ from torch import Tensor
 from shoestring.data import OnProgress
 from shoestring.data.chat.template import Chat
 from shoestring.data.sampling.batches import IGNORED, Batch, Sample
-from shoestring.inference.batched import MOST_SLOTS, BatchGenerator, Generated, shared_length
+from shoestring.inference.batched import MOST_SLOTS, BatchGenerator, Generated, is_worth_replaying, shared_length
 from shoestring.inference.sampling import Sampling
+from shoestring.kernels.buffers import POOL
 from shoestring.objectives.grpo import SLOTS_A_SEQUENCE
 from shoestring.objectives.objective import Answered
 from shoestring.objectives.sequences import SequenceObjective
@@ -66,16 +67,19 @@ class RunPolicy:
         self._reference.finish()
 
     @contextlib.contextmanager
-    def _generating(self) -> Iterator[None]:
-        """Adapters on a packed base are prepared once, not for every token."""
+    def _generating(self, graph_bytes: int) -> Iterator[None]:
+        """Adapters on a packed base are prepared once, not for every token. A graph has a pool of its own."""
         self._engine.flush()
         weight_cache = self._engine.weight_cache
         weight_cache.keeps_derived = self._engine.model.is_packed
+        limit = POOL.limit
+        POOL.set_limit(limit - graph_bytes)
         try:
             yield
         finally:
             weight_cache.keeps_derived = False
             weight_cache.release()
+            POOL.set_limit(limit)
 
     def _generate(self, prompts: dict[int, list[int]], temperature: float) -> list[Generated]:
         run = self._run
@@ -85,8 +89,9 @@ class RunPolicy:
         sampling = Sampling(max_tokens=run.recipe.feedback.max_tokens, temperature=temperature, top_p=1, seed=seed)
         slots = min(MOST_SLOTS, len(prompts), self._engine.seq, SLOTS_A_SEQUENCE * self._engine.plan.micro_batch)
         prefix = prompts[0][: shared_length(prompts.values())]
-        with self._generating():
-            generator = BatchGenerator(self._engine, run.data.tokenizer.size, slots, prefix)
+        replays = is_worth_replaying(self._engine)
+        with self._generating(self._engine.model.replay_bytes(slots) if replays else 0):
+            generator = BatchGenerator(self._engine, run.data.tokenizer.size, slots, prefix, replays=replays)
             return sorted(generator.generate(prompts, sampling, Chat(run.data.tokenizer).stop_ids))
 
     def answer(self, prompts: Batch, group: int, temperature: float = 1.0) -> list[list[Answered]]:

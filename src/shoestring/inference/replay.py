@@ -1,0 +1,35 @@
+"""Passes that take one new token of each sequence, replayed from a graph."""
+
+from torch import Tensor
+
+from shoestring.engine.passes import Passes
+from shoestring.kernels.graph import Graph
+from shoestring.kernels.library import is_native
+from shoestring.models.stage import Context
+
+
+def can_replay(passes: Passes) -> bool:
+    return is_native() and not passes.plan.on_disk
+
+
+class Replayer:
+    """The weights and the cache must stay as and where they are. It keeps the graph of the last number of tokens."""
+
+    def __init__(self, passes: Passes) -> None:
+        self._passes = passes
+        self._recorded: tuple[Graph, Tensor, Tensor] | None = None  # with its hidden states and positions
+
+    def logits(self, ids_T: Tensor, context: Context) -> Tensor:
+        """Valid until the next call. The embedding stays out of the graph, as it looks at its ids."""
+        passes = self._passes
+        x_TD = passes.through(passes.body[:1], ids_T, context)
+        if self._recorded is None or len(self._recorded[1]) != len(x_TD):
+            self._recorded = None  # its memory goes first
+            rest = range(passes.body.start + 1, passes.body.stop + 1)
+            self._recorded = Graph(lambda: passes.through(rest, x_TD, context)), x_TD, context.positions_T
+        else:
+            graph, recorded_TD, positions_T = self._recorded
+            recorded_TD.copy_(x_TD)
+            positions_T.copy_(context.positions_T)
+            graph.replay()
+        return self._recorded[0].output
