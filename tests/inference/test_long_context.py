@@ -42,7 +42,7 @@ def test_a_far_token_that_matches_is_attended_to_with_its_neighbours(tmp_path):
     qkv[needle, 800] = qkv[-1, [0, 400]] = 1e-3
     cache, rotation = WindowCache(window, Store(tmp_path), 0, peeks=True), rotation_table(64, torch.zeros(200))
     for first in range(0, 400, window.chunk):
-        y = cache.attend("layer", qkv[first : first + window.chunk], first, rotation, heads)
+        y = cache.attend("layer", qkv[first : first + window.chunk], torch.tensor([first]), rotation, heads)
     seen = y[-1, :400].nonzero()[:, 0].tolist()
     assert {0, 1, 2, 3, needle - 2, needle - 1, needle, needle + 1, *range(368, 400)} <= set(seen)
     assert len(seen) <= 64

@@ -206,7 +206,10 @@ def test_a_deadline_leaves_time_for_the_last_upload(train, tmp_path, monkeypatch
 
 def test_a_lora_run_travels_with_its_base_and_its_best(tmp_path):
     publish(tmp_path / "here/base")
-    faq, other = write_faq(tmp_path / "faq.csv"), write_faq(tmp_path / "val.csv", {"Why?": "Zzz qqq xxx"})
+    faq, other = (
+        write_faq(tmp_path / "faq.csv"),
+        write_faq(tmp_path / "val.csv", {f"Why {n}?": "Zzz qqq xxx" for n in range(40)}),
+    )
     settings = {"val": other, "lora": 4, "steps": 16, "lr": 0.1, "eval_every": 1, "keep": 1, "mirror": tmp_path / "m"}
     expected = shoestring.train(faq, model=tmp_path / "here/base", out=tmp_path / "a", **settings | {"mirror": None})
     shoestring.train(faq, model=tmp_path / "here/base", out=tmp_path / "b", **settings, stop_at=15)

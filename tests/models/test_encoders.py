@@ -89,7 +89,7 @@ def test_masks_are_fresh_and_in_the_published_proportions(tmp_path):
     first, mask = (tokenizer.controls[name] for name in ("[CLS]", "[MASK]"))
     np.array(2000 * [*range(19), tokenizer.end_id], "<u2").tofile(tmp_path / "tokens")
     file = MaskedCodec(tokenizer, 42).open(tmp_path / "tokens")
-    ids, targets = map(np.stack, zip(*(file.sample(index, key=0) for index in range(file.samples)), strict=True))
+    ids, targets = map(np.stack, zip(*(file.sample(index, key=0)[:2] for index in range(file.samples)), strict=True))
     assert ({*ids[:, 0]}, {*ids[:, -1]}) == ({first}, {tokenizer.end_id})
     chosen = targets != IGNORED
     assert chosen.sum() / (38 * len(ids)) == pytest.approx(0.15, abs=0.003)

@@ -11,7 +11,6 @@ import transformers
 import trl
 from published import CHATML, FAQ, asking, byte_level_tokenizer, opened, publish
 from support import metrics, stored, tensors_in
-from trl.experimental import orpo
 
 import shoestring
 from shoestring.engine.step import Engine
@@ -94,6 +93,8 @@ def test_dpo(base, tmp_path):
 
 
 def test_orpo(base, tmp_path):
+    from trl.experimental import orpo
+
     model, row, gradients = second_step(base, tmp_path, PAIRS, objective="orpo", beta=0.5)
     arguments = base, tmp_path, model, PAIRS, 4, {"beta": 0.5, "remove_unused_columns": False}
     assert_same_step(trainer_of(orpo.ORPOTrainer, orpo.ORPOConfig, *arguments), row, gradients)

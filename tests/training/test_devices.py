@@ -149,3 +149,13 @@ def test_compiled_code_serves_every_block_and_gives_the_same_losses(text_file, t
     found = shoestring.train(text_file, out=tmp_path / "b", **QUICK | {"layers": 6}, device=where, compile=True).out
     assert 5 <= counters["stats"]["unique_graphs"] - before <= 14  # five kernels, some in two or three forms
     assert losses(found) == pytest.approx(losses(expected), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_auto_takes_the_cpu_for_a_budget_that_the_gpus_libraries_would_pass(monkeypatch, kind):
+    monkeypatch.delenv(devices.VARIABLE)
+    monkeypatch.setattr(devices, "found", lambda: kind)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    assert [devices.choose(None, None, memory=size).type for size in (9 * 10**8, 10**11, None)] == ["cpu", kind, kind]
+    assert devices.choose(kind, None, memory=9 * 10**8).type == kind
+    assert devices.choose("auto", kind, memory=9 * 10**8).type == kind

@@ -168,7 +168,7 @@ def test_the_default_is_a_few_epochs_which_time_only_shortens(base, tmp_path):
         shoestring.train(data, val=data, model=base, out=tmp_path / name, stop_at=1, **settings)
         return json.loads((tmp_path / name / "run.json").read_text())["recipe"]["steps"]
 
-    assert steps("a") == steps("b", time="9h") == 75
+    assert steps("a") == steps("b", time="9h") == 200
     assert steps("c", time="0.001s") == 1
     assert shoestring.train(data, out=tmp_path / "b", time="540m", stop_at=2).step == 2
     with pytest.raises(InputError, match="--time: the run has 9h"):

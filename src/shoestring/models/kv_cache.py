@@ -10,6 +10,7 @@ from torch.nn import functional
 from shoestring.kernels.attention import Heads, split_and_rotate
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.cached_attention import cached_attention
+from shoestring.kernels.library import is_native
 
 
 class Cache(Protocol):
@@ -37,7 +38,7 @@ class KVCache:
         if layer not in self._layers:
             self._layers[layer] = empty(2, heads.kv, self._capacity, heads.size)
         cache = self._layers[layer]
-        if len(qkv_TJ) == 1:
+        if len(qkv_TJ) == 1 and is_native():
             return cached_attention(qkv_TJ, positions_T, self._offset, rotation, heads, 0, cache)
         start = int(positions_T[0])
         q, k, v = split_and_rotate(qkv_TJ, positions_T[None], rotation, heads)

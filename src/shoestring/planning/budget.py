@@ -12,6 +12,8 @@ from shoestring.system.machine import default_budget, free_bytes, resident_bytes
 
 log = logging.getLogger(__name__)
 _JITTER = 4_000_000  # bytes by which the floor may differ in the next process
+_BLAS_BYTES = 24_000_000  # for each thread, at most
+_MANY_THREADS = 4
 
 
 def floor_bytes(width: int) -> int:
@@ -22,7 +24,7 @@ def floor_bytes(width: int) -> int:
     """
     POOL.set_limit(0)
     tighten_allocator()
-    blas = torch.get_num_threads() * min(24_000_000, 16_000 * width)
+    blas = torch.get_num_threads() * min(_BLAS_BYTES, 16_000 * width)
     return resident_bytes() + min(36_000_000, 22_000_000 + 24_000 * width) + blas
 
 
@@ -50,4 +52,6 @@ class Budget:
         else:
             cause = f"only {format_size(self.limit)} of memory is free"
             fix = "Close other programs"
+        if (threads := torch.get_num_threads()) > _MANY_THREADS:
+            fix += f", or fewer --threads than {threads}, as each takes up to {format_size(_BLAS_BYTES)}"
         return InputError(f"this needs at least {least}, and {cause}.\n{fix}, or {remedy}.")

@@ -1,6 +1,7 @@
 """Finding a GPU, and what it has room for."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator
 
@@ -8,11 +9,16 @@ import torch
 
 from shoestring.errors import InputError
 from shoestring.kernels.device import CPU, HERE, using
+from shoestring.planning.cost_model import STAGING_BYTES
+from shoestring.settings.units import format_size
+from shoestring.system import machine
 
 VARIABLE = "SHOESTRING_DEVICE"
 RUNTIME_BYTES = 1_000_000_000  # of RAM, for the libraries that a GPU loads as it starts computing; a guess
 AMPERE = 8  # the first generation of cards with bf16
 _RESERVE = 0.1  # of a card's memory, for its context and for gaps between tensors
+_PREPARING_BYTES = 200_000_000  # by which the process grows before its first step, at most
+log = logging.getLogger(__name__)
 
 
 def found() -> str:
@@ -21,11 +27,18 @@ def found() -> str:
     return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
-def choose(asked: str | None, before: str | None, index: int = 0) -> torch.device:
+def _least_memory() -> int:
+    return machine.resident_bytes() + RUNTIME_BYTES + STAGING_BYTES + _PREPARING_BYTES
+
+
+def choose(asked: str | None, before: str | None, index: int = 0, memory: int | None = None) -> torch.device:
     """`before` is the kind that the run last used, and `index` numbers this process among those of its machine."""
     kind = asked or before or os.environ.get(VARIABLE) or "auto"
     if kind == "auto":
         kind = before if before and found() == "cpu" else found()
+        if kind != "cpu" and not before and memory and memory < _least_memory():
+            log.info("Using the CPU, as the GPU needs --memory %s or more.", format_size(_least_memory()))
+            kind = "cpu"
     if kind not in ("cpu", found()):
         cause = f"this run was on {kind}" if kind == before else f"{kind} was asked for"
         raise InputError(f"{cause}, and torch finds no such GPU here.\nTo go on far more slowly, add --device cpu.")

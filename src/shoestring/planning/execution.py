@@ -41,6 +41,7 @@ def executing(
         given.device,
         started.record().device if started else None,
         process_group.local if process_group else 0,
+        None if given.device_memory else settings.memory,
     )
     if device == CPU and given.device_memory:
         raise InputError("--device-memory has no effect on the CPU.\nUse --memory, or leave it out.")

@@ -46,6 +46,8 @@ class MemoryBudget:
                 f"this needs {format_size(least)} for tensors on the GPU, which has room for "
                 f"{format_size(self.on_device)}.\nRaise --device-memory, add --device cpu, or {remedy}."
             )
+        if self.on_device is not None:
+            remedy = f"add --device cpu, which needs far less, or {remedy}"
         return self.budget.refusal(max(preparing, floor + (least if self.on_device is None else STAGING_BYTES)), remedy)
 
     def fit(self, job: Job, floor: int, micro_batch: int | None, remedy: str) -> Candidate:

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from shoestring.errors import InputError
 from shoestring.runs import formats
 from shoestring.runs.stored import Damaged
-from shoestring.system.files import PARTIAL, link_or_copy, publish, read_json, write_json
+from shoestring.system.files import PARTIAL, link_or_copy, publish, read_json, rename, write_json
 from shoestring.system.uncached import checksum
 
 MANIFEST = "manifest.json"
@@ -160,9 +160,17 @@ class Checkpoints:
             yield partial, checksums
             manifest = {"format": formats.CHECKPOINT, "progress": asdict(progress), "files": checksums}
             write_json(partial / MANIFEST, manifest | {"checksum": _digest(manifest)})
-            publish(partial, path)
-        finally:
+        except BaseException:
             shutil.rmtree(partial, ignore_errors=True)
+            raise
+        publish(partial, path)  # if this fails, the folder stays for `recover`
+
+    def recover(self) -> None:
+        """Give its name to a new checkpoint that was written to its end, and could not be renamed."""
+        for manifest in sorted(self.folder.glob(f"step-*{PARTIAL}/{MANIFEST}")):
+            step = int(manifest.parent.name.removeprefix("step-").removesuffix(PARTIAL))
+            if step > max(self.steps(), default=0):  # an older one was being removed
+                publish(manifest.parent, self.path(step))
 
     def adopt(self, other: Checkpoint, progress: Progress, kinds: tuple[str, ...]) -> Checkpoint:
         """Make files of another run's checkpoint the start of this run."""
@@ -175,12 +183,14 @@ class Checkpoints:
     def remove(self, step: int) -> None:
         # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
         path = self.path(step)
-        shutil.rmtree(path.rename(path.with_name(path.name + PARTIAL)))
+        rename(path, partial := path.with_name(path.name + PARTIAL))
+        shutil.rmtree(partial)
 
     def prune(self, keep: int, best: int | None, rescued: int | None = None) -> None:
         for step in self.steps()[:-keep]:
             if step not in (best, rescued) and not self._is_pinned(step):
-                self.remove(step)
+                with contextlib.suppress(PermissionError):  # another program has it open; a later save tries again
+                    self.remove(step)
 
     def clear_after(self, step: int) -> None:
         """Remove what a kill left half done, and set aside the damaged checkpoints past `step`."""
@@ -189,5 +199,5 @@ class Checkpoints:
         for later in (later for later in self.steps() if later > step):
             aside = self.folder / f"damaged-{later:06}"
             shutil.rmtree(aside, ignore_errors=True)
-            self.path(later).rename(aside)
+            rename(self.path(later), aside)
             log.warning("The damaged checkpoint is now %s; delete it when you like.", aside)

@@ -1,13 +1,16 @@
 """Writing files so that a kill or a power cut leaves the old version or the new, never a part."""
 
+import contextlib
 import json
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 PARTIAL = ".partial"  # ends the name of whatever is still being written
+_RENAME_WAITS_S = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8) if sys.platform == "win32" else ()
 
 
 def sync(path: Path) -> None:
@@ -17,13 +20,27 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        if sys.platform == "darwin":  # there, fsync leaves the data in the drive's own cache
+            import fcntl
+
+            with contextlib.suppress(OSError):  # not every file system has it
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
 
 
+def rename(source: Path, target: Path) -> None:
+    """Windows refuses for as long as a virus scanner or OneDrive has a file open, so there it is tried again."""
+    for wait_s in _RENAME_WAITS_S:
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(wait_s)
+    return os.replace(source, target)
+
+
 def publish(partial: Path, path: Path) -> None:
     sync(partial)
-    os.replace(partial, path)
+    rename(partial, path)
     sync(path.parent)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import shlex
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -133,7 +134,17 @@ def _work(examples: Sequence[Example]) -> float:
     return 2 * (_LOADING + shared + tokens + _PASS * passes)
 
 
-def _within(examples: list[Example], work: float) -> list[Example] | None:
+def _computed_share(examples: Sequence[Example], batch: int) -> float:
+    """Of the tokens that the run counted: what all examples begin with, a step may compute only once."""
+    if not examples:
+        return 1.0
+    shared = shared_length([example.prompt for example in examples])
+    length = statistics.fmean(len(example.prompt) + example.most_tokens for example in examples)
+    return 1 - (1 - 1 / batch) * shared / length
+
+
+def _within(examples: list[Example], work: float, batch: int) -> list[Example] | None:
+    work *= _computed_share(examples, batch)
     counts = range(len(examples), min(_FEWEST_SHOWN, len(examples)) - 1, -1)
     choices = ([examples[index] for index in spread_indices(len(examples), count)] for count in counts)
     return next(itertools.dropwhile(lambda chosen: _work(chosen) > work, choices), None)
@@ -144,14 +155,20 @@ def finish_with_a_comparison(folder: RunFolder, trained_tokens: int, observer: O
     record = folder.record()
     settings = folder.settings()
     work = _SHARE_OF_THE_RUN * _TRAINED_TOKEN * (trained_tokens - record.origin.tokens) / record.processes
+    if settings.lora_layers and record.base:  # the blocks below those may have run only once
+        work *= settings.lora_layers / base_config(folder).shape.layers
     is_wanted = settings.compare is not False and not settings.deadline and record.device == "cpu"
     if not is_wanted or not can_compare(folder) or work < _work([]):
         return
     try:
         comparison = read_comparison(folder.path, record.model_step) or compare(
-            folder, settings, observer.progress, MOST_TAUGHT, lambda examples: _within(examples, work)
+            folder,
+            settings,
+            observer.progress,
+            MOST_TAUGHT,
+            lambda examples: _within(examples, work, settings.batch or 1),
         )
-    except InputError as error:
+    except (InputError, OSError) as error:  # the run itself is finished
         log.warning("The answers before and after were not compared: %s", str(error).splitlines()[0])
         return
     if comparison is None:

@@ -142,6 +142,7 @@ def _snapshot(
 def _clear_leftovers(given: Settings, folder: RunFolder) -> None:
     if folder.has_started:
         shutil.rmtree(folder.scratch(folder.settings()), ignore_errors=True)
+        folder.checkpoints.recover()
     else:
         shutil.rmtree(folder.checkpoints.folder, ignore_errors=True)  # of a branch that was cut off as it began
         folder.note(origin={}, base=None, teacher=None, format=formats.RUN)

@@ -38,7 +38,7 @@ def open_corpus(data, cache, progress=lambda *_: None):
 
 def samples(shards, positions, seed=0):
     """Their ids and their targets, each as [samples, tokens]."""
-    return np.array([sample_at(shards, position, seed) for position in positions]).swapaxes(0, 1)
+    return np.array([sample_at(shards, position, seed)[:2] for position in positions]).swapaxes(0, 1)
 
 
 def ids_of(files):

@@ -12,12 +12,13 @@ from shoestring.data.readers.splits import Split
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 
+_ROOM = 30_000_000  # bytes; this is read before any budget is planned
 log = logging.getLogger(__name__)
 
 
 def _first_pair(settings: Settings, split: Split) -> object:
     """The first record, if it is one. Of any fault, the whole reading that follows tells."""
-    reading = replace(Reading.of(settings), feedback="dpo")
+    reading = replace(Reading.of(settings), feedback="dpo", room=_ROOM)
     with contextlib.suppress(InputError, BadRecord, UnicodeError):
         for path in find_sources(settings.data[:1], split=split)[0].paths[:1] if settings.data else ():
             file = identify(path, reading, named=True)

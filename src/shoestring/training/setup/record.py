@@ -59,7 +59,8 @@ def _can_choose_a_checkpoint(data: Prepared, eval_tokens: int | None) -> bool:
         return False
     files = data.dataset.validation
     share = min(1.0, (eval_tokens or math.inf) / max(1, sum(file.tokens for file in files)))
-    return not data.dataset.has_conversations or share * sum(file.samples for file in files) >= _FEWEST_TO_CHOOSE_BY
+    has_text = any(corpus.validation.tokens and not corpus.part.is_chat for corpus in data.dataset.corpora)
+    return has_text or share * sum(file.samples for file in files) >= _FEWEST_TO_CHOOSE_BY
 
 
 def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, data: Prepared, time: str | None) -> None:
