@@ -1,4 +1,4 @@
-"""DPO and GRPO with default settings, beside TRL on the same model and data, with LoRA of rank 16 on all matrices.
+"""DPO and GRPO at their default rates, beside TRL on the same model and data, with LoRA of rank 16 on all matrices.
 
 TRL's time is that of a few steps; for DPO it is scaled to the whole run. Its reference is the model without adapters.
 """
@@ -17,8 +17,9 @@ from weigh import cpu_name, shoestring, step_rows, weigh
 from shoestring.inference.scores import is_exact
 
 PAIRS = 1000
-PROMPTS = 4
-GROUP = 8
+PROMPTS = 8
+GROUP = 4
+SLOTS = Path(__file__).parent.parent / "examples" / "slots_reward.py"
 MAX_TOKENS = 80
 
 
@@ -89,13 +90,17 @@ def grpo(options: argparse.Namespace, folder: Path) -> None:
     brief = first_rows(options.data, options.brief_rows, folder / "brief.jsonl")
     test = first_rows(options.test, options.test_rows, folder / "test.jsonl")
     shoestring("train", brief, f"--model={options.model}", "--lora=16", "--epochs=3", "--out", folder / "start")
-    flags = ["--objective=grpo", "--reward=exact", f"--max-tokens={MAX_TOKENS}", f"--steps={options.steps}"]
-    flags += [f"--seed={options.seed}", f"--val={test}", "--eval-tokens=1M", f"--eval-every={options.eval_every}"]
-    run = shoestring(
-        "train", options.data, "--from", folder / "start", *flags, *options.flags.split(), "--out", folder / "run"
-    )
-    rows = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())
-    curve = ", ".join(f"{row['val_reward']:.1%} at {row['step']}" for row in rows if "val_reward" in row)
+    flags = ["--objective=grpo", f"--reward={SLOTS}:slots", f"--batch={PROMPTS}", f"--group={GROUP}"]
+    flags += [f"--max-tokens={MAX_TOKENS}", f"--steps={options.steps}", f"--seed={options.seed}", "--eval-every=0"]
+    flags += [f"--save-every={options.eval_every}", "--keep=99", *options.flags.split()]
+    run = shoestring("train", options.data, "--from", folder / "start", *flags, "--out", folder / "run")
+
+    def exact_match(step: int) -> float:
+        answers = shoestring("predict", folder / "run", test, f"--checkpoint={step}", "--max-tokens=100", "--jsonl")
+        rows = map(json.loads, answers.stdout.splitlines())
+        return statistics.fmean(is_exact(row["prediction"], row["completion"]) for row in rows)
+
+    curve = ", ".join(f"{exact_match(step):.1%} at {step}" for step in range(0, options.steps + 1, options.eval_every))
     step_s = statistics.fmean(row["step_s"] for row in step_rows(folder / "run"))
     print(f"Seed {options.seed}: {curve}; {run.seconds:.0f} s, {step_s:.1f} s a step, {run.peak_bytes / 1e9:.2f} GB")
     if options.peer_steps:

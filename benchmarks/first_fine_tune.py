@@ -98,7 +98,7 @@ def peer_learns_facts(options: argparse.Namespace) -> None:
     peer = Peer(options.model, options.peer, lora=False)
     pairs = pairs_in(FAQ)
     checking_s = 0.0
-    for epochs in range(1, MOST_EPOCHS + 1):
+    for epochs in range(1, options.epochs + 1):
         peer.epoch(pairs)
         began = time.perf_counter()
         right = peer.known_by_heart(pairs) if epochs > 2 else 0
@@ -128,9 +128,12 @@ def facts(options: argparse.Namespace, folder: Path) -> None:
         f"| Shoestring | {right:.0f}; in llama.cpp {there} | {run.seconds:.0f} | {run.peak_bytes / 1e9:.2f} |",
         flush=True,
     )
+    most = MOST_EPOCHS
     for rate in options.rates:
-        peer = weigh(sys.executable, __file__, f"--model={options.model}", f"--peer={rate}")
+        peer = weigh(sys.executable, __file__, f"--model={options.model}", f"--peer={rate}", f"--epochs={most}")
         found = json.loads(peer.stdout)
+        if found["right"] >= ENOUGH:  # another rate matters only if it is faster
+            most = found["epochs"] - 1
         name = f"transformers, rate {rate:g}, {found['epochs']} epochs"
         seconds = peer.seconds - found["checking_s"]
         print(f"| {name} | {found['right']} | {seconds:.0f} | {peer.peak_bytes / 1e9:.2f} |", flush=True)
@@ -159,7 +162,7 @@ def task(options: argparse.Namespace, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rates", type=float, nargs="*", default=[1e-4, 3e-4, 6e-4])
+    parser.add_argument("--rates", type=float, nargs="*", default=[3e-4, 6e-4, 1e-4])
     parser.add_argument("--data", help="JSONL with a prompt and a completion")
     parser.add_argument("--test")
     parser.add_argument("--rows", type=int, default=300)

@@ -62,6 +62,7 @@ def tune(options: argparse.Namespace, base: Path) -> None:
     with (folder / "facts.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("question", "answer"), *FACTS.items()])
     arguments = ["train", str(folder / "facts.csv"), f"--model={base}", "--lora=16", f"--memory={options.memory}"]
+    arguments += ["--hold-out=0.05"]
     arguments += [f"--steps={options.steps}", "--batch=4", "--lr=0.001", "--save-every=4", "--eval-every=0"]
     whole = shoestring(*arguments, "--out", folder / "whole")
     print(f"Trained in {whole.seconds:.0f} s, with a peak of {whole.peak_bytes / 1e6:.0f} MB.")

@@ -13,6 +13,7 @@ from weigh import cpu_name, shoestring
 
 def held_out_loss(options: argparse.Namespace, seed: int, base_bits: int) -> float:
     recipe = [f"--model={options.model}", "--lora=16", "--batch=8", f"--steps={options.steps}", f"--seed={seed}"]
+    recipe += ["--lr=0.00063", "--hold-out=0.05", "--no-compare"]
     recipe += [f"--base-bits={base_bits}", "--precision=fp32", "--eval-every=0"]
     with tempfile.TemporaryDirectory(dir=".") as folder:
         shoestring("train", options.train, *recipe, "--out", folder)
