@@ -175,6 +175,7 @@ def test_help_and_status_do_without_torch(trained, arguments):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 @pytest.mark.parametrize("connect", ["pipe", *slowly("openpty")])
+@pytest.mark.slow
 def test_a_run_outlives_its_terminal(text_file, tmp_path, connect):
     ours, theirs = getattr(os, connect)()
     arguments = ["train", text_file, *flags(TINY | {"steps": 60, "out": tmp_path / "run"})]

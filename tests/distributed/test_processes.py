@@ -44,6 +44,7 @@ def test_several_processes_give_the_losses_of_one(alone, tmp_path, count, on_dis
 
 
 @pytest.mark.parametrize("kind", ["dpo", *slowly("kto", "grpo")])
+@pytest.mark.slow
 def test_feedback_on_two_processes_gives_the_metrics_of_one(command, tmp_path, kind):
     publish(tmp_path / "base")
     rows = [
@@ -82,6 +83,7 @@ def test_each_process_keeps_only_its_share_of_the_state():
 @pytest.mark.parametrize(
     ("number", "more"), [(signal.SIGKILL, []), *slowly((signal.SIGTERM, ["--compression", "powersgd"]))]
 )
+@pytest.mark.slow
 def test_a_lost_process_stops_the_other_and_the_run_ends_on_the_same_bits(text_file, tmp_path, number, more):
     """Each has a folder of its own, and the second time their ranks are swapped."""
     arguments = ["train", text_file, *flags(TINY), "--steps", 16, "--save-every", 3, "--eval-tokens", 99, *more]

@@ -199,6 +199,7 @@ def test_idle_and_repeated_directions_are_found_and_the_matrix_stays():
     torch.testing.assert_close(whole._replace(s_R=scales).take([0, 2, 4]).dense(), whole.dense(), rtol=0, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_sleepers_are_saved_and_revived_first_and_a_removal_that_hurts_is_undone(monkeypatch, text_file, tmp_path):
     settings = QUICK | {"factor_rank": 4, "rank_schedule": "doubling", "final_rank": 8, "elastic": True, "steps": 12}
     settings |= {"review_every": 2, "save_every": 1, "keep": 12, "optimizer": "adamw", "grow": "4: width 48"}
@@ -255,6 +256,7 @@ def test_stops_around_each_change_and_the_disk_alter_no_bit(command, unbroken, t
     assert_same_run(tmp_path / "run", unbroken[1])
 
 
+@pytest.mark.slow
 def test_two_processes_go_through_the_same_changes(text_file, tmp_path):
     settings = QUICK | {"steps": 7, "grow": "2: width 48, rank 6", "rank_schedule": "linear", "review_every": 4}
     assert together(2, "train", text_file, *flags(settings), "--out", tmp_path / "two") == [0, 0]

@@ -9,6 +9,7 @@ def in_two(function):
     return exit_codes(start_all(ranks.joined, [(function.__name__,)] * 2))
 
 
+@pytest.mark.slow
 def test_compressors_send_what_they_say_and_lose_nothing_in_the_end():
     assert in_two(ranks.compressors) == [0, 0]
 

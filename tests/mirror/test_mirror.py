@@ -55,6 +55,7 @@ def mirrored_steps(folder):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork and POSIX signals")
+@pytest.mark.slow
 def test_a_run_outlives_sigterm_a_flipped_bit_and_its_whole_folder(text_file, tmp_path):
     def start(data, out, **more):
         return forked(
@@ -204,6 +205,7 @@ def test_a_deadline_leaves_time_for_the_last_upload(train, tmp_path, monkeypatch
     assert train(deadline="2h").state == "finished"
 
 
+@pytest.mark.slow
 def test_a_lora_run_travels_with_its_base_and_its_best(tmp_path):
     publish(tmp_path / "here/base")
     faq, other = (

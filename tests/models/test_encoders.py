@@ -190,6 +190,7 @@ def test_a_classifier_takes_over_all_but_the_head(masked, classifier):
     )
 
 
+@pytest.mark.slow
 def test_a_classifier_resumes_and_trains_on_two_processes(classifier, table, tmp_path):
     settings, whole = classifier
     shoestring.train(table, out=tmp_path / "a", **settings, stop_at=4)

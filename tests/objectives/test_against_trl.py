@@ -16,7 +16,7 @@ import shoestring
 from shoestring.engine.step import Engine
 from shoestring.training.feedback.policy import RunPolicy
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 REWARD = """
 def vowels(prompts, completions, bonus, **kwargs):
     assert prompts[0][0]["role"] == "user"

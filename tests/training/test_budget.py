@@ -49,6 +49,7 @@ def test_the_least_budget_named_holds_for_a_whole_life(text_file, tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_planned_peak_is_within_a_tenth_of_the_real_one(text_file, tmp_path, settings, budget):
     arguments = [text_file, "--ternary", *flags(settings | {"steps": 3, "memory": budget, "out": tmp_path / "run"})]
     planned = json.loads(shoestring("plan", *arguments, "--json").stdout)["peak_bytes"]

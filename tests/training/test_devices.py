@@ -60,6 +60,7 @@ def test_a_fine_tune_moves_from_the_cpu_to_a_gpu_and_back(gpu, tmp_path, family,
     assert losses(shoestring.resume(tmp_path / "b", device="cpu").out) == pytest.approx(losses(expected), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_three_tiers_hold_the_cards_budget_and_change_no_bit(text_file, tmp_path):
     settings = QUICK | {"width": 128, "ff": 256, "optimizer": "adamw", "micro_batch": 1}
     with pretended() as roomy:

@@ -85,6 +85,7 @@ def test_pairs_train_dpo_and_the_model_comes_to_prefer_the_chosen(command, folde
 
 
 @pytest.mark.parametrize("kind", ["dpo", "orpo", "kto", "grpo"])
+@pytest.mark.slow
 def test_a_frozen_head_gives_the_gradients_of_the_general_way(folder, tmp_path, monkeypatch, kind):
     settings = {"lora": 4, "base_bits": 32, "precision": "fp32", "steps": 3, "eval_every": 0}
     expected = metrics(train(folder, tmp_path / "a", kind, **settings))
