@@ -17,7 +17,7 @@ from shoestring.runs.status import read_status
 
 SIGNATURE = "Written by shoestring report"
 _POINTS = 300
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 420, 10, 170  # of a chart's axes, in its SVG
+_LEFT, _RIGHT, _TOP, _BOTTOM = 76, 420, 10, 170  # of a chart's axes, in its SVG
 
 
 class Chart(NamedTuple):

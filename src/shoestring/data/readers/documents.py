@@ -17,7 +17,7 @@ from shoestring.settings.units import counted
 Format = Literal["pdf", "docx", "html"]
 LIBRARIES: dict[Format, str] = {"pdf": "pypdf", "docx": "docx", "html": "bs4"}
 _LARGEST = 200_000_000  # bytes, unpacked
-# Of memory, for each byte of the file as it is unpacked. Measured on dense ones.
+# Of memory, for each byte of the file as it is unpacked. These are estimates.
 _BYTES_PER_BYTE: dict[Format, int] = {"pdf": 12, "docx": 20, "html": 80}
 _UNSEEN = ("script", "style", "template", "noscript", "svg", "head")
 _PARAGRAPHS = ("p", "h1", "h2", "h3", "h4", "h5", "h6", "pre", "blockquote", "table", "ul", "ol", "dl", "figure")
