@@ -1,6 +1,7 @@
 """What a fine-tune holds out, which checkpoint it ships, and how it shows that it worked."""
 
 import json
+from importlib import resources
 
 import bs4
 import datasets
@@ -69,7 +70,7 @@ def test_before_is_the_base_and_drift_is_the_rise_of_the_general_loss(command, b
     found = recorded(run, "comparison.json")
     first = found["answers"][0]
     assert transformers_reply(base, first["question"])[0].strip().startswith(first["before"][:10].strip())
-    general = f"{shoestring.__path__[0]}/inference/general_questions.jsonl"
+    general = resources.files("shoestring.inference") / "general_questions.jsonl"
     before, after = (shoestring.load(model).evaluate(general).loss for model in (base, run))
     assert found["drift"] == pytest.approx(after - before, abs=1e-4)
 
