@@ -50,11 +50,8 @@ foreach(name IN LISTS instruction_sets)
   endif()
 endforeach()
 
-find_package(OpenMP COMPONENTS CXX)
-if(OpenMP_CXX_FOUND)
-  target_link_libraries(shoestring_kernels PRIVATE OpenMP::OpenMP_CXX)
-else()
-  message(WARNING "No OpenMP: the native kernels will use one core.")
+if(MINGW)
+  target_link_options(shoestring_kernels PRIVATE -static)  # Windows has none of its runtime libraries
 endif()
 
 install(TARGETS shoestring_kernels LIBRARY DESTINATION shoestring/kernels)

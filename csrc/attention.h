@@ -38,6 +38,18 @@ struct Samples {
     }
 };
 
+struct Sight {
+    bool causal;
+    Size window;  // a query sees only keys that are fewer positions away; 0 for all
+};
+
+struct Keys {
+    Size first, count;
+    bool causal;
+
+    Size seen_by(Size query) const { return causal ? query + 1 - first : count; }  // counting from `first`
+};
+
 // One head of one chain, copied to a thread's scratch with rows padded to whole vectors.
 struct Head {
     Size length, size, wide, pitch;  // tokens; values a token; both padded
@@ -86,21 +98,26 @@ struct Head {
         transpose(k, k_transposed, first);
     }
 
-    Size seen_by(Size query, bool causal) const { return causal ? query + 1 : length; }
+    // The keys that the queries from `start` to `stop` may see, between them.
+    Keys keys_of(Size start, Size stop, Sight sight) const {
+        const Size first = sight.window && start >= sight.window ? (start + 1 - sight.window) / LANES * LANES : 0;
+        const Size end = sight.causal ? stop : sight.window ? least(length, stop - 1 + sight.window) : length;
+        return {first, end - first, sight.causal};
+    }
 
-    // Fills scores[query - start][0..keys) with the softmax, which is zero for keys that the query may not see. Returns keys.
-    Size weigh(Size start, Size stop, bool causal) {
-        const Size keys = seen_by(stop - 1, causal);
-        float_product(q + start * wide, wide, 1, k_transposed, pitch, stop - start, round_up(keys, LANES), size, {Triangle::RESULT, seen_by(start, causal)}, false, scores, pitch);
+    // Fills scores[query - start][key - keys.first] with the softmax, which is zero for keys that the query may not see.
+    void weigh(Size start, Size stop, Keys keys, Size window) {
+        const Size columns = round_up(keys.count, LANES);
+        float_product(q + start * wide, wide, 1, k_transposed + keys.first, pitch, stop - start, columns, size, {Triangle::RESULT, keys.seen_by(start)}, false, scores, pitch);
         for (Size t = start; t < stop; t++) {
             float *row = scores + (t - start) * pitch, top;
-            const Size seen = seen_by(t, causal);
+            const Size seen = window ? least(keys.seen_by(t), t + window - keys.first) : keys.seen_by(t);
             const Size whole = round_up(seen, LANES);  // masked stores are slow on AMD
+            for (Size i = 0; window && i <= t - window - keys.first; i++) row[i] = -INFINITY;
             for (Size i = seen; i < whole; i++) row[i] = -INFINITY;
             scale_row(row, whole, 1.0f / exponentiate(row, whole, top));
-            memset(row + whole, 0, (round_up(keys, LANES) - whole) * sizeof(float));
+            memset(row + whole, 0, (columns - whole) * sizeof(float));
         }
-        return keys;
     }
 };
 
@@ -123,13 +140,13 @@ void retire_keys(Head& head, const Samples& samples, Size i, Size from, float* d
 
 EXPORT Size KERNEL(attention_scratch)(Size length, Size size) { return Head::floats(length, size); }
 
-// qkv[tokens][heads + 2 kv_heads][size] gives y[tokens][heads][size].
+// qkv[tokens][heads + 2 kv_heads][size] gives y[tokens][heads][size]. With `seeds`, one for each token, some weights are dropped.
 EXPORT void KERNEL(attention)(Size threads, const float* qkv, const int64_t* positions, const int64_t* starts, const int64_t* chains, const float* rotation,
-                              Size chain_count, Size longest, Size heads, Size kv_heads, Size size, Size causal, float* y, float* scratch) {
+                              Size chain_count, Size longest, Size heads, Size kv_heads, Size size, Size causal, Size window, const int32_t* seeds, double dropout,
+                              float* y, float* scratch) {
     const Size stride = (heads + 2 * kv_heads) * size;
     const Samples samples{positions, starts, chains};
-#pragma omp parallel for num_threads(int(threads)) schedule(dynamic)
-    for (Size job = 0; job < chain_count * heads; job++) {
+    parallel_for(threads, chain_count * heads, 1, [=](Size job) {
         FlushToZero flush;
         const Size chain = job / heads, h = job % heads, k_offset = (heads + h / (heads / kv_heads) - h) * size;
         Head head(samples.longest(chain), longest, size, rotation, scratch);
@@ -139,21 +156,27 @@ EXPORT void KERNEL(attention)(Size threads, const float* qkv, const int64_t* pos
             for (Size start = first; start < length; start += QUERIES) {
                 const Size stop = least(length, start + QUERIES), wide = head.wide;
                 for (Size t = start; t < stop; t++) prefetch(y + ((origin + t) * heads + h) * size, size);
-                const Size keys = head.weigh(start, stop, causal);
-                float_product(head.scores, head.pitch, 1, head.v, wide, stop - start, wide, keys, {Triangle::LEFT, head.seen_by(start, causal)}, false, head.block, wide);
+                const Keys keys = head.keys_of(start, stop, {bool(causal), window});
+                head.weigh(start, stop, keys, window);
+                for (Size t = start; seeds && t < stop; t++) {
+                    float* const row = head.scores + (t - start) * head.pitch;
+                    drop_row(row, row, keys.count, seed_of_head(seeds[origin + t], h), keys.first, dropout);
+                }
+                float_product(head.scores, head.pitch, 1, head.v + keys.first * wide, wide, stop - start, wide, keys.count, {Triangle::LEFT, keys.seen_by(start)}, false,
+                              head.block, wide);
                 for (Size t = start; t < stop; t++) head.copy(head.block + (t - start) * wide, y + ((origin + t) * heads + h) * size);
             }
         }
-    }
+    });
 }
 
 // dqkv[tokens][3][heads][size]: heads that share a key and a value each report their own part.
 EXPORT void KERNEL(attention_backward)(Size threads, const float* qkv, const int64_t* positions, const int64_t* starts, const int64_t* chains, const float* rotation,
-                                       const float* dy, Size chain_count, Size longest, Size heads, Size kv_heads, Size size, Size causal, float* dqkv, float* scratch) {
+                                       const float* dy, Size chain_count, Size longest, Size heads, Size kv_heads, Size size, Size causal, Size window,
+                                       const int32_t* seeds, double dropout, float* dqkv, float* scratch) {
     const Size stride = (heads + 2 * kv_heads) * size, third = heads * size;
     const Samples samples{positions, starts, chains};
-#pragma omp parallel for num_threads(int(threads)) schedule(dynamic)
-    for (Size job = 0; job < chain_count * heads; job++) {
+    parallel_for(threads, chain_count * heads, 1, [=](Size job) {
         FlushToZero flush;
         const Size chain = job / heads, h = job % heads, k_offset = (heads + h / (heads / kv_heads) - h) * size;
         Head head(samples.longest(chain), longest, size, rotation, scratch);
@@ -169,22 +192,27 @@ EXPORT void KERNEL(attention_backward)(Size threads, const float* qkv, const int
                 const Size stop = least(length, start + QUERIES), count = stop - start;
                 for (Size t = start; t < stop; t++)
                     for (Size part = 0; part < 3; part++) prefetch(out + ((origin + t) * 3 + part) * third, size);
-                const Size keys = head.weigh(start, stop, causal), fewest = head.seen_by(start, causal);
+                const Keys keys = head.keys_of(start, stop, {bool(causal), window});
+                const Size fewest = keys.seen_by(start), columns = round_up(keys.count, LANES), at = keys.first * wide;
+                head.weigh(start, stop, keys, window);
                 float *weights = head.scores, *dscores = head.dscores;
-                float_product(head.dy + start * wide, wide, 1, head.v_transposed, pitch, count, round_up(keys, LANES), size, {Triangle::RESULT, fewest}, false, dscores, pitch);
+                float_product(head.dy + start * wide, wide, 1, head.v_transposed + keys.first, pitch, count, columns, size, {Triangle::RESULT, fewest}, false, dscores, pitch);
                 for (Size r = 0; r < count; r++) {
                     float *p = weights + r * pitch, *d = dscores + r * pitch;
-                    const Size seen = head.seen_by(start + r, causal);
-                    memset(d + seen, 0, (round_up(keys, LANES) - seen) * sizeof(float));
+                    const Size seen = keys.seen_by(start + r);
+                    const int32_t seed = seeds ? seed_of_head(seeds[origin + start + r], h) : 0;
+                    memset(d + seen, 0, (columns - seen) * sizeof(float));
+                    if (seeds) drop_row(d, d, seen, seed, keys.first, dropout);
                     const Floats mean = splat(dot(p, d, round_up(seen, LANES)));
                     for (Size j = 0; j < seen; j += LANES) store(d + j, mul(load(p + j), sub(load(d + j), mean)));
+                    if (seeds) drop_row(p, p, seen, seed, keys.first, dropout);
                 }
-                float_product(weights, 1, pitch, head.dy + start * wide, wide, keys, wide, count, {Triangle::LEFT_TRANSPOSED, fewest}, true, head.dv, wide);
-                float_product(dscores, 1, pitch, head.q + start * wide, wide, keys, wide, count, {Triangle::LEFT_TRANSPOSED, fewest}, true, head.dk, wide);
-                float_product(dscores, pitch, 1, head.k, wide, count, wide, keys, {Triangle::LEFT, fewest}, false, head.block, wide);
+                float_product(weights, 1, pitch, head.dy + start * wide, wide, keys.count, wide, count, {Triangle::LEFT_TRANSPOSED, fewest}, true, head.dv + at, wide);
+                float_product(dscores, 1, pitch, head.q + start * wide, wide, keys.count, wide, count, {Triangle::LEFT_TRANSPOSED, fewest}, true, head.dk + at, wide);
+                float_product(dscores, pitch, 1, head.k + at, wide, count, wide, keys.count, {Triangle::LEFT, fewest}, false, head.block, wide);
                 for (Size t = start; t < stop; t++) head.rotate(head.block + (t - start) * wide, out + (origin + t) * 3 * third, t, -1, head.scale());
             }
             retire_keys(head, samples, i, i + 1 < chains[chain + 1] ? samples.first_position(i + 1) : 0, out + third, third);
         }
-    }
+    });
 }

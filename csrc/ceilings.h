@@ -5,9 +5,9 @@
 // Returns the operations done by all threads.
 EXPORT double KERNEL(spin_tiles)(Size threads, Size kind, Size repeats) {
     constexpr Size WORDS = 64;
-    Size products = 0;
-#pragma omp parallel for num_threads(int(threads)) reduction(+ : products)
-    for (Size thread = 0; thread < threads; thread++) {
+    std::atomic<Size> total{0};
+    parallel_for(threads, threads, 1, [=, &total](Size) {
+        Size products = 0;
         alignas(64) float floats[WORDS * PANEL] = {}, results[TILE_ROWS * PANEL] = {};
         alignas(64) int32_t words[8192] = {};
         Ints sums[64] = {};
@@ -22,6 +22,7 @@ EXPORT double KERNEL(spin_tiles)(Size threads, Size kind, Size repeats) {
             if (kind == 4) packed_tile(runs, bytes, 4 * WORDS / PACKED_RUN, false, bytes, sums);
             products += kind == 2 ? spin_ternary(words, wishes.lines, sums) : TILE_ROWS * PANEL * WORDS * least(kind + 1, 4);
         }
-    }
-    return 2.0 * double(products);
+        total += products;
+    });
+    return 2.0 * double(total);
 }

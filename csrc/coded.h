@@ -57,19 +57,10 @@ template <bool SIGNED> struct Coded {
 };
 
 template <class Body> inline void each_group(Size threads, Size n, Body body) {
-#pragma omp parallel num_threads(int(threads)) if (n > WORTH_THREADS)
-    {
+    parallel_for(threads_for(n, threads), n, CODE_GROUP, [=](Size at) {
         FlushToZero flush;
-#pragma omp for
-        for (Size at = 0; at < n; at += CODE_GROUP) body(at, least(CODE_GROUP, n - at));
-    }
-}
-
-// Chris Wellons's lowbias32 constants.
-inline Ints scramble(Ints x) {
-    x = mul32(xor_bits(x, shift_right<16>(x)), splat_int(0x7feb352d));
-    x = mul32(xor_bits(x, shift_right<15>(x)), splat_int(int32_t(0x846ca68b)));
-    return xor_bits(x, shift_right<16>(x));
+        body(at, least(CODE_GROUP, n - at));
+    });
 }
 
 }  // namespace

@@ -2,6 +2,13 @@
 #include <cstdint>
 
 #include "export.h"
+#include "threads.h"
+
+// Takes either GOMP_parallel, or the three functions of LLVM's runtime.
+EXPORT void shoestring_use_openmp(decltype(OPENMP.gnu_parallel) gnu_parallel, decltype(OPENMP.fork_call) fork_call,
+                                  decltype(OPENMP.thread_number) thread_number, decltype(OPENMP.push_threads) push_threads) {
+    OPENMP = {gnu_parallel, fork_call, thread_number, push_threads};
+}
 
 #if defined(__aarch64__) && defined(__APPLE__)
 #include <sys/sysctl.h>

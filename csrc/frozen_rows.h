@@ -27,12 +27,11 @@ inline float long_dot(const float* a, const float* b, Size n) {
 // y[tokens][count] = x W^T.
 EXPORT void KERNEL(frozen_matvec)(Size threads, const float* x, Size tokens, Size type, const int8_t* rows, Size count, Size columns, float* y,
                                   Size stride, float* scratch) {
-#pragma omp parallel for num_threads(int(threads))
-    for (Size r = 0; r < count; r++) {
+    parallel_for(threads, count, 1, [=](Size r) {
         float* const row = RowScratch(scratch, columns).rows[0];
         read_row(type, rows, r, columns, row);
         for (Size t = 0; t < tokens; t++) y[t * stride + r] = long_dot(x + t * columns, row, columns);
-    }
+    });
 }
 
 // dx[tokens][columns] += g W, for the gradient g of a softmax's logits, of which nearly all is tiny.
@@ -43,8 +42,7 @@ EXPORT void KERNEL(sparse_backward)(Size threads, const float* g, Size stride, S
                                     double threshold, float* dx, float* scratch) {
     constexpr Size BLOCK = 64;
     const float step = float(threshold);
-#pragma omp parallel for num_threads(int(threads)) schedule(dynamic)
-    for (Size t = 0; t < tokens; t++) {
+    parallel_for(threads, tokens, 1, [=](Size t) {
         float *const row = RowScratch(scratch, columns).rows[0], *const sum = dx + t * columns;
         const float* const own = g + t * stride;
         const auto take = [&](Size r, float weight) {
@@ -71,5 +69,5 @@ EXPORT void KERNEL(sparse_backward)(Size threads, const float* g, Size stride, S
                     carried -= step;
                 }
         }
-    }
+    });
 }

@@ -89,12 +89,11 @@ template <class Band> Size packed_size(Size depth, Size columns) {
 // fill(k, depth, column, width, panel) packs one.
 template <class Band, class Fill> void pack_panels(Size threads, Size depth, Size columns, int32_t* packed, Fill fill) {
     const Size block = block_depth(depth, Band::UNIT), panels = ceil_div(columns, PANEL), jobs = ceil_div(depth, block) * panels;
-#pragma omp parallel for num_threads(int(threads)) if (depth * columns > WORTH_THREADS)
-    for (Size job = 0; job < jobs; job++) {
+    parallel_for(threads_for(depth * columns, threads), jobs, 1, [=](Size job) {
         FlushToZero flush;
         const Size k = job / panels * block, n = job % panels * PANEL;
         fill(k, least(block, depth - k), n, least(PANEL, columns - n), packed + job * Band::panel_size(block));
-    }
+    });
 }
 
 // A band stays in the cache while b streams by. How the work is shared out changes no sum.
@@ -107,9 +106,9 @@ void multiply_in_bands(Size threads, Lines a, bool by_columns, const int32_t* pa
     const Size thin = STRIP / 2, thins = is_tall ? 2 * threads : 0, tall = is_tall ? BAND : STRIP, bands = thins + ceil_div(rows - thins * thin, tall);
     const auto top_of = [=](Size band) { return least(rows, least(band, thins) * (thin - tall) + band * tall); };
     const Size parts = least(ceil_div(4 * threads, bands), ceil_div(columns, 256)), share = ceil_div(panels, parts);
-#pragma omp parallel for num_threads(int(threads)) schedule(dynamic) if (bands * parts > 1)
-    for (Size job = bands * parts - 1; job >= 0; job--) {
+    parallel_for(threads, bands * parts, 1, [=](Size turn) {
         FlushToZero flush;
+        const Size job = bands * parts - 1 - turn;
         const Size top = top_of(job / parts), height = top_of(job / parts + 1) - top, tiles = ceil_div(height, TILE_ROWS), part = panel_size / tiles;
         const Size first = job % parts * share, last = least(least(panels, first + share), lower ? ceil_div(top + height, PANEL) : panels);
         Band band;
@@ -131,7 +130,7 @@ void multiply_in_bands(Size threads, Lines a, bool by_columns, const int32_t* pa
                 }
             }
         }
-    }
+    });
 }
 
 }  // namespace

@@ -147,17 +147,16 @@ struct PackedProduct {
 #endif
     }
 
-    // By every thread of a team. A job is a band of tokens and some panels.
+    // A job is a band of tokens and some panels.
     void multiply(Size threads) const {
         const Size tiles = ceil_div(tokens, TILE_ROWS), bands = ceil_div(tiles, PACKED_BAND), count = ceil_div(columns, PANEL);
         const Size parts = least(count, ceil_div(24 * threads, bands));
-#pragma omp for schedule(dynamic) nowait
-        for (Size job = 0; job < bands * parts; job++) {
+        parallel_for(threads, bands * parts, 1, [=](Size job) {
             FlushToZero flush;
             const Size first = job / parts * tiles / bands, last = (job / parts + 1) * tiles / bands, part = job % parts;
             for (Size panel = part * count / parts; panel < (part + 1) * count / parts; panel++)
                 band(first, last - first, panel, panels + panel * packed_panel_bytes(depth, thin.rank));
-        }
+        });
     }
 };
 
@@ -186,17 +185,16 @@ EXPORT void KERNEL(packed_matvec)(Size threads, const TokenRun* x, const float* 
     for (Size t = 0; t < tokens && WEIGHT_OFFSETS; t++)
         for (Size run = 0; run < count; run++)
             for (const int8_t byte : x[run].bytes[t]) offsets[t] += 128 * byte;
-#pragma omp parallel num_threads(int(threads)) if (rows * width > WORTH_THREADS)
-    {
+    constexpr Size ROWS = 16;  // in one job
+    parallel_for(threads_for(rows * width, threads), rows, ROWS, [=](Size first) {
         FlushToZero flush;
-#pragma omp for
-        for (Size r = 0; r < rows; r++)
+        for (Size r = first; r < least(rows, first + ROWS); r++)
             for (Size t = 0; t < tokens; t++) {
                 float total = float(row_sum(w.row(r), x, count, t) - offsets[t]) * scales[t] * w.trailer(r).scale;
                 for (Size j = 0; j < rank; j++) total = fmaf(h[t * h_stride + j], up[r * rank + j], total);
                 y[t * stride + r] = onto ? total + onto[t * stride + r] : total;
             }
-    }
+    });
 }
 
 EXPORT Size KERNEL(packed_panels_size)(Size depth, Size columns, Size rank) { return ceil_div(columns, PANEL) * packed_panel_bytes(depth, rank); }
@@ -208,37 +206,27 @@ EXPORT void KERNEL(packed_forward)(Size threads, const TokenRun* x, const float*
     const PackedProduct product{x, scales, tokens, width, rows, {h, h_stride, rank}, panels, onto, y, stride};
     // With one band, each panel is used once: at once, and from the same place, while it is in the first cache.
     const bool is_one_band = tokens <= PACKED_BAND * TILE_ROWS;
-#pragma omp parallel num_threads(int(threads))
-    {
+    parallel_for(least(threads, ceil_div(rows, PANEL)), rows, PANEL, [=](Size first) {
         FlushToZero flush;
-        int8_t* panel = nullptr;
-#pragma omp for
-        for (Size first = 0; first < rows; first += PANEL) {
-            if (!panel || !is_one_band) panel = panels + first / PANEL * panel_bytes;
-            panel_of_rows({packed, width}, first, least(PANEL, rows - first), panel);
-            float* const floats = reinterpret_cast<float*>(panel + width * PANEL) + PANEL;
-            for (Size r = 0; r < PANEL; r++)
-                for (Size j = 0; j < rank; j++) floats[j * PANEL + r] = first + r < rows ? up[(first + r) * rank + j] : 0;
-            if (is_one_band) product.band(0, ceil_div(tokens, TILE_ROWS), first / PANEL, panel);
-        }
-        if (!is_one_band) product.multiply(threads);
-    }
+        int8_t* const panel = panels + (is_one_band ? thread_index() : first / PANEL) * panel_bytes;
+        panel_of_rows({packed, width}, first, least(PANEL, rows - first), panel);
+        float* const floats = reinterpret_cast<float*>(panel + width * PANEL) + PANEL;
+        for (Size r = 0; r < PANEL; r++)
+            for (Size j = 0; j < rank; j++) floats[j * PANEL + r] = first + r < rows ? up[(first + r) * rank + j] : 0;
+        if (is_one_band) product.band(0, ceil_div(tokens, TILE_ROWS), first / PANEL, panel);
+    });
+    if (!is_one_band) product.multiply(threads);
 }
 
 // dx[tokens][width] = onto + dy W + dh down, where down is [rank][width]. Both are still rotated.
 EXPORT void KERNEL(packed_backward)(Size threads, const TokenRun* dy, const float* scales, Size tokens, const int8_t* packed, Size rows, Size width,
                                     const float* dh, Size dh_stride, const float* down, Size rank, const float* onto, float* dx, int8_t* panels) {
     const Size depth = padded_width(rows), panel_bytes = packed_panel_bytes(depth, rank);
-#pragma omp parallel num_threads(int(threads))
-    {
-#pragma omp for nowait
-        for (Size first = 0; first < rows; first += PACKED_RUN) panels_of_columns({packed, width}, first, rows, panels, panel_bytes);
-#pragma omp for
-        for (Size column = 0; column < width; column += PANEL) {
-            float* const floats = reinterpret_cast<float*>(panels + column / PANEL * panel_bytes + depth * PANEL);
-            for (Size i = 0; i < PANEL; i++) floats[i] = 1;  // the rows' scales are in dy
-            for (Size j = 0; j < rank; j++) memcpy(floats + (1 + j) * PANEL, down + j * width + column, PANEL * sizeof(float));
-        }
-        PackedProduct{dy, scales, tokens, depth, width, {dh, dh_stride, rank}, panels, onto, dx, width}.multiply(threads);
+    parallel_for(threads, rows, PACKED_RUN, [=](Size first) { panels_of_columns({packed, width}, first, rows, panels, panel_bytes); });
+    for (Size column = 0; column < width; column += PANEL) {
+        float* const floats = reinterpret_cast<float*>(panels + column / PANEL * panel_bytes + depth * PANEL);
+        for (Size i = 0; i < PANEL; i++) floats[i] = 1;  // the rows' scales are in dy
+        for (Size j = 0; j < rank; j++) memcpy(floats + (1 + j) * PANEL, down + j * width + column, PANEL * sizeof(float));
     }
+    PackedProduct{dy, scales, tokens, depth, width, {dh, dh_stride, rank}, panels, onto, dx, width}.multiply(threads);
 }

@@ -121,24 +121,22 @@ inline Floats fit_symmetric(const Floats* x, float half, float first_range, Size
 EXPORT void KERNEL(fit_affine_groups)(Size threads, const float* x, Size groups, Size top, double first_range,
                                       Size candidates, float* scales, float* offsets) {
     using namespace kquant;
-#pragma omp parallel for num_threads(int(threads)) if (groups * AFFINE_GROUP > WORTH_THREADS)
-    for (Size group = 0; group < groups; group += LANES) {
+    parallel_for(threads_for(groups * AFFINE_GROUP, threads), groups, LANES, [=](Size group) {
         Floats values[AFFINE_GROUP], scale, offset;
         load_groups<AFFINE_GROUP>(x + group * AFFINE_GROUP, groups - group, values);
         fit_affine(values, float(top), float(first_range), candidates, scale, offset);
         store(scales + group, scale, groups - group);
         store(offsets + group, offset, groups - group);
-    }
+    });
 }
 
 // For each group of 16 values, x = scale * code, with codes from -half to half - 1.
 EXPORT void KERNEL(fit_symmetric_groups)(Size threads, const float* x, Size groups, Size half, double first_range,
                                          Size candidates, float* scales) {
     using namespace kquant;
-#pragma omp parallel for num_threads(int(threads)) if (groups * SYMMETRIC_GROUP > WORTH_THREADS)
-    for (Size group = 0; group < groups; group += LANES) {
+    parallel_for(threads_for(groups * SYMMETRIC_GROUP, threads), groups, LANES, [=](Size group) {
         Floats values[SYMMETRIC_GROUP];
         load_groups<SYMMETRIC_GROUP>(x + group * SYMMETRIC_GROUP, groups - group, values);
         store(scales + group, fit_symmetric(values, float(half), float(first_range), candidates), groups - group);
-    }
+    });
 }

@@ -48,21 +48,19 @@ inline float round_to_nibbles(const float* x, Size n, double floor, int8_t* q) {
 
 EXPORT void KERNEL(hadamard)(Size threads, float* x, Size rows, Size columns, Size block) {
     const Hadamard transform(block);
-#pragma omp parallel for num_threads(int(threads)) if (rows * columns > WORTH_THREADS)
-    for (Size r = 0; r < rows; r++) transform.apply(x + r * columns, columns, x + r * columns);
+    parallel_for(threads_for(rows * columns, threads), rows, 1, [=](Size r) { transform.apply(x + r * columns, columns, x + r * columns); });
 }
 
 // Each row is transformed into its thread's row of `scratch`, and rounded from there to 8 or 4 bits. A block of 1 only rounds.
 EXPORT void KERNEL(hadamard_quantize)(Size threads, const float* x, Size rows, Size columns, Size block, Size bits, double floor,
                                       int8_t* q, float* scales, float* scratch) {
     const Hadamard transform(block);
-#pragma omp parallel for num_threads(int(threads)) if (rows * columns > WORTH_THREADS)
-    for (Size r = 0; r < rows; r++) {
+    parallel_for(threads_for(rows * columns, threads), rows, 1, [=](Size r) {
         float* const own = scratch + thread_index() * columns;
         if (block > 1) transform.apply(x + r * columns, columns, own);
         const float* const row = block > 1 ? own : x + r * columns;
         int8_t* const out = q + r * round_up(columns, 4);
         scales[r] = bits == 4 ? round_to_nibbles(row, columns, floor, out)
                               : round_to_bytes([&](Size i, Size left) { return load(row + i, left); }, columns, floor, out);
-    }
+    });
 }

@@ -7,10 +7,13 @@
 
 #include "vector.h"
 
+#include "convolution.h"
+#include "dropout.h"
 #include "gemm_driver.h"
 #include "gemm_f32.h"
 #include "ggml_blocks.h"
 #include "ggml_quantize.h"
+#include "recurrence.h"
 #include "rotation.h"
 #include "rows.h"
 #include "update.h"

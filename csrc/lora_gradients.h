@@ -13,8 +13,7 @@ constexpr Size BLOCK_TOKENS = 24;
 // gradient[columns][rank] = wide^T . narrow. copy(t, first, count, to) fetches a token; then(t, tokens, first, count, block) may use a block too.
 template <class Copy, class Then>
 void sum_over_tokens(Size threads, Size tokens, Size columns, const float* narrow, Size narrow_stride, Size rank, float* gradient, Copy copy, Then then) {
-#pragma omp parallel for num_threads(int(threads)) schedule(dynamic)
-    for (Size first = 0; first < columns; first += CHUNK_COLUMNS) {
+    parallel_for(threads, columns, CHUNK_COLUMNS, [=](Size first) {
         FlushToZero flush;
         alignas(64) float block[BLOCK_TOKENS * CHUNK_PITCH];
         const Size count = least(CHUNK_COLUMNS, columns - first);
@@ -24,7 +23,7 @@ void sum_over_tokens(Size threads, Size tokens, Size columns, const float* narro
             float_product(block, 1, CHUNK_PITCH, narrow + t * narrow_stride, narrow_stride, count, rank, depth, NO_TRIANGLE, t > 0, gradient + first * rank, rank);
             then(t, depth, first, count, block);
         }
-    }
+    });
 }
 
 }  // namespace

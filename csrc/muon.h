@@ -5,13 +5,13 @@ namespace {
 
 // Copies what lies below the diagonal of c[n][n] to above it.
 inline void mirror_lower(Size threads, float* c, Size n) {
-#pragma omp parallel for num_threads(int(threads)) schedule(dynamic) if (n * n > WORTH_THREADS)
-    for (Size top = 0; top < n; top += LANES)
+    parallel_for(threads_for(n * n, threads), n, LANES, [=](Size top) {
         for (Size left = top; left < n; left += LANES)
             if (left > top && left + LANES <= n) transpose_words(c + left * n + top, n, c + top * n + left, n);
             else
                 for (Size i = top; i < least(n, top + LANES); i++)
                     for (Size j = left > i ? left : i + 1; j < least(n, left + LANES); j++) c[i * n + j] = c[j * n + i];
+    });
 }
 
 }  // namespace
@@ -29,14 +29,13 @@ EXPORT void KERNEL(newton_schulz)(Size threads, float* x, Size rows, Size column
         mirror_lower(threads, gram, side);
         KERNEL(pack_i16)(threads, gram, side, false, side, side, packed);
         KERNEL(gemm_i16)(threads, gram, side, false, packed, side, side, side, true, nullptr, poly, side);
-#pragma omp parallel for num_threads(int(threads)) schedule(static, 16) if (side * side > WORTH_THREADS)
-        for (Size r = 0; r < side; r++) {
+        parallel_for(threads_for(side * side, threads), side, 1, [=](Size r) {
             float* const row = poly + r * side;
             each_vector(r + 1, [&](Size i, Size left) {
                 store(row + i, fused(load(row + i, left), splat(float(c)), mul(load(gram + r * side + i, left), splat(float(b)))), left);
             });
             row[r] += float(a);
-        }
+        });
         mirror_lower(threads, poly, side);
         KERNEL(pack_i16)(threads, tall ? poly : x, columns, false, side, columns, packed);
         KERNEL(gemm_i16)(threads, tall ? x : poly, side, false, packed, rows, side, columns, false, nullptr, spare, columns);

@@ -90,11 +90,10 @@ template <class Limit> inline float round_token(float* x, Size width, Limit limi
 template <class Round> inline void round_tokens(Size threads, Size tokens, Size columns, TokenRun* runs, float* scratch, Round round) {
     const Size tiles = ceil_div(tokens, TILE_ROWS), count = padded_width(columns) / PACKED_RUN;
     memset(runs + (tiles - 1) * count, 0, count * sizeof(TokenRun));
-#pragma omp parallel for num_threads(int(threads)) if (tokens * columns > WORTH_THREADS)
-    for (Size tile = 0; tile < tiles; tile++) {
+    parallel_for(threads_for(tokens * columns, threads), tiles, 1, [=](Size tile) {
         FlushToZero flush;
         for (Size t = tile * TILE_ROWS; t < least(tokens, (tile + 1) * TILE_ROWS); t++) round(t, RowScratch(scratch, columns));
-    }
+    });
 }
 
 inline float input_limit(Size) { return LONGEST_HALF; }
@@ -104,8 +103,7 @@ inline float input_limit(Size) { return LONGEST_HALF; }
 // From rows of any ggml type, floats included.
 EXPORT void KERNEL(pack_rows)(Size threads, Size type, const int8_t* source, Size rows, Size columns, int8_t* packed, float* scratch) {
     const Size width = padded_width(columns), source_bytes = ggml::row_bytes(type, columns), row_bytes = width + sizeof(Trailer);
-#pragma omp parallel for num_threads(int(threads)) schedule(dynamic) if (rows > PACKED_RUN)
-    for (Size first = 0; first < rows; first += PACKED_RUN) {
+    parallel_for(threads, rows, PACKED_RUN, [=](Size first) {
         FlushToZero flush;
         const RowScratch own(scratch, columns);
         float *const rotated = own.rows[0], *const plain = own.rows[1], scales[PACKED_RUN];
@@ -136,7 +134,7 @@ EXPORT void KERNEL(pack_rows)(Size threads, Size type, const int8_t* source, Siz
             const Trailer trailer{scales[r], limit};
             memcpy(packed + (first + r) * row_bytes + width, &trailer, sizeof trailer);
         }
-    }
+    });
 }
 
 EXPORT void KERNEL(round_inputs)(Size threads, const float* x, Size tokens, Size columns, TokenRun* runs, float* scales, float* scratch) {

@@ -87,13 +87,11 @@ EXPORT Size KERNEL(row_scratch)(Size columns) { return RowScratch::floats(column
 
 EXPORT void KERNEL(rotate_rows)(Size threads, const float* x, Size rows, Size columns, float* rotated, float* scratch) {
     const Size width = padded_width(columns);
-#pragma omp parallel for num_threads(int(threads)) if (rows * columns > WORTH_THREADS)
-    for (Size r = 0; r < rows; r++) rotate_row(x + r * columns, columns, rotated + r * width, RowScratch(scratch, columns).rows[0]);
+    parallel_for(threads_for(rows * columns, threads), rows, 1, [=](Size r) { rotate_row(x + r * columns, columns, rotated + r * width, RowScratch(scratch, columns).rows[0]); });
 }
 
 // `rotated` is overwritten. Without padding, `x` may be `rotated`.
 EXPORT void KERNEL(unrotate_rows)(Size threads, float* rotated, Size rows, Size columns, float* x, float* scratch) {
     const Size width = padded_width(columns);
-#pragma omp parallel for num_threads(int(threads)) if (rows * columns > WORTH_THREADS)
-    for (Size r = 0; r < rows; r++) unrotate_row(rotated + r * width, columns, x + r * columns, RowScratch(scratch, columns).rows[0]);
+    parallel_for(threads_for(rows * columns, threads), rows, 1, [=](Size r) { unrotate_row(rotated + r * width, columns, x + r * columns, RowScratch(scratch, columns).rows[0]); });
 }

@@ -36,19 +36,17 @@ struct Rows {
 EXPORT void KERNEL(rms_norm)(Size threads, const float* x, const float* gain, Size tokens, Size width, double eps, float* y,
                              double floor, int8_t* q, float* scales) {
     const Rows out{width, y, floor, q, scales};
-#pragma omp parallel for num_threads(int(threads)) if (tokens * width > WORTH_THREADS)
-    for (Size t = 0; t < tokens; t++) {
+    parallel_for(threads_for(tokens * width, threads), tokens, 1, [=](Size t) {
         const Size row = t * width;
         const Floats inverse = splat(inverse_rms(x + row, width, eps));
         out.put(t, [&](Size i, Size left) { return mul(mul(load(x + row + i, left), inverse), load(gain + i, left)); });
-    }
+    });
 }
 
 // dx also gains dskip, if given. dgain[tokens / block][width] gets one partial sum per block of tokens.
 EXPORT void KERNEL(rms_norm_backward)(Size threads, const float* x, const float* gain, const float* dy, const float* dskip,
                                       Size tokens, Size width, double eps, Size block, float* dx, float* dgain) {
-#pragma omp parallel for num_threads(int(threads)) if (tokens * width > WORTH_THREADS)
-    for (Size start = 0; start < tokens; start += block) {
+    parallel_for(threads_for(tokens * width, threads), tokens, block, [=](Size start) {
         float* partial = dgain + start / block * width;
         memset(partial, 0, width * sizeof(float));
         for (Size t = start; t < least(tokens, start + block); t++) {
@@ -66,47 +64,46 @@ EXPORT void KERNEL(rms_norm_backward)(Size threads, const float* x, const float*
                 store(dx + row + i, fused(across, inverse, dskip ? load(dskip + row + i, left) : splat(0)), left);
             });
         }
-    }
+    });
 }
 
 // A row of x is the gate, then the value: y = silu(gate) * value.
 EXPORT void KERNEL(swiglu)(Size threads, const float* x, Size tokens, Size width, float* y, double floor, int8_t* q, float* scales) {
     const Rows out{width, y, floor, q, scales};
-#pragma omp parallel for num_threads(int(threads)) if (tokens * width > WORTH_THREADS)
-    for (Size t = 0; t < tokens; t++)
+    parallel_for(threads_for(tokens * width, threads), tokens, 1, [=](Size t) {
         out.put(t, [&](Size i, Size left) {
             const Floats gate = load(x + 2 * t * width + i, left), value = load(x + (2 * t + 1) * width + i, left);
             return mul(mul(gate, sigmoid(gate)), value);
         });
+    });
 }
 
 // Replaces x by its gradient.
 EXPORT void KERNEL(swiglu_backward)(Size threads, float* x, const float* dy, Size tokens, Size width) {
-#pragma omp parallel for num_threads(int(threads)) if (tokens * width > WORTH_THREADS)
-    for (Size t = 0; t < tokens; t++)
+    parallel_for(threads_for(tokens * width, threads), tokens, 1, [=](Size t) {
         each_vector(width, [&](Size i, Size left) {
             float *gate_at = x + 2 * t * width + i, *value_at = gate_at + width;
             const Floats gate = load(gate_at, left), open = sigmoid(gate), passed = mul(load(dy + t * width + i, left), open);
             store(gate_at, mul(mul(passed, load(value_at, left)), fused(gate, sub(splat(1), open), splat(1))), left);
             store(value_at, mul(passed, gate), left);
         });
+    });
 }
 
 // Writes each token's loss, and replaces the logits by their gradient times `scale`. A negative target has neither.
 EXPORT void KERNEL(cross_entropy)(Size threads, float* logits, const int64_t* targets, Size tokens, Size vocab,
                                   double scale, float* losses) {
-#pragma omp parallel for num_threads(int(threads)) if (tokens * vocab > WORTH_THREADS)
-    for (Size t = 0; t < tokens; t++) {
+    parallel_for(threads_for(tokens * vocab, threads), tokens, 1, [=](Size t) {
         float* row = logits + t * vocab;
         if (targets[t] < 0) {
             memset(row, 0, vocab * sizeof(float));
             losses[t] = 0;
-            continue;
+            return;
         }
         float top;
         const float chosen = row[targets[t]], total = exponentiate(row, vocab, top);
         losses[t] = logf(total) + (top - chosen);
         scale_row(row, vocab, float(scale) / total);
         row[targets[t]] -= float(scale);
-    }
+    });
 }

@@ -144,8 +144,7 @@ EXPORT Size KERNEL(ternary_size)(Size outputs, Size depth, Size span) { return 4
 EXPORT void KERNEL(pack_ternary)(Size threads, const int8_t* codes, Size outputs, Size depth, Size span, Size transposed, uint8_t* packed) {
     const Size pitch = round_up(outputs, PANEL), words = ceil_div(span, WORD_INPUTS), groups = ceil_div(depth, span);
     const Size output_step = transposed ? 1 : depth, depth_step = transposed ? outputs : 1;
-#pragma omp parallel for num_threads(int(threads)) if (outputs * depth > WORTH_THREADS)
-    for (Size first = 0; first < outputs; first += 4 * PANEL)
+    parallel_for(threads_for(outputs * depth, threads), outputs, 4 * PANEL, [=](Size first) {
         for (Size word = 0; word < groups * words; word++) {
             const Size k = word / words * span + word % words * WORD_INPUTS, count = least(WORD_INPUTS, depth - k);  // those of the next span meet zeros
             for (Size n = first; n < least(pitch, first + 4 * PANEL); n += LANES) {
@@ -174,6 +173,7 @@ EXPORT void KERNEL(pack_ternary)(Size threads, const int8_t* codes, Size outputs
                 }
             }
         }
+    });
 }
 
 EXPORT void KERNEL(ternary_product)(Size threads, const int8_t* q, const float* scales, const uint8_t* packed, const float* output_scales,
@@ -181,8 +181,7 @@ EXPORT void KERNEL(ternary_product)(Size threads, const int8_t* q, const float* 
     const Size pitch = round_up(outputs, PANEL), groups = depth / span, blocks = ceil_div(tokens, TOKENS);
     const Size parts = round_up(ceil_div(outputs, MOST_OUTPUTS), blocks < threads ? threads : 1);
     const Size width = round_up(ceil_div(outputs, parts), PANEL), strips = ceil_div(outputs, width);
-#pragma omp parallel for num_threads(int(threads)) schedule(dynamic) if (tokens * outputs * depth > 8 * WORTH_THREADS)
-    for (Size job = 0; job < blocks * strips; job++)
+    parallel_for(threads_for(tokens * outputs * depth / 8, threads), blocks * strips, 1, [=](Size job) {
         for (Size group = 0; group < groups; group++) {
             const Size start = job / strips * TOKENS, first = job % strips * width;
             const int32_t* const words = reinterpret_cast<const int32_t*>(packed) + group * ceil_div(span, WORD_INPUTS) * pitch + first;
@@ -202,4 +201,5 @@ EXPORT void KERNEL(ternary_product)(Size threads, const int8_t* q, const float* 
                     corner.put_scaled(is_few ? totals + n * FEW_TOKENS / LANES : tile, scales + start + t, column_scales + n);
                 }
         }
+    });
 }

@@ -48,8 +48,7 @@ EXPORT Size KERNEL(ternary_size)(Size outputs, Size depth, Size /* span */) { re
 EXPORT void KERNEL(pack_ternary)(Size threads, const int8_t* codes, Size outputs, Size depth, Size /* span */, Size transposed, uint8_t* packed) {
     const Size padded = round_up(depth, 4);
     const Size output_step = transposed ? 1 : depth, depth_step = transposed ? outputs : 1;
-#pragma omp parallel for num_threads(int(threads)) if (outputs * depth > WORTH_THREADS)
-    for (Size n = 0; n < outputs; n += PANEL)
+    parallel_for(threads_for(outputs * depth, threads), outputs, PANEL, [=](Size n) {
         for (Size k = 0; k < depth; k += 4) {
             const int8_t* from = codes + n * output_step + k * depth_step;
             uint8_t* to = packed + n * padded + k * PANEL;
@@ -69,6 +68,7 @@ EXPORT void KERNEL(pack_ternary)(Size threads, const int8_t* codes, Size outputs
                 for (Size j = 0; j < PANEL; j++) memcpy(to + j * 4, from + j * depth, 4);
             }
         }
+    });
 }
 
 // y[tokens][outputs] = onto + the sum over groups of `span` inputs of (q . weights) * scales[token] * output_scales[output][group].
@@ -77,8 +77,7 @@ EXPORT void KERNEL(ternary_product)(Size threads, const int8_t* q, const float* 
                                     Size tokens, Size outputs, Size depth, Size span, const float* onto, float* y) {
     const Size panels = ceil_div(outputs, PANEL), strips = ceil_div(panels, PANEL_GROUP), groups = depth / span;
     const Size jobs = ceil_div(tokens, TOKEN_BLOCK) * strips;
-#pragma omp parallel for num_threads(int(threads)) schedule(dynamic) if (jobs > 1)
-    for (Size job = 0; job < jobs; job++)
+    parallel_for(threads, jobs, 1, [=](Size job) {
         for (Size group = 0; group < groups; group++) {
             const Size start = job / strips * TOKEN_BLOCK, stop = least(tokens, start + TOKEN_BLOCK), strip = job % strips;
             const Size from = group * span, to = from + span;
@@ -112,4 +111,5 @@ EXPORT void KERNEL(ternary_product)(Size threads, const int8_t* q, const float* 
                     }
             }
         }
+    });
 }

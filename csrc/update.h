@@ -33,10 +33,8 @@ struct Adam {
 EXPORT void KERNEL(adamw)(Size threads, float* weight, const float* gradient, float* mean, float* square, Size n,
                           double clip, double beta1, double beta2, double eps, double shrink, double step, double root_correction) {
     const Adam adam(clip, beta1, beta2, eps, shrink, step, root_correction);
-#pragma omp parallel num_threads(int(threads)) if (n > WORTH_THREADS)
-    {
+    parallel_for(threads_for(n, threads), n, 4096, [=](Size at) {
         FlushToZero flush;  // the moments of an unused embedding row decay without end
-#pragma omp for
-        for (Size at = 0; at < n; at += 4096) adam.apply(weight + at, gradient + at, mean + at, square + at, least(4096, n - at));
-    }
+        adam.apply(weight + at, gradient + at, mean + at, square + at, least(4096, n - at));
+    });
 }

@@ -3,11 +3,9 @@
 
 #include <math.h>
 #include <string.h>
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #include "export.h"
+#include "threads.h"
 
 #ifdef _MSC_VER
 #define UNROLL
@@ -35,13 +33,7 @@ inline Size least(Size a, Size b) { return a < b ? a : b; }
 inline Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
 inline Size round_up(Size a, Size b) { return ceil_div(a, b) * b; }
 
-inline int thread_index() {
-#ifdef _OPENMP
-    return omp_get_thread_num();
-#else
-    return 0;
-#endif
-}
+inline Size threads_for(Size values, Size threads) { return values > WORTH_THREADS ? threads : 1; }
 
 // Calls body(i, left) for each vector of a row of n values. The loop over whole vectors needs no masks.
 template <class Body> inline void each_vector(Size n, Body body) {
@@ -108,6 +100,13 @@ inline void transpose_words(const void* from, Size from_stride, void* to, Size t
 }
 #endif
 
+// Chris Wellons's lowbias32 constants.
+inline Ints scramble(Ints x) {
+    x = mul32(xor_bits(x, shift_right<16>(x)), splat_int(0x7feb352d));
+    x = mul32(xor_bits(x, shift_right<15>(x)), splat_int(int32_t(0x846ca68b)));
+    return xor_bits(x, shift_right<16>(x));
+}
+
 // Two 16-bit values to a word, which the 16-bit product multiplies and adds at once.
 inline Ints pair(Ints low, Ints high) { return or_bits(and_bits(low, splat_int(0xffff)), shift_left<16>(high)); }
 
@@ -167,17 +166,17 @@ inline float dot(const float* a, const float* b, Size n) {
 template <class Term> inline double reduce(Size threads, const float* x, Size n, Term term) {
     constexpr Size PARTS = 64, RUN = 1024;  // floats add up over one run; doubles from there
     double parts[PARTS] = {}, total = 0;
+    double* const sums = parts;
     const Size share = round_up(ceil_div(n, PARTS), RUN);
-#pragma omp parallel for num_threads(int(threads)) if (n > WORTH_THREADS)
-    for (Size part = 0; part < PARTS; part++) {
+    parallel_for(threads_for(n, threads), PARTS, 1, [=](Size part) {
         double sum = 0;
         for (Size at = part * share; at < least(n, (part + 1) * share); at += RUN) {
             Floats run = splat(0);
             each_vector(least(RUN, n - at), [&](Size i, Size left) { run = add(run, term(load(x + at + i, left))); });
             sum += sum_of(run);
         }
-        parts[part] = sum;
-    }
+        sums[part] = sum;
+    });
     for (double part : parts) total += part;
     return total;
 }

@@ -42,11 +42,9 @@ EXPORT Size KERNEL(weight_gradient_scratch)(Size inputs) { return GRADIENT_BLOCK
 EXPORT void KERNEL(weight_gradient)(Size threads, const float* dy, Size stride, const int8_t* q, const float* token_scales,
                                     Size tokens, Size outputs, Size inputs, Size accumulate, float* dw, int32_t* scratch) {
     const Size padded = round_up(inputs, 4);
-#pragma omp parallel num_threads(int(threads))
     for (Size start = 0; start < tokens; start += GRADIENT_BLOCK) {
         const Size count = least(GRADIENT_BLOCK, tokens - start), pairs = ceil_div(count, 2);
-#pragma omp for
-        for (Size k = 0; k < inputs; k += PANEL)
+        parallel_for(threads, inputs, PANEL, [=](Size k) {
             for (Size t = 0; t < count; t += 2)
                 for (Size i = 0; i < PANEL; i += LANES) {
                     const auto row = [&](Size at) {
@@ -55,8 +53,8 @@ EXPORT void KERNEL(weight_gradient)(Size threads, const float* dy, Size stride, 
                     };
                     store_ints(scratch + k * pairs + t / 2 * PANEL + i, pair(row(t), row(t + 1)));
                 }
-#pragma omp for schedule(dynamic)
-        for (Size n = 0; n < outputs; n += STRIP) {
+        });
+        parallel_for(threads, outputs, STRIP, [=](Size n) {
             const Size width = least(STRIP, outputs - n);
             alignas(64) int32_t strip[GRADIENT_BLOCK / 2 * STRIP];
             float scales[STRIP];
@@ -72,6 +70,6 @@ EXPORT void KERNEL(weight_gradient)(Size threads, const float* dy, Size stride, 
                     short_tile<1, STRIP>(strip + j, scratch + k * pairs, pairs, wishes.lines, sums);
                     corner.put([&](Size r, int v) { return mul(to_floats(sums[r * TILE_VECTORS + v]), splat(scales[j + r])); });
                 }
-        }
+        });
     }
 }

@@ -49,7 +49,7 @@ def build(name, needs, folder):
         options = [*X86[needs], *flags, *["-include", ELSEWHERE / "vnni.h"] * (name != needs)]
         if name == "avx512amx":
             options = ["-Wno-psabi", "-include", ELSEWHERE / "avx512.h", *options, "-include", ELSEWHERE / "amx.h"]
-        common = ["-std=c++17", "-O1", "-fopenmp", "-ffp-contract=off", "-fPIC", "-shared"]
+        common = ["-std=c++17", "-O1", "-ffp-contract=off", "-fPIC", "-shared"]
         subprocess.run([compiler, *common, *options, ROOT / f"csrc/{name}.cpp", "-o", shared], check=True)
     subprocess.run([compiler, "-std=c++17", *flags, ELSEWHERE / "server.cpp", "-ldl", "-o", server], check=True)
     return [*launcher, server, shared]

@@ -15,6 +15,7 @@ CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+COMPANION_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _SMALL_FILES = (CONFIG, INDEX, "generation_config.json", "chat_template.jinja", "special_tokens_map.json")
 # The client's switches belong to the process, and a mirror uses it from two threads.
 _frugal_lock = threading.Lock()
@@ -92,7 +93,7 @@ def locate(name: str, *, weights: bool, commit: str | None = None) -> Path:
     """The folder that MODEL stands for. Without `weights`, a model on the Hub is fetched only in its small files."""
     if (path := Path(name).expanduser()).exists() or not looks_like_a_name(name):
         return path
-    folder = fetch(name, (*_SMALL_FILES, *TOKENIZER_FILES), commit)
+    folder = fetch(name, (*_SMALL_FILES, *TOKENIZER_FILES, *COMPANION_FILES), commit)
     if weights and (missing := [file for file in weight_files(folder) if not (folder / file).exists()]):
         log.info("Downloading %s.", name)
         fetch(name, missing, folder.name)

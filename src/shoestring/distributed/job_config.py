@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import cast
 
 from shoestring.distributed.compression import compressor_for
@@ -41,7 +41,7 @@ class JobConfig:
         recipe = self.recipe
         model = build_model(self.config, self.precision, self.ramp, recipe.weight_bits, recipe.init_std)
         if recipe.feedback:
-            model = replace(model, shares_prefixes=True)
+            model = model.sharing_prefixes()
         return Job(
             model,
             recipe.updating,

@@ -57,7 +57,7 @@ class Passes:
 
     def follow(self, plan: Plan) -> None:
         self.plan = plan
-        POOL.set_limit(sum(plan.pooled.values()))
+        POOL.set_limit(plan.pool_bytes)
         self.weight_cache.keeps_derived = plan.keeps_packed
         self.store.place(plan.on_disk, plan.window, plan.pinned)
 
@@ -67,16 +67,19 @@ class Passes:
 
     def _split(self, batch: Batch) -> list[MicroBatch]:
         dtype = ARITHMETICS[self.model.precision].dtype
+        group_size = self.objective.group_size
         parts = batch.packed(
             self.plan.micro_batch * self.seq,
-            group_size=self.objective.group_size,
-            share_prefixes=self.model.shares_prefixes,
+            most_samples=self.plan.micro_batch * group_size if any(stage.pads for stage in self.stages) else None,
+            group_size=group_size,
+            share_prefixes=self.model.shares_prefixes and all(stage.shares_prefixes for stage in self.stages),
         )
         micro_batches = []
         for number, packed in enumerate(parts):
-            context = Context(self.weight_cache, torch.from_numpy(packed.positions_T), self.seq, dtype=dtype)
-            targets_T = here(torch.from_numpy(packed.targets_T))
-            micro_batches.append(MicroBatch(number, torch.from_numpy(packed.ids_T), targets_T, context, packed))
+            ids_T = torch.from_numpy(packed.ids_T)
+            positions_T = torch.from_numpy(packed.positions_T)
+            context = Context(self.weight_cache, positions_T, self.seq, dtype=dtype, ids_T=ids_T)
+            micro_batches.append(MicroBatch(number, ids_T, here(torch.from_numpy(packed.targets_T)), context, packed))
         return micro_batches
 
     def _weights(self, index: int) -> Sequence[Weight]:
@@ -128,6 +131,17 @@ class Passes:
             with self._turn(index, range(0)) as stage:
                 x = stage(x, context)
         return x
+
+    def continued(self, ids_T: Tensor, context: Context) -> Tensor:
+        """The head's input for tokens that follow those in the context's cache."""
+        if self.model.whole_body is None:
+            return self.through(self.body, ids_T, context)
+        self.weight_cache.step = None
+        self.weight_cache.hold = False
+        try:
+            return self.model.whole_body(ids_T, context)
+        finally:
+            self.weight_cache.release()
 
     def at_head(self, batch: Batch, step: int | None) -> Iterator[HeadInput]:
         """Run the body, and yield each micro-batch during the head's turn."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -13,11 +14,13 @@ from shoestring.engine.passes import MicroBatch, Passes
 from shoestring.engine.updater import Updater
 from shoestring.kernels.buffers import POOL, widened
 from shoestring.kernels.update import square_sum
+from shoestring.models.load_balancing import Balance
 from shoestring.models.stage import Stage
 from shoestring.nn.layers import Tape
 from shoestring.objectives.objective import HeadInput
 from shoestring.optim.rule import Update
 from shoestring.planning.plan import FROZEN_OUTPUTS, Job, Plan, auxiliary_name, hidden_states_name, input_name
+from shoestring.settings.randomness import derive_seed
 from shoestring.store.disk import Part
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Spec
@@ -95,7 +98,7 @@ class Engine(Passes):
         while True:
             self.measures = dict.fromkeys(self.objective.measure_names, 0.0)
             try:
-                loss = self._passes(own_batch, self.loss_scale / terms)
+                loss = self._passes(own_batch, terms)
             except BaseException:
                 self.weight_cache.discard()
                 self.store.delete_activations()
@@ -110,9 +113,18 @@ class Engine(Passes):
                 return outcome
             self.loss_scale /= 2
 
-    def _passes(self, batch: Batch, scale: float) -> float:
-        """Return the summed loss. The gradients are those of `scale` times that."""
-        micro_batches = self._split(batch)
+    def _in_step(self, micro: MicroBatch, balance: Balance | None) -> MicroBatch:
+        seeds_T = None
+        if self.model.has_dropout:
+            seed = derive_seed(self.job.seed, "dropout", self.weight_cache.step)
+            seeds_T = torch.from_numpy(micro.packed.dropout_seeds(seed))
+        return micro._replace(context=replace(micro.context, dropout_seeds_T=seeds_T, balance=balance))
+
+    def _passes(self, batch: Batch, terms: int) -> float:
+        """Return the summed loss. The gradients are those of its mean over `terms`, times the loss scale."""
+        scale = self.loss_scale / terms
+        balance = self.model.balancing.begin(self.loss_scale) if self.model.balancing else None
+        micro_batches = [self._in_step(micro, balance) for micro in self._split(batch)]
         waves = [[micro] for micro in micro_batches] if self.plan.depth_first and micro_batches else [micro_batches]
         loss = 0.0
         for wave in waves:
@@ -128,7 +140,7 @@ class Engine(Passes):
                     for index in reversed(self._trained):
                         self._backward(index, wave, tapes)
                         left(index)
-        return loss
+        return loss + terms * balance.loss if balance else loss
 
     def _left(self, index: int) -> None:
         """Called when the last micro-batch's backward pass has left a stage."""

@@ -2,13 +2,10 @@
 
 import json
 
+from shoestring.export import hf
 from shoestring.models.saved import Saved
 
-_TASKS = {
-    "causal": ("CausalLM", "text-generation"),
-    "masked": ("MaskedLM", "fill-mask"),
-    "classify": ("SequenceClassification", "text-classification"),
-}
+_TAGS = {"causal": "text-generation", "masked": "fill-mask", "classify": "text-classification"}
 _USE = """\
 ## Use
 
@@ -25,8 +22,8 @@ def model_card(saved: Saved, parameters: str, *, adapter: bool) -> str:
     config = saved.config
     facts = saved.facts
     base = facts.get("base") if facts.get("commit") else None  # only one from the Hub has a name that others know
-    task, tag = _TASKS[config.objective]
-    library, loader = ("peft", f"AutoPeftModelFor{task}") if adapter else ("transformers", f"AutoModelFor{task}")
+    tag = _TAGS[config.objective]
+    library, loader = hf.loader(config, adapter=adapter).split(".")
     front = {"library_name": library, "pipeline_tag": tag, "base_model": base, "tags": ["shoestring"]}
     kind = f"{'ternary ' if config.ternary else ''}{config.family} model of {parameters} parameters"
     origin = f"fine-tuned from {base or 'another model'}" if facts.get("base") else "trained from scratch"

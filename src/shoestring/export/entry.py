@@ -67,7 +67,7 @@ def _check(request: Request, out: Path) -> None:
 def _require_room(saved: Saved, request: Request, memory: int | None) -> None:
     largest = max(4 * math.prod(sides) for sides in saved.config.shape.block_matrices)
     whole = (
-        largest // 4 * saved.config.ternary if request.format == "hf" else 2 * largest * (saved.config.family == "gpt2")
+        largest // 4 * saved.config.ternary if request.format == "hf" else 2 * largest * saved.config.stores_transposed
     )
     whole += work_bytes(build_model(saved.config), factorizes=False) // 4
     vocabulary = 900 * saved.config.shape.vocab * (request.format == "gguf")
@@ -134,7 +134,7 @@ def _chats(saved: Saved) -> bool:
 
 def _export_gguf(saved: Saved, request: Request, out: Path) -> Exported:
     quant = gguf_types.choose_quant(saved.config, request.quant)
-    text = modelfile(f"./{out.name}", saved.tokenizer, saved.config.reach)
+    text = modelfile(f"./{out.name}", saved.tokenizer, saved.config.unwindowed_reach)
     with _publishing(out) as partial:
         gguf.write_gguf(partial, saved, quant, out.stem)
     return Exported(out, quant, _write_modelfile(out, text), _chats(saved))
@@ -152,7 +152,7 @@ def _export_gguf_adapter(saved: Saved, request: Request, out: Path) -> Exported:
     else:
         base = Path(name) if os.path.isfile(name) else saved.files[0].absolute()
         source = str(base)
-    text = modelfile(source, saved.tokenizer, saved.config.reach, adapter=f"./{out.name}")
+    text = modelfile(source, saved.tokenizer, saved.config.unwindowed_reach, adapter=f"./{out.name}")
     with _publishing(out) as partial:
         gguf_adapter.write_adapter(partial, saved, quant, out.stem)
     return Exported(out, quant, _write_modelfile(out, text), _chats(saved), base)

@@ -15,8 +15,7 @@ from shoestring.errors import InputError
 from shoestring.export.gguf_file import Entry, architecture, encoded, interleaved, library, their_name, write_file
 from shoestring.export.gguf_types import BLOCKS, QUANTS, choose_type
 from shoestring.export.gguf_vocab import add_vocabulary
-from shoestring.export.hf import rounded
-from shoestring.export.tensors import Tensors
+from shoestring.export.tensors import Tensors, rounded
 from shoestring.kernels.frozen import ggml_quantize
 from shoestring.models.config import ModelConfig
 from shoestring.models.gguf.file import GgufFile, GgufTensor, read_gguf
@@ -63,7 +62,7 @@ def _add_rope(writer: Any, config: ModelConfig) -> Tensor | None:
 
 def _add_sizes(writer: Any, config: ModelConfig) -> Tensor | None:
     shape = config.shape
-    writer.add_context_length(config.reach)
+    writer.add_context_length(config.unwindowed_reach)
     writer.add_embedding_length(shape.width)
     writer.add_block_count(shape.layers)
     writer.add_feed_forward_length(shape.ff)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shoestring.data.readers.files import need
-from shoestring.export.hf import rounded
+from shoestring.export.tensors import rounded
 from shoestring.kernels.frozen import ggml_quantize
 from shoestring.models.config import ModelConfig
 from shoestring.system.files import sync

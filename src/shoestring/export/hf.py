@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoestring.data.hub import CONFIG, INDEX, SINGLE
+from shoestring.data.hub import COMPANION_FILES, CONFIG, INDEX, SINGLE
 from shoestring.data.sampling.masking import encoder_roles, framing_json
 from shoestring.data.tokenizers.tokenizer import Tokenizer
-from shoestring.errors import InputError
-from shoestring.export.tensors import Tensors
+from shoestring.export.foreign import adapter_of, as_published
+from shoestring.export.tensors import Contents, Tensors, rounded
 from shoestring.kernels.buffers import empty
 from shoestring.models.config import ModelConfig
-from shoestring.models.hf_config import to_hf_config
+from shoestring.models.hf_config import COMPANIONS, to_hf_config
 from shoestring.models.saved import Saved
 from shoestring.nn.weights import Weight
 from shoestring.runs.folder import is_run
@@ -58,6 +58,11 @@ def _write_tokenizer(folder: Path, saved: Saved) -> dict[str, Any]:
         "clean_up_tokenization_spaces": False,
     }
     template = tokenizer.config.get("chat_template")
+    companions = dict((saved.config.source or {}).get(COMPANIONS, {}))
+    config = companions.pop("tokenizer_config.json", {}) | config
+    for name in COMPANION_FILES:
+        if name in companions:
+            write_json(folder / name, companions[name])
     write_json(folder / "tokenizer_config.json", config | ({"chat_template": template} if template else {}))
     stops = tokenizer.stop_ids
     ids = {
@@ -71,13 +76,9 @@ def _write_tokenizer(folder: Path, saved: Saved) -> dict[str, Any]:
         )
     # A decoder's classifier finds the last token by it. RoBERTa counts its positions from its own.
     needs_pad = (saved.config.labels or saved.config.is_encoder) and saved.config.family != "roberta"
+    if saved.config.foreign:  # its config has ids of its own, perhaps in a part of it, and the model may use them
+        return {"pad_token_id": pad} if needs_pad and (saved.config.source or {}).get("pad_token_id") is None else {}
     return ids | ({"pad_token_id": pad} if needs_pad else {})
-
-
-def rounded(block: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    if not (result := block.to(dtype)).isfinite().all():
-        raise InputError(f"{name} has values that {str(dtype).removeprefix('torch.')} cannot hold.\nUse --quant f32.")
-    return result
 
 
 def _packed(tensors: Tensors, matrix: Weight) -> Iterator[Tensor]:
@@ -95,20 +96,23 @@ def _packed(tensors: Tensors, matrix: Weight) -> Iterator[Tensor]:
     yield torch.tensor([scale])
 
 
+def _own(tensors: Tensors, dtype: torch.dtype, packed: bool) -> Iterator[Contents]:
+    for weight in tensors.weights:
+        name = weight.spec.name
+        shape = weight.spec.shape
+        if packed and tensors.is_ternary(weight):
+            specs = [Spec(name, (shape[0] // 4, shape[1]), torch.uint8), Spec(f"{name}_scale", (1,))]
+            yield specs, _packed(tensors, weight)
+        else:
+            blocks = map(functools.partial(rounded, dtype=dtype, name=name), tensors.blocks(weight))
+            yield [replace(weight.spec, dtype=dtype)], blocks
+
+
 def write_weights(path: Path, saved: Saved, dtype: torch.dtype = torch.float32, *, packed: bool = False) -> None:
     with contextlib.closing(Tensors(saved)) as tensors:
-        specs = list[Spec]()
-        contents = list[Iterator[Tensor]]()
-        for weight in tensors.weights:
-            name = weight.spec.name
-            shape = weight.spec.shape
-            if packed and tensors.is_ternary(weight):
-                specs += [Spec(name, (shape[0] // 4, shape[1]), torch.uint8), Spec(f"{name}_scale", (1,))]
-                contents.append(_packed(tensors, weight))
-            else:
-                specs.append(replace(weight.spec, dtype=dtype))
-                contents.append(map(functools.partial(rounded, dtype=dtype, name=name), tensors.blocks(weight)))
-        writer = TensorWriter(specs, lambda _: path)
+        found = list(as_published(saved, tensors, dtype) if saved.config.foreign else _own(tensors, dtype, packed))
+        writer = TensorWriter([spec for specs, _ in found for spec in specs], lambda _: path)
+        contents = (blocks for _, blocks in found)
         for block in itertools.chain.from_iterable(contents):
             writer.append(block)
     sync(path)
@@ -141,7 +145,7 @@ def write_run_model(folder: Path, saved: Saved) -> None:
         return
     for old in (folder / CONFIG, folder / INDEX, folder / SINGLE, *folder.glob("model-*-of-*.safetensors")):
         old.unlink(missing_ok=True)
-    if saved.config.is_standard:
+    if saved.is_as_published:
         _link_weights(folder, saved.files)
     else:
         write_weights(folder / SINGLE, saved)
@@ -159,40 +163,57 @@ def write_model(folder: Path, saved: Saved, quant: str) -> None:
     write_json(folder / CONFIG, config | _write_tokenizer(folder, saved))
 
 
+def _is_plain_decoder(config: ModelConfig) -> bool:
+    """Whether it is what `AutoModelForCausalLM` opens."""
+    if not config.foreign:
+        return config.generates
+    from shoestring.models.hf.config import is_multimodal
+
+    return config.generates and not is_multimodal(config)
+
+
 def loader(config: ModelConfig, *, adapter: bool) -> str:
     """The class that opens the export."""
     if adapter:
-        return "peft.AutoPeftModelForCausalLM" if config.generates else "peft.AutoPeftModel"
-    tasks = {"causal": "CausalLM", "masked": "MaskedLM", "classify": "SequenceClassification"}
+        return "peft.AutoPeftModelForCausalLM" if _is_plain_decoder(config) else "peft.AutoPeftModel"
+    causal = "CausalLM" if _is_plain_decoder(config) else "ImageTextToText"
+    tasks = {"causal": causal, "masked": "MaskedLM", "classify": "SequenceClassification"}
     return f"transformers.AutoModelFor{tasks[config.objective]}"
+
+
+def _own_adapter(saved: Saved, tensors: Tensors) -> tuple[list[Contents], dict[str, Any]]:
+    """Its tensors, and what its config says of their places."""
+    places: dict[str, Any] = {"target_modules": sorted({each.spec.name.split(".")[-3] for each in tensors.adapters})}
+    if saved.config.lora and (layers := saved.config.lora.layers):
+        places["layers_to_transform"] = list(range(saved.config.shape.layers))[-layers:]
+    return [([weight.spec], tensors.blocks(weight)) for weight in tensors.adapters], places
 
 
 def write_adapter(folder: Path, saved: Saved, quant: str) -> None:
     assert saved.config.lora
     with contextlib.closing(Tensors(saved)) as tensors:
-        specs = [Spec(f"base_model.model.{w.spec.name}", w.spec.shape, TYPES[quant]) for w in tensors.adapters]
+        contents, places = (adapter_of if saved.config.foreign else _own_adapter)(saved, tensors)
+        specs = [Spec(f"base_model.model.{spec.name}", spec.shape, TYPES[quant]) for (spec,), _ in contents]
         writer = TensorWriter(specs, lambda _: folder / "adapter_model.safetensors")
-        for weight in tensors.adapters:
-            for block in tensors.blocks(weight):
-                writer.append(rounded(block, TYPES[quant], weight.spec.name))
+        for (spec,), blocks in contents:
+            for block in blocks:
+                writer.append(rounded(block, TYPES[quant], spec.name))
     sync(writer.path)
     _write_tokenizer(folder, saved)
     base = Path(saved.facts["base"])
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if saved.config.generates else None,
+        "task_type": "CAUSAL_LM" if _is_plain_decoder(saved.config) else None,
         "base_model_name_or_path": str(base / "model") if is_run(base) else saved.facts["base"],
         "revision": saved.facts["commit"],
         "r": saved.config.lora.rank,
         "lora_alpha": saved.config.lora.alpha,
-        "target_modules": sorted({spec.name.split(".")[-3] for spec in specs}),
-        "fan_in_fan_out": saved.config.family == "gpt2",
+        **places,
+        "fan_in_fan_out": saved.config.stores_transposed,
         "lora_dropout": 0.0,
         "bias": "none",
     }
-    if not saved.config.generates:  # PEFT has no task for it, and finds the class by its name
+    if not config["task_type"]:  # PEFT has no task for it, and finds the class by its name
         architecture = to_hf_config(saved.config)["architectures"][0]
         config["auto_mapping"] = {"base_model_class": architecture, "parent_library": "transformers"}
-    if layers := saved.config.lora.layers:
-        config["layers_to_transform"] = list(range(saved.config.shape.layers))[-layers:]
     write_json(folder / ADAPTER_CONFIG, config)

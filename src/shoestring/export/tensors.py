@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from shoestring.errors import InputError
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.ternary import ternarize
 from shoestring.models.build import build_model
@@ -16,8 +17,17 @@ from shoestring.nn.low_rank import Factored
 from shoestring.nn.ternary import ternary_scale
 from shoestring.nn.weights import Weight, WeightCache
 from shoestring.store.store import Store
+from shoestring.store.tensor_files import Spec
 
 _BLOCK_BYTES = 2**21
+
+Contents = tuple[list[Spec], Iterator[Tensor]]  # of some tensors of a file, in blocks
+
+
+def rounded(block: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    if not (result := block.to(dtype)).isfinite().all():
+        raise InputError(f"{name} has values that {str(dtype).removeprefix('torch.')} cannot hold.\nUse --quant f32.")
+    return result
 
 
 class Tensors:
@@ -37,7 +47,7 @@ class Tensors:
 
     def is_transposed(self, weight: Weight) -> bool:
         """Whether it is held as [inputs, outputs]."""
-        return self._config.family == "gpt2" and weight.role == "matrix"
+        return self._config.stores_transposed and weight.role == "matrix"
 
     def _factors(self, weight: Weight) -> tuple[Tensor, Tensor] | None:
         """Two matrices whose product is what the adapter adds."""

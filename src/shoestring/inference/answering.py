@@ -63,12 +63,12 @@ def generate_all(
     """As many at once as the budget has room for."""
     passes = opened.passes
     shared = shared_length(prompts.values())
-    slot_bytes = (passes.seq - shared) * passes.model.cache_bytes_per_token
-    most = min(MOST_SLOTS, passes.seq, len(prompts))
+    slot_bytes = max(1, passes.model.cache_bytes(passes.seq - shared))
+    most = min(MOST_SLOTS if passes.model.has_kv_cache else 1, passes.seq, len(prompts))
     graph_bytes = passes.model.replay_bytes(most)
     replays = is_worth_replaying(passes) and 2 * graph_bytes < opened.spare_bytes
     slots = min(most, 1 + (opened.spare_bytes - (graph_bytes if replays else 0)) // slot_bytes)
-    POOL.set_limit(sum(passes.plan.pooled.values()) + (slots - 1) * slot_bytes)
+    POOL.set_limit(passes.plan.pool_bytes + (slots - 1) * slot_bytes)
     prefix = next(iter(prompts.values()))[:shared]
     return BatchGenerator(passes, vocab, slots, prefix, replays=replays).generate(prompts, sampling, stops, is_enough)
 

@@ -63,6 +63,8 @@ def is_worth_replaying(passes: Passes) -> bool:
 class BatchGenerator:
     def __init__(self, passes: Passes, vocab: int, slots: int, prefix: list[int], *, replays: bool = False) -> None:
         """Every prompt begins with `prefix`, and is shorter than `passes.seq`."""
+        if not passes.model.has_kv_cache:
+            slots = 1
         self._passes = passes
         passes.weight_cache.is_batch_invariant = True
         self._vocab = vocab
@@ -82,7 +84,7 @@ class BatchGenerator:
 
     def _body(self, ids: list[int], slots: list[int], positions: list[int]) -> tuple[Tensor, Context]:
         context = self._context(slots, positions)
-        return self._passes.through(self._passes.body, torch.tensor(ids), context), context
+        return self._passes.continued(torch.tensor(ids), context), context
 
     def _replay(self, sequences: list[_Sequence], size: int) -> Iterator[tuple[_Sequence, Tensor]]:
         """As `_advance`, for sequences with one new token each. The last is repeated to fill the pass."""

@@ -48,13 +48,9 @@ class Continuation:
     def _context(self, first: int, count: int) -> Context:
         return Context(self._passes.weight_cache, torch.arange(first, first + count), self._seq, self._cache)
 
-    def _through(self, stages: range, x: Tensor, first: int) -> tuple[Tensor, Context]:
-        context = self._context(first, len(x))
-        return self._passes.through(stages, x, context), context
-
-    @property
-    def _body(self) -> range:
-        return self._passes.body
+    def _body(self, ids_T: Tensor, first: int) -> tuple[Tensor, Context]:
+        context = self._context(first, len(ids_T))
+        return self._passes.continued(ids_T, context), context
 
     @torch.no_grad()
     def loss(self, batch: Batch, *, step: int | None = None) -> float:
@@ -63,7 +59,7 @@ class Continuation:
         nats = 0.0
         for ids_S, targets_S in (map(torch.from_numpy, each[:2]) for each in batch):
             for first in range(0, len(ids_S), self._chunk):
-                x, context = self._through(self._body, ids_S[first : first + self._chunk], first)
+                x, context = self._body(ids_S[first : first + self._chunk], first)
                 nats += self._passes.model.head.loss(x, targets_S[first : first + self._chunk], context)
                 context.weight_cache.release()
         return nats
@@ -76,8 +72,9 @@ class Continuation:
             logits = self._replayer.logits(torch.tensor(ids[-1:]), self._context(start, 1))
         else:
             for first in range(start, len(ids), self._chunk):
-                x, _ = self._through(self._body, torch.tensor(ids[first : first + self._chunk]), first)
-            logits, _ = self._through(range(self._body.stop, self._body.stop + 1), x[-1:], len(ids) - 1)
+                x, _ = self._body(torch.tensor(ids[first : first + self._chunk]), first)
+            head = self._passes.body.stop
+            logits = self._passes.through(range(head, head + 1), x[-1:], self._context(len(ids) - 1, 1))
         self._known = ids
         return logits[0, : self._vocab].cpu()  # the embedding may have rows that no token uses
 

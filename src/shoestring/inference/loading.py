@@ -46,11 +46,11 @@ def _window(saved: Saved, size: int) -> Window:
     config = saved.config
     if config.rope.kind == "none" or config.objective != "causal":
         raise InputError(
-            f"--window needs a language model with rotary positions, and {saved.name} is none.\nLeave it out."
+            f"--window needs a Llama, Mistral, Qwen2 or Qwen3 that writes text, and {saved.name} is none.\nLeave it out."
         )
-    if isinstance(size, bool) or not isinstance(size, int) or not _LEAST_WINDOW <= size <= config.reach:
+    if isinstance(size, bool) or not isinstance(size, int) or not _LEAST_WINDOW <= size <= config.unwindowed_reach:
         raise InputError(
-            f"--window cannot be {size!r}.\nGive from {_LEAST_WINDOW} tokens to the model's context, {config.reach:,}."
+            f"--window cannot be {size!r}.\nGive from {_LEAST_WINDOW} tokens to the model's context, {config.unwindowed_reach:,}."
         )
     return Window(size)
 
@@ -89,7 +89,8 @@ class Opened:
             raise InputError("--scratch has no effect without --window.\nLeave it out.")
         self.window = None if window is None else _window(saved, window)
         self._scratch = settings.scratch
-        model = replace(build_model(saved.config), shares_prefixes=saved.config.generates)
+        model = build_model(replace(saved.config, applies_dropout=False))
+        model = model.sharing_prefixes() if saved.config.generates else model
         budget = Budget.of(settings.memory)
         store = Store()
         stack.callback(store.close)

@@ -62,6 +62,8 @@ class _Layer:
 
 
 class WindowCache:
+    foreign = None
+
     def __init__(self, window: Window, store: Store, near_bytes: int, *, peeks: bool) -> None:
         """Pages stay in RAM until they take `near_bytes`.
 
@@ -152,7 +154,9 @@ class WindowCache:
             for part in (0, 1)
         )
         seen = keys.shape[2]
-        return attend_last(rotate(q_HTE[None], rotation[seen - count : seen]), rotate(keys, rotation[:seen]), values)
+        return attend_last(
+            rotate(q_HTE[None], rotation[seen - count : seen]), rotate(keys, rotation[:seen]), values, heads
+        )
 
 
 def _by_page(tokens: range) -> list[range]:

@@ -84,7 +84,7 @@ class LanguageModel:
         if not self._close.alive:
             raise InputError("this model has been closed.\nLoad it again.")
         with computing(self._threads):
-            POOL.set_limit(sum(self._passes.plan.pooled.values()))
+            POOL.set_limit(self._passes.plan.pool_bytes)
             yield self._passes
 
     def _require(self, objective: str) -> None:

@@ -9,7 +9,7 @@ from shoestring.models.stage import Context
 
 
 def can_replay(passes: Passes) -> bool:
-    return is_native() and not passes.plan.on_disk
+    return is_native() and not passes.plan.on_disk and not passes.model.whole_body
 
 
 class Replayer:

@@ -6,6 +6,7 @@ A sample whose positions start past 0 shares its first tokens with the sample be
 """
 
 import itertools
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,11 @@ from torch.nn import functional
 
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import HERE
+from shoestring.kernels.dropout import Dropout, mask, seeds_by_head
 from shoestring.kernels.library import Kernel, is_native, require_shape, size
 
-_FORWARD = Kernel("attention", "v FLLLFnnnnnnFF")
-_BACKWARD = Kernel("attention_backward", "v FLLLFFnnnnnnFF")
+_FORWARD = Kernel("attention", "v FLLLFnnnnnnnIxFF")
+_BACKWARD = Kernel("attention_backward", "v FLLLFFnnnnnnnIxFF")
 
 
 class Heads(NamedTuple):
@@ -26,6 +28,13 @@ class Heads(NamedTuple):
     kv: int
     size: int
     causal: bool = True
+    window: int = 0  # a token sees only those that are fewer positions away; 0 for all
+
+    def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Given their positions, which broadcast."""
+        distances = queries - keys
+        is_near = distances.abs() < (self.window or sys.maxsize)
+        return is_near & (distances >= 0) if self.causal else is_near
 
 
 def rotation_table(positions: int, frequencies: Tensor, amplitude: float = 1.0) -> Tensor:
@@ -62,7 +71,25 @@ class _Samples(NamedTuple):
         return [position + 1 for position in self.positions_T[self.starts[1:] - 1].tolist()]
 
 
-def _reference(qkv_TJ: Tensor, samples: _Samples, rotation_PE: Tensor, heads: Heads, dtype: torch.dtype) -> Tensor:
+def _dropping_reference(
+    qkv_TJ: Tensor, lengths: list[int], rotation_PE: Tensor, heads: Heads, dropout: Dropout
+) -> Tensor:
+    outputs = []
+    for rows, seeds_S in zip(qkv_TJ.split(lengths), dropout.seeds_R.split(lengths), strict=True):
+        positions_S = torch.arange(len(rows), device=rows.device)
+        q, k, v = split_and_rotate(rows, positions_S[None], rotation_PE, heads)
+        k, v = (x.repeat_interleave(heads.queries // heads.kv, dim=1) for x in (k, v))
+        scores = (q @ k.mT * heads.size**-0.5).where(heads.sees(positions_S[:, None], positions_S), -torch.inf)
+        kept = mask(Dropout(dropout.share, seeds_by_head(seeds_S, heads.queries)), len(rows), rows.device)
+        outputs.append((scores.softmax(-1) * kept @ v).transpose(1, 2).reshape(len(rows), -1))
+    return torch.cat(outputs)
+
+
+def _reference(
+    qkv_TJ: Tensor, samples: _Samples, rotation_PE: Tensor, heads: Heads, dtype: torch.dtype, dropout: Dropout | None
+) -> Tensor:
+    if dropout:
+        return _dropping_reference(qkv_TJ, samples.lengths, rotation_PE, heads, dropout)
     if len(samples.chains) == len(samples.starts):
         return _unshared_reference(qkv_TJ, samples.lengths, rotation_PE, heads, dtype)
     outputs = []
@@ -81,15 +108,17 @@ def _unshared_reference(
     runs = [(len(list(same)), length) for length, same in itertools.groupby(lengths)]
     outputs = []
     for (count, length), rows in zip(runs, qkv_TJ.split([count * length for count, length in runs]), strict=True):
-        q, k, v = split_and_rotate(
-            rows, torch.arange(length, device=rows.device).expand(count, length), rotation_PE, heads
-        )
+        positions_S = torch.arange(length, device=rows.device)
+        q, k, v = split_and_rotate(rows, positions_S.expand(count, length), rotation_PE, heads)
         if not HERE.is_cpu:  # the kernel that serves cards before Ampere cannot share keys
             k, v = (x.repeat_interleave(heads.queries // heads.kv, dim=1) for x in (k, v))
         q = q.to(dtype)
         k = k.to(dtype)
         v = v.to(dtype)
-        y = functional.scaled_dot_product_attention(q, k, v, is_causal=heads.causal, enable_gqa=HERE.is_cpu).float()
+        visible = heads.sees(positions_S[:, None], positions_S) if 0 < heads.window < length else None
+        y = functional.scaled_dot_product_attention(
+            q, k, v, visible, is_causal=heads.causal and visible is None, enable_gqa=HERE.is_cpu
+        ).float()
         outputs.append(y.transpose(1, 2).reshape(len(rows), -1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
@@ -112,21 +141,43 @@ def _samples(qkv_TJ: Tensor, positions_T: Tensor, rotation_PE: Tensor, heads: He
     return _Samples(positions_T, *(torch.from_numpy(each.astype(np.int64)) for each in bounds))
 
 
+def _dropping(dropout: Dropout | None, tokens: int) -> tuple[Tensor | None, float]:
+    if dropout is None:
+        return None, 0.0
+    require_shape((tokens,), dropout.seeds_R)
+    return dropout.seeds_R, dropout.share
+
+
 def scratch_floats(length: int, heads: Heads) -> int:
     """What the native kernel's threads work in."""
     return torch.get_num_threads() * size("attention_scratch", length, heads.size)
 
 
 def attention(
-    qkv_TJ: Tensor, positions_T: Tensor, rotation_PE: Tensor, heads: Heads, dtype: torch.dtype = torch.float32
+    qkv_TJ: Tensor,
+    positions_T: Tensor,
+    rotation_PE: Tensor,
+    heads: Heads,
+    dtype: torch.dtype = torch.float32,
+    dropout: Dropout | None = None,
 ) -> Tensor:
     samples = _samples(qkv_TJ, positions_T, rotation_PE, heads)
     y_TD = empty(len(qkv_TJ), heads.queries * heads.size)
     if not is_native():
-        return y_TD.copy_(_reference(qkv_TJ, samples, rotation_PE, heads, dtype))
+        return y_TD.copy_(_reference(qkv_TJ, samples, rotation_PE, heads, dtype, dropout))
     longest = max(samples.lengths)
     scratch = empty(scratch_floats(longest, heads))
-    _FORWARD(qkv_TJ, *samples, rotation_PE, len(samples.chains) - 1, longest, *heads, y_TD, scratch)
+    _FORWARD(
+        qkv_TJ,
+        *samples,
+        rotation_PE,
+        len(samples.chains) - 1,
+        longest,
+        *heads,
+        *_dropping(dropout, len(qkv_TJ)),
+        y_TD,
+        scratch,
+    )
     return y_TD
 
 
@@ -137,6 +188,7 @@ def attention_backward(
     heads: Heads,
     dy_TD: Tensor,
     dtype: torch.dtype = torch.float32,
+    dropout: Dropout | None = None,
 ) -> Tensor:
     samples = _samples(qkv_TJ, positions_T, rotation_PE, heads)
     tokens = len(qkv_TJ)
@@ -145,12 +197,23 @@ def attention_backward(
     if not is_native():
         with torch.enable_grad():
             leaf_TJ = qkv_TJ.detach().requires_grad_()
-            along = (_reference(leaf_TJ, samples, rotation_PE, heads, dtype) * dy_TD).sum()
+            along = (_reference(leaf_TJ, samples, rotation_PE, heads, dtype, dropout) * dy_TD).sum()
         return torch.autograd.grad(along, leaf_TJ)[0]
     longest = max(samples.lengths)
     parts = empty(tokens, 3 * width)
     scratch = empty(scratch_floats(longest, heads))
-    _BACKWARD(qkv_TJ, *samples, rotation_PE, dy_TD, len(samples.chains) - 1, longest, *heads, parts, scratch)
+    _BACKWARD(
+        qkv_TJ,
+        *samples,
+        rotation_PE,
+        dy_TD,
+        len(samples.chains) - 1,
+        longest,
+        *heads,
+        *_dropping(dropout, len(qkv_TJ)),
+        parts,
+        scratch,
+    )
     if heads.kv == heads.queries:
         return parts
     dqkv_TJ = empty(*qkv_TJ.shape)

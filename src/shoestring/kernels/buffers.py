@@ -81,6 +81,12 @@ class Pool:
             return old
         return _map(size)
 
+    @property
+    def in_use(self) -> int:
+        with self._lock:
+            self._collect()
+            return self.mapped - self._idle_bytes
+
     def take_overrun(self) -> int:
         """The most bytes by which the limit has been passed since the last call."""
         overrun = self._overrun

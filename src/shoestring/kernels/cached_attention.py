@@ -11,7 +11,7 @@ from shoestring.kernels.attention import Heads, split_and_rotate
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.library import Kernel, is_native, require_shape
 
-_ATTEND = Kernel("cached_attention", "v FLLFnnnnnnnFFF")
+_ATTEND = Kernel("cached_attention", "v FLLFnnnnnnnnFFF")
 
 
 def _reference(
@@ -21,7 +21,7 @@ def _reference(
     cache[:, :, positions_T + offsets_T * (positions_T >= shared)] = torch.cat([k, v])
     outputs = []
     for token, (position, offset) in enumerate(zip(positions_T.tolist(), offsets_T.tolist(), strict=True)):
-        seen = torch.arange(position + 1)
+        seen = torch.arange(position + 1)[-heads.window :]
         keys, values = cache[:, None, :, seen + offset * (seen >= shared)]
         outputs.append(functional.scaled_dot_product_attention(q[:, :, token, None], keys, values, enable_gqa=True))
     return torch.cat(outputs).flatten(1)
@@ -51,6 +51,6 @@ def cached_attention(
         return _reference(qkv_TJ, positions_T, offsets_T, rotation, heads, shared, cache_2HRE)
     y_TD = empty(tokens, heads.queries * heads.size)
     scratch = empty(torch.get_num_threads() * (longest + heads.size))
-    sizes = tokens, heads.queries, heads.kv, heads.size, shared, rows, longest
+    sizes = tokens, heads.queries, heads.kv, heads.size, heads.window, shared, rows, longest
     _ATTEND(qkv_TJ, positions_T, offsets_T, rotation, *sizes, cache_2HRE, y_TD, scratch)
     return y_TD

@@ -8,17 +8,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch  # before the library, so that both share torch's OpenMP threads
+import torch
 from torch import Tensor
 
 import shoestring.kernels
 from shoestring.errors import InputError
 from shoestring.kernels.device import HERE
+from shoestring.system import openmp
 
 VARIABLE = "SHOESTRING_KERNEL"
 REFERENCE = "torch"
 # The first that runs is the default. The last two have only been emulated, so they must be asked for.
 _INSTRUCTION_SETS = ("avx512vnni", "avxvnni", "avx512", "avx2", "neon", "avx512amx", "neoni8mm")
+_REINSTALL = "Install Shoestring again from a wheel, or with a C++ compiler; `pip install -v` shows why a build fails"
 
 # Result and arguments. A kernel's first argument, the number of threads, is added by `call`.
 _TYPES = {
@@ -65,15 +67,27 @@ LISTENERS: list[Callable[[Callable[[], object], Sequence[object]], None]] = []  
 
 
 @functools.cache
+def _openmp() -> list[int | None]:
+    return openmp.entry_points(Path(torch.__file__).parent)
+
+
+def has_threads() -> bool:
+    """Whether the native kernels can use more than one core."""
+    return any(_openmp())
+
+
+@functools.cache
 def _library() -> ctypes.CDLL | str:
     """The library, or why there is none."""
     for folder in shoestring.kernels.__path__:
         for path in Path(folder).glob("libshoestring_kernels.*"):
             try:
-                return ctypes.CDLL(str(path))
+                library = ctypes.CDLL(str(path))
             except OSError as error:
-                return f"the native kernels did not load ({error})"
-    return "no native kernels were built at install time (they need an x86-64 or ARM64 CPU and a C++ compiler)"
+                return f"the native kernels did not load ({error}). {_REINSTALL}"
+            library.shoestring_use_openmp(*map(ctypes.c_void_p, _openmp()))
+            return library
+    return f"no native kernels were built at install time. {_REINSTALL}"
 
 
 def _has(instruction_set: str) -> bool:
@@ -106,18 +120,27 @@ def is_native() -> bool:
     return HERE.is_cpu and kernel() != REFERENCE
 
 
+def shortcoming() -> str | None:
+    """Why the CPU's kernels are slower than they could be, and the fix."""
+    if kernel() != REFERENCE:
+        if has_threads() or torch.get_num_threads() == 1:
+            return None
+        return "The kernels use one core, as this torch has no OpenMP. Install torch from PyPI or pytorch.org."
+    library = _library()
+    reason = library if isinstance(library, str) else "this CPU has neither AVX2 nor ARM's dot product"
+    return f"Using the slower PyTorch kernels: {f'{VARIABLE} asks for them' if len(available()) > 1 else reason}."
+
+
 def announce_reference() -> None:
     """Each command begins with this, so the variable is read anew."""
     kernel.cache_clear()
-    if HERE.is_cpu and not is_native():
-        library = _library()
-        reason = library if isinstance(library, str) else "this CPU has neither AVX2 nor ARM's dot product"
-        _warn_once(f"{VARIABLE} asks for them" if len(available()) > 1 else reason)
+    if HERE.is_cpu and (message := shortcoming()):
+        _warn_once(message)
 
 
 @functools.cache
-def _warn_once(reason: str) -> None:
-    logging.getLogger(__name__).warning("Using the slower PyTorch kernels: %s.", reason)
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning("%s", message)
 
 
 @functools.cache

@@ -1,14 +1,42 @@
 """From a config to a model."""
 
+from dataclasses import replace
+
 from shoestring.errors import InputError
 from shoestring.models.config import ModelConfig
 from shoestring.models.native.bert import bert_stages
 from shoestring.models.native.gpt2 import gpt2_stages
 from shoestring.models.native.llama import llama_stages
-from shoestring.models.native.parts import Parts
+from shoestring.models.parts import Parts
 from shoestring.models.stage import Model
 
 _FAMILIES = {"gpt2": gpt2_stages, "bert": bert_stages, "roberta": bert_stages}
+
+
+def _native_model(parts: Parts) -> Model:
+    config = parts.config
+    shape = config.shape
+    body, head = _FAMILIES.get(config.family, llama_stages)(parts)
+    has_dropout = any(parts.dropouts)
+    return Model(
+        body,
+        head,
+        shape.width,
+        cache_bytes_per_token=8 * shape.layers * shape.kv_heads * shape.head_size,
+        precision=parts.precision,
+        can_share_prefixes=not has_dropout and (config.generates or not config.is_encoder),
+        has_dropout=has_dropout,
+    )
+
+
+def _foreign_model(parts: Parts) -> Model:
+    from shoestring.models.hf.build import foreign_model
+
+    return foreign_model(parts)
+
+
+def asks_for_dropout(config: ModelConfig) -> bool:
+    return build_model(replace(config, applies_dropout=True)).has_dropout
 
 
 def build_model(
@@ -20,19 +48,13 @@ def build_model(
     prefix: str = "",
 ) -> Model:
     parts = Parts(config, precision, ramp, weight_bits, std, prefix)
-    body, head = _FAMILIES.get(config.family, llama_stages)(parts)
+    model = _foreign_model(parts) if config.foreign else _native_model(parts)
     if config.lora and (unknown := [name for name in config.lora.targets if name not in parts.matrix_names]):
         raise InputError(
             f"--lora-targets names {unknown[0]!r}, and the model has no such matrix.\n"
             f"Choose among {','.join(parts.matrix_names)}."
         )
-    shape = config.shape
-    return Model(
-        body,
-        head,
-        shape.width,
-        cache_bytes_per_token=8 * shape.layers * shape.kv_heads * shape.head_size,
-        precision=precision,
-        # Sharing changes the order of sums, and runs on a float base must resume to the bits that they always had.
-        shares_prefixes=config.is_packed and not config.is_encoder,
-    )
+    if config.lora and not model.trained and not prefix:
+        raise InputError(f"a {config.family} model has no nn.Linear for --lora to adapt.\nLeave out --lora.")
+    # Sharing changes the order of sums, and runs on a float base must resume to the bits that they always had.
+    return model.sharing_prefixes() if config.foreign or (config.is_packed and not config.is_encoder) else model

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from shoestring.errors import InputError
 from shoestring.models.native.rope import Rope
@@ -10,6 +10,15 @@ from shoestring.settings.form import Factors, ModelShape
 from shoestring.settings.presets import Shape
 from shoestring.settings.recipe import Lora
 from shoestring.settings.schema import Objective
+
+
+class Dropouts(NamedTuple):
+    """Of one of our families: the shares that its config asks for."""
+
+    embedding: float = 0.0
+    attention: float = 0.0
+    residual: float = 0.0
+    classifier: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,13 @@ class ModelConfig:
     biased: frozenset[str] = frozenset()  # the matrices that have a bias, by the last part of their names
     gelu: str = "tanh"  # GPT-2's approximation, or "none"
     limit: int | None = None  # tokens past which it would not compute what transformers does
+    window: int = 0  # of sliding attention
+    full_layers: frozenset[int] = frozenset()  # those that have no window
+    dropouts: Dropouts = field(default_factory=Dropouts)
+    applies_dropout: bool = False
+    foreign: Literal["decoder", "encoder"] | None = (
+        None  # if it is of no family of ours, and runs in transformers' code
+    )
     lora: Lora | None = None
     factors: Factors | None = None
     fully_ternary: bool = False  # embedding and head too, and all with a scale for each group of weights
@@ -41,8 +57,18 @@ class ModelConfig:
         return min(self.context, self.limit or self.context)
 
     @property
+    def unwindowed_reach(self) -> int:
+        """The same for code that lets every token see all before it."""
+        return min(self.reach, self.window or self.reach)
+
+    @property
+    def needs_base(self) -> bool:
+        """Whether a checkpoint may lack some of the model: frozen weights, buffers, or a vision tower."""
+        return bool(self.lora or self.foreign)
+
+    @property
     def is_encoder(self) -> bool:
-        return self.family in ("bert", "roberta")
+        return self.foreign == "encoder" if self.foreign else self.family in ("bert", "roberta")
 
     @property
     def generates(self) -> bool:
@@ -57,7 +83,7 @@ class ModelConfig:
     @property
     def stores_transposed(self) -> bool:
         """Whether the files hold its blocks' matrices as [inputs, outputs]."""
-        return self.family == "gpt2"
+        return self.family == "gpt2" and not self.foreign
 
     @property
     def is_packed(self) -> bool:

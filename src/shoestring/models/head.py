@@ -12,9 +12,9 @@ from torch import Tensor
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import total
 from shoestring.kernels.rows import cross_entropy
-from shoestring.models.native.parts import Parts
+from shoestring.models.parts import Parts
 from shoestring.models.stage import Context, Cost, Head, LossOnLogits
-from shoestring.nn.layers import Tape
+from shoestring.nn.layers import Tape, dropped
 from shoestring.nn.linear import Linear, LinearBytes, Saved
 from shoestring.nn.norms import Norm
 from shoestring.nn.weights import Weight
@@ -29,23 +29,26 @@ class Transform:
     linear: Linear
     activation: Callable[[Tensor], Tensor]
     norm: Norm | None = None
+    dropouts: tuple[float, float] = (0.0, 0.0)  # before it and after it
 
     @property
     def weights(self) -> tuple[Weight, ...]:
         return (*self.linear.weights, *(self.norm.weights if self.norm else ()))
 
     def __call__(self, h_TD: Tensor, context: Context) -> Tensor:
+        h_TD = dropped(h_TD, context.dropout(self.dropouts[0], "before pooling"))
         h_TD = self.activation(self.linear(h_TD, context.weight_cache))
+        h_TD = dropped(h_TD, context.dropout(self.dropouts[1], "after pooling"))
         return self.norm(h_TD, context.weight_cache)[0] if self.norm else h_TD
 
 
 class LogitHead(Head):
-    def __init__(self, norm: Norm, linear: Linear, transform: Transform | None = None) -> None:
+    def __init__(self, norm: Norm | None, linear: Linear, transform: Transform | None = None) -> None:
         super().__init__()
         self.norm = norm
         self.linear = linear
         self.transform = transform
-        self.weights = (*norm.weights, *(transform.weights if transform else ()), *linear.weights)
+        self.weights = (*(norm.weights if norm else ()), *(transform.weights if transform else ()), *linear.weights)
         self.outputs = linear.outputs
         self.chunk = min(512, max(64, _CHUNK_BYTES // (4 * linear.outputs) // 128 * 128))
 
@@ -55,10 +58,10 @@ class LogitHead(Head):
         chunk = min(tokens, chunk or self.chunk)
         linear = self.linear.memory(chunk)
         inner = self.transform.linear.memory(tokens) if self.transform else LinearBytes(0, 0, 0, 0)
-        hidden_states = (3 + len(self.norm.weights)) * 4 * tokens * width
+        hidden_states = (3 + (len(self.norm.weights) if self.norm else 0)) * 4 * tokens * width
         logits = 4 * chunk * (self.outputs + 2 * width)
         return Cost(
-            work=hidden_states + logits + linear.work + 3 * inner.saved + inner.work,
+            work=hidden_states + logits + linear.work + 5 * inner.saved + inner.work,
             derived=linear.derived,
             packed=linear.packed,
             cached=linear.cached + inner.cached,
@@ -69,7 +72,7 @@ class LogitHead(Head):
         )
 
     def features(self, x_TD: Tensor, context: Context) -> Tensor:
-        h_TD, _ = self.norm(x_TD, context.weight_cache)
+        h_TD = self.norm(x_TD, context.weight_cache)[0] if self.norm else x_TD
         return self.transform(h_TD, context) if self.transform else h_TD
 
     def forward(self, x_TD: Tensor, context: Context) -> Tensor:
@@ -82,10 +85,15 @@ class LogitHead(Head):
             tokens_C = supervised[start : start + chunk]
             yield tokens_C, self.linear.prepare(gathered(h_TD, tokens_C))
 
-    def _losses(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each chunk's tokens, and their cross-entropies."""
+    def _logits(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each chunk's tokens, and their logits."""
         for tokens_C, saved in self._chunks(self.features(x_TD, context), targets_T, self.chunk):
-            yield tokens_C, cross_entropy(self.linear.forward(saved, context.weight_cache), targets_T[tokens_C], 0.0)
+            yield tokens_C, self.linear.forward(saved, context.weight_cache)
+
+    def _losses(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> Iterator[tuple[Tensor, Tensor]]:
+        for tokens_C, logits_CV in self._logits(x_TD, targets_T, context):
+            yield tokens_C, cross_entropy(logits_CV, targets_T[tokens_C], 0.0)
+            del logits_CV  # before the next chunk's are made
 
     @torch.no_grad()
     def loss(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> float:
@@ -102,8 +110,7 @@ class LogitHead(Head):
     def judge(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         log_probs_T = x_TD.new_zeros(len(x_TD))
         is_missed_T = torch.zeros_like(log_probs_T, dtype=torch.bool)
-        for tokens_C, saved in self._chunks(self.features(x_TD, context), targets_T, self.chunk):
-            logits_CV = self.linear.forward(saved, context.weight_cache)
+        for tokens_C, logits_CV in self._logits(x_TD, targets_T, context):
             targets_C = targets_T[tokens_C]
             is_missed_T[tokens_C] = logits_CV.amax(1) > logits_CV.gather(1, targets_C[:, None])[:, 0]
             log_probs_T[tokens_C] = -cross_entropy(logits_CV, targets_C, 0.0)

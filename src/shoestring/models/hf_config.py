@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from shoestring.errors import InputError
-from shoestring.models.config import ModelConfig
+from shoestring.models.config import Dropouts, ModelConfig
 from shoestring.models.native.rope import Rope
 from shoestring.settings.presets import Shape
 
@@ -49,16 +49,16 @@ _CLASSES = {
     "roberta": "RobertaForCausalLM",
 }
 GGML_TYPES = "shoestring_ggml_types"  # in the config made for a GGUF file: the type of each matrix
+COMPANIONS = "shoestring_companions"  # the other JSON files of a model that reads images or sound, by name
 _OWN_TYPE = "shoestring_llama"  # so that transformers refuses what it would run wrongly
 _GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
-_DROPOUTS = (
-    "attention_dropout",
-    "attn_pdrop",
-    "embd_pdrop",
-    "resid_pdrop",
-    "attention_probs_dropout_prob",
-    "hidden_dropout_prob",
-)
+# Where only these differ from what one of our families does, the model runs in transformers' code.
+_LEFT_TO_TRANSFORMERS = {
+    *("model_type", "hidden_act", "activation_function", "partial_rotary_factor", "rope_type", "mscale", "truncate"),
+    *("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "tie_word_embeddings"),
+}
+_OUTDATED = (GGML_TYPES, COMPANIONS, "quantization_config", "torch_dtype", "auto_map", "_name_or_path")
+_OF_LABELS = ("id2label", "label2id", "problem_type", "num_labels")
 _QKV = ("q_proj", "k_proj", "v_proj")
 
 
@@ -74,8 +74,27 @@ def encoder_config(shape: Shape, context: int, family: str = "bert") -> ModelCon
     return ModelConfig(shape, context, rope=Rope(kind="none"), family=family, biased=biased, gelu="none", limit=context)
 
 
+def _carried(source: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in source.items() if key not in (*_OUTDATED, *_OF_LABELS)}
+
+
+def _label_values(config: ModelConfig) -> dict[str, Any]:
+    if not config.labels:
+        return {}
+    return {"id2label": dict(enumerate(config.labels)), "label2id": {n: i for i, n in enumerate(config.labels)}}
+
+
+def _foreign_values(config: ModelConfig) -> dict[str, Any]:
+    from shoestring.models.hf.config import architecture
+
+    values = _carried(config.source or {}) | _label_values(config) | {"architectures": [architecture(config)]}
+    return values | {"is_decoder": True} if config.is_encoder and config.generates else values
+
+
 def to_hf_config(config: ModelConfig, *, dtype: str = "float32", packed: bool = False) -> dict[str, Any]:
     """Unless `packed`, a ternary model holds float weights, which transformers rounds exactly as training did."""
+    if config.foreign:
+        return _foreign_values(config) | {"dtype": dtype}
     if config.source is None and config.is_encoder:
         values = {
             key: getattr(config.shape, name)
@@ -86,40 +105,27 @@ def to_hf_config(config: ModelConfig, *, dtype: str = "float32", packed: bool = 
             "model_type": config.family,
             "layer_norm_eps": config.eps,
             "max_position_embeddings": config.context,
+            "hidden_dropout_prob": 0.0,
+            "attention_probs_dropout_prob": 0.0,
         }
     elif config.source is None:
         sizes = {key: getattr(config.shape, name) for name, key in _SHAPE_KEYS.items()}
         values = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False, **sizes}
         values |= {"head_dim": config.shape.head_size, "rms_norm_eps": config.eps}
     else:
-        outdated = (
-            GGML_TYPES,
-            "quantization_config",
-            "torch_dtype",
-            "auto_map",
-            "_name_or_path",
-            "id2label",
-            "label2id",
-            "problem_type",
-        )
-        values = {key: value for key, value in config.source.items() if key not in outdated}
+        values = _carried(config.source)
         values["tie_word_embeddings"] = config.shape.tied
     if config.is_encoder:
         values["is_decoder"] = config.objective == "causal"
     elif config.family != "gpt2":  # rope_theta stands here too for transformers 4 and mlx-lm
         values |= {"max_position_embeddings": config.context, "rope_theta": config.rope.theta}
-    if config.labels:
-        values |= {"id2label": dict(enumerate(config.labels)), "label2id": {n: i for i, n in enumerate(config.labels)}}
+    values |= _label_values(config)
     if config.fully_ternary or config.hadamard:
         values |= {"model_type": _OWN_TYPE, "fully_ternary": config.fully_ternary, "hadamard": config.hadamard}
     if config.ternary:
         values["quantization_config"] = _BITNET | {"quantization_mode": "offline" if packed else "online"}
         values["quantization_config"] |= {"modules_to_not_convert": ["score"]} if config.labels else {}
     return values | {"architectures": [_class(config.family, config.objective)], "dtype": dtype}
-
-
-def dropouts(config: ModelConfig) -> list[str]:
-    return [key for key in _DROPOUTS if (config.source or {}).get(key)]
 
 
 def _require(key: str, found: object, *known: object) -> None:
@@ -161,6 +167,19 @@ def _is_ternary(values: Mapping[str, Any]) -> bool:
     return bool(quantization)
 
 
+def _share(values: Mapping[str, Any], key: str, default: float) -> float:
+    share = default if values.get(key) is None else float(values[key])
+    if not 0 <= share < 1:
+        raise ValueError(f"{key} is {share}")
+    return share
+
+
+def _full_layers(values: Mapping[str, Any]) -> frozenset[int]:
+    if kinds := values.get("layer_types"):
+        return frozenset(index for index, kind in enumerate(kinds) if kind != "sliding_attention")
+    return frozenset(range(min(values.get("max_window_layers", 28), 1024)))
+
+
 def _llama(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfig:
     family = values["model_type"]
     context = values["max_position_embeddings"]
@@ -176,14 +195,22 @@ def _llama(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfig:
         biased |= {*_QKV, "o_proj"}
     if family == "llama" and values.get("mlp_bias"):
         biased |= {"gate_proj", "up_proj", "down_proj"}
-    # Within a sliding window, attention is the ordinary one.
-    slides = family == "mistral" or (family != "llama" and values.get("use_sliding_window"))
     is_dynamic = "dynamic" in (values.get("rope_scaling") or values.get("rope_parameters") or {}).values()
-    limits = [values["sliding_window"] if slides else None, context if is_dynamic else None]
-    limit = min(filter(None, limits), default=None)
-    eps = values["rms_norm_eps"]
-    ternary = _is_ternary(values)
-    return ModelConfig(shape, context, ternary, eps, rope, family, frozenset(biased), limit=limit, source=source)
+    slides = family == "mistral" or (family != "llama" and values.get("use_sliding_window"))
+    return ModelConfig(
+        shape,
+        context,
+        _is_ternary(values),
+        values["rms_norm_eps"],
+        rope,
+        family,
+        frozenset(biased),
+        limit=context if is_dynamic else None,
+        window=(values["sliding_window"] or 0) if slides else 0,
+        full_layers=_full_layers(values) if slides and family != "mistral" else frozenset(),
+        dropouts=Dropouts(attention=_share(values, "attention_dropout", 0.0)),
+        source=source,
+    )
 
 
 def _gpt2(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfig:
@@ -205,6 +232,7 @@ def _gpt2(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfig:
         biased=frozenset({"c_attn", "c_proj", "c_fc"}),
         gelu=_GELUS[values["activation_function"]],
         limit=context,
+        dropouts=Dropouts(*(_share(values, key, 0.1) for key in ("embd_pdrop", "attn_pdrop", "resid_pdrop"))),
         source=source,
     )
 
@@ -219,6 +247,7 @@ def _encoder(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfi
         values[_SHAPE_KEYS[name]] for name in ("width", "layers", "heads", "ff", "vocab")
     )
     family = values["model_type"]
+    hidden_dropout = _share(values, "hidden_dropout_prob", 0.1)
     first = values["pad_token_id"] + 1 if values["model_type"] == "roberta" else 0
     return replace(
         encoder_config(
@@ -228,6 +257,12 @@ def _encoder(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfi
         gelu=_GELUS[values["hidden_act"]],
         token_types=values["type_vocab_size"],
         first_position=first,
+        dropouts=Dropouts(
+            hidden_dropout,
+            _share(values, "attention_probs_dropout_prob", 0.1),
+            hidden_dropout,
+            _share(values, "classifier_dropout", hidden_dropout),
+        ),
         source=source,
     )
 
@@ -245,29 +280,48 @@ def _with_objective(config: ModelConfig, source: Mapping[str, Any]) -> ModelConf
     if classifier not in names:
         return replace(config, objective="masked" if config.is_encoder and not source.get("is_decoder") else "causal")
     _require("is_decoder", config.is_encoder and bool(source.get("is_decoder")), False)
+    return replace(config, objective="classify", labels=_labels(source))
+
+
+def _labels(source: Mapping[str, Any]) -> tuple[str, ...]:
     _require("problem_type", source.get("problem_type"), None, "single_label_classification")
     labels = {int(index): str(name) for index, name in source.get("id2label", {0: "LABEL_0", 1: "LABEL_1"}).items()}
     _require("more than one label", len(labels) > 1, True)
-    return replace(config, objective="classify", labels=tuple(labels[index] for index in range(len(labels))))
+    return tuple(labels[index] for index in range(len(labels)))
+
+
+def _native(source: Mapping[str, Any]) -> ModelConfig:
+    is_own = source.get("model_type") == _OWN_TYPE
+    _require("model_type", family := "llama" if is_own else source.get("model_type"), *_DEFAULTS)
+    _require("is_causal", source.get("is_causal", True), True)
+    read = {"gpt2": _gpt2, "bert": _encoder, "roberta": _encoder}.get(str(family), _llama)
+    config = _with_objective(read(_DEFAULTS[str(family)] | dict(source) | {"model_type": family}, source), source)
+    if is_own:
+        _require("hadamard", source["hadamard"], 0, 4, 8)
+        config = replace(config, fully_ternary=bool(source["fully_ternary"]), hadamard=source["hadamard"])
+    for name in ("width", "layers", "heads", "kv_heads", "ff", "vocab"):
+        size = getattr(config.shape, name)
+        if not isinstance(size, int) or not 0 < size <= (1024 if name == "layers" else 2**20):
+            raise ValueError(f"{_SHAPE_KEYS[name]} is {size!r}")
+    return config
+
+
+def _native_or_foreign(source: Mapping[str, Any], where: object) -> ModelConfig:
+    try:
+        return _native(source)
+    except _Unsupported as error:
+        if error.args[0] not in _LEFT_TO_TRANSFORMERS:
+            raise
+    from shoestring.models.hf.config import read_config
+
+    is_classifier = any(name.endswith("ForSequenceClassification") for name in source.get("architectures") or ())
+    return read_config(source, _labels(source) if is_classifier else (), where)
 
 
 def from_hf_config(source: Mapping[str, Any], where: object) -> ModelConfig:
     """Refuses by name whatever would change the result and is not implemented."""
     try:
-        is_own = source.get("model_type") == _OWN_TYPE
-        _require("model_type", family := "llama" if is_own else source.get("model_type"), *_DEFAULTS)
-        _require("is_causal", source.get("is_causal", True), True)
-        read = {"gpt2": _gpt2, "bert": _encoder, "roberta": _encoder}.get(str(family), _llama)
-        config = _with_objective(read(_DEFAULTS[str(family)] | dict(source) | {"model_type": family}, source), source)
-        if is_own:
-            _require("hadamard", source["hadamard"], 0, 4, 8)
-            config = replace(config, fully_ternary=bool(source["fully_ternary"]), hadamard=source["hadamard"])
-        config = replace(config, ggml_types=dict(source.get(GGML_TYPES, {})))
-        for name in ("width", "layers", "heads", "kv_heads", "ff", "vocab"):
-            if not isinstance(size := getattr(config.shape, name), int) or not 0 < size <= (
-                1024 if name == "layers" else 2**20
-            ):
-                raise ValueError(f"{_SHAPE_KEYS[name]} is {size!r}")
+        return replace(_native_or_foreign(source, where), ggml_types=dict(source.get(GGML_TYPES, {})))
     except _Unsupported as error:
         key, found, known = error.args
         raise InputError(
@@ -278,4 +332,3 @@ def from_hf_config(source: Mapping[str, Any], where: object) -> ModelConfig:
         raise InputError(f"{where} lacks {error}.\nGive a model that was saved by transformers.") from None
     except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"{where} has a value that makes no sense ({error}).\nCopy the model again.") from None
-    return config

@@ -1,7 +1,7 @@
 """The keys and values of sequences that are being continued. Shapes: T = new tokens, J = Q, K and V joined."""
 
 from collections.abc import Hashable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,14 +14,16 @@ from shoestring.kernels.library import is_native
 
 
 class Cache(Protocol):
+    foreign: Any  # what a model without our attention keeps of its one sequence
+
     def attend(self, layer: Hashable, qkv_TJ: Tensor, positions_T: Tensor, rotation: Tensor, heads: Heads, /) -> Tensor:
         """Take in tokens at these positions, in place of any that were there, and return their attention."""
 
 
-def attend_last(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def attend_last(q: Tensor, keys: Tensor, values: Tensor, heads: Heads) -> Tensor:
     """The queries are those of the last keys. All are [1, heads, tokens, head size]."""
     stop = keys.shape[2]
-    visible = torch.arange(stop) <= torch.arange(stop - q.shape[2], stop)[:, None]
+    visible = heads.sees(torch.arange(stop - q.shape[2], stop)[:, None], torch.arange(stop))
     y = functional.scaled_dot_product_attention(q, keys, values, visible.to(q.device), enable_gqa=True)
     return y[0].transpose(0, 1).flatten(1).contiguous()
 
@@ -30,6 +32,7 @@ class KVCache:
     """For one sequence."""
 
     def __init__(self, capacity: int) -> None:
+        self.foreign: Any = None
         self._capacity = capacity
         self._layers: dict[Hashable, Tensor] = {}
         self._offset = torch.zeros(1, dtype=torch.int64)
@@ -45,7 +48,7 @@ class KVCache:
         keys, values = cache[:, None, :, : start + len(qkv_TJ)]
         keys[:, :, start:] = k
         values[:, :, start:] = v
-        return attend_last(q, keys, values)
+        return attend_last(q, keys, values, heads)
 
 
 class BatchCache:
@@ -53,6 +56,7 @@ class BatchCache:
 
     def __init__(self, slots: int, capacity: int, shared: int, most_tokens: int) -> None:
         """`capacity` is a whole sequence's length, and `most_tokens` that of a pass."""
+        self.foreign: Any = None
         self._shared = shared
         self._slot_rows = capacity - shared
         self._rows = shared + slots * self._slot_rows

@@ -13,8 +13,9 @@ from shoestring.errors import InputError
 from shoestring.models.config import ModelConfig
 from shoestring.models.gguf.file import is_gguf, read_gguf
 from shoestring.models.gguf.weights import gguf_sources
-from shoestring.models.native.parts import HEADS
+from shoestring.models.parts import HEADS
 from shoestring.nn.weights import Weight
+from shoestring.runs.checkpoints import MANIFEST, WEIGHTS
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import FLOATS, Reader, Source, Stored, read_header
 
@@ -120,13 +121,49 @@ def _reader(weight: Weight, found: dict[str, Stored], config: ModelConfig, where
         quantization: Mapping[str, str] = (config.source or {}).get("quantization_config", {})
         read = _unpacking(stored, scale, divides=quantization.get("linear_class") != "autobitlinear")
         return read if weight.spec.dtype == torch.float32 else _narrowing(read)
-    has = (
-        f"{str(stored.spec.dtype).removeprefix('torch.')} of shape {stored.spec.shape}" if stored else "no such tensor"
-    )
-    raise InputError(
-        f"{where} should hold {name} as floats of shape {shape}, and has {has}.\n"
+    raise _lacking(weight, stored, where)
+
+
+def _lacking(weight: Weight, stored: Stored | None, where: object) -> InputError:
+    has = "no such tensor"
+    if stored:
+        has = f"{str(stored.spec.dtype).removeprefix('torch.')} of shape {stored.spec.shape}"
+    return InputError(
+        f"{where} should hold {weight.spec.name} as floats of shape {weight.spec.shape}, and has {has}.\n"
         "Give a whole model in 16 or 32 bits, with its own config.json."
     )
+
+
+def published_files(files: Iterable[Path]) -> list[Path]:
+    """Those that are not a checkpoint's."""
+    return [file for file in files if not (file.name.startswith(WEIGHTS) and (file.parent / MANIFEST).exists())]
+
+
+def _foreign_sources(
+    weights: Iterable[Weight], files: list[Path], config: ModelConfig, where: object, *, may_lack_head: bool
+) -> dict[str, Source]:
+    """A checkpoint has our own names and shapes, and wins over the published files."""
+    from shoestring.models.hf import checkpoint
+    from shoestring.models.hf.build import is_of_head
+    from shoestring.models.hf.config import staging_of
+
+    staging = staging_of(config)
+    skeleton = staging.skeleton
+    published = published_files(files)
+    own = tensors_in(file for file in files if file not in published)
+    found = tensors_in(published)
+    runs = checkpoint.whole_weights(skeleton, checkpoint.runs_in(skeleton, found)) if found else {}
+    sources = {}
+    for weight in weights:
+        name = weight.spec.name
+        if name in own:
+            sources[name] = Source(weight.spec, _reader(weight, own, config, where))
+        elif name in runs:
+            read = checkpoint.reader(skeleton, name, runs[name])
+            sources[name] = Source(weight.spec, read if weight.spec.dtype == torch.float32 else _narrowing(read))
+        elif not (may_lack_head and is_of_head(staging, name)):
+            raise _lacking(weight, found.get(name), where)
+    return sources
 
 
 def weight_sources(
@@ -141,6 +178,8 @@ def weight_sources(
         others = [weight for weight in weights if weight.spec.name not in sources]  # adapters, or a new head
         other_files = [file for file in files if file not in gguf_files]
         return sources | weight_sources(others, other_files, config, where, may_lack_head=may_lack_head)
+    if config.foreign:
+        return _foreign_sources(weights, files, config, where, may_lack_head=may_lack_head)
     found = tensors_in(files)
     if may_lack_head:
         weights = (w for w in weights if not w.spec.name.startswith(HEADS) or found.keys() & _spellings(w.spec.name))

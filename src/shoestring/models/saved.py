@@ -16,7 +16,7 @@ from shoestring.models.gguf import ollama
 from shoestring.models.gguf.config import model_config
 from shoestring.models.gguf.file import damaged, is_gguf, read_gguf
 from shoestring.models.gguf.vocabulary import read_vocabulary
-from shoestring.models.hf_config import encoder_config, from_hf_config
+from shoestring.models.hf_config import COMPANIONS, encoder_config, from_hf_config
 from shoestring.models.loading import has_own_head
 from shoestring.runs.checkpoints import WEIGHTS
 from shoestring.runs.folder import RunFolder, is_run, lost_record
@@ -38,6 +38,11 @@ class Saved:
     base_checksums: Mapping[str, str] = field(default_factory=dict)  # of a LoRA run's first files, its base's
 
     @property
+    def is_as_published(self) -> bool:
+        """Whether its files are those that transformers expects."""
+        return self.config.is_standard and not (self.config.foreign and self.step is not None)
+
+    @property
     def without_adapters(self) -> "Saved":
         return replace(self, config=replace(self.config, lora=None), files=self.files[: len(self.base_checksums)])
 
@@ -55,6 +60,7 @@ def recipe_config(recipe: Recipe, base: ModelConfig | None, labels: Sequence[str
         if base
         else replace(scratch, fully_ternary=recipe.fully_ternary, hadamard=recipe.hadamard)
     )
+    config = replace(config, applies_dropout=recipe.dropout)
     return replace(config, ternary=recipe.ternary, lora=recipe.lora, objective=recipe.objective, labels=tuple(labels))
 
 
@@ -68,6 +74,7 @@ def trained_model(config: ModelConfig) -> Trained:
         config.objective,
         is_plain,
         is_gguf=bool(config.ggml_types),
+        foreign_family=config.family if config.foreign else None,
     )
 
 
@@ -97,6 +104,14 @@ def _describe_gguf(path: Path) -> tuple[ModelConfig, Tokenizer]:
     return config, tokenizer
 
 
+def _media_tokens(path: Path) -> dict[str, Any]:
+    """What a processor of images or sound needs of tokenizer_config.json."""
+    values = read_json(path / "tokenizer_config.json") or {}
+    return {
+        key: value for key, value in values.items() if key.endswith(("_token", "special_tokens", "processor_class"))
+    }
+
+
 def describe(path: Path, name: str) -> tuple[ModelConfig, Tokenizer]:
     if is_gguf(path):
         return _describe_gguf(path)
@@ -115,6 +130,8 @@ def describe(path: Path, name: str) -> tuple[ModelConfig, Tokenizer]:
             f"{name} {cause}.\n"
             "Give a run folder, a folder with a config.json, a GGUF file, or a name on the Hub or in Ollama."
         )
+    if companions := {each: found for each in hub.COMPANION_FILES if (found := read_json(path / each))}:
+        values[COMPANIONS] = companions | {"tokenizer_config.json": _media_tokens(path)}
     config = from_hf_config(values, f"{name}'s {hub.CONFIG}")
     tokenizer = model_tokenizer(path)
     files = [path / file for file in hub.weight_files(path)]
@@ -158,7 +175,7 @@ def of_run(folder: RunFolder, step: int, files: list[Path], tokenizer: Tokenizer
     base = folder.record().base
     facts: dict[str, Any] = {"base": base and base.name, "commit": base and base.commit, "settings": folder.settings()}
     facts["val_loss"] = folder.metrics.val_losses().get(step)
-    base_files = folder.base_files() if config.lora else []
+    base_files = folder.base_files() if config.needs_base else []
     checksums = base.files if base and config.lora else {}
     return Saved(str(folder.path), config, tokenizer, base_files + files, step, facts, checksums)
 

@@ -6,16 +6,25 @@ Shapes: T = tokens of a micro-batch, D = width, C = tokens of a chunk, V = logit
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from shoestring.kernels.dropout import Dropout
 from shoestring.models.kv_cache import Cache
+from shoestring.models.load_balancing import Balance, Balancing
 from shoestring.nn.low_rank import Factored, FactoredLinear
 from shoestring.nn.weights import Weight, WeightCache
+from shoestring.settings.randomness import derive_seed
 
 _SMALL_TENSORS = 200_000  # bytes in one stage's pass, for each thread
+
+
+def dropout_at(seeds_T: Tensor | None, share: float, site: object) -> Dropout | None:
+    """`site` tells it from the model's other dropouts."""
+    return Dropout(share, seeds_T ^ derive_seed(site) % 2**31) if share and seeds_T is not None else None
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,12 @@ class Context:
     seq: int  # no position reaches this
     cache: Cache | None = None  # the keys and values of earlier tokens, when generating
     dtype: torch.dtype = torch.float32  # of attention, where it is PyTorch's
+    ids_T: Tensor | None = None  # for a layer that has embeddings of its own
+    dropout_seeds_T: Tensor | None = None  # only in a step
+    balance: Balance | None = None  # likewise
+
+    def dropout(self, share: float, site: object) -> Dropout | None:
+        return dropout_at(self.dropout_seeds_T, share, site)
 
 
 @dataclass(frozen=True)
@@ -34,6 +49,7 @@ class Cost:
     """A stage's needs for one micro-batch. The planner knows a stage by nothing else."""
 
     kept: int = 0  # bytes from the forward pass to the backward, its input included
+    outside: int = 0  # the part of those that torch allocates itself
     work: int = 0  # bytes on top of those, at the worst moment of either pass
     derived: int = 0  # bytes in copies of its weights
     packed: int = 0  # the part of those that the forward pass needs
@@ -49,6 +65,8 @@ class Cost:
 
 class Stage(nn.Module, ABC):
     weights: Sequence[Weight]  # in the order of their first use
+    pads = False  # its samples to one length, so it takes no more of them than the plan's micro-batch
+    shares_prefixes = True  # it can take a sample's first tokens from the sample before
 
     @abstractmethod
     def cost(self, sequences: int, seq: int) -> Cost: ...
@@ -57,7 +75,7 @@ class Stage(nn.Module, ABC):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """Take [T] token ids or [T, D] hidden states. The head returns logits, and all others [T, D].
 
-        Between the first stage and the head, each returns its input plus something.
+        In our own families, each between the first stage and the head returns its input plus something.
         """
 
 
@@ -113,6 +131,20 @@ class Model:
     cache_bytes_per_token: int
     precision: str
     shares_prefixes: bool = False  # tokens with which several samples begin are computed once
+    can_share_prefixes: bool = True
+    has_dropout: bool = False
+    has_experts: bool = False
+    balancing: Balancing | None = None  # a loss on its routers
+    # For generating, if the stages cannot take a cache one at a time.
+    whole_body: Callable[[Tensor, Context], Tensor] | None = None
+    has_kv_cache: bool = True  # of ours. Otherwise it writes one sequence at a time.
+    state_bytes: int = 0  # in its cache for a sequence, whatever the length
+
+    def sharing_prefixes(self) -> Self:
+        return replace(self, shares_prefixes=self.can_share_prefixes)
+
+    def cache_bytes(self, tokens: int) -> int:
+        return tokens * self.cache_bytes_per_token + self.state_bytes
 
     @property
     def stages(self) -> list[Stage]:
@@ -141,6 +173,8 @@ class Model:
 
     def replay_bytes(self, tokens: int) -> int:
         """What a graph of one pass holds: each kind of stage's work, and every small tensor."""
+        if self.whole_body:
+            return 0
         costs = [stage.cost(tokens, 1) for stage in self.stages]
         small = torch.get_num_threads() * _SMALL_TENSORS * len(costs)
         return sum({cost.kept + cost.work + cost.cached for cost in costs}) + small

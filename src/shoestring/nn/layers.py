@@ -1,5 +1,6 @@
 """The operations between the products, joined to autograd. Shapes: T = tokens, D = width."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from shoestring.kernels import rows as row_kernels
 from shoestring.kernels.attention import Heads
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import here
+from shoestring.kernels.dropout import Dropout, drop
 from shoestring.nn.linear import PrequantizedInput
 from shoestring.nn.packed import unpacked_rows
 from shoestring.nn.weights import Weight, WeightCache
@@ -54,22 +56,41 @@ def gelu(x: Tensor, _prequantized: PrequantizedInput | None = None, *, approxima
     return y
 
 
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dropout: Dropout) -> Tensor:
+        ctx.dropout = dropout
+        return drop(x.contiguous(), dropout)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return drop(dy.contiguous(), ctx.dropout), None
+
+
+def dropped(x: Tensor, dropout: Dropout | None) -> Tensor:
+    y: Tensor = _Dropout.apply(x, dropout) if dropout else x
+    return y
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, positions: Tensor, rotation: Tensor, heads: Heads, dtype: torch.dtype) -> Tensor:
+    def forward(ctx: Any, qkv: Tensor, positions: Tensor, rotation: Tensor, heads: Heads, *options: Any) -> Tensor:
         ctx.save_for_backward(qkv, positions, rotation)
         ctx.heads = heads
-        ctx.dtype = dtype
-        return attention_kernels.attention(qkv, positions, rotation, heads, dtype)
+        ctx.options = options
+        return attention_kernels.attention(qkv, positions, rotation, heads, *options)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         qkv, positions, rotation = ctx.saved_tensors
-        return attention_kernels.attention_backward(qkv, positions, rotation, ctx.heads, dy, ctx.dtype), *4 * [None]
+        dqkv = attention_kernels.attention_backward(qkv, positions, rotation, ctx.heads, dy.contiguous(), *ctx.options)
+        return dqkv, None, None, None, None, None
 
 
-def attention(qkv: Tensor, positions: Tensor, rotation: Tensor, heads: Heads, dtype: torch.dtype) -> Tensor:
-    y: Tensor = _Attention.apply(qkv, positions, rotation, heads, dtype)
+def attention(
+    qkv: Tensor, positions: Tensor, rotation: Tensor, heads: Heads, dtype: torch.dtype, dropout: Dropout | None = None
+) -> Tensor:
+    y: Tensor = _Attention.apply(qkv, positions, rotation, heads, dtype, dropout)
     return y
 
 
@@ -136,10 +157,10 @@ class Tape:
         self._box = list[Tensor]()
         self._end = _Seed.apply(y, self._box)
 
-    def backward(self, dy: Tensor) -> Tensor | None:
-        """Return x's gradient, or None if x is token ids."""
+    def backward(self, dy: Tensor, losses: Sequence[Tensor] = ()) -> Tensor | None:
+        """Return x's gradient, or None if x is token ids. Only then may there be `losses` from the same graph."""
         self._box.append(dy)
         if not self._x.requires_grad:
-            self._end.backward()
+            torch.autograd.backward([self._end, *losses])
             return None
         return torch.autograd.grad(self._end, self._x)[0]

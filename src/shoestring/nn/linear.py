@@ -287,3 +287,29 @@ class Biased(Extended):
         for bias, columns in self._biases:
             if not bias.frozen:
                 weight_cache.add_gradient(bias, dy_TN[:, columns].sum(0))
+
+
+class SoftCapped(Extended):
+    """cap tanh(y / cap), as Gemma's logits are. The forward pass leaves its slope with the saved input."""
+
+    def __init__(self, inner: Linear, cap: float) -> None:
+        super().__init__(inner, ())
+        self._cap = cap
+
+    def memory(self, tokens: int) -> LinearBytes:
+        inner = self.inner.memory(tokens)
+        return inner._replace(work=inner.work + 4 * tokens * self.outputs)
+
+    def prepare(self, x_TK: Tensor) -> Saved:
+        return *self.inner.prepare(x_TK), x_TK.new_empty(0)
+
+    def forward(self, saved: Saved, weight_cache: WeightCache) -> Tensor:
+        y_TN = self.inner.forward(saved[:-1], weight_cache).div_(self._cap).tanh_()
+        saved[-1].data = torch.square(y_TN, out=empty(*y_TN.shape)).neg_().add_(1)
+        return y_TN.mul_(self._cap)
+
+    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
+        return self.inner.backward(saved[:-1], saved[-1].mul_(dy_TN), weight_cache)
+
+    def backward_from_logits(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache, scale: float) -> Tensor:
+        return self.inner.backward_from_logits(saved[:-1], saved[-1].mul_(dy_TN), weight_cache, scale)

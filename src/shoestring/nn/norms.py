@@ -34,10 +34,6 @@ class Norm:
         return result
 
 
-def _whole(vector: Weight, weight_cache: WeightCache) -> Tensor:
-    return weight_cache.value(vector, vector.spec.rows)
-
-
 def _centred(x_TD: Tensor, out_TD: Tensor) -> Tensor:
     return torch.sub(x_TD, x_TD.mean(1, keepdim=True), out=out_TD)
 
@@ -52,18 +48,18 @@ class _Norm(torch.autograd.Function):
         ctx.arguments = norm, weight_cache
         if norm.bias is None and prequantized:
             return prequantized.fill(
-                rounded_rms_norm(x_TD, _whole(norm.gain, weight_cache), norm.eps, prequantized.floor), x_TD.shape
+                rounded_rms_norm(x_TD, weight_cache.whole(norm.gain), norm.eps, prequantized.floor), x_TD.shape
             ), x_TD
         if norm.bias is None:
-            return rms_norm(x_TD, _whole(norm.gain, weight_cache), norm.eps), x_TD
-        y_TD = rms_norm(_centred(x_TD, empty(*x_TD.shape)), _whole(norm.gain, weight_cache), norm.eps)
-        return y_TD.add_(_whole(norm.bias, weight_cache)), x_TD
+            return rms_norm(x_TD, weight_cache.whole(norm.gain), norm.eps), x_TD
+        y_TD = rms_norm(_centred(x_TD, empty(*x_TD.shape)), weight_cache.whole(norm.gain), norm.eps)
+        return y_TD.add_(weight_cache.whole(norm.bias)), x_TD
 
     @staticmethod
     def backward(ctx: Any, dy_TD: Tensor, dskip_TD: Tensor | None) -> tuple[Tensor | None, ...]:
         (norm, weight_cache) = ctx.arguments
         (x_TD,) = ctx.saved_tensors
-        gain_D = _whole(norm.gain, weight_cache)
+        gain_D = weight_cache.whole(norm.gain)
         if norm.bias is None:
             dx_TD, dgain_D = rms_norm_backward(x_TD, gain_D, norm.eps, dy_TD, dskip_TD)
         else:
@@ -91,7 +87,7 @@ class _HeadNorms(torch.autograd.Function):
         ctx.arguments = heads, norms, weight_cache
         y = empty(*qkv.shape).copy_(qkv)
         for norm, columns in _by_head(heads, norms):
-            normed = rms_norm(_head_rows(qkv[:, columns], heads.size), _whole(norm.gain, weight_cache), norm.eps)
+            normed = rms_norm(_head_rows(qkv[:, columns], heads.size), weight_cache.whole(norm.gain), norm.eps)
             y[:, columns] = normed.view(len(y), -1)
         return y
 
@@ -101,7 +97,7 @@ class _HeadNorms(torch.autograd.Function):
         (qkv,) = ctx.saved_tensors
         for norm, columns in _by_head(heads, norms):
             x, part = (_head_rows(tensor[:, columns], heads.size) for tensor in (qkv, dy))
-            dx, dgain_E = rms_norm_backward(x, _whole(norm.gain, weight_cache), norm.eps, part, None)
+            dx, dgain_E = rms_norm_backward(x, weight_cache.whole(norm.gain), norm.eps, part, None)
             dy[:, columns] = dx.view(len(dy), -1)  # attention made dy, and nothing else reads it
             weight_cache.add_gradient(norm.gain, dgain_E)
             del x, part, dx

@@ -177,8 +177,8 @@ class PackedLoraLinear(Extended):
             downs = []
             ups_NA = {}
             for matrix, adapter in self._adapters.items():
-                down = _whole(adapter.down, weight_cache)
-                up = _whole(adapter.up, weight_cache)
+                down = weight_cache.whole(adapter.down)
+                up = weight_cache.whole(adapter.up)
                 downs.append(functional.pad(down, (0, 0, 0, padding)) if padding else down)
                 ups_NA[matrix] = functional.pad(up, (0, padding)) if padding else up
             down_JK = torch.cat(downs, out=empty(self._joined_rank, self.inputs)).mul_(self._scale)
@@ -225,11 +225,6 @@ class PackedLoraLinear(Extended):
             return Thin(dh_TJ, packed.rotate(factors.down_JK)) if is_first_tile else None
 
         return self.inner.backward(saved, dy_TN, weight_cache, thin_of)
-
-
-def _whole(weight: Weight, weight_cache: WeightCache) -> Tensor:
-    tiles = [weight_cache.value(weight, rows) for rows in weight.spec.tiles]
-    return tiles[0] if len(tiles) == 1 else torch.cat(tiles)
 
 
 def unpacked_rows(table: Weight, tile_RB: Tensor, indices: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from shoestring.store.store import Store
 from shoestring.store.tensor_files import Spec
 
 T = TypeVar("T")
+Role = Literal["matrix", "embedding", "gain", "bias", "sparse"]  # "matrix" is one inside a block, or its factor
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Packing:
 @dataclass(frozen=True)
 class Weight:
     spec: Spec
-    role: Literal["matrix", "embedding", "gain", "bias", "sparse"]  # "matrix" is one inside a block, or its factor
+    role: Role
     std: float = 0.0  # of the initial values
     frozen: bool = False
     start: float = 1.0  # the initial value of a gain
@@ -105,6 +106,11 @@ class WeightCache:
         """A tile of a float weight, as float32."""
         return widened(self.stored(weight, rows))
 
+    def whole(self, weight: Weight) -> Tensor:
+        """All of a small float weight."""
+        tiles = [self.value(weight, rows) for rows in weight.spec.tiles]
+        return tiles[0] if len(tiles) == 1 else torch.cat(tiles)
+
     def stored(self, weight: Weight, rows: range) -> Tensor:
         """A tile as the store holds it."""
         self._check()
@@ -151,6 +157,13 @@ class WeightCache:
                 (total.add_ if begun else total.copy_)(
                     part if rows == weight.spec.rows else part[rows.start : rows.stop]
                 )
+
+    def require_gradient(self, weight: Weight) -> None:
+        """Make it zero, if nothing has been added to it."""
+        for rows in () if weight.frozen else weight.spec.tiles:
+            if (weight.gradient, rows) not in self._gradients and (weight.gradient, rows) not in self._squares:
+                with self.gradient(weight, rows) as (tile, _):
+                    tile.zero_()
 
     @contextlib.contextmanager
     def recompute(self) -> Iterator[None]:

@@ -30,7 +30,7 @@ class GRPO(SequenceObjective):
         """Sampling happens between steps, but only a stage's cost can reserve its memory."""
         cost = head.cost(sequences, seq)
         stages = [stage.cost(sequences, seq) for stage in self._model.stages]
-        cache = SLOTS_A_SEQUENCE * sequences * seq * self._model.cache_bytes_per_token
+        cache = SLOTS_A_SEQUENCE * sequences * self._model.cache_bytes(seq)
         adapters = sum(stage.derived for stage in stages) if self._model.is_packed else 0
         graph = self._model.replay_bytes(SLOTS_A_SEQUENCE * sequences) if self._model.is_packed else 0
         return replace(cost, work=max(stage.work + stage.kept for stage in stages) + cache + adapters + graph)

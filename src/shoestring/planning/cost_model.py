@@ -71,7 +71,9 @@ class CostModel:
         self._widened_S = np.array([cost.cached for cost in self._costs]) * job.model.is_packed
         self._learns_S = np.arange(len(stages)) >= job.first_trained
         for index, cost in enumerate(self._costs[: job.first_trained]):
-            self._costs[index] = replace(cost, kept=0, work=cost.kept + cost.work, cached=cost.cached // 2)
+            self._costs[index] = replace(
+                cost, kept=0, outside=0, work=cost.kept - cost.outside + cost.work, cached=cost.cached // 2
+            )
         self._turns = max(1.0, job.own_batch / micro_batch)
         self._filled_turns = (
             self._computed_tokens() / (micro_batch * job.seq) if job.shared_prefix else self._turns * job.fill
@@ -173,8 +175,11 @@ class CostModel:
         """How many items there are. A stage that is not replayed stores no input."""
         return len(self._items) - (len(self._costs) - 1 - max(recomputed, 1))
 
+    def _kept(self, bytes_S: np.ndarray, choice: Choice) -> int:
+        return int(bytes_S[choice.recomputed :].sum() * (1 if choice.depth_first else self._turns))
+
     def _activations(self, choice: Choice) -> int:
-        return int(self._kept_S[choice.recomputed :].sum() * (1 if choice.depth_first else self._turns))
+        return self._kept(self._kept_S, choice)
 
     def _working_P(self, choice: Choice) -> np.ndarray:
         """The most that any one stage needs during its turn."""
@@ -185,7 +190,9 @@ class CostModel:
         held_S1 = (self.weight_bytes_S <= choice.hold_limit)[:, None]
         tile_S1 = self._tile_S[:, None]
         both_SP = weights_SP + gradients_SP
-        passes_S = np.array([c.work + c.derived + c.kept * (s < choice.recomputed) for s, c in enumerate(self._costs)])
+        passes_S = np.array(
+            [c.work + c.derived + (c.kept - c.outside) * (s < choice.recomputed) for s, c in enumerate(self._costs)]
+        )
         cached_S1 = np.array([[cost.cached] for cost in self._costs])
         passes_SP = np.where(held_S1, both_SP + cached_S1, np.minimum(both_SP, 3 * tile_S1))
         passes_SP += (passes_S + self._coding_S)[:, None]
@@ -296,4 +303,5 @@ class CostModel:
             pinned=frozenset(family(item.name) for item in pinned),
             on_device=on_device,
             depth_first=choice.depth_first,
+            outside_pool=0 if on_device else self._kept(np.array([cost.outside for cost in self._costs]), choice),
         )

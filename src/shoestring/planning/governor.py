@@ -52,7 +52,7 @@ class Governor:
         self._room = room
         POOL.set_limit(0)  # planning takes memory too
         candidate = fastest_within(self._job, max(int(0.95 * room), self._least), self._first.micro_batch)
-        POOL.set_limit(using)
+        POOL.set_limit(self._plan.pool_bytes)
         POOL.take_overrun()
         assert candidate is not None
         plan = self._first if room >= wanted else candidate.plan(floor)

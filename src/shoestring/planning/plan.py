@@ -157,6 +157,11 @@ class Plan:
     on_device: Mapping[str, int] = field(default_factory=dict)  # bytes on that GPU, by purpose
     depth_first: bool = False  # each micro-batch goes forward and back before the next begins
     keeps_packed: bool = False  # for inference: ternary matrices are read once, and live on as their packed copies
+    outside_pool: int = 0  # the part of `pooled` that a model's own code has torch allocate
+
+    @property
+    def pool_bytes(self) -> int:
+        return sum(self.pooled.values()) - self.outside_pool
 
     @property
     def peak_bytes(self) -> int:

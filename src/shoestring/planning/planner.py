@@ -16,6 +16,7 @@ from shoestring.store.tensor_files import TILE_BYTES
 
 _MICRO_TOKENS = 2048  # enough for the products to run at full speed
 _PACKED_MICRO_TOKENS = 1280  # with no weight gradients to sum, fewer are enough
+_EXPERTS_FACTOR = 4  # an expert gets only a few of the tokens
 _WINDOWS = tuple(tiles * TILE_BYTES for tiles in (0, 1, 2, 4, 8, 16, 24))
 _WEAR = 0.25  # a second of disk work counts this much even when hidden: it wears the drive
 
@@ -40,6 +41,7 @@ class Candidate(NamedTuple):
 def _micro_batches(job: Job) -> Iterator[int]:
     """Even shares of the batch, from the size that is fastest when memory is plenty."""
     tokens = _PACKED_MICRO_TOKENS + job.shared_prefix if job.model.is_packed else _MICRO_TOKENS
+    tokens *= _EXPERTS_FACTOR if job.model.has_experts else 1
     turns = -(-job.own_batch // max(1, tokens * (1 if HERE.is_cpu else 8) // job.seq))
     while turns < job.own_batch:
         yield -(-job.own_batch // turns)
@@ -53,7 +55,7 @@ def _choices(cost_model: CostModel, room: int) -> Iterator[Choice]:
     limits = sorted({0, *map(int, cost_model.weight_bytes_S)}, reverse=True)
     least = body if job.recomputes else job.first_trained
     # Adapters' gradients are small, so it costs next to nothing to come back to them for each micro-batch.
-    depth_first = job.model.is_packed and HERE.is_cpu
+    depth_first = job.model.is_packed and HERE.is_cpu and not job.model.balancing
     in_ram = (Choice(recomputed, limits[0], 0, depth_first) for recomputed in range(least, body + 1))
     if best_in_ram := next((choice for choice in in_ram if cost_model.pooled_P(choice)[-1] <= room), None):
         yield best_in_ram
@@ -113,8 +115,8 @@ def plan_inference(model: Model, seq: int, limit: int, floor: int, *, windowed: 
         costs = [stage.cost(sequences, seq) for stage in model.stages]
         unpooled = floor + max(cost.unpooled for cost in costs)
         pooled = {
-            "KV cache": seq * model.cache_bytes_per_token * (not windowed),
-            "one stage at work": max(cost.kept + cost.work + cost.derived for cost in costs),
+            "KV cache": 0 if windowed else model.cache_bytes(seq),
+            "one stage at work": max(cost.kept - cost.outside + cost.work + cost.derived for cost in costs),
         }
         size = sum(spec.nbytes for spec in specs if spec not in packed) + sum(cost.packed for cost in costs)
         whole = pooled | {"weights": size} | (buffers if packed else {})

@@ -15,7 +15,7 @@ from shoestring.kernels.buffers import POOL, empty
 from shoestring.kernels.device import HERE, fill_normal, here
 from shoestring.kernels.frozen import packed
 from shoestring.kernels.library import call, is_native
-from shoestring.models.native.parts import Parts
+from shoestring.models.parts import Parts
 from shoestring.nn.linear import Linear, LinearKind
 from shoestring.nn.packed import PackedLinear, PackedLoraLinear
 from shoestring.nn.weights import Packing, Weight, WeightCache

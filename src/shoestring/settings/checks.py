@@ -51,6 +51,12 @@ def _check_encoder(settings: Settings, recipe: Recipe) -> None:
             raise InputError(f"an encoder cannot be trained with {choice}.\nLeave that out.")
 
 
+def _check_foreign(settings: Settings, family: str) -> None:
+    for name in ("ternary", "factor_rank", "grow", "activation_bits"):
+        if getattr(settings, name) not in (None, False, 32):
+            raise InputError(f"{flag(name)} is not implemented for a {family} model.\nLeave it out.")
+
+
 def check_kind(settings: Settings, recipe: Recipe, base: Trained | None) -> None:
     """Refuse what a kind of model or an objective cannot do."""
     if recipe.objective == "masked" and recipe.generates:
@@ -59,7 +65,11 @@ def check_kind(settings: Settings, recipe: Recipe, base: Trained | None) -> None
         )
     if recipe.feedback and not (recipe.generates and (base is None or base.objective == "causal")):
         raise InputError(f"--objective {recipe.feedback.kind} needs a model that writes text.\nGive another --model.")
-    if not recipe.generates:
+    if settings.dropout and (recipe.feedback or base is None):
+        raise InputError("--dropout has no effect from scratch, or with preferences and rewards.\nLeave it out.")
+    if base and base.foreign_family:
+        _check_foreign(settings, base.foreign_family)
+    elif not recipe.generates:
         _check_encoder(settings, recipe)
     for name in ("teacher", "probe", "system"):
         if getattr(settings, name) and recipe.objective != "causal":

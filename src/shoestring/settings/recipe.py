@@ -55,6 +55,7 @@ class Trained(NamedTuple):
     objective: Objective = "causal"
     is_plain: bool = True  # neither fully ternary nor with the Hadamard transform
     is_gguf: bool = False
+    foreign_family: str | None = None  # if it runs in transformers' code
 
     @property
     def generates(self) -> bool:
@@ -89,6 +90,7 @@ class Recipe:
     base_bits: int = 32  # under LoRA, 8 or 4 packs the frozen matrices of a float base
     base_is_gguf: bool = False  # then the file decides how they are held
     feedback: Feedback | None = None
+    dropout: bool = False
 
     @property
     def record_seq(self) -> int:
@@ -279,6 +281,7 @@ def _tuning(settings: Settings, base: Trained) -> Recipe:
         lora=lora_of(settings),
         base_bits=default(settings.base_bits, 32),
         base_is_gguf=base.is_gguf,
+        dropout=bool(settings.dropout),
         generates=base.generates,
         frames_input=base.frames_input,
         objective=head_objective(settings) or base.objective,

@@ -219,6 +219,7 @@ class Settings(Checked):
     schedule: ScheduleKind | None = _setting("Update", "cosine (default), linear, constant or wsd.")
     weight_decay: Amount | None = _setting("Update", "Decay of the matrices. Default: 0.1; to fine-tune, 0.")
     clip: Amount | None = _setting("Update", "Limit on the gradient's norm; 0 for none. Default: 1.")
+    dropout: bool | None = _setting("Update", "Apply the dropout that the model's config asks for. Default: yes.")
     seed: Natural | None = _setting("Update", "Decides initial weights and data order. Default: 0.")
 
     out: Text | None = _setting("Place", "The run folder.")

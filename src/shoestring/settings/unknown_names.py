@@ -57,7 +57,7 @@ _OTHER_TOOLS = {
     "max_new_tokens n_predict": Counterpart("max_tokens"),
     "do_sample": Counterpart("temperature", "0 is greedy"),
     "temp": Counterpart("temperature"),
-    "lora_dropout dropout attention_dropout": Counterpart(None, "training applies no dropout"),
+    "lora_dropout attention_dropout": Counterpart(None, "only the dropout in the model's own config is applied"),
     "adam_beta1 adam_beta2 adam_epsilon": Counterpart(None, "the betas and epsilon are fixed"),
     "logging_steps logging_strategy logging_dir": Counterpart(None, "every step is logged to the run's metrics.jsonl"),
     "per_device_eval_batch_size eval_accumulation_steps": Counterpart(None, "evaluation is sized to fit in memory"),

@@ -41,7 +41,10 @@ log = logging.getLogger(__name__)
 def can_compare(folder: RunFolder) -> bool:
     """A branch of a full fine-tune does not have the weights that its parent began with."""
     record = folder.record()
-    return bool(record.base and record.base.files and record.recipe.get("objective", "causal") == "causal")
+    has_first_weights = bool(record.base and record.base.files) and bool(
+        record.recipe.get("lora") or not record.origin.run
+    )
+    return has_first_weights and record.recipe.get("objective", "causal") == "causal"
 
 
 def _texts(folder: RunFolder, progress: OnProgress) -> Texts:

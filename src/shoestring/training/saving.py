@@ -56,7 +56,7 @@ class Saver:
         return bool(every and step % every == 0)
 
     def _announce(self) -> None:
-        self._monitor.saved(self.step, self._checkpoints.best(self.val_losses), needs_base=bool(self._run.recipe.lora))
+        self._monitor.saved(self.step, self._checkpoints.best(self.val_losses), needs_base=self._run.config.needs_base)
 
     def _write(self, progress: Progress) -> None:
         run = self._run

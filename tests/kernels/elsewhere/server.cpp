@@ -24,9 +24,9 @@ static N number() {
 
 // On x86-64 and ARM64, integers and doubles travel apart, so one prototype fits every kernel.
 template <class Result> static Result call(void* function, const N* n, const double* x) {
-    using Kernel = Result (*)(double, double, double, double, double, double, double, double, N, N, N, N, N, N, N, N, N, N, N, N, N, N, N, N);
+    using Kernel = Result (*)(double, double, double, double, double, double, double, double, N, N, N, N, N, N, N, N, N, N, N, N, N, N, N, N, N, N, N, N);
     return reinterpret_cast<Kernel>(function)(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7],
-                                              n[8], n[9], n[10], n[11], n[12], n[13], n[14], n[15]);
+                                              n[8], n[9], n[10], n[11], n[12], n[13], n[14], n[15], n[16], n[17], n[18], n[19]);
 }
 
 int main(int, char** arguments) {
@@ -37,7 +37,7 @@ int main(int, char** arguments) {
         take(name.data(), name.size());
         std::vector<std::vector<char>> buffers(number());
         for (auto& buffer : buffers) buffer = std::vector<char>(number()), take(buffer.data(), buffer.size());
-        N integers[16] = {};
+        N integers[20] = {};
         for (N i = 0, count = number(); i < count; i++) {
             const N buffer = number();
             integers[i] = number() + (buffer < 0 ? 0 : reinterpret_cast<N>(buffers[buffer].data()));

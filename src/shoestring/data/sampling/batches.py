@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import xxhash
 
 from shoestring.settings.randomness import derive_seed
 
@@ -60,6 +61,13 @@ class Packed(NamedTuple):
             tuple(shared),
         )
 
+    def dropout_seeds(self, seed: int) -> np.ndarray:
+        """One for each token, from its sample's tokens and its position: so the micro-batch changes none."""
+        keys = [derive_seed(seed, xxhash.xxh3_64_intdigest(sample.ids_S.tobytes())) % 2**32 for sample in self.samples]
+        keys_T = np.repeat(keys, [len(sample.ids_S) for sample in self.samples])
+        seeds_T: np.ndarray = (keys_T + self.positions_T * 0x85EBCA6B).astype(np.int32)
+        return seeds_T
+
     def token_indices(self) -> Iterator[np.ndarray]:
         """For each sample, where all its tokens lie, the shared ones included."""
         indices_S = np.empty(0, np.int64)
@@ -99,7 +107,9 @@ class Batch(tuple[Sample, ...]):
         """How many first tokens all the samples can share."""
         return min(_shared_lengths(self)[1:], default=0)
 
-    def packed(self, most_tokens: int, *, group_size: int = 1, share_prefixes: bool = False) -> Iterator[Packed]:
+    def packed(
+        self, most_tokens: int, *, most_samples: int | None = None, group_size: int = 1, share_prefixes: bool = False
+    ) -> Iterator[Packed]:
         """Micro-batches of at most that many tokens. Each `group_size` consecutive samples stay in one of them.
 
         They keep the samples' order, unless prefixes are shared: sorting brings those that begin alike together.
@@ -110,7 +120,10 @@ class Batch(tuple[Sample, ...]):
         samples: list[Sample] = []
         tokens = 0
         for group in groups:
-            if samples and tokens + _added_tokens(samples, group, share_prefixes) > most_tokens:
+            is_full = (
+                len(samples) == most_samples or tokens + _added_tokens(samples, group, share_prefixes) > most_tokens
+            )
+            if samples and is_full:
                 yield Packed.of(samples, share_prefixes=share_prefixes)
                 samples = []
                 tokens = 0

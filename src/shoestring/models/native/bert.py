@@ -6,8 +6,8 @@ import torch
 
 from shoestring.kernels.attention import Heads
 from shoestring.models.head import LogitHead, Transform
-from shoestring.models.native.blocks import MLP, Attention, Embedding
-from shoestring.models.native.parts import Parts
+from shoestring.models.native.blocks import MLP, Attention, Embedding, with_dropouts
+from shoestring.models.parts import Parts
 from shoestring.models.stage import Head, Stage
 from shoestring.nn.layers import gelu
 from shoestring.nn.norms import Norm
@@ -26,7 +26,9 @@ def _head(parts: Parts, norm: Norm, embedding: Weight) -> Head:
     width = parts.config.shape.width
     if config.objective == "classify":
         pooling, logits = _LABEL_HEADS[config.family]
-        transform = Transform(parts.output(parts.table(pooling, width), pooling), torch.tanh)
+        dropout = parts.dropouts.classifier
+        dropouts = dropout if config.family == "roberta" else 0.0, dropout
+        transform = Transform(parts.output(parts.table(pooling, width), pooling), torch.tanh, dropouts=dropouts)
         return LogitHead(norm, parts.output(parts.table(logits, len(config.labels)), logits), transform)
     dense, inner_norm, logits = _TOKEN_HEADS[config.family]
     activation = functools.partial(gelu, approximate=config.gelu if config.family == "bert" else "none")
@@ -65,6 +67,7 @@ def bert_stages(parts: Parts) -> tuple[list[Stage], Head]:
             functools.partial(gelu, approximate=config.gelu),
         )
         attention.is_normed = mlp.is_normed = True
+        attention.input_dropout = 0.0 if body[1:] else parts.dropouts.embedding
         body = [*body, attention, mlp]
         last = norm(f"{layer}.output.LayerNorm")
-    return body, _head(parts, last, embedding)
+    return with_dropouts(body, parts.dropouts), _head(parts, last, embedding)

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from shoestring.kernels.attention import Heads, scratch_floats
 from shoestring.kernels.library import is_native
+from shoestring.models.config import Dropouts
 from shoestring.models.native.rope import Rope, rotation
 from shoestring.models.stage import Context, Cost, Stage
-from shoestring.nn.layers import attention, lookup
+from shoestring.nn.layers import attention, dropped, lookup
 from shoestring.nn.linear import Linear, PrequantizedInput
 from shoestring.nn.norms import Norm, norm_heads
 from shoestring.nn.ternary import round_groups
@@ -19,16 +20,19 @@ from shoestring.nn.weights import Weight
 class Embedding(Stage):
     """With a second table, each position has a vector too. Of a third, every token takes the first row."""
 
-    def __init__(self, *tables: Weight, first_position: int = 0, ternary: bool = False) -> None:
+    def __init__(self, *tables: Weight, first_position: int = 0, ternary: bool = False, dropout: float = 0.0) -> None:
         super().__init__()
         self.weights = tables
         self._first_position = first_position
         self._ternary = ternary
+        self._dropout = dropout
 
     def cost(self, sequences: int, seq: int) -> Cost:
         size = 4 * sequences * seq * self.weights[0].shape[1]
         unpacking = 2 if self.weights[0].packing else 0
-        return Cost(work=(1 + len(self.weights) + self._ternary + unpacking) * size, row_bytes=3 * size)
+        return Cost(
+            work=(1 + len(self.weights) + self._ternary + unpacking + bool(self._dropout)) * size, row_bytes=3 * size
+        )
 
     def forward(self, ids_T: Tensor, context: Context) -> Tensor:
         x_TD = lookup(ids_T, self.weights[0], context.weight_cache)
@@ -37,7 +41,7 @@ class Embedding(Stage):
         indices = context.positions_T + self._first_position, torch.zeros_like(ids_T)
         for table, index_T in zip(self.weights[1:], indices, strict=False):
             x_TD = x_TD.add_(lookup(index_T, table, context.weight_cache))
-        return x_TD
+        return dropped(x_TD, context.dropout(self._dropout, "embedding"))
 
 
 class _HalfBlock(Stage):
@@ -47,6 +51,8 @@ class _HalfBlock(Stage):
     """
 
     is_normed = False
+    dropout = 0.0  # of what it adds
+    input_dropout = 0.0  # after its norm: that of BERT's embeddings
 
     def __init__(self, norm: Norm, in_proj: Linear, out_proj: Linear, between: Sequence[Weight] = ()) -> None:
         super().__init__()
@@ -60,10 +66,16 @@ class _HalfBlock(Stage):
 
     def forward(self, x_TD: Tensor, context: Context) -> Tensor:
         h, skip_TD = self.norm(x_TD, context.weight_cache, prequantized := self.in_proj.prequantized())
+        h = dropped(h, context.dropout(self.input_dropout, "embedding"))
         skip_TD = h if self.is_normed else skip_TD
         h = self.in_proj(h, context.weight_cache, prequantized)
         h = self.mix(h, context, prequantized := self.out_proj.prequantized())
+        if dropout := context.dropout(self.dropout, self.site("residual")):
+            return dropped(self.out_proj(h, context.weight_cache, prequantized), dropout).add_(skip_TD)
         return self.out_proj(h, context.weight_cache, prequantized, onto=skip_TD)
+
+    def site(self, kind: str) -> tuple[str, str]:
+        return kind, self.norm.gain.spec.name
 
     def _cost(self, tokens: int, *, mixing: int, kept: int = 0, unpooled: int = 0, attention_flops: int = 0) -> Cost:
         """`mixing` is what the backward pass of `mix` needs beside its input and that of `out_proj`."""
@@ -73,19 +85,22 @@ class _HalfBlock(Stage):
         out_proj_work = max(mixed, out_proj.work) if out_proj.saved < mixed else mixed + out_proj.work
         return Cost(
             kept=x + in_proj.saved + wide + out_proj.saved + kept,
-            work=x + max(mixed + mixing, out_proj_work + x, in_proj.work + (1 + len(self.norm.weights)) * x),
+            work=x * (3 if self.dropout or self.input_dropout else 1)
+            + max(mixed + mixing, out_proj_work + x, in_proj.work + (1 + len(self.norm.weights)) * x),
             derived=in_proj.derived + out_proj.derived,
             packed=in_proj.packed + out_proj.packed,
             cached=in_proj.cached + out_proj.cached,
             unpooled=unpooled + x * self.is_normed + in_proj.unpooled + out_proj.unpooled,
             linear_flops=self.in_proj.flops(tokens) + self.out_proj.flops(tokens),
-            out_proj_flops=self.out_proj.flops(tokens),
+            out_proj_flops=0 if self.dropout else self.out_proj.flops(tokens),
             attention_flops=attention_flops,
             row_bytes=5 * x + wide + mixed,
         )
 
 
 class Attention(_HalfBlock):
+    attention_dropout = 0.0
+
     def __init__(
         self,
         norm: Norm,
@@ -105,7 +120,8 @@ class Attention(_HalfBlock):
         if self.head_norms:
             qkv = norm_heads(qkv, self.heads, self.head_norms, context.weight_cache)
         if context.cache is None:
-            return attention(qkv, context.positions_T, table, self.heads, context.dtype)
+            dropout = context.dropout(self.attention_dropout, self.site("attention"))
+            return attention(qkv, context.positions_T, table, self.heads, context.dtype, dropout)
         return context.cache.attend(self, qkv, context.positions_T, table, self.heads)
 
     def cost(self, sequences: int, seq: int) -> Cost:
@@ -115,7 +131,8 @@ class Attention(_HalfBlock):
         joined = 4 * tokens * self.in_proj.outputs
         kept, norming = (joined, 12 * tokens * width) if self.head_norms else (0, 0)
         if not is_native():
-            unpooled = 4 * joined + 16 * tokens * width
+            scores = 40 * tokens * seq * self.heads.queries if self.attention_dropout else 0
+            unpooled = 4 * joined + 16 * tokens * width + scores + (8 * seq * seq if self.heads.window else 0)
             return self._cost(tokens, mixing=norming, kept=kept, unpooled=unpooled, attention_flops=flops)
         folded = joined if self.heads.kv < self.heads.queries else 0
         mixing = 12 * tokens * width + folded + 4 * scratch_floats(seq, self.heads)
@@ -139,3 +156,12 @@ class MLP(_HalfBlock):
     def cost(self, sequences: int, seq: int) -> Cost:
         tokens = sequences * seq
         return self._cost(tokens, mixing=0 if is_native() else 8 * tokens * self.out_proj.inputs)
+
+
+def with_dropouts(body: list[Stage], dropouts: Dropouts) -> list[Stage]:
+    for stage in body:
+        if isinstance(stage, _HalfBlock):
+            stage.dropout = dropouts.residual
+        if isinstance(stage, Attention):
+            stage.attention_dropout = dropouts.attention
+    return body

@@ -5,8 +5,8 @@ import functools
 from shoestring.errors import InputError
 from shoestring.kernels.attention import Heads
 from shoestring.models.head import decoder_head
-from shoestring.models.native.blocks import MLP, Attention, Embedding
-from shoestring.models.native.parts import Parts
+from shoestring.models.native.blocks import MLP, Attention, Embedding, with_dropouts
+from shoestring.models.parts import Parts
 from shoestring.models.stage import Head, Stage
 from shoestring.nn.layers import gelu
 
@@ -20,7 +20,8 @@ def gpt2_stages(parts: Parts) -> tuple[list[Stage], Head]:
     norm = functools.partial(parts.norm, size=width, centred=True)
     linear = functools.partial(parts.linear, transposed=True)
     embedding = parts.vocabulary("transformer.wte")
-    body: list[Stage] = [Embedding(embedding, parts.table("transformer.wpe", config.context))]
+    positions = parts.table("transformer.wpe", config.context)
+    body: list[Stage] = [Embedding(embedding, positions, dropout=parts.dropouts.embedding)]
     for layer in (f"transformer.h.{index}" for index in range(shape.layers)):
         body += [
             Attention(
@@ -37,4 +38,4 @@ def gpt2_stages(parts: Parts) -> tuple[list[Stage], Head]:
                 functools.partial(gelu, approximate=config.gelu),
             ),
         ]
-    return body, decoder_head(parts, norm("transformer.ln_f"), embedding)
+    return with_dropouts(body, parts.dropouts), decoder_head(parts, norm("transformer.ln_f"), embedding)

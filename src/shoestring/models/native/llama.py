@@ -2,8 +2,8 @@
 
 from shoestring.kernels.attention import Heads
 from shoestring.models.head import decoder_head
-from shoestring.models.native.blocks import MLP, Attention, Embedding
-from shoestring.models.native.parts import Parts
+from shoestring.models.native.blocks import MLP, Attention, Embedding, with_dropouts
+from shoestring.models.parts import Parts
 from shoestring.models.stage import Head, Stage
 from shoestring.nn.layers import swiglu
 
@@ -17,7 +17,8 @@ def llama_stages(parts: Parts) -> tuple[list[Stage], Head]:
     shared = heads.kv * heads.size
     embedding = parts.vocabulary("model.embed_tokens")
     body: list[Stage] = [Embedding(embedding, ternary=config.fully_ternary)]
-    for layer in (f"model.layers.{index}" for index in range(shape.layers)):
+    for index in range(shape.layers):
+        layer = f"model.layers.{index}"
         attention = f"{layer}.self_attn"
         mlp = f"{layer}.mlp"
         head_norms = parts.norm(f"{attention}.q_norm", heads.size), parts.norm(f"{attention}.k_norm", heads.size)
@@ -26,7 +27,7 @@ def llama_stages(parts: Parts) -> tuple[list[Stage], Head]:
                 parts.norm(f"{layer}.input_layernorm", width),
                 parts.linear(attention, width, {"q_proj": queries, "k_proj": shared, "v_proj": shared}),
                 parts.linear(attention, queries, {"o_proj": width}, is_out_proj=True),
-                heads,
+                heads._replace(window=0 if index in config.full_layers else config.window),
                 config.rope,
                 head_norms if config.family == "qwen3" else None,
             ),
@@ -37,4 +38,4 @@ def llama_stages(parts: Parts) -> tuple[list[Stage], Head]:
                 swiglu,
             ),
         ]
-    return body, decoder_head(parts, parts.norm("model.norm", width), embedding)
+    return with_dropouts(body, parts.dropouts), decoder_head(parts, parts.norm("model.norm", width), embedding)

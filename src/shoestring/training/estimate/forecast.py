@@ -10,7 +10,7 @@ from pathlib import Path
 from shoestring.errors import InputError
 from shoestring.kernels.library import kernel
 from shoestring.models.build import build_model
-from shoestring.models.native.parts import Parts
+from shoestring.models.parts import Parts
 from shoestring.planning import devices
 from shoestring.planning.cost_model import Rates
 from shoestring.planning.plan import Job, Plan
@@ -87,7 +87,7 @@ def unlinked_bytes(job: Job, plan: Plan, folder: RunFolder, settings: Settings) 
 def _disk_needs(setup: RunSetup, job: Job, plan: Plan, folder: RunFolder) -> dict[Path, int]:
     """The least that the run needs on each disk, to train and to save once."""
     scratch = folder.scratch(setup.settings)
-    is_merged = not (setup.config.is_standard or setup.config.ggml_types)
+    is_merged = (setup.config.foreign or not setup.config.is_standard) and not setup.config.ggml_types
     merged = 4 * build_model(setup.config.standard).parameters if is_merged else 0  # for `model/`
     own = unlinked_bytes(job, plan, folder, setup.settings) + merged
     changed = 0 if setup.recipe.reshaping.is_static else sum(spec.nbytes for spec in job.checkpoint_specs)

@@ -15,10 +15,10 @@ from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
 from shoestring.models.gguf import ollama
 from shoestring.models.head import LogitHead
-from shoestring.models.hf_config import dropouts, from_hf_config, to_hf_config
+from shoestring.models.hf_config import from_hf_config, to_hf_config
 from shoestring.models.loading import weight_sources
 from shoestring.models.packed_base import packed_sources, shared_cache
-from shoestring.models.saved import base_config, describe, locate, open_saved
+from shoestring.models.saved import base_config, describe, locate, open_saved, run_config
 from shoestring.models.stage import Model
 from shoestring.runs.folder import RunFolder, is_run
 from shoestring.runs.record import ModelRecord
@@ -73,7 +73,7 @@ def link_model(model: Base, folder: Path) -> ModelRecord:
                 f"{model.name} has a head of its own, though its config ties it to the embedding.\n"
                 "Run the same command again: now that the weights are here, the plan allows for that."
             )
-        if not saved.config.is_standard:
+        if not saved.is_as_published:
             write_weights(folder / hub.SINGLE, saved)
         else:
             for file in saved.files:
@@ -86,13 +86,14 @@ def base_sources(
     base: Base, files: list[Path], config: ModelConfig, weight_bits: int
 ) -> tuple[dict[str, Source], list[str]]:
     """The weights that a run with this config takes over, and the names of those of its head that it must make."""
-    model = build_model(replace(base.config, objective=config.objective, labels=config.labels), weight_bits=weight_bits)
+    for_this_work = replace(base.config, objective=config.objective, labels=config.labels)
+    model = build_model(for_this_work, weight_bits=weight_bits)
     assert isinstance(model.head, LogitHead)
     unfit = model.head.linear.weights if config.labels and config.labels != base.config.labels else ()
     weights = [w for w in model.weights if w not in unfit]
     is_new_work = config.objective != base.config.objective
     sources = weight_sources(
-        weights, files, base.config, base.name, may_lack_head=is_new_work or config.frames_input or bool(unfit)
+        weights, files, for_this_work, base.name, may_lack_head=is_new_work or config.frames_input or bool(unfit)
     )
     return sources, [weight.spec.name for weight in model.weights if weight.spec.name not in sources]
 
@@ -127,8 +128,6 @@ def install_base(base: Base, folder: RunFolder, config: ModelConfig) -> None:
         if config.lora and not config.labels:
             raise InputError(f"{base.name} has no {new[0]}, and --lora cannot train one.\nLeave out --lora.")
         log.info("These start from random values: %s.", ", ".join(new))
-    if keys := dropouts(base.config):
-        log.info("Training applies no dropout, though the model's config sets %s.", ", ".join(keys))
     folder.note(base=record)
 
 
@@ -136,7 +135,7 @@ def inherit_base(parent: RunFolder, folder: RunFolder) -> None:
     shutil.rmtree(folder.base, ignore_errors=True)
     folder.base.mkdir()
     record = parent.base_record()
-    if not parent.settings().lora:  # the checkpoint has every weight
+    if not run_config(parent).needs_base:  # the checkpoint has every weight
         record = replace(record, files={})
     for name in record.files:
         link_or_copy(Path(parent.base, name), folder.base / name)

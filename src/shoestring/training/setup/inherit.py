@@ -18,7 +18,7 @@ from shoestring.settings.units import parse_duration
 _OF_AN_OBJECTIVE = [
     *LENGTHS,
     *("lr", "min_lr", "warmup", "batch", "micro_batch", "eval_every", "eval_tokens", "val", "hold_out"),
-    *("beta", "reward", "group", "max_tokens", "teacher", "teacher_temperature", "teacher_weight"),
+    *("beta", "reward", "group", "max_tokens", "teacher", "teacher_temperature", "teacher_weight", "dropout"),
 ]
 
 

@@ -21,6 +21,7 @@ from shoestring.growth import ranks
 from shoestring.kernels.arithmetic import ARITHMETICS
 from shoestring.kernels.library import announce_reference, is_native
 from shoestring.mirror import mirror
+from shoestring.models.build import asks_for_dropout
 from shoestring.models.config import ModelConfig
 from shoestring.models.saved import recipe_config, trained_model
 from shoestring.monitoring import trackers
@@ -34,7 +35,7 @@ from shoestring.planning.sharing import World
 from shoestring.runs import formats
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.checks import check_consistent, check_kind
-from shoestring.settings.feedback import head_objective
+from shoestring.settings.feedback import feedback_kind, head_objective
 from shoestring.settings.form import ModelShape
 from shoestring.settings.presets import PRESETS, preset_for
 from shoestring.settings.recipe import (
@@ -223,6 +224,15 @@ def _packs_by_default(settings: Settings, base: Base) -> bool:
     )
 
 
+def _with_dropout(settings: Settings, base: Base) -> Settings:
+    """A run without the setting has none. A preference would be measured against a reference that has none either."""
+    if not asks_for_dropout(base.config):
+        if settings.dropout:
+            raise InputError(f"--dropout has no effect, as the config of {base.name} asks for none.\nLeave it out.")
+        return settings
+    return settings if feedback_kind(settings) else settings.changed(dropout=True)
+
+
 def _preset_in_time(settings: Settings, data_bytes: int) -> str:
     rate = product_rate(ARITHMETICS[fastest_precision(ternary=False)], patience=0.1)
     name = preset_for(data_bytes, _UTILISATION * rate * parse_duration(str(settings.time)))
@@ -279,6 +289,8 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
         settings = settings.changed(model=_preset_in_time(settings, data_bytes))
     if base and not earlier and _packs_by_default(settings, base):
         settings = settings.changed(base_bits=8)
+    if base and not earlier and settings.dropout is not False:
+        settings = _with_dropout(settings, base)
     recipe = resolve_recipe(settings, data_bytes=data_bytes, tokenizer_size=size, base=trained)
     check_kind(settings, recipe, trained)
     if recipe.feedback and not (base or earlier):
@@ -305,6 +317,11 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
         recomputes=bool(settings.recompute),
         world=world,
     )
+    if config.foreign and world.size > 1 and job_config.job.model.balancing:
+        raise InputError(
+            "the routers' loss, which the model's config asks for, cannot be shared between processes.\n"
+            "Start one process, or set output_router_logits to false."
+        )
     if teacher:
         temperature = settings.teacher_temperature or 1.0
         weight = settings.teacher_weight or 0.5

@@ -3,20 +3,19 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 import torch
 
 from shoestring.kernels.arithmetic import ARITHMETICS
 from shoestring.kernels.frozen import ggml, packed
-from shoestring.models.config import ModelConfig
+from shoestring.models.config import Dropouts, ModelConfig
 from shoestring.nn.linear import Biased, DenseLinear, Linear, TransposedLinear
 from shoestring.nn.lora import LoraLinear
 from shoestring.nn.low_rank import FactoredLinear
 from shoestring.nn.norms import Norm
 from shoestring.nn.packed import PackedLinear, PackedLoraLinear
 from shoestring.nn.ternary import BlendedLinear, GroupedLinear, Rounding, TernaryLinear
-from shoestring.nn.weights import Packing, Weight
+from shoestring.nn.weights import Packing, Role, Weight
 from shoestring.store.tensor_files import Spec
 
 HEADS = (
@@ -28,6 +27,7 @@ HEADS = (
     "classifier",
     "score",
 )  # how their names begin
+EXPERTS = "experts"  # among the targets of LoRA, which leaves them out unless they are named
 _FOUR_BIT_TYPES = ("Q4_K", "Q4_0")  # the first whose blocks divide the rows
 
 
@@ -41,24 +41,32 @@ class Parts:
     prefix: str = ""  # of a teacher's names; its weights are frozen
     matrix_names: dict[str, None] = field(default_factory=dict)  # the last parts of those made so far
 
-    def _weight(
-        self, name: str, shape: tuple[int, ...], role: Literal["matrix", "embedding", "gain", "bias"], std: float = 0.0
+    def weight(
+        self, name: str, shape: tuple[int, ...], role: Role, std: float = 0.0, *, is_head: bool, is_buffer: bool = False
     ) -> Weight:
-        spec = Spec(f"{self.prefix}{name}.{'bias' if role == 'bias' else 'weight'}", shape)
+        spec = Spec(self.prefix + name, shape)
         if self.weight_bits == 16 and len(shape) > 1:
             spec = replace(spec, dtype=torch.bfloat16)
         is_base = bool(self.config.lora) or self.config.is_packed
-        is_new = self.config.objective == "classify" and name.startswith(HEADS)
-        return Weight(spec, role, std, frozen=bool(self.prefix) or (is_base and not is_new))
+        is_new = self.config.objective == "classify" and is_head
+        return Weight(spec, role, std, frozen=bool(self.prefix) or is_buffer or (is_base and not is_new))
+
+    def _weight(self, module: str, shape: tuple[int, ...], role: Role, std: float = 0.0) -> Weight:
+        name = f"{module}.{'bias' if role == 'bias' else 'weight'}"
+        return self.weight(name, shape, role, std, is_head=module.startswith(HEADS))
+
+    @property
+    def dropouts(self) -> Dropouts:
+        return self.config.dropouts if self.config.applies_dropout else Dropouts()
 
     def table(self, name: str, rows: int) -> Weight:
         return self._weight(name, (rows, self.config.shape.width), "embedding", self.std)
 
     def vocabulary(self, name: str) -> Weight:
         """A table with a row for each token: the embedding, or the head's matrix."""
-        return self._packed(self.table(name, self.config.shape.vocab))
+        return self.packed(self.table(name, self.config.shape.vocab))
 
-    def _packed(self, weight: Weight) -> Weight:
+    def packed(self, weight: Weight) -> Weight:
         """The weight as a packed base holds it."""
         if not (self.config.is_packed and weight.frozen):
             return weight
@@ -71,7 +79,7 @@ class Parts:
 
     def _is_adapted(self, module: str, name: str) -> bool:
         lora = self.config.lora
-        if lora is None or (lora.targets and name not in lora.targets):
+        if lora is None or (name not in lora.targets and (lora.targets or name == EXPERTS)):
             return False
         block = next(int(part) for part in module.split(".") if part.isdigit())
         return lora.layers is None or block >= self.config.shape.layers - lora.layers
@@ -104,6 +112,16 @@ class Parts:
         ternary = kind(matrices, ARITHMETICS[self.precision], rounding)
         return BlendedLinear(ternary, self.ramp) if self.ramp else ternary
 
+    def adapted(self, linear: Linear, module: str, matrices: Mapping[str, Weight]) -> Linear:
+        """With adapters beside those of its matrices that LoRA targets. They are given by their short names."""
+        self.matrix_names.update(dict.fromkeys(matrices))
+        targets = [matrix for name, matrix in matrices.items() if self._is_adapted(module, name)]
+        if not (self.config.lora and targets):
+            return linear
+        if isinstance(linear, PackedLinear):
+            return PackedLoraLinear(linear, targets, self.config.lora)
+        return LoraLinear(linear, targets, self.config.lora)
+
     def linear(
         self,
         module: str,
@@ -119,20 +137,14 @@ class Parts:
         matrices = {}
         for name, size in outputs.items():
             shape = (inputs, size) if transposed else (size, inputs)
-            matrices[name] = self._packed(self._weight(f"{module}.{name}", shape, "matrix", std))
-        self.matrix_names.update(dict.fromkeys(matrices))
+            matrices[name] = self.packed(self._weight(f"{module}.{name}", shape, "matrix", std))
         weights = list(matrices.values())
         linear: Linear
         if transposed:
             linear = TransposedLinear(weights, ARITHMETICS[self.precision])
         else:
             linear = self.block_linear(weights, is_out_proj=is_out_proj)
-        targets = [matrix for name, matrix in matrices.items() if self._is_adapted(module, name)]
-        if self.config.lora and targets:
-            if isinstance(linear, PackedLinear):
-                linear = PackedLoraLinear(linear, targets, self.config.lora)
-            else:
-                linear = LoraLinear(linear, targets, self.config.lora)
+        linear = self.adapted(linear, module, matrices)
         if self.config.biased & outputs.keys():
             linear = Biased(linear, [self._weight(f"{module}.{name}", (n,), "bias") for name, n in outputs.items()])
         return linear
