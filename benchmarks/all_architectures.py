@@ -58,7 +58,7 @@ def main() -> None:
                 try:
                     outcome, details = compare(model_type, objective, Path(folder))
                 except Exception as error:
-                    if arguments.types[:1] == arguments.types != []:
+                    if len(arguments.types) == 1:
                         raise
                     outcome, details = "WRONG", f"{type(error).__name__}: {error}"[:200]
             rows.append({"objective": objective, "type": model_type, "outcome": outcome, "details": details})

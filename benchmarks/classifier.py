@@ -1,4 +1,4 @@
-"""BERT fine-tuned as a classifier in 900 MB, beside a plain transformers loop with the same recipe and batches."""
+"""An encoder fine-tuned as a classifier in a budget, beside a plain transformers loop with the same recipe and batches."""
 
 import argparse
 import csv
@@ -10,7 +10,8 @@ from pathlib import Path
 
 from weigh import shoestring, step_rows, weigh
 
-MODEL, LR, BATCH = "google-bert/bert-base-uncased", 1e-4, 32
+LR = 1e-4
+BATCH = 32
 
 
 def read(path: Path) -> list[list[str]]:
@@ -18,8 +19,8 @@ def read(path: Path) -> list[list[str]]:
         return list(csv.reader(file))[1:]
 
 
-def run_peer(folder: Path, steps: int) -> None:
-    """Without dropout, as in Shoestring, from which it takes the order of the texts and the head's first values."""
+def run_peer(name: str, folder: Path, steps: int) -> None:
+    """Without dropout on either side. From Shoestring it takes the order of the texts and the head's first values."""
     import torch
     import transformers
 
@@ -27,8 +28,8 @@ def run_peer(folder: Path, steps: int) -> None:
     from shoestring.settings.randomness import derive_seed
 
     train, test = read(folder / "train.csv"), read(folder / "test.csv")
-    labels, tokenizer = sorted({label for _, label in train}), transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL, num_labels=len(labels)).eval()
+    labels, tokenizer = sorted({label for _, label in train}), transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=len(labels)).eval()
     generator = torch.Generator().manual_seed(derive_seed(0, "initial", "classifier.weight", 0))
     model.classifier.weight.data.normal_(0, 0.02, generator=generator)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, betas=(0.9, 0.95), weight_decay=0, fused=True)
@@ -58,11 +59,13 @@ def main() -> None:
     parser.add_argument("train", type=Path, help="CSV of a text and a label")
     parser.add_argument("test", type=Path)
     parser.add_argument("--labels", type=int, default=10, help="how many to keep, evenly from the alphabet")
+    parser.add_argument("--model", default="google-bert/bert-base-uncased")
+    parser.add_argument("--memory", default="900MB")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--peer", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:
-        run_peer(options.peer, options.steps)
+        run_peer(options.model, options.peer, options.steps)
         return
     names = sorted({label for _, label in read(options.train)})
     kept = names[:: len(names) // options.labels][: options.labels]
@@ -71,16 +74,22 @@ def main() -> None:
         for source, path in ((options.train, train), (options.test, test)):
             with path.open("w", encoding="utf-8", newline="") as file:
                 csv.writer(file).writerows([["text", "label"], *(row for row in read(source) if row[1] in kept)])
-        recipe = [f"--model={MODEL}", "--objective=classify", f"--batch={BATCH}", f"--steps={options.steps}"]
+        recipe = [
+            f"--model={options.model}",
+            "--no-dropout",
+            "--objective=classify",
+            f"--batch={BATCH}",
+            f"--steps={options.steps}",
+        ]
         recipe += [f"--lr={LR}", "--schedule=linear", "--min-lr=0", f"--val={test}", "--eval-every=0"]
-        ours = shoestring("train", train, *recipe, "--memory=900MB", "--out", run)
-        scored = shoestring("eval", run, test, "--memory=900MB", "--json")
+        ours = shoestring("train", train, *recipe, f"--memory={options.memory}", "--out", run)
+        scored = shoestring("eval", run, test, f"--memory={options.memory}", "--json")
         seconds, score = sum(row["step_s"] for row in step_rows(run)), json.loads(scored.stdout)
         peer = weigh(sys.executable, __file__, *sys.argv[1:], "--peer", name)
     print(f"| Trainer | Accuracy on {score['tokens']} texts | Peak (GB) | Texts/s |\n|---|---|---|---|")
     for trainer, accuracy, took, peak in (
         ("transformers", *json.loads(peer.stdout), peer.peak_bytes),
-        ("`--memory 900MB`", score["accuracy"], seconds, max(ours.peak_bytes, scored.peak_bytes)),
+        (f"`--memory {options.memory}`", score["accuracy"], seconds, max(ours.peak_bytes, scored.peak_bytes)),
     ):
         print(f"| {trainer} | {accuracy:.2%} | {peak / 1e9:.2f} | {BATCH * options.steps / took:.1f} |")
 

@@ -34,7 +34,8 @@ _SIZES = {
     "input_embedding_size output_embedding_size attention_hidden_size pooler_hidden_size block_dim conv_dim": 64,
     "intermediate_size ffn_dim n_inner d_ff hidden_dim decoder_ffn_dim encoder_ffn_dim dff dim_ff ffn_hidden_size": 96,
     "intermediate_size_mlp dense_intermediate_size shared_intermediate_size mlp_dim block_ff_dim": 96,
-    "moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size moe_shared_expert_intermediate_size": 32,
+    "moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 32,
     "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers": _LAYERS,
     "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads encoder_attention_heads": 4,
     "num_key_value_heads linear_num_key_heads num_global_key_value_heads": 2,
@@ -53,6 +54,12 @@ _SIZES = {
 _SPECIAL: dict[str, dict[str, Any]] = {
     "gemma4_text": {"num_kv_shared_layers": 2, "final_logit_softcapping": 3.0},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2, "logits_scaling": 4.0, "embedding_multiplier": 3.0},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "bert-generation": {"is_decoder": True},
+    **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    "zaya": {"num_experts_per_tok": 1},
+    "zamba": {"attention_hidden_size": 128, "attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
@@ -64,7 +71,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "big_bird": {"attention_type": "original_full"},
     "esm": {"vocab_size": VOCAB, "pad_token_id": 1},
     "xmod": {"default_language": "en_XX"},
-    "gemma3n_text": {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.5, 0, 0, 0]},
+    "gemma3n_text": {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]},
 }
 
 

@@ -44,7 +44,7 @@ def _values(
 
 
 def as_published(saved: Saved, tensors: Tensors, dtype: torch.dtype) -> Iterator[Contents]:
-    """The base's tensors under its names. Those that the text model does not use, such as a vision tower, are copied."""
+    """The base's tensors under its names. Those that text does not use, such as a vision tower, are copied."""
     from shoestring.models.hf.checkpoint import runs_in
     from shoestring.models.hf.config import staging_of
 

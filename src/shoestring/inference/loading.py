@@ -46,11 +46,12 @@ def _window(saved: Saved, size: int) -> Window:
     config = saved.config
     if config.rope.kind == "none" or config.objective != "causal":
         raise InputError(
-            f"--window needs a Llama, Mistral, Qwen2 or Qwen3 that writes text, and {saved.name} is none.\nLeave it out."
+            f"--window needs rotary positions in a Llama, Mistral or Qwen, and {saved.name} is none.\nLeave it out."
         )
     if isinstance(size, bool) or not isinstance(size, int) or not _LEAST_WINDOW <= size <= config.unwindowed_reach:
         raise InputError(
-            f"--window cannot be {size!r}.\nGive from {_LEAST_WINDOW} tokens to the model's context, {config.unwindowed_reach:,}."
+            f"--window cannot be {size!r}.\n"
+            f"Give from {_LEAST_WINDOW} tokens to the model's context, {config.unwindowed_reach:,}."
         )
     return Window(size)
 

@@ -71,6 +71,7 @@ class Call:
     cache: Cache | None = None
     dropout_seeds_T: Tensor | None = None
     trace: Trace | None = None
+    continues: bool = False  # a sequence in transformers' own cache
     # These change as the call goes on.
     cut: int = TOKENS  # the last that was passed
     layers_begun: int = 0

@@ -90,6 +90,8 @@ def _recur(
     steps = Steps(_flat(q), _flat(k), _flat(v), _flat(decay), None if beta is None else _flat(beta))
     if state is None and not keeps_state:
         return _Recurrence.apply(starts, *steps).view(v.shape), None
+    if not current().continues:  # there is no backward pass from a state
+        raise CannotRun("the model keeps a state in training")
     states = torch.zeros(rows, heads, q.shape[3], values)
     if state is not None:
         states.copy_(state)

@@ -154,6 +154,7 @@ class Skeleton:
         masks = attention.Masks(context)
         for each in configs.values():
             each.shoestring_masks = masks
+            each.use_cache = False
         for module in modules:
             if hasattr(module, "layerdrop"):
                 module.layerdrop = 0.0
@@ -300,8 +301,6 @@ class Skeleton:
         for config, own in self._implementations:
             config._attn_implementation_internal = attention.IMPLEMENTATION if layout is Layout.PACKED else own
         inputs: dict[str, Any] = call.rows.model_inputs(ids_T, self.pad_id)
-        if "use_cache" in self._arguments:
-            inputs["use_cache"] = False
         with contextlib.ExitStack() as stack:
             stack.callback(CURRENT.reset, CURRENT.set(call))
             stack.enter_context(recurrences.replacing(self._code, native=is_native() and layout is not Layout.SINGLE))

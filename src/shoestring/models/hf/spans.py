@@ -41,6 +41,7 @@ class Result:
     attention: list[Heads] = field(default_factory=list)
     recurs: bool = False
     drops: bool = False
+    overwrote_input: bool = False
 
 
 def by_token(hidden_states: Tensor, rows: Rows, stop: int) -> Tensor:
@@ -62,16 +63,22 @@ def _calls(span: Span, values: Values, x: Tensor, tokens: Tokens) -> Iterator[Ca
         yield Call(values, rows, span.start, span.stop, own, frozenset(span.weights), tokens.seq, tokens.cache, seeds_T)
 
 
+def _version(x: Tensor | None) -> int:
+    return 0 if x is None else x._version
+
+
 def run_span(skeleton: Skeleton, span: Span, values: Values, x: Tensor, tokens: Tokens) -> Result:
     outputs = []
     result = Result(x)
     for call in _calls(span, values, x, tokens):
         rows = call.rows
+        version = _version(call.x)
         hidden_states = skeleton.run(call, tokens.ids_T[rows.tokens], drops=tokens.drops)
         outputs.append(by_token(hidden_states, rows, span.stop))
         result.router_logits += [rows.gather(each.view(*rows.shape, -1)) for each in call.router_logits]
         result.attention += call.attention
         result.recurs |= call.recurs
         result.drops |= call.drops
+        result.overwrote_input |= _version(call.x) != version
     result.y = (torch.cat(outputs) if outputs[1:] else outputs[0]).contiguous()
     return result

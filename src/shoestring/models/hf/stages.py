@@ -22,6 +22,8 @@ from shoestring.nn.layers import Tape, lookup
 from shoestring.nn.linear import Linear, PrequantizedInput, Saved
 from shoestring.nn.weights import Weight, WeightCache
 
+_HEAP_BYTES = 48_000_000  # for the code of its operations, and what its small tensors leave in the heap
+
 
 @dataclass(frozen=True)
 class Components:
@@ -76,7 +78,7 @@ class _Differentiated(torch.autograd.Function):
         ctx.values = stage.values(context)
         with torch.enable_grad():
             y, ctx.router_logits = stage.run(ctx.leaf, ctx.values, context)
-            ctx.tape = Tape(context.ids_T, y)
+            ctx.tape = Tape(context.positions_T, y) if y.requires_grad else None
         ctx.stage = stage
         ctx.balance = context.balance
         return y.detach()
@@ -85,7 +87,8 @@ class _Differentiated(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         with torch.enable_grad():
             terms = [ctx.balance.term(logits) for logits in ctx.router_logits] if ctx.balance else []
-        ctx.tape.backward(dy, terms)
+        if ctx.tape:  # a model may run some layers without gradients
+            ctx.tape.backward(dy, terms)
         values: StoredValues = ctx.values
         for name, leaf in values.leaves.items():
             if leaf.grad is not None:
@@ -93,7 +96,7 @@ class _Differentiated(torch.autograd.Function):
                 values.weight_cache.add_gradient(weight, leaf.grad.reshape(weight.shape))
         for weight in ctx.stage.weights:
             values.weight_cache.require_gradient(weight)  # an expert may have had no token
-        dx = ctx.leaf.grad
+        dx = torch.zeros_like(ctx.leaf) if ctx.leaf.requires_grad and ctx.leaf.grad is None else ctx.leaf.grad
         del ctx.leaf, ctx.values, ctx.tape, ctx.router_logits
         return None, None if dx is None else dx.contiguous(), None, None
 
@@ -183,7 +186,10 @@ class ForeignStage(Stage):
             derived=sum(copy.derived for copy in copies),
             packed=sum(copy.packed for copy in copies),
             cached=sum(copy.cached for copy in copies),
-            unpooled=found.outside_peak.scaled(sequences, stretch) + unpooled + (saved if is_dense else 0),
+            unpooled=_HEAP_BYTES
+            + found.outside_peak.scaled(sequences, stretch)
+            + unpooled
+            + (saved if is_dense else 0),
             linear_flops=flops,
             float_flops=int(scale * found.flops),
             attention_flops=sum(4 * tokens * seq * heads.queries * heads.size for heads in found.attention),

@@ -93,6 +93,7 @@ def new_cache(skeleton: Skeleton) -> dict[str, Any]:
 
 def continue_with(skeleton: Skeleton, call: Call, ids_T: Tensor, cache: dict[str, Any]) -> Tensor:
     """The head's input for more tokens of the sequence that transformers' cache has."""
+    call.continues = bool(cache)
     mask = {"attention_mask": None} if cache else {}
     return by_token(skeleton.run(call, ids_T, **cache, **mask), call.rows, HEAD)
 
@@ -193,7 +194,7 @@ class _Trial:
             result = run_span(self._skeleton, span, self._values, x, tokens or self._tokens)
             if _is_close(result.y, self._states[span.stop]):
                 attends_only = span.layout is Layout.PACKED and not result.recurs
-                return replace(span, overwrites_input=bool(x._version), attends_only=attends_only), result
+                return replace(span, overwrites_input=result.overwrote_input, attends_only=attends_only), result
         return None
 
     def _fastest(self, start: int, stop: int, extras: Iterable[str]) -> Span | None:
