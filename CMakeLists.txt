@@ -51,6 +51,7 @@ foreach(name IN LISTS instruction_sets)
 endforeach()
 
 if(MINGW)
+  target_compile_options(shoestring_kernels PRIVATE -Wa,-muse-unaligned-vector-move)  # GCC cannot align its stack there
   target_link_options(shoestring_kernels PRIVATE -static)  # Windows has none of its runtime libraries
 endif()
 

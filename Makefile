@@ -5,7 +5,7 @@ INSTALLED = $(VENV)/.installed
 # The folder of llama.cpp's programs. Name your own, or micromamba installs them.
 LLAMA_CPP ?= $(VENV)/llama.cpp/bin
 
-.PHONY: install demo test test-slow test-gpu lint format
+.PHONY: install demo test test-slow test-wine test-gpu lint format
 
 install: $(INSTALLED)
 
@@ -26,7 +26,10 @@ $(LLAMA_CPP):
 	micromamba create --yes --quiet --prefix $(VENV)/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
 
 test-slow: $(INSTALLED) | $(LLAMA_CPP)
-	LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/pytest -q -m slow
+	LLAMA_CPP=$(abspath $(LLAMA_CPP)) OMP_WAIT_POLICY=passive $(BIN)/pytest -q -m slow --numprocesses 2 --dist loadfile
+
+test-wine: $(INSTALLED)
+	.ci/wine $(BIN)/python $(VENV)/wine
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -q -m gpu

@@ -1,4 +1,4 @@
-"""An encoder fine-tuned as a classifier in a budget, beside a plain transformers loop with the same recipe and batches."""
+"""An encoder tuned as a classifier in a budget, beside a plain transformers loop with the same batches."""
 
 import argparse
 import csv

@@ -6,7 +6,7 @@ import numpy as np
 import peft
 import pytest
 import torch
-from published import VARIANTS, our_logits, publish, their_logits
+from published import VARIANTS, asking, opened, our_logits, publish, their_logits, transformers_reply
 from safetensors.torch import load_file, save_file
 from support import assert_same_bits, random_batch, started_engine, stored
 
@@ -106,11 +106,9 @@ def test_the_plan_covers_the_memory_that_a_step_takes(fastest_kernel, tmp_path, 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gemma2"}, "model_type = 'gemma2'"),
         ({"architectures": ["LlamaForTokenClassification"]}, "architectures"),
-        ({"hidden_act": "relu2"}, "hidden_act = 'relu2'"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type = 'longrope'"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "makes no sense"),
+        ({"model_type": "llama9"}, "model_type = 'llama9'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quant_method = 'gptq'"),
         ({"num_hidden_layers": 1}, "holds model.layers.1"),
         ({"num_hidden_layers": 3}, "should hold model.layers.2"),
@@ -125,10 +123,21 @@ def test_what_would_change_the_result_is_refused_by_name(tmp_path, change, messa
         shoestring.load(tmp_path)
 
 
-def test_a_sliding_window_limits_the_length(tmp_path):
-    publish(tmp_path, "mistral")
-    with pytest.raises(InputError, match="more than the 128 tokens"):
-        shoestring.load(tmp_path, seq=129)
+@pytest.mark.parametrize(
+    ("variant", "change"),
+    [
+        ("mistral", {"sliding_window": 5}),
+        ("qwen2", {"sliding_window": 5, "use_sliding_window": True, "layer_types": None, "max_window_layers": 1}),
+        ("llama", {"hidden_act": "relu2"}),
+    ],
+)
+def test_a_window_or_another_activation_gives_transformers_logits_and_reply(tmp_path, variant, change):
+    publish(tmp_path, variant)
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | change))
+    with shoestring.load(tmp_path) as loaded:
+        found = loaded._passes.logits(Batch([Sample(np.array(IDS), np.array(IDS))]))
+        torch.testing.assert_close(found, their_logits(opened(tmp_path), IDS), rtol=0, atol=2e-4)
+        assert loaded.chat(asking("Who?"), temperature=0, max_tokens=47) == transformers_reply(tmp_path, "Who?")[0]
 
 
 def test_pickled_weights_are_never_read(tmp_path):

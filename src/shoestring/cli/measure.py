@@ -55,6 +55,7 @@ def hardware(
         "Memory": f"{format_size(found['memory_bytes'])}, {format_size(found['free_memory_bytes'])} free; "
         + (f"the container's limit is {format_size(limit)}" if limit else "no container limit"),
         "Kernels": f"{found['kernel']}, of {', '.join(found['kernels'])}",
+        "Install": found["shortcoming"] or f"complete; the kernels use {counted(found['threads'], 'thread')}",
         "Precision": "auto is {dense} for dense weights, {ternary} for ternary, and {tuning} for a fine-tune".format(
             **found["precision"]
         ),

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import os
+import shlex
 import shutil
 import uuid
 from collections.abc import Collection, Iterator
@@ -14,7 +15,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator
 
 from shoestring.errors import DiskError, InputError
-from shoestring.export import gguf, gguf_adapter, gguf_file, gguf_types, hf
+from shoestring.export import gguf, gguf_adapter, gguf_families, gguf_file, gguf_layout, gguf_types, hf
 from shoestring.export.card import model_card
 from shoestring.export.ollama import modelfile
 from shoestring.export.survival import Survival, measure_survival
@@ -69,6 +70,7 @@ def _require_room(saved: Saved, request: Request, memory: int | None) -> None:
     whole = (
         largest // 4 * saved.config.ternary if request.format == "hf" else 2 * largest * saved.config.stores_transposed
     )
+    whole += 4 * largest if saved.config.foreign else 0  # some matrices are reordered whole
     whole += work_bytes(build_model(saved.config), factorizes=False) // 4
     vocabulary = 900 * saved.config.shape.vocab * (request.format == "gguf")
     needed = floor_bytes(saved.config.shape.width) + _WORK_BYTES + whole + vocabulary
@@ -106,6 +108,18 @@ def _write_modelfile(out: Path, text: str) -> Path:
     return path
 
 
+def _require_in_llama_cpp(saved: Saved) -> None:
+    try:
+        gguf_families.metadata_of(saved.config)
+        gguf_layout.placed_tensors(saved.config, build_model(saved.config.standard).weights)
+    except gguf_families.NotInLlamaCpp as option:
+        raise InputError(
+            f"Shoestring writes no GGUF for a model with {option}. llama.cpp's own converter may:\n"
+            f"  shoestring export {shlex.quote(saved.name)} --format hf --out exported\n"
+            "  python llama.cpp/convert_hf_to_gguf.py exported --outfile model.gguf"
+        ) from None
+
+
 def _require_runnable(saved: Saved, request: Request) -> None:
     """By the program that the format is for."""
     config = saved.config
@@ -122,6 +136,8 @@ def _require_runnable(saved: Saved, request: Request) -> None:
         raise InputError(
             f"GGUF is written only for decoders that write text, and {saved.name} is none.\nUse --format hf."
         )
+    if request.format == "gguf" and config.foreign:
+        _require_in_llama_cpp(saved)
     if request.adapter and not config.lora:
         raise InputError(f"{saved.name} was not trained with --lora, so it has no adapter.\nLeave out --adapter.")
     if request.adapter and config.labels:

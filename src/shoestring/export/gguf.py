@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shoestring.errors import InputError
+from shoestring.export import gguf_families, gguf_layout
 from shoestring.export.gguf_file import Entry, architecture, encoded, interleaved, library, their_name, write_file
 from shoestring.export.gguf_types import BLOCKS, QUANTS, choose_type
 from shoestring.export.gguf_vocab import add_vocabulary
@@ -125,14 +126,35 @@ def _on_the_same_grid(blocks: Iterator[Tensor], stored: GgufTensor) -> Iterator[
         ).numpy()
 
 
-def _entry(tensors: Tensors, weight: Weight, quant: str, config: ModelConfig, base: GgufFile | None) -> Entry:
-    name = their_name(weight.spec.name, config)
-    shape = weight.shape[::-1] if tensors.is_transposed(weight) else weight.shape
+def _own_tensors(tensors: Tensors, config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...], Iterator[Tensor]]]:
+    """Their names and shapes in the file, and their rows."""
+    if config.foreign:
+        for placed in gguf_layout.placed_tensors(config, tensors.weights):
+            yield placed.name, placed.shape, placed.blocks(tensors)
+        return
+    for weight in tensors.weights:
+        name = their_name(weight.spec.name, config)
+        shape = weight.shape[::-1] if tensors.is_transposed(weight) else weight.shape
+        yield name, shape, _float_blocks(tensors, weight, name, config)
+
+
+def _entry(
+    name: str, shape: tuple[int, ...], blocks: Iterator[Tensor], quant: str, config: ModelConfig, base: GgufFile | None
+) -> Entry:
     kind = choose_type(name, shape, quant, config).kind
-    blocks = _float_blocks(tensors, weight, name, config)
     if base and base.tensors[name].kind == kind and kind in ggml_quantize.BLOCK_TYPES:
         return Entry(name, shape, kind, _on_the_same_grid(blocks, base.tensors[name]))
     return Entry(name, shape, kind, (encoded(block, kind, name) for block in blocks))
+
+
+def _add_foreign_sizes(writer: Any, config: ModelConfig, tensors: Tensors) -> None:
+    metadata = gguf_families.metadata_of(config)
+    for placed in gguf_layout.placed_tensors(config, tensors.weights):
+        if placed.name == "blk.0.ffn_down.weight":  # LFM2 derives its width from that in its config
+            metadata["feed_forward_length"] = placed.shape[1]
+    adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string, list: writer.add_array}
+    for key, value in metadata.items():
+        adders[type(value)](f"{writer.arch}.{key}", value)
 
 
 def _report_fallbacks(entries: list[Entry], quant: str, config: ModelConfig) -> None:
@@ -157,14 +179,17 @@ def write_gguf(path: Path, saved: Saved, quant: str, name: str) -> None:
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quant == "f32" else f"MOSTLY_{quant.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     base = read_gguf(saved.files[0]) if config.ggml_types else None
-    if base:
-        divisors = _carry_metadata(writer, base)
-    else:
-        divisors = _add_sizes(writer, config)
-        add_vocabulary(writer, saved.tokenizer, config.shape.vocab)
     with contextlib.closing(Tensors(saved)) as tensors:
-        entries = [_entry(tensors, weight, quant, config, base) for weight in tensors.weights]
-        if divisors is not None:
-            entries.insert(0, Entry(_ROPE_FACTORS, tuple(divisors.shape), "F32", [divisors.numpy()]))
+        if base:
+            vectors = {_ROPE_FACTORS: _carry_metadata(writer, base)}
+        elif config.foreign:
+            _add_foreign_sizes(writer, config, tensors)
+            vectors = {**gguf_layout.rope_factors(config)}
+        else:
+            vectors = {_ROPE_FACTORS: _add_sizes(writer, config)}
+        if not base:
+            add_vocabulary(writer, saved.tokenizer, config.shape.vocab)
+        entries = [Entry(key, tuple(x.shape), "F32", [x.numpy()]) for key, x in vectors.items() if x is not None]
+        entries += [_entry(*each, quant, config, base) for each in _own_tensors(tensors, config)]
         _report_fallbacks(entries, quant, config)
         write_file(writer, path, entries)

@@ -3,13 +3,17 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from shoestring.errors import InputError
 from shoestring.export.gguf_file import Entry, architecture, encoded, interleaved, library, their_name, write_file
+from shoestring.export.gguf_layout import Placed, placed_tensors
 from shoestring.export.gguf_types import QUANTS
 from shoestring.export.tensors import Tensors
+from shoestring.models.config import ModelConfig
 from shoestring.models.gguf.weights import is_permuted
 from shoestring.models.saved import Saved
 from shoestring.nn.lora import adapter_names
@@ -18,9 +22,19 @@ from shoestring.nn.weights import Weight
 ADAPTER_QUANTS = ("f32", "f16")
 
 
-def _values(tensors: Tensors, factor: Weight, kind: str, head_size: int | None) -> Iterator[np.ndarray]:
-    values = torch.cat(list(tensors.blocks(factor)))
-    yield encoded(interleaved(values, head_size) if head_size else values, kind, factor.spec.name)
+def _values(tensors: Tensors, factor: Weight, kind: str, index: Any) -> Iterator[np.ndarray]:
+    yield encoded(torch.cat(list(tensors.blocks(factor)))[index], kind, factor.spec.name)
+
+
+def _placed(tensors: Tensors, config: ModelConfig) -> Iterator[Placed]:
+    if config.foreign:
+        yield from placed_tensors(config, tensors.weights)
+        return
+    for matrix in tensors.weights:
+        name = their_name(matrix.spec.name, config)
+        is_turned = is_permuted(name, config)
+        rows = interleaved(torch.arange(matrix.shape[0]), config.shape.head_size) if is_turned else None
+        yield Placed(name, (matrix,), rows)
 
 
 def write_adapter(path: Path, saved: Saved, quant: str, name: str) -> None:
@@ -35,14 +49,18 @@ def write_adapter(path: Path, saved: Saved, quant: str, name: str) -> None:
     with contextlib.closing(Tensors(saved)) as tensors:
         factors = {weight.spec.name: weight for weight in tensors.adapters}
         entries = []
-        for matrix in tensors.weights:
-            down_name, up_name = adapter_names(matrix.spec.name)
+        for placed in _placed(tensors, config):
+            down_name, up_name = adapter_names(placed.weights[0].spec.name)
             if down_name not in factors:
                 continue
+            if placed.is_stack:
+                raise InputError("adapters on experts are not written as GGUF.\nLeave out --adapter to merge them.")
             down = factors[down_name]
             up = factors[up_name]
-            theirs = their_name(matrix.spec.name, config)
-            head_size = config.shape.head_size if is_permuted(theirs, config) else None
-            entries.append(Entry(f"{theirs}.lora_a", down.shape, kind, _values(tensors, down, kind, None)))
-            entries.append(Entry(f"{theirs}.lora_b", up.shape, kind, _values(tensors, up, kind, head_size)))
+            rows = torch.arange(up.shape[0]) if placed.rows is None else placed.rows
+            columns = slice(None), slice(None) if placed.columns is None else placed.columns
+            entries.append(Entry(f"{placed.name}.lora_a", down.shape, kind, _values(tensors, down, kind, columns)))
+            entries.append(
+                Entry(f"{placed.name}.lora_b", (len(rows), up.shape[1]), kind, _values(tensors, up, kind, rows))
+            )
         write_file(writer, path, entries)

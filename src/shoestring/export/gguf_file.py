@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shoestring.data.readers.files import need
+from shoestring.export.gguf_families import FAMILIES
 from shoestring.export.tensors import rounded
 from shoestring.kernels.frozen import ggml_quantize
 from shoestring.models.config import ModelConfig
@@ -33,6 +34,8 @@ def library() -> Any:
 
 
 def architecture(config: ModelConfig) -> str:
+    if config.foreign:
+        return FAMILIES[config.family][0]
     return "llama" if config.family == "mistral" else config.family
 
 

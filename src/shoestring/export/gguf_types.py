@@ -23,6 +23,7 @@ QUANTS = {  # and the type that most of their matrices have
 }
 LOSSY = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
 _FOR_SHORTER_ROWS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_ALWAYS_FLOAT = ("position_embd.weight", "ffn_gate_inp.weight", "conv.weight", "conv1d.weight")
 log = logging.getLogger(__name__)
 
 
@@ -69,13 +70,13 @@ def _gets_more_bits(block: int, layers: int) -> bool:
 
 def _wanted(name: str, quant: str, config: ModelConfig) -> str:
     kind = QUANTS[quant]
-    in_block = re.fullmatch(r"blk\.(\d+)\.(\w+)\.weight", name)
+    in_block = re.fullmatch(r"blk\.(\d+)\.([\w.]+)\.weight", name)
     if not in_block:
         is_head = name == "output.weight" or config.shape.tied
         if quant.startswith("tq") and not config.fully_ternary:
             return "Q8_0"
         return "Q6_K" if is_head and quant in LOSSY and quant != "q8_0" else kind
-    is_sensitive = in_block[2] in ("attn_v", "attn_qkv", "ffn_down")
+    is_sensitive = in_block[2] in ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps")
     if quant.endswith("_k_m") and is_sensitive and _gets_more_bits(int(in_block[1]), config.shape.layers):
         return "Q6_K"
     return kind
@@ -83,7 +84,7 @@ def _wanted(name: str, quant: str, config: ModelConfig) -> str:
 
 def choose_type(name: str, shape: tuple[int, ...], quant: str, config: ModelConfig) -> TypeChoice:
     """`name` is llama.cpp's."""
-    if len(shape) == 1 or name == "position_embd.weight":
+    if len(shape) == 1 or name.endswith(_ALWAYS_FLOAT):
         return TypeChoice("F32", "F32")
     wanted = _wanted(name, quant, config)
     return TypeChoice(wanted, _fitting(wanted, shape[-1]))

@@ -15,11 +15,13 @@ _QWEN2 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_LLAMA3 = _QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 # The steps of tokenizer.json's `pre_tokenizer`, and whether whole words skip the merges.
 _RULES = {
     ((SPLIT_RULE,), False): "qwen35",
     ((_QWEN2,), False): "qwen2",
-    ((_QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|"),), True): "llama-bpe",
+    ((_LLAMA3,), True): "llama-bpe",
+    ((_LLAMA3,), False): "dbrx",
     (("digits", "words"), False): "smollm",
     (("words",), False): "gpt-2",
 }
@@ -37,7 +39,7 @@ def _split_rule(described: dict[str, Any]) -> str | None:
         if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
             if step.get("use_regex", True):
                 steps.append("words")
-        elif step["type"] == "Split" and step["behavior"] == "Isolated":
+        elif step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
             steps.append(step["pattern"].get("Regex"))
         else:
             steps.append("digits" if step.get("individual_digits") else step["type"])

@@ -99,7 +99,7 @@ class Opened:
             store.adopt(*source)
         seen = window or _seq(saved, settings.seq)
         self.seq = settings.seq or _SCORED_WINDOWS * seen if window else seen
-        floor = floor_bytes(model.width) + LEFT_BY_TOKENIZING
+        floor = floor_bytes(model.width, is_packed=model.is_packed) + LEFT_BY_TOKENIZING
         plan = plan_inference(
             model,
             seen,

@@ -59,7 +59,14 @@ def name() -> str:
 def free_bytes() -> int:
     if HERE.device.type == "cuda":
         return torch.cuda.mem_get_info(HERE.device)[0] + torch.cuda.memory_reserved(HERE.device)
-    return torch.mps.recommended_max_memory()
+    # Apple's GPU uses the machine's own RAM, and the process needs a part of what is free.
+    unified = machine.free_bytes() + torch.mps.current_allocated_memory() - RUNTIME_BYTES - STAGING_BYTES
+    return max(0, min(torch.mps.recommended_max_memory(), unified))
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Apple's backend has no error of its own for it."""
+    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
 
 
 def room(device_memory: int | None) -> int:

@@ -26,8 +26,8 @@ class MemoryBudget:
             budget = replace(budget, limit=budget.limit // neighbours)
         return cls(budget, None if HERE.is_cpu else devices.room(settings.device_memory))
 
-    def floor(self, width: int) -> int:
-        return floor_bytes(width) + devices.RUNTIME_BYTES * (self.on_device is not None)
+    def floor(self, width: int, *, is_packed: bool = False) -> int:
+        return floor_bytes(width, is_packed=is_packed) + devices.RUNTIME_BYTES * (self.on_device is not None)
 
     def fastest(self, job: Job, floor: int, micro_batch: int | None) -> Candidate | None:
         if self.on_device is None:

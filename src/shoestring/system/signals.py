@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from shoestring.errors import Interrupted
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGHUP")
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # the last is what Windows sends as a console is closed
 # Whoever sends SIGTERM sends SIGKILL soon after. Saving is given up at the first time, and tidying at the second.
 _SAVING_S = 14.0
 _TIDYING_S = 17.0

@@ -16,6 +16,7 @@ from shoestring.runs.folder import RunFolder, is_run, without_secrets
 from shoestring.runs.status import read_status
 from shoestring.settings.rewards import require_named_code
 from shoestring.settings.schema import Settings, StrPath
+from shoestring.system.power import staying_awake
 from shoestring.system.signals import StopRequest
 from shoestring.training.comparison import finish_with_a_comparison
 from shoestring.training.loop import Loop, RolledBack
@@ -126,7 +127,7 @@ def _take_part(given: Settings, folder: RunFolder, observer: Observer) -> tuple[
     stop = StopRequest()
     # A restart may number the machines anew, so the one that has got furthest leads.
     claim = max(folder.checkpoints.steps(), default=0) + is_run(folder.path)
-    with stop.listening(), joined(claim, lambda: stop.number) as process_group:
+    with stop.listening(), staying_awake(), joined(claim, lambda: stop.number) as process_group:
         if process_group is None:
             return _lead(given, folder, observer, stop, None), True
         if process_group.rank:

@@ -1,17 +1,15 @@
 """The one training loop."""
 
-import contextlib
 import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-import torch
-
 from shoestring.engine.step import Outcome
 from shoestring.errors import DiskError, InputError, Interrupted, ShoestringError
 from shoestring.monitoring.watchdog import Alarm, Watchdog
+from shoestring.planning.devices import is_out_of_memory
 from shoestring.planning.governor import Governor
 from shoestring.runs.checkpoints import Progress
 from shoestring.runs.metrics import Row
@@ -148,8 +146,11 @@ class Loop:
     def _with_room(self, work: Callable[[], T]) -> T:
         """Work that changes nothing if it fails, tried in ever leaner plans."""
         while True:
-            with contextlib.suppress(torch.OutOfMemoryError):
+            try:
                 return work()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
             self._run.engine.follow(self._governor.smaller())  # only now has the traceback let go of its tensors
             self._watchdog.expect_change(loss=False)
 

@@ -7,13 +7,14 @@ import numpy as np
 
 from shoestring.errors import InputError
 from shoestring.kernels.frozen import ggml
+from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
 from shoestring.models.gguf.file import GgufFile, damaged
 from shoestring.models.gguf.weights import gguf_name, read_vector, tensor_for
 from shoestring.models.hf_config import GGML_TYPES, from_hf_config
 from shoestring.models.native.rope import Rope
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")  # Mistral and SmolLM2 are "llama" in a GGUF file
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe")  # Mistral and SmolLM2 are "llama" in a GGUF file
 _ROPE_FACTORS = "rope_freqs.weight"
 _KEYS_AS_IN = "4.45.0"  # the version of transformers whose names for the keys are used here
 # Keys that change what llama.cpp computes and that have no counterpart here, with the values that change nothing.
@@ -30,7 +31,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 def _unsupported(file: GgufFile, what: str) -> InputError:
     return InputError(
         f"{file.path} has {what}, which Shoestring cannot run.\n"
-        "Give a dense Llama, Mistral, SmolLM2, Qwen2 or Qwen3 model."
+        "Give a Llama, Mistral, SmolLM2, Qwen2 or Qwen3 file, or any other model by its Hub name."
     )
 
 
@@ -45,7 +46,7 @@ def _architecture(file: GgufFile) -> str:
         raise _unsupported(file, f"the architecture {architecture!r}")
     for key, neutral in _NEUTRAL.items():
         value = file.metadata.get(f"{architecture}.{key}", neutral[0])
-        if value not in neutral:
+        if value not in neutral and (architecture, key) != ("qwen3moe", "expert_count"):
             raise _unsupported(file, f"{architecture}.{key} = {value!r:.40}")
     return architecture
 
@@ -148,11 +149,25 @@ def _hf_values(file: GgufFile, architecture: str) -> dict[str, Any]:
         values["attention_bias"] = "blk.0.attn_q.bias" in file.tensors
     if architecture == "llama":
         values["mlp_bias"] = "blk.0.ffn_up.bias" in file.tensors
+    if architecture == "qwen3moe":
+        values |= {
+            "model_type": "qwen3_moe",
+            "num_experts": _size(file, "qwen3moe.expert_count"),
+            "num_experts_per_tok": _size(file, "qwen3moe.expert_used_count"),
+            "moe_intermediate_size": _size(file, "qwen3moe.expert_feed_forward_length"),
+            "norm_topk_prob": True,
+        }
+        stack = file.tensors.get("blk.0.ffn_down_exps.weight")
+        if stack is None or stack.shape != (values["num_experts"], width, values["moe_intermediate_size"]):
+            raise damaged(file.path, "its experts are not those that its metadata calls for")
     return values
 
 
 def _expected_shapes(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
     """Of every weight, by transformers' name."""
+    if config.foreign:
+        yield from ((weight.spec.name, weight.shape) for weight in build_model(config).weights)
+        return
     shape = config.shape
     width = shape.width
     yield "model.embed_tokens.weight", (shape.vocab, width)
@@ -186,10 +201,12 @@ def _matrix_types(file: GgufFile, config: ModelConfig) -> dict[str, str]:
     for name, shape in _expected_shapes(config):
         tensor = tensor_for(file, name)
         if tensor is None:
-            raise InputError(f"{file.path} has no {gguf_name(name)}.\nGive a GGUF file that holds a whole model.")
+            raise InputError(
+                f"{file.path} has no {gguf_name(name) or name}.\nGive a GGUF file that holds a whole model."
+            )
         if tensor.shape != shape:
             raise damaged(file.path, f"{tensor.name} has the shape {tensor.shape}, and its metadata calls for {shape}")
-        unused.remove(tensor.name)
+        unused -= {tensor.name, tensor.name.replace("gate_exps", "up_exps")}
         if len(shape) == 2:
             types[name] = tensor.kind
     if unused:

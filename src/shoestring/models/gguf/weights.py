@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shoestring.errors import InputError
 from shoestring.kernels.frozen import ggml
 from shoestring.models.config import ModelConfig
 from shoestring.models.gguf.file import GgufFile, GgufTensor, damaged
@@ -27,6 +29,7 @@ BLOCK_MODULES = {
     "self_attn.q_norm": "attn_q_norm",
     "self_attn.k_norm": "attn_k_norm",
     "post_attention_layernorm": "ffn_norm",
+    "mlp.gate": "ffn_gate_inp",
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
@@ -106,7 +109,45 @@ def _vector_reader(tensor: GgufTensor, head_size: int | None) -> Reader:
     return read
 
 
+@dataclass(frozen=True)
+class _GateAndUp(GgufTensor):
+    """Two tensors of one shape and type, as one with the rows of both. Its offset is that of the first."""
+
+    second_offset: int
+
+    def read_bytes(self, rows: range, into: NDArray[np.uint8]) -> None:
+        half = self.shape[0] // 2
+        count = len(range(rows.start, min(rows.stop, half)))
+        second = GgufTensor(self.name, self.kind, self.shape, self.path, self.second_offset - half * self.row_bytes)
+        if count:
+            super().read_bytes(rows[:count], into[:count])
+        if rows[count:]:
+            second.read_bytes(rows[count:], into[count:])
+
+
+def _expert(file: GgufFile, block: str, expert: int, matrix: str) -> GgufTensor | None:
+    stacks = [file.tensors.get(f"blk.{block}.ffn_{part}_exps.weight") for part in matrix.split("_")]
+    found = [each for each in stacks if each and len(each.shape) == 3 and expert < each.shape[0]]
+    if len(found) < len(stacks):
+        return None
+    first, *others = (
+        replace(each, shape=each.shape[1:], offset=each.offset + expert * each.nbytes // each.shape[0])
+        for each in found
+    )
+    if not others:
+        return first
+    if (others[0].kind, others[0].shape, others[0].path) != (first.kind, first.shape, first.path):
+        raise InputError(
+            f"{file.path} has {first.name} and {others[0].name} in different types or parts.\n"
+            "Give the model as one file in Q4_K_M, or in another plain mix."
+        )
+    shape = 2 * first.shape[0], first.shape[1]
+    return _GateAndUp(first.name, first.kind, shape, first.path, first.offset, others[0].offset)
+
+
 def tensor_for(file: GgufFile, name: str) -> GgufTensor | None:
+    if found := re.fullmatch(r"model\.layers\.(\d+)\.mlp\.experts\.(\d+)\.(gate_up|down)_proj\.weight", name):
+        return _expert(file, found[1], int(found[2]), found[3])
     return file.tensors.get(gguf_name(name) or "")
 
 

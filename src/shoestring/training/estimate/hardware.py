@@ -61,6 +61,7 @@ def describe(folder: Path) -> dict[str, Any]:
         "container_limit_bytes": machine.container_limit(),
         "kernel": library.kernel(),
         "kernels": list(library.available()),
+        "shortcoming": library.shortcoming(),
         "precision": {
             "dense": fastest_precision(ternary=False),
             "ternary": fastest_precision(ternary=True),

@@ -159,7 +159,8 @@ class RunSetup:
         reshaping = self.recipe.reshaping
         width = max(self.form.shape.width, *(growth.width for growth in reshaping.growths), 0)
         changing = _RESHAPING_BYTES * bool(not reshaping.is_static or (self.base and reshaping.factors))
-        return self.room.floor(width) + mirror.MEMORY_BYTES * bool(self.settings.mirror) + tracker + changing
+        own = self.room.floor(width, is_packed=self.config.is_packed)
+        return own + mirror.MEMORY_BYTES * bool(self.settings.mirror) + tracker + changing
 
     def room_for_a_record(self) -> int:
         """While the data is read, nothing else is in memory."""
