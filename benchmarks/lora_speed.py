@@ -80,6 +80,7 @@ def run_peer(options: argparse.Namespace) -> None:
         ids = torch.nn.utils.rnn.pad_sequence([ids for ids, _ in examples], batch_first=True)
         labels = torch.nn.utils.rnn.pad_sequence([each for _, each in examples], batch_first=True, padding_value=-100)
         hidden_states = inner.model(ids, use_cache=False).last_hidden_state[labels >= 0]
+        hidden_states = hidden_states / getattr(inner.config, "logits_scaling", 1)  # Granite's
         return functional.cross_entropy(inner.lm_head(hidden_states).float(), labels[labels >= 0], reduction="sum")
 
     for step in range(options.steps):

@@ -60,6 +60,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
     "zaya": {"num_experts_per_tok": 1},
     "zamba": {"attention_hidden_size": 128, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "qwen3_moe": {"num_experts": 8},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},

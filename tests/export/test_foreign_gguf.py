@@ -42,7 +42,7 @@ def test_llama_cpp_has_our_logits(text_file, tmp_path, family):
 @pytest.mark.parametrize("family", ["granitemoehybrid", "qwen3_5_text"])
 def test_llama_cpp_applies_the_adapter(text_file, tmp_path, family):
     publish_foreign(tmp_path / "base", family, **CASES[family])
-    settings = {"model": tmp_path / "base", "lora": 4, "base_bits": 32, "steps": 6, "lr": 0.02}
+    settings = {"model": tmp_path / "base", "lora": 4, "base_bits": 32, "steps": 20, "lr": 0.05}
     run = shoestring.train(write_faq(tmp_path / "a.csv"), out=tmp_path / "run", **settings).out
     base = exported(tmp_path / "base", tmp_path / "base.gguf")
     adapter = exported(run, tmp_path / "adapter.gguf", adapter=True)
@@ -54,7 +54,8 @@ def test_a_mixture_of_experts_is_tuned_from_its_gguf_file_and_merged(text_file, 
     publish_foreign(tmp_path / "base", "qwen3_moe", **CASES["qwen3_moe"])
     base = llama_cpp.quantize(exported(tmp_path / "base", tmp_path / "base.gguf"), tmp_path / "q8.gguf", "q8_0")
     assert llama_cpp.logit_agreement(base, text_file, 128)[0] < 5e-3
-    settings = {"model": base, "lora": 4, "lora_targets": "q_proj,experts", "steps": 6, "lr": 0.02}
+    settings = {"model": base, "lora": 4, "lora_targets": "q_proj,experts", "steps": 20, "lr": 0.05}
     run = shoestring.train(write_faq(tmp_path / "a.csv"), out=tmp_path / "run", **settings).out
-    assert llama_cpp.logit_agreement(exported(run, tmp_path / "merged.gguf"), text_file, 128, ours=run)[0] < 2e-2
-    assert llama_cpp.logit_agreement(base, text_file, 128, ours=run)[0] > 0.05
+    untuned = llama_cpp.logit_agreement(base, text_file, 128, ours=run)[0]
+    merged = llama_cpp.logit_agreement(exported(run, tmp_path / "merged.gguf"), text_file, 128, ours=run)[0]
+    assert merged < untuned / 10  # our products are in 8 bits, which sends a few tokens to other experts

@@ -19,6 +19,7 @@ _TYPES = {
     "error_feedback": bool,
     "rollback": bool,
     "compare": bool,
+    "dropout": bool,
     "recompute": bool,
     "compile": bool,
     "elastic": bool,
@@ -75,7 +76,7 @@ _GROUPS = {title: Group.create_ordered(title) for title in _TITLES}
 
 def _parameter(name: str) -> inspect.Parameter:
     field = Settings.model_fields[name]
-    negative = f"--no-{name}" if name in ("ternary", "recompute", "compile", "compare") else ()
+    negative = f"--no-{name}" if name in ("ternary", "recompute", "compile", "compare", "dropout") else ()
     metavar = next((word for word, names in _METAVARS.items() if name in names), "N")
     group = _GROUPS[_COMMON if name in _COMMON_NAMES else str(field.title)]
     details = Parameter(name=flag(name), help=field.description, group=group, negative=negative, metavar=metavar)

@@ -127,11 +127,11 @@ class DistributedEngine(Engine):
         for spec, tensor in zip(specs, state, strict=True):
             store.write(self._sharing.pending(spec), rows, tensor)
 
-    def _passes(self, batch: Batch, scale: float) -> float:
+    def _passes(self, batch: Batch, terms: int) -> float:
         self._squares = []
         self._is_agreed = False
         try:
-            loss = super()._passes(batch, scale)
+            loss = super()._passes(batch, terms)
             self._advance(wait=True)
         except (Interrupted, torch.OutOfMemoryError) as error:
             if not self._is_agreed:  # finish the stage that has begun, and say so before the next

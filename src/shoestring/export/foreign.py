@@ -67,7 +67,7 @@ def as_published(saved: Saved, tensors: Tensors, dtype: torch.dtype) -> Iterator
     is_for_other_work = to_hf_config(saved.config)["architectures"] != (saved.config.source or {}).get("architectures")
     for name, stored in found.items():
         if any(run.weight in weights for run in runs[name]):
-            parts = [(run.weight, run.weight_start, run.count) for run in runs[name]]
+            parts = [(run.weight, run.weight_start, run.length) for run in runs[name]]
             yield [Spec(name, skeleton.shapes.get(name, stored.spec.shape), dtype)], joined(parts)
         elif name not in new and (runs[name] or not is_for_other_work):
             yield [stored.spec], _unchanged(stored)

@@ -20,4 +20,4 @@ def entry_points(torch_folder: Path) -> list[int | None]:
     except OSError:
         return [None, None, None, None]
     functions = (getattr(library, entry, None) for entry in ("GOMP_parallel", *_LLVM_ENTRIES))
-    return [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+    return [ctypes.cast(function, ctypes.c_void_p).value if function else None for function in functions]

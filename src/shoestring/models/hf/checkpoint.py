@@ -31,7 +31,7 @@ class Run(NamedTuple):
     stored_start: int
     weight: str
     weight_start: int  # in the order of the file, if that has the weight transposed
-    count: int
+    length: int
 
 
 def _operations(converter: Any) -> tuple[tuple[str, int | None], ...]:
@@ -115,14 +115,14 @@ def whole_weights(skeleton: Skeleton, runs: Iterable[Run]) -> dict[str, list[Run
     return {
         name: list(found.values())
         for name, found in by_start.items()
-        if sum(run.count for run in found.values()) == math.prod(skeleton.described[name].shape)
+        if sum(run.length for run in found.values()) == math.prod(skeleton.described[name].shape)
     }
 
 
 def _read_values(runs: Iterable[Run], start: int, into: Tensor) -> None:
     for run in runs:
         first = max(start, run.weight_start)
-        stop = min(start + len(into), run.weight_start + run.count)
+        stop = min(start + len(into), run.weight_start + run.length)
         if first < stop:
             spec = run.stored.spec
             flat = Stored(Spec(spec.name, (math.prod(spec.shape),), spec.dtype), run.stored.path, run.stored.offset)

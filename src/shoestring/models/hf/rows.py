@@ -38,7 +38,7 @@ class Rows:
         if self.places_T is not None:
             padded = x_T.new_full((self.shape[0] * self.shape[1], *x_T.shape[1:]), padding)
             x_T = padded.index_copy_(0, self.places_T.to(x_T.device), x_T)
-        return x_T.unflatten(0, self.shape)
+        return torch.unflatten(x_T, 0, self.shape)
 
     def gather(self, x_BS: Tensor) -> Tensor:
         """From [B, S, ...] to [T, ...]."""

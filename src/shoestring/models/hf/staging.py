@@ -94,7 +94,7 @@ def new_cache(skeleton: Skeleton) -> dict[str, Any]:
 def continue_with(skeleton: Skeleton, call: Call, ids_T: Tensor, cache: dict[str, Any]) -> Tensor:
     """The head's input for more tokens of the sequence that transformers' cache has."""
     call.continues = bool(cache)
-    mask = {"attention_mask": None} if cache else {}
+    mask: dict[str, Any] = {"attention_mask": None} if cache else {}
     return by_token(skeleton.run(call, ids_T, **cache, **mask), call.rows, HEAD)
 
 

@@ -47,7 +47,7 @@ class StandIns:
 
     def linear(self, name: str, x_TK: Tensor) -> Tensor:
         outputs, inputs = self._described[name].shape
-        first, second = _drawn(name, 2 * outputs).view(2, outputs) * 0.7
+        first, second = (_drawn(name, 2 * outputs) * 0.7).chunk(2)
         places_N = here(torch.arange(outputs)) + derive_seed(name) % inputs
         return x_TK[:, places_N % inputs] * first + x_TK[:, (7 * places_N + 3) % inputs] * second
 
