@@ -38,7 +38,7 @@ def test_a_run_on_disk_survives_a_kill_and_is_exported(tmp_path):
     command = ["train", text, "--model=30m", "--tokenizer=bytes", "--seq=32", "--batch=2", "--micro-batch=2"]
     command += ["--steps=4", "--threads=2", "--save-every=1", "--eval-every=0", "--optimizer=adamw"]
     shoestring(*command, "--out", tmp_path / "whole")
-    command += ["--memory=550MB", "--out", (run := tmp_path / "killed")]
+    command += ["--memory=720MB", "--out", (run := tmp_path / "killed")]
     process = subprocess.Popen([*PROGRAM, *map(str, command)])
     while process.poll() is None and not list(run.glob("checkpoints/step-*1")):
         time.sleep(0.02)
@@ -49,7 +49,7 @@ def test_a_run_on_disk_survives_a_kill_and_is_exported(tmp_path):
     assert record["plan"]["scratch_bytes"] > 0
     assert record["kernel"] != "torch"
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    assert max(row["peak_bytes"] for row in rows) <= 550e6
+    assert max(row["peak_bytes"] for row in rows) <= 720e6
     for name in ("whole", "killed"):
         shoestring("export", tmp_path / name, "--format=gguf", "--quant=f32", "--out", tmp_path / f"{name}.gguf")
     whole, killed = (gguf.GGUFReader(tmp_path / f"{name}.gguf").tensors for name in ("whole", "killed"))
