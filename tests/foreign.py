@@ -2,7 +2,7 @@
 
 import torch
 from published import byte_level_tokenizer
-from tiny_models import VOCAB, tiny_model
+from tiny_models import tiny_model
 
 
 def publish_foreign(folder, model_type, objective="causal", *, tokenizer=None, **changes):
@@ -11,7 +11,6 @@ def publish_foreign(folder, model_type, objective="causal", *, tokenizer=None, *
     model = tiny_model(model_type, objective, **changes)
     if model.can_generate():
         model.generation_config.eos_token_id = tokenizer.eos_token_id
-        model.generation_config.suppress_tokens = list(range(len(tokenizer), VOCAB))  # rows that no token uses
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return reopened(type(model), folder)

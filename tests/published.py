@@ -108,8 +108,10 @@ def transformers_reply(folder, question, model=None):
     """The reply, and whether it stopped by itself."""
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), model or opened(folder)
     prompt = tokenizer.apply_chat_template(asking(question), add_generation_prompt=True, return_tensors="pt")
+    unused = list(range(len(tokenizer), model.config.get_text_config().vocab_size))  # rows of the embedding
     with torch.compiler.set_stance("force_eager"):
-        ids = model.generate(**prompt, max_new_tokens=48, do_sample=False)[0, prompt.input_ids.shape[1] :]
+        ids = model.generate(**prompt, max_new_tokens=48, do_sample=False, suppress_tokens=unused or None)
+    ids = ids[0, prompt.input_ids.shape[1] :]
     return tokenizer.decode(ids[:-1]), len(ids) < 48
 
 

@@ -67,7 +67,7 @@ def test_a_prompt_longer_than_the_context_is_cut_aloud(trained, caplog):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gemma"}, "model_type"),
+        ({"model_type": "gemma99"}, "model_type"),
         ({"rope_scaling": {"factor": 2}}, "rope_scaling"),
         ({"intermediate_size": 64}, r"gate_proj.*\(64, 32\)"),
     ],
