@@ -1,6 +1,7 @@
 """Models that run in transformers' own code, against transformers and PEFT."""
 
 import json
+import math
 import subprocess
 import sys
 
@@ -11,11 +12,11 @@ import torch
 import transformers
 from foreign import publish_foreign, reopened
 from published import FAQ, asking, byte_level_tokenizer, transformers_reply, write_faq
-from support import all_on_disk, assert_same_run, forked, slowly, tensors_in, wait_for_a_step
+from support import all_on_disk, assert_same_run, forked, learned, slowly, tensors_in, wait_for_a_step
 from tiny_models import differences, our_engine, random_batch, tiny_model
 
 import shoestring
-from shoestring import InputError
+from shoestring import InputError, cli
 from shoestring.data.sampling.batches import Batch, Sample
 
 IDS = torch.arange(20, 50)[None]
@@ -120,6 +121,27 @@ def test_a_run_killed_on_disk_ends_on_the_bits_of_one_in_ram(tmp_path, model_typ
         process.join()
     assert [process.exitcode for process in processes] == [0, -9, 0]
     assert_same_run(tmp_path / "disk", tmp_path / "ram")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["smollm3", "lfm2"])
+def test_every_command_and_objective_takes_it(tmp_path, model_type):
+    model = publish_foreign(base := tmp_path / "base", model_type)
+    data = write_faq(tmp_path / "a.csv")
+    arguments = ["predict", base, data, "--out", tmp_path / "b.jsonl", "--base-bits=32", "--max-tokens=47"]
+    assert cli.run([*map(str, arguments)]) == 0
+    answers = [json.loads(line)["prediction"] for line in (tmp_path / "b.jsonl").read_bytes().splitlines()]
+    assert [each.strip() for each in answers] == [transformers_reply(base, each, model)[0].strip() for each in FAQ]
+    assert cli.run(["plan", str(data), f"--model={base}", "--lora=4"]) == 0
+
+    pairs = [{"prompt": question, "chosen": answer, "rejected": "No."} for question, answer in FAQ.items()]
+    first, *_, last = learned(
+        shoestring.train(pairs, model=base, lora=4, steps=8, eval_every=0, out=tmp_path / "dpo").out
+    )
+    assert last["loss"] < first["loss"] == pytest.approx(math.log(2), abs=1e-3)
+    assert learned(tuned(tmp_path, "grpo", lora=4, objective="grpo", reward="exact", max_tokens=4))[0]["reward"] == 0
+    # Its own teacher, it has nothing to learn.
+    assert learned(tuned(tmp_path, "student", teacher=base, teacher_weight=1, steps=1))[0]["grad_norm"] < 1e-4
 
 
 @pytest.mark.slow
