@@ -18,6 +18,8 @@ from tiny_models import differences, our_engine, random_batch, tiny_model
 import shoestring
 from shoestring import InputError, cli
 from shoestring.data.sampling.batches import Batch, Sample
+from shoestring.data.sampling.masking import frame_of
+from shoestring.data.tokenizers.saved import model_tokenizer
 
 IDS = torch.arange(20, 50)[None]
 DECODERS = ("gemma4_text", "qwen3_5_text", "qwen3_moe", "lfm2", "phi3", "smollm3", "olmo3", "gpt_oss", "xlm", "falcon")
@@ -168,6 +170,15 @@ def test_a_classifier_opens_in_transformers(tmp_path, model_type, lora):
     ours = shoestring.load(run).predict(FAQ)
     assert [each.label for each in ours] == [each["label"] for each in theirs]
     assert [each.confidence for each in ours] == pytest.approx([each["score"] for each in theirs], abs=1e-4)
+
+
+def test_an_encoders_text_ends_with_its_own_separator(tmp_path):
+    """ModernBERT's vocabulary also has <|endoftext|>, which it was never trained on."""
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens({"cls_token": "[CLS]", "sep_token": "[SEP]"})
+    tokenizer.eos_token = None
+    tokenizer.save_pretrained(tmp_path)
+    assert frame_of(model_tokenizer(tmp_path)) == (tokenizer.cls_token_id, tokenizer.sep_token_id)
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,10 @@ def _chat_template(folder: Path, found: Any) -> str | None:
     return found if isinstance(found, str) else None
 
 
+def _named(values: dict[str, Any], role: str) -> Any:
+    return values[role]["content"] if isinstance(values.get(role), dict) else values.get(role)
+
+
 def model_tokenizer(folder: Path) -> Tokenizer:
     """With its special tokens and chat template."""
     if is_run(folder):
@@ -60,12 +64,11 @@ def model_tokenizer(folder: Path) -> Tokenizer:
         **(read_json(folder / "special_tokens_map.json") or {}),
         **(read_json(folder / "tokenizer_config.json") or {}),
     }
-    names = {
-        role: values[role]["content"] if isinstance(values.get(role), dict) else values.get(role) for role in _ROLES
-    }
+    names = {role: _named(values, role) for role in _ROLES}
     config = {**names, "chat_template": _chat_template(folder, values.get("chat_template"))}
     config = {key: value for key, value in config.items() if value}
-    tokenizer = read_tokenizer(folder / "tokenizer.json", config.get("eos_token"), config)
+    end = config.get("eos_token") or _named(values, "sep_token")  # an encoder's vocabulary may have other ends too
+    tokenizer = read_tokenizer(folder / "tokenizer.json", end, config)
     generation = read_json(folder / "generation_config.json") or {}
     if sampling := {key: generation[key] for key in _SAMPLING if isinstance(generation.get(key), int | float)}:
         tokenizer.config["sampling"] = sampling
