@@ -85,7 +85,7 @@ class _Constants:
 
 class _Allocations(TorchDispatchMode):
     def __init__(self, length: int, weight_sizes: set[int]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._length = length
         self._weight_sizes = weight_sizes
         self.alive = Counter[str]()
