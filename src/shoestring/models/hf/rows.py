@@ -28,11 +28,6 @@ class Rows:
     shape: tuple[int, int]
     places_T: Tensor | None = None  # among the B S, if there is padding
 
-    @property
-    def starts(self) -> Tensor:
-        """Each sample's first token, and then their number."""
-        return torch.cat([(self.positions_T == 0).nonzero()[:, 0], torch.tensor([len(self.positions_T)])])
-
     def spread(self, x_T: Tensor, padding: int = 0) -> Tensor:
         """From [T, ...] to [B, S, ...]."""
         if self.places_T is not None:
