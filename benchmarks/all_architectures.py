@@ -17,9 +17,20 @@ import transformers
 from tiny_models import TYPES, differences, our_engine, random_batch, their_gradients, tiny_model
 
 from shoestring import InputError
+from shoestring.models.hf_config import from_hf_config
 
 LOSS_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 2e-3
+
+
+def without_a_reference(model_type: str, objective: str, failure: Exception) -> tuple[str, str]:
+    """transformers itself fails to run a tiny one on text, so its default config is given as a user's would be."""
+    said = f"{type(failure).__name__}: {' '.join(str(failure).split())[:160]}"
+    try:
+        from_hf_config({"model_type": model_type, "architectures": [TYPES[objective][model_type]]}, "it")
+    except InputError as error:
+        return "refused", str(error).splitlines()[0]
+    return "untried", f"no tiny model could be made ({said})"
 
 
 def compare(model_type: str, objective: str, folder: Path) -> tuple[str, str]:
@@ -31,7 +42,7 @@ def compare(model_type: str, objective: str, folder: Path) -> tuple[str, str]:
         model = type(model).from_pretrained(folder, dtype=torch.float32)
         theirs = their_gradients(model, batch)
     except Exception as error:
-        return "untried", f"no tiny model could be made ({type(error).__name__}: {' '.join(str(error).split())[:120]})"
+        return without_a_reference(model_type, objective, error)
     try:
         engine = our_engine(folder)
     except InputError as error:

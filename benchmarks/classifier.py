@@ -62,6 +62,8 @@ def main() -> None:
     parser.add_argument("--model", default="google-bert/bert-base-uncased")
     parser.add_argument("--memory", default="900MB")
     parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--flags", default="", help="more for Shoestring")
+    parser.add_argument("--only-ours", action="store_true")
     parser.add_argument("--peer", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:
@@ -82,15 +84,16 @@ def main() -> None:
             f"--steps={options.steps}",
         ]
         recipe += [f"--lr={LR}", "--schedule=linear", "--min-lr=0", f"--val={test}", "--eval-every=0"]
-        ours = shoestring("train", train, *recipe, f"--memory={options.memory}", "--out", run)
+        ours = shoestring("train", train, *recipe, *options.flags.split(), f"--memory={options.memory}", "--out", run)
         scored = shoestring("eval", run, test, f"--memory={options.memory}", "--json")
         seconds, score = sum(row["step_s"] for row in step_rows(run)), json.loads(scored.stdout)
-        peer = weigh(sys.executable, __file__, *sys.argv[1:], "--peer", name)
+        peak = max(ours.peak_bytes, scored.peak_bytes)
+        rows = [(f"`--memory {options.memory}`", score["accuracy"], seconds, peak)]
+        if not options.only_ours:
+            peer = weigh(sys.executable, __file__, *sys.argv[1:], "--peer", name)
+            rows.insert(0, ("transformers", *json.loads(peer.stdout), peer.peak_bytes))
     print(f"| Trainer | Accuracy on {score['tokens']} texts | Peak (GB) | Texts/s |\n|---|---|---|---|")
-    for trainer, accuracy, took, peak in (
-        ("transformers", *json.loads(peer.stdout), peer.peak_bytes),
-        (f"`--memory {options.memory}`", score["accuracy"], seconds, max(ours.peak_bytes, scored.peak_bytes)),
-    ):
+    for trainer, accuracy, took, peak in rows:
         print(f"| {trainer} | {accuracy:.2%} | {peak / 1e9:.2f} | {BATCH * options.steps / took:.1f} |")
 
 

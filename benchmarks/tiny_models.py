@@ -32,6 +32,7 @@ _MOST_PARAMETERS = 30_000_000
 _SIZES = {
     "hidden_size d_model n_embd dim emb_dim embedding_size word_embed_proj_dim embed_dim lru_width": 64,
     "input_embedding_size output_embedding_size attention_hidden_size pooler_hidden_size block_dim conv_dim": 64,
+    "hidden_size_global": 64,
     "intermediate_size ffn_dim n_inner d_ff hidden_dim decoder_ffn_dim encoder_ffn_dim dff dim_ff ffn_hidden_size": 96,
     "intermediate_size_mlp dense_intermediate_size shared_intermediate_size mlp_dim block_ff_dim": 96,
     "moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size": 32,
@@ -64,7 +65,12 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     **{name: {"unpadded_vocab_size": VOCAB, "swa_head_dim": 16} for name in ("inkling2_text", "inkling2_loop_text")},
     "kolibri1_1": {"index_num_heads": 2},
     "dory": {"n_input_layers": 1, "n_output_layers": 1, "n_recurrent_layers": 2, "use_cache": False},
-    "dots3_note_text": {"shared_experts_intermediate_size": 32},
+    "dots3_note_text": {"shared_experts_intermediate_size": 32, "head_dim": 16}
+    | {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "swa_q_lora_rank": 16, "swa_kv_lora_rank": 16}
+    | {"swa_head_dim": 16, "swa_qk_nope_head_dim": 8, "swa_v_head_dim": 16},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
+    },
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 96},
@@ -77,7 +83,9 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "indexer_budget": 8,
         "indexer_compress_ratio": 2,
     },
-    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "hash_seed": 0},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "hash_seed": 0}
+    | {"hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0, "local_attn_chunk_length": 64},
+    "blt": {"encoder_hash_byte_group_vocab": 64, "use_cache": False},
     "rwkv": {"use_cache": False},
     "xlstm": {"hidden_size": 256, "embedding_dim": 256, "num_blocks": 2, "num_heads": 2, "use_cache": False},
     "esmc": {"num_key_value_heads": 4},
@@ -154,6 +162,7 @@ def random_batch(objective: str) -> Batch:
 
 def their_gradients(model: Any, batch: Batch) -> tuple[float, dict[str, torch.Tensor]]:
     """One sample at a time."""
+    model.train(model.config.model_type == "reformer")  # which has no backward pass otherwise
     total = 0.0
     for sample in batch:
         ids = torch.from_numpy(sample.ids_S)[None]

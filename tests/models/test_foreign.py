@@ -46,6 +46,7 @@ def tuned(tmp_path, name="run", **settings):
         ("gemma3_text", "causal"),
         ("granitemoehybrid", "causal"),
         ("modernbert", "masked"),
+        *slowly(("dots3_note_text", "causal")),  # its indexer reads a block's input under no_grad
         *slowly(*((name, "causal") for name in DECODERS)),
         *slowly(*((name, "masked") for name in ("distilbert", "xlm-roberta", "deberta-v2", "albert"))),
     ],
@@ -187,7 +188,8 @@ def test_an_encoders_text_ends_with_its_own_separator(tmp_path):
         ({"model_type": "t5"}, "neither a decoder nor an encoder"),
         ({"model_type": "mine", "auto_map": {"AutoModel": "a.B"}}, "its own code"),
         ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
-        ({"model_type": "xlnet", "n_layer": 1, "d_model": 32, "n_head": 2}, "see the ones after them"),
+        ({"model_type": "xlnet", "n_layer": 1, "d_model": 32, "n_head": 2}, "see the ones that they are to predict"),
+        ({"model_type": "reformer", "axial_pos_embds": False, "attn_layers": ["local"]}, "backward pass fails"),
         ({"model_type": "phi3", "num_hidden_layers": "many"}, "makes no sense"),
     ],
 )

@@ -79,7 +79,7 @@ class Call:
     attention: list[Any] = field(default_factory=list)  # the `Heads` of each use of ours
     recurs: bool = False  # a convolution or a recurrence of ours was used
     drops: bool = False  # the model asked for dropout
-    last_input: tuple[Tensor, int, Tensor] | None = None  # of a product: as given, its version, and as rows
+    last_input: tuple[Tensor, object, Tensor] | None = None  # of a product: as given, in what manner, and as rows
     _counts: Counter[Hashable] = field(default_factory=Counter)
 
     def site(self, kind: str) -> tuple[str, int, int]:

@@ -246,9 +246,11 @@ class Skeleton:
         is_by_token = x.shape[:-1] == call.rows.shape
         skips_padding = is_by_token and name in self.token_wise
         # Q, K and V read one input. Given the same rows, they round it only once.
-        if call.last_input is None or call.last_input[0] is not x or call.last_input[1] != x._version:
+        # But rows that were taken under `no_grad`, as for an indexer, would cut the next product off from x.
+        manner = x._version, torch.is_grad_enabled(), skips_padding
+        if call.last_input is None or call.last_input[0] is not x or call.last_input[1] != manner:
             x_TK = call.rows.gather(x) if skips_padding else x.reshape(-1, inputs)
-            call.last_input = x, x._version, x_TK.contiguous()
+            call.last_input = x, manner, x_TK.contiguous()
         y = call.values.linear(name, call.last_input[2])
         if bias is not None:
             y = y.add_(bias)

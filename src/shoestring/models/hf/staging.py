@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from shoestring.models.hf import routers
+from shoestring.models.hf import measuring, routers
 from shoestring.models.hf.call import HEAD, NOWHERE, TOKENS, Call, CannotRun, Trace
 from shoestring.models.hf.rows import Layout, rows_of
 from shoestring.models.hf.skeleton import ReadsMatrix, Skeleton, without_numbers
@@ -177,7 +177,7 @@ class _Trial:
         ids_T = self._samples[0][:-2]
         call = self._call(len(ids_T))
         if not _is_close(continue_with(self._skeleton, call, ids_T, {}), self._states[HEAD][: len(ids_T)]):
-            raise Unstageable("its tokens see the ones after them, so it cannot learn to predict those")
+            raise Unstageable("on made-up weights, its tokens see the ones that they are to predict")
 
     def _used(self, start: int, stop: int) -> Iterator[str]:
         """With all that its layers hold, as another text may be sent to other experts."""
@@ -271,6 +271,15 @@ class _Trial:
         raise Unstageable("output_router_logits asks for a loss that is not the usual load-balancing one")
 
 
+def _require_backward(skeleton: Skeleton, spans: list[Span]) -> None:
+    """Of one stage of each size."""
+    for span in {len(span.weights): span for span in spans}.values():
+        try:
+            measuring.measure(skeleton, span, _LENGTHS[0], trains_all=False, drops=False)
+        except (AssertionError, RuntimeError) as error:
+            raise Unstageable("its backward pass fails") from error
+
+
 def _staging(skeleton: Skeleton, vocab: int, *, is_causal: bool) -> Staging:
     trial = _Trial(skeleton, vocab)
     balancing = trial.balancing()
@@ -281,6 +290,7 @@ def _staging(skeleton: Skeleton, vocab: int, *, is_causal: bool) -> Staging:
     if (found := trial.whole(spans)) is None:
         raise Unstageable("its stages do not add up to the whole model")
     whole, result = found
+    _require_backward(skeleton, spans)
     in_training = None
     with contextlib.suppress(ReadsMatrix):
         in_training = trial.whole(spans, drops=True) if skeleton.dropping_modules else None
@@ -304,6 +314,9 @@ def find_staging(
             whole.add(without_numbers(reads.name))
         except Unstageable:
             raise
+        except ImportError as error:
+            needed = " ".join(str(error).split()).partition(" Please note")[0]
+            raise Unstageable(needed.rstrip(".")) from error
         except Exception as error:
             reason = str(error).strip().partition("\n")[0][:200]
             raise Unstageable(f"transformers fails on text alone ({type(error).__name__}: {reason})") from error
