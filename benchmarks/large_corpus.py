@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--lengths", nargs="+", default=["--steps=100", "--epochs=1"])
     options = parser.parse_args()
-    print("| Corpus | Run | Tokenized (M tokens) | Seconds | Peak (MB) |\n|---|---|---|---|---|")
+    print("| Corpus | Run | Tokenized (M tokens) | Seconds | Peak (MB) | Resuming (s) |\n|---|---|---|---|---|---|")
     for megabytes, length in itertools.product(options.megabytes, options.lengths):
         with tempfile.TemporaryDirectory(dir=".") as folder:
             data, run = Path(folder, "line.txt"), Path(folder, "run")
@@ -29,8 +29,11 @@ def main() -> None:
             result = shoestring("train", data, "--model=1m", length, "--stop-at=1", "--out", run, check=False)
             if result.code != 75:
                 raise RuntimeError(result.stderr)
+            resumed = shoestring("resume", run, "--stop-at=2", check=False)
+            if resumed.code != 75:
+                raise RuntimeError(resumed.stderr)
             tokens = sum(file.stat().st_size for file in run.rglob("*.tokens")) / 2e6
-        figures = f"{tokens:.0f} | {result.seconds:.0f} | {result.peak_bytes / 1e6:.0f}"
+        figures = f"{tokens:.0f} | {result.seconds:.0f} | {result.peak_bytes / 1e6:.0f} | {resumed.seconds:.1f}"
         print(f"| {megabytes} MB | `{length.replace('=', ' ')}` | {figures} |", flush=True)
 
 

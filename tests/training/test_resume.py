@@ -1,5 +1,7 @@
 import json
+import logging
 import math
+import os
 import shutil
 
 import pytest
@@ -10,6 +12,7 @@ from shoestring import InputError
 from shoestring.planning.cost_model import Choice, CostModel
 from shoestring.planning.governor import Governor
 from shoestring.runs.folder import RunFolder
+from shoestring.training.setup import prepare
 
 RECIPE = TINY | {"steps": 12, "eval_every": 4, "optimizer": "muon", "ternary": True, "micro_batch": 3, "save_every": 2}
 
@@ -125,6 +128,25 @@ def test_edited_data_is_noticed(stopped, tmp_path):
     path.write_text(path.read_text().replace("cat", "rat", 1))
     with pytest.raises(InputError, match="not what the run began with"):
         shoestring.resume(stopped)
+
+
+def test_large_data_is_read_again_only_if_a_file_was_touched(text_file, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(prepare, "_MOST_READ_TWICE", 1000)
+    caplog.set_level(logging.INFO)
+    data = shutil.copy(text_file, tmp_path / "data.txt")
+    run = shoestring.train(data, out=tmp_path / "run", **TINY, steps=9, stop_at=1).out
+
+    def is_read(stop_at):
+        caplog.clear()
+        shoestring.resume(run, stop_at=stop_at)
+        return f"Read {data}" in caplog.text
+
+    assert not is_read(2)
+    os.utime(data, (1, 1))
+    assert [is_read(3), is_read(4)] == [True, False]
+    data.write_text(data.read_text().replace("cat", "rat", 1))
+    with pytest.raises(InputError, match="not what the run began with"):
+        shoestring.resume(run)
 
 
 def test_moved_data_and_a_moved_run_change_nothing(stopped, unbroken, tmp_path):

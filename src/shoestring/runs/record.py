@@ -57,6 +57,7 @@ class RunRecord:
 
     # Its data.
     data_fingerprint: str = ""
+    data_stamp: str | None = None  # of the files' sizes and times, when large data last had that fingerprint
     data_parts: tuple[tuple[Any, ...], ...] = ((),)  # the fields of each `data.survey.Part`
     labels: tuple[str, ...] = ()  # of a classifier
     validates_on_taught: bool = False  # its validation data is its training data

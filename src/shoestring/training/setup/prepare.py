@@ -27,10 +27,10 @@ from shoestring.settings.units import counted, parse_weights
 from shoestring.training.observer import Observer
 from shoestring.training.setup.inherit import refuse_change
 from shoestring.training.setup.run_setup import RunSetup
-from shoestring.training.setup.texts import read_texts
+from shoestring.training.setup.texts import data_stamp, read_texts
 
 _COMPARED = 200  # conversations
-_MOST_READ_TWICE = 100_000_000  # bytes of data
+_MOST_READ_TWICE = 100_000_000  # bytes; larger data is taken to be unchanged if its files' sizes and times are
 log = logging.getLogger(__name__)
 
 
@@ -39,6 +39,7 @@ class Prepared:
     dataset: Dataset
     tokenizer: Tokenizer
     fingerprint: str
+    stamp: str | None
     labels: tuple[str, ...]
     hold_out: float | None  # the setting, which the size of a fine-tune's data decides
     validates_on_taught: bool
@@ -46,6 +47,7 @@ class Prepared:
     def as_record(self) -> dict[str, Any]:
         return {
             "data_fingerprint": self.fingerprint,
+            "data_stamp": self.stamp,
             "data_parts": [corpus.part for corpus in self.dataset.corpora],
             "tokenizer_fingerprint": self.tokenizer.fingerprint,
             "tokenizer_config": self.tokenizer.config,
@@ -150,12 +152,17 @@ def prepare_data(setup: RunSetup, started: RunFolder | None, cache: Path, observ
                 f"the run's data is no longer at {', '.join(settings.data or ())}.\n"
                 f"Say where it is now: shoestring train DATA --out {shlex.quote(str(settings.out))}"
             )
-        return read_texts(setup.sources, settings, reading, observer.progress, is_new_tuning=is_new_tuning)
+        found = read_texts(setup.sources, settings, reading, observer.progress, is_new_tuning=is_new_tuning)
+        if started and record and found.fingerprint != record.data_fingerprint:
+            raise refuse_change(started, ["DATA or --val: the text is not what the run began with"])
+        return found
 
+    is_large = setup.data_bytes >= _MOST_READ_TWICE
+    stamp = data_stamp(setup.sources, settings, reading) if setup.sources and is_large else None
     if setup.sources is None:
         log.info("The run's data is no longer where it was; going on with its cached tokens.")
-    elif started and record and texts().fingerprint != record.data_fingerprint:
-        raise refuse_change(started, ["DATA or --val: the text is not what the run began with"])
+    elif not (record and stamp and stamp == record.data_stamp):
+        texts()  # which refuses other text than the run began with
     mix = parse_weights(settings.mix) if settings.mix else None
     if record:
         fingerprint = record.data_fingerprint
@@ -172,7 +179,7 @@ def prepare_data(setup: RunSetup, started: RunFolder | None, cache: Path, observ
     has_chats = any(part.is_chat for part in parts)
     if has_chats and not labels and not started and not settings.keep_template:
         adapt_template(tokenizer, has_reasoning=texts().train.tally.has_reasoning, is_head_frozen=bool(recipe.lora))
-    is_comparable = reading.run_format == 2 and setup.sources and setup.data_bytes < _MOST_READ_TWICE
+    is_comparable = reading.run_format == 2 and setup.sources and not is_large
     if is_comparable and _is_read_otherwise_now(texts(), setup, reading, tokenizer):
         log.warning(
             "This run goes on with the tokens that it began with. A new run would read its data differently, and "
@@ -188,9 +195,9 @@ def prepare_data(setup: RunSetup, started: RunFolder | None, cache: Path, observ
     )
     _check(dataset, setup)
     if record:
-        return Prepared(dataset, tokenizer, fingerprint, labels, settings.hold_out, record.validates_on_taught)
+        return Prepared(dataset, tokenizer, fingerprint, stamp, labels, settings.hold_out, record.validates_on_taught)
     hold_out = settings.hold_out
     if is_new_tuning and texts().val in (None, texts().train):
         hold_out = texts().share
         _say_what_is_held_out(dataset, hold_out)
-    return Prepared(dataset, tokenizer, fingerprint, labels, hold_out, texts().validates_on_taught)
+    return Prepared(dataset, tokenizer, fingerprint, stamp, labels, hold_out, texts().validates_on_taught)

@@ -4,14 +4,31 @@ import functools
 import logging
 
 from shoestring.data import OnProgress
+from shoestring.data.readers.files import stamp
 from shoestring.data.readers.options import Reading
 from shoestring.data.readers.sources import Source, find_sources, validation_sources
 from shoestring.data.sampling.corpus import Texts
 from shoestring.data.survey import Survey
+from shoestring.settings.randomness import derive_seed
 from shoestring.settings.recipe import default
 from shoestring.settings.schema import HELD_OUT, Settings
 
 log = logging.getLogger(__name__)
+
+
+def _validation_sources(sources: list[Source], settings: Settings, reading: Reading) -> list[Source]:
+    if settings.val:
+        return find_sources(settings.val, reading.run_format, "validation")
+    return validation_sources(sources)
+
+
+def data_stamp(sources: list[Source], settings: Settings, reading: Reading) -> str | None:
+    """It changes with any file's name, size or time, and with how they are read. None if a server gives no ETag."""
+    both = (sources, _validation_sources(sources, settings, reading))
+    stamps = [[[(path, stamp(path)) for path in source.paths] for source in each] for each in both]
+    if any(version is None for each in stamps for files in each for _, (_, version) in files):
+        return None
+    return f"{derive_seed(stamps, settings.columns, settings.skip_bad, settings.hold_out):016x}"
 
 
 def read_texts(
@@ -19,9 +36,7 @@ def read_texts(
 ) -> Texts:
     """With a share of 0, validation is on the examples that are learned."""
     survey = functools.partial(Survey, reading=reading, progress=progress, hold_out=False)
-    val_sources = (
-        find_sources(settings.val, reading.run_format, "validation") if settings.val else validation_sources(sources)
-    )
+    val_sources = _validation_sources(sources, settings, reading)
     val = survey(val_sources) if val_sources else None
     train = survey(sources)
     train.require_columns_used(*filter(None, [val]))
