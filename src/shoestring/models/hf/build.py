@@ -8,7 +8,7 @@ from shoestring.models.hf.config import staging_of
 from shoestring.models.hf.generating import WholeBody
 from shoestring.models.hf.skeleton import Described
 from shoestring.models.hf.stages import Components, ForeignStage
-from shoestring.models.hf.staging import Staging
+from shoestring.models.hf.trial.staging import Staging
 from shoestring.models.parts import EXPERTS, Parts
 from shoestring.models.stage import Model
 from shoestring.nn.linear import Biased, Linear, SoftCapped

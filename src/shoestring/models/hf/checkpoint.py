@@ -16,7 +16,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from shoestring.models.hf.skeleton import Skeleton
-from shoestring.models.hf.staging import Staging
+from shoestring.models.hf.trial.staging import Staging
 from shoestring.store.tensor_files import FLOATS, Reader, Spec, Stored
 
 _STACKING = ((("MergeModulelist", 0),), (("MergeModulelist", 0), ("Concatenate", 1)))

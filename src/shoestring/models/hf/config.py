@@ -17,7 +17,7 @@ from shoestring.kernels.device import HERE
 from shoestring.kernels.library import is_native
 from shoestring.models.config import ModelConfig
 from shoestring.models.hf.checkpoint import unknown_conversion
-from shoestring.models.hf.staging import Staging, Unstageable, find_staging
+from shoestring.models.hf.trial.staging import Staging, Unstageable, find_staging
 from shoestring.models.native.rope import Rope
 from shoestring.settings.presets import Shape
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from shoestring.models.hf.call import Call
 from shoestring.models.hf.rows import Layout, rows_of
 from shoestring.models.hf.stages import Components, ForeignStage
-from shoestring.models.hf.staging import Staging, continue_with, new_cache
+from shoestring.models.hf.trial.staging import Staging, continue_with, new_cache
 from shoestring.models.stage import Context
 
 

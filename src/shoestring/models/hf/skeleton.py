@@ -21,8 +21,8 @@ from transformers import PreTrainedModel
 
 from shoestring.kernels.device import HERE
 from shoestring.kernels.library import is_native
-from shoestring.models.hf import attention, dropout, experts, recurrences
 from shoestring.models.hf.call import CURRENT, HEAD, Call, CannotRun, Reached, current
+from shoestring.models.hf.layers import attention, dropout, experts, recurrences
 from shoestring.models.hf.rows import Layout
 
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate|router\.\w+)$")

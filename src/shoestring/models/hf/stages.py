@@ -11,12 +11,12 @@ from torch import Tensor
 
 from shoestring.kernels.attention import scratch_floats
 from shoestring.kernels.library import is_native
-from shoestring.models.hf import measuring
 from shoestring.models.hf.call import HEAD, TOKENS
 from shoestring.models.hf.rows import Layout
 from shoestring.models.hf.skeleton import Skeleton, without_numbers
 from shoestring.models.hf.spans import Span, Tokens, run_span
-from shoestring.models.hf.staging import Staging
+from shoestring.models.hf.trial import measuring
+from shoestring.models.hf.trial.staging import Staging
 from shoestring.models.stage import Context, Cost, Stage
 from shoestring.nn.layers import Tape, lookup
 from shoestring.nn.linear import Linear, PrequantizedInput, Saved

@@ -15,12 +15,13 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from shoestring.models.hf import measuring, routers
 from shoestring.models.hf.call import HEAD, NOWHERE, TOKENS, Call, CannotRun, Trace
+from shoestring.models.hf.layers import routers
 from shoestring.models.hf.rows import Layout, rows_of
 from shoestring.models.hf.skeleton import ReadsMatrix, Skeleton, without_numbers
 from shoestring.models.hf.spans import Result, Span, Tokens, by_token, run_span
-from shoestring.models.hf.stand_ins import StandIns
+from shoestring.models.hf.trial import measuring
+from shoestring.models.hf.trial.stand_ins import StandIns
 from shoestring.models.load_balancing import Balancing
 
 _LENGTHS = (7, 13, 5)  # of the samples
