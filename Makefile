@@ -5,7 +5,7 @@ INSTALLED = $(VENV)/.installed
 # The folder of llama.cpp's programs. Name your own, or micromamba installs them.
 LLAMA_CPP ?= $(VENV)/llama.cpp/bin
 
-.PHONY: install demo test test-slow test-wine test-gpu lint format
+.PHONY: install demo test test-slow test-wine test-arm test-gpu lint format
 
 install: $(INSTALLED)
 
@@ -30,6 +30,9 @@ test-slow: $(INSTALLED) | $(LLAMA_CPP)
 
 test-wine: $(INSTALLED)
 	.ci/wine $(BIN)/python $(VENV)/wine
+
+test-arm: $(INSTALLED)
+	.ci/arm $(BIN)/python $(VENV)/arm
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -q -m gpu

@@ -35,6 +35,9 @@ from shoestring.settings.recipe import Updating
 from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
 
+IS_WINDOWS = sys.platform == "win32"
+KILLED = -signal.SIGTERM if IS_WINDOWS else -signal.SIGKILL  # as multiprocessing gives the exit code
+_TERMINATED = 0x10000  # the code that it reads so on Windows
 TINY = {
     "model": "1m",
     "width": 32,
@@ -133,7 +136,7 @@ def run_and_die(arguments, on_disk, die_at):
 
     def audit(event, _):
         if event in ("os.rename", "os.link", "os.remove", "os.rmdir", "os.mkdir") and next(changes) == die_at:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os._exit(_TERMINATED) if IS_WINDOWS else os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(audit)
     with all_on_disk() if on_disk else contextlib.nullcontext():
@@ -142,8 +145,9 @@ def run_and_die(arguments, on_disk, die_at):
 
 def forked(arguments, on_disk=False, die_at=None):
     """A command in a real process, forked from a server that has torch loaded, to start quickly."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["shoestring.cli", "shoestring.training.entry", "pytest"])
+    context = multiprocessing.get_context("spawn" if IS_WINDOWS else "forkserver")
+    if not IS_WINDOWS:
+        context.set_forkserver_preload(["shoestring.cli", "shoestring.training.entry", "pytest"])
     process = context.Process(target=run_and_die, args=([*map(str, arguments)], on_disk, die_at), daemon=True)
     process.start()
     return process

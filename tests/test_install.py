@@ -17,6 +17,7 @@ from shoestring.kernels import library
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX paths")]
 ROOT = Path(__file__).parent.parent
+NO_COMPILER = {"CXX": "/no/such/compiler", "CC": "/no/such/compiler"}
 
 
 def run(*command, **options):
@@ -52,10 +53,32 @@ def install_and_train(requirement, text_file, folder, environment=None):
     return json.loads((folder / "run/run.json").read_text())["kernel"], trained.stderr
 
 
-def test_a_wheel_built_from_the_source_archive(repository, text_file, tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, repository)
-    (wheel,) = tmp_path.glob("*.whl")
-    assert install_and_train(wheel, text_file, tmp_path)[0] == library.available()[0]
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    """Built from the source archive."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, repository)
+    return next(folder.glob("*.whl"))
+
+
+def test_a_wheel_needs_no_compiler(wheel, text_file, tmp_path):
+    assert install_and_train(wheel, text_file, tmp_path, os.environ | NO_COMPILER)[0] == library.available()[0]
+
+
+def test_uv_installs_the_wheel_as_a_tool_that_fine_tunes(wheel, tmp_path):
+    """With no program on the PATH. Only torch is borrowed."""
+    (tmp_path / "borrowed.txt").write_text("torch")
+    places = {"UV_TOOL_DIR": tmp_path / "tools", "UV_TOOL_BIN_DIR": tmp_path / "bin", "PATH": tmp_path / "bin"}
+    environment = os.environ | NO_COMPILER | {name: str(path) for name, path in places.items()} | {"PYTHONPATH": ""}
+    options = {"cwd": tmp_path, "env": environment}
+    install = [sys.executable, "-m", "uv", "tool", "install", "--python", sys.executable]
+    run(*install, "--excludes", "borrowed.txt", wheel, **options)
+    (site,) = tmp_path.glob("tools/shoestring/lib/python*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (tmp_path / "a.csv").write_text("question,answer\nWhy?,So.\n")
+    tuning = flags({"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora": 4, "steps": 1, "eval_every": 0})
+    run("shoestring", "train", "a.csv", *tuning, "--out", "run", **options)
+    assert json.loads((tmp_path / "run/run.json").read_text())["kernel"] == library.available()[0]
 
 
 def test_pip_install_from_git(repository, text_file, tmp_path):
@@ -63,8 +86,7 @@ def test_pip_install_from_git(repository, text_file, tmp_path):
 
 
 def test_without_a_compiler_it_installs_and_says_so_once(repository, text_file, tmp_path):
-    no_compiler = os.environ | {"CXX": "/no/such/compiler", "CC": "/no/such/compiler"}
-    kernel, said = install_and_train(repository, text_file, tmp_path, no_compiler)
+    kernel, said = install_and_train(repository, text_file, tmp_path, os.environ | NO_COMPILER)
     assert kernel == "torch"
     assert said.count("slower PyTorch kernels") == 1
 

@@ -4,6 +4,7 @@ import io
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,7 @@ def break_disk(monkeypatch, pattern, skip, number):
     matched, real_open, real_transfer, real_link, real_copy = [], io.open, uncached._transfer, os.link, shutil.copyfile
 
     def strike(path, write_half=lambda: None):
-        if re.search(pattern, str(path)):
+        if re.search(pattern, str(path).replace(os.sep, "/")):
             matched.append(path)
         elif number != errno.ENOSPC:
             return
@@ -112,7 +113,7 @@ def test_free_space_is_checked_before_the_start_and_before_a_save(text_file, unb
     assert_same_run(shoestring.resume(out).out, unbroken)
 
 
-@pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="needs a file system in RAM")
+@pytest.mark.skipif(sys.platform != "linux" or not Path("/dev/shm").is_dir(), reason="needs a file system in RAM")
 def test_a_scratch_folder_in_ram_is_warned_of_and_works_across_file_systems(text_file, unbroken, tmp_path, caplog):
     with all_on_disk():
         shoestring.train(text_file, out=tmp_path / "run", scratch="/dev/shm", **RECIPE)

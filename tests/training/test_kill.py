@@ -3,11 +3,11 @@
 import os
 import random
 import signal
-import sys
 import time
 
+import psutil
 import pytest
-from support import TINY, assert_same_run, flags, forked, metrics, wait_for_a_step
+from support import IS_WINDOWS, KILLED, TINY, assert_same_run, flags, forked, metrics, wait_for_a_step
 
 import shoestring
 from shoestring.runs.folder import RunFolder
@@ -16,8 +16,9 @@ from shoestring.store.tensor_files import TensorWriter
 from shoestring.system import signals
 from shoestring.training.observer import Observer
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and POSIX signals")
+posix_only = pytest.mark.skipif(IS_WINDOWS, reason="needs POSIX signals")
 STEPS = 24
+STRIDE = 5 if IS_WINDOWS else 1  # fewer kills, as each start imports torch anew
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +48,8 @@ def test_kills_at_random_moments_lose_nothing(start, unbroken, tmp_path, on_disk
     chance, out, kills = random.Random(on_disk), tmp_path / "run", 0
     for attempt in range(150):
         if attempt % 3:
-            process = start(
-                out, on_disk=on_disk, die_at=chance.randint(1, 100 + 40 * attempt if on_disk else 8 + attempt)
-            )
+            changes = 100 + 40 * attempt if on_disk else (8 + attempt) * STRIDE
+            process = start(out, on_disk=on_disk, die_at=chance.randint(1, changes))
         else:
             process = start(out, on_disk=on_disk)
             if attempt:
@@ -58,7 +58,7 @@ def test_kills_at_random_moments_lose_nothing(start, unbroken, tmp_path, on_disk
             process.kill()
         if (code := exit_code(process)) == 0:
             break
-        assert code == -signal.SIGKILL
+        assert code == KILLED
         kills += 1
     assert (code, kills >= 6) == (0, True)
     assert_same_run(out, unbroken)
@@ -66,6 +66,7 @@ def test_kills_at_random_moments_lose_nothing(start, unbroken, tmp_path, on_disk
     assert sorted(os.listdir(out / "checkpoints")) == sorted(os.listdir(unbroken / "checkpoints"))
 
 
+@posix_only
 @pytest.mark.parametrize("on_disk", [False, True], ids=["in RAM", "on disk"])
 def test_signals_save_the_last_step_and_set_the_exit_code(start, unbroken, tmp_path, on_disk):
     out = tmp_path / "run"
@@ -84,7 +85,7 @@ def test_a_second_process_is_kept_out_and_a_dead_one_is_noticed(start, tmp_path)
     out = tmp_path / "run"
     first = start(out)
     wait_for_a_step(first, out)
-    os.kill(first.pid, signal.SIGSTOP)
+    psutil.Process(first.pid).suspend()
     try:
         assert exit_code(start(out)) == 2
         assert read_status(RunFolder(out))["state"] == "running"

@@ -1,7 +1,8 @@
-"""The installed wheel, in a Windows Python. `make test-wine` runs this, and so does the release workflow."""
+"""An installed wheel. `make test-wine` and `make test-arm` run this, and so does the release workflow."""
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -16,12 +17,13 @@ from shoestring.kernels import library, rows
 from shoestring.runs.folder import RunFolder
 from shoestring.system import files, power
 
+IS_WINDOWS = sys.platform == "win32"
 PROGRAM = [sys.executable, "-m", "shoestring"]
 
 
-def shoestring(*arguments):
+def shoestring(*arguments, code=0):
     result = subprocess.run([*PROGRAM, *map(str, arguments)], capture_output=True, encoding="utf-8", errors="replace")
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == code, result.stderr
     return result
 
 
@@ -35,10 +37,12 @@ def test_the_native_kernels_run_on_torchs_threads():
 
 def test_a_run_on_disk_survives_a_kill_and_is_exported(tmp_path):
     (text := tmp_path / "ชื่อ.txt").write_text("The café is open at night. " * 3000, encoding="utf-8")
-    command = ["train", text, "--model=30m", "--tokenizer=bytes", "--seq=32", "--batch=2", "--micro-batch=2"]
+    command = ["train", text, "--model=6m", "--tokenizer=bytes", "--seq=16", "--batch=2", "--micro-batch=2"]
     command += ["--steps=4", "--threads=2", "--save-every=1", "--eval-every=0", "--optimizer=adamw"]
     shoestring(*command, "--out", tmp_path / "whole")
-    command += ["--memory=720MB", "--out", (run := tmp_path / "killed")]
+    refusal = shoestring(*command, "--memory=100MB", "--out", tmp_path / "refused", code=2).stderr
+    budget = int(re.search(r"at least (\d+)MB", refusal)[1]) + 10
+    command += [f"--memory={budget}MB", "--out", (run := tmp_path / "killed")]
     process = subprocess.Popen([*PROGRAM, *map(str, command)])
     while process.poll() is None and not list(run.glob("checkpoints/step-*1")):
         time.sleep(0.02)
@@ -49,7 +53,7 @@ def test_a_run_on_disk_survives_a_kill_and_is_exported(tmp_path):
     assert record["plan"]["scratch_bytes"] > 0
     assert record["kernel"] != "torch"
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    assert max(row["peak_bytes"] for row in rows) <= 720e6
+    assert max(row["peak_bytes"] for row in rows) <= budget * 1e6
     for name in ("whole", "killed"):
         shoestring("export", tmp_path / name, "--format=gguf", "--quant=f32", "--out", tmp_path / f"{name}.gguf")
     whole, killed = (gguf.GGUFReader(tmp_path / f"{name}.gguf").tensors for name in ("whole", "killed"))
@@ -57,6 +61,18 @@ def test_a_run_on_disk_survives_a_kill_and_is_exported(tmp_path):
     assert all(a.data.tobytes() == b.data.tobytes() for a, b in zip(whole, killed, strict=True))
 
 
+@pytest.mark.skipif(not IS_WINDOWS, reason="only Windows limits paths to 260 characters")
+def test_a_run_in_a_deep_folder_is_written_and_read(tmp_path):
+    (text := tmp_path / "a.txt").write_text("The shop is open at night. " * 300)
+    run = tmp_path.joinpath(*["a folder with a long name"] * 10)
+    flags = ["--model=1m", "--tokenizer=bytes", "--seq=16", "--batch=2", "--steps=2", "--out", run]
+    shoestring("train", text, *flags, "--stop-at=1", code=75)
+    shoestring("resume", run)
+    assert str(RunFolder(run).model).startswith("\\\\?\\")
+    assert shoestring("generate", run, "--prompt=The", "--max-tokens=2").stdout.startswith("The")
+
+
+@pytest.mark.skipif(not IS_WINDOWS, reason="elsewhere an open file can be replaced")
 def test_a_rename_waits_for_a_program_that_holds_the_file(tmp_path):
     files.write_text(path := tmp_path / "a.json", "old")
     held = path.open()

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from shoestring.errors import InputError
-from shoestring.system.files import read_json
+from shoestring.system.files import read_json, without_length_limit
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -91,7 +91,7 @@ def weight_files(folder: Path) -> list[str]:
 
 def locate(name: str, *, weights: bool, commit: str | None = None) -> Path:
     """The folder that MODEL stands for. Without `weights`, a model on the Hub is fetched only in its small files."""
-    if (path := Path(name).expanduser()).exists() or not looks_like_a_name(name):
+    if (path := without_length_limit(Path(name).expanduser())).exists() or not looks_like_a_name(name):
         return path
     folder = fetch(name, (*_SMALL_FILES, *TOKENIZER_FILES, *COMPANION_FILES), commit)
     if weights and (missing := [file for file in weight_files(folder) if not (folder / file).exists()]):

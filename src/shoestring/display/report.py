@@ -77,7 +77,7 @@ def page(folder: RunFolder, comparison: Comparison | None, remarks: Sequence[str
     template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
     return template.render(
         signature=SIGNATURE,
-        name=folder.path.resolve().name,
+        name=folder.name,
         facts=_facts(folder, read_status(folder)),
         remarks=remarks,
         charts=charts,

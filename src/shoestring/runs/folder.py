@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
 import shlex
 import shutil
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from shoestring.runs.metrics import Metrics
 from shoestring.runs.record import KIND, FileRecord, ModelRecord, RunRecord, parse_record
 from shoestring.runs.stored import Damaged
 from shoestring.settings.randomness import derive_seed
-from shoestring.system.files import PARTIAL, read_json, write_json, write_text
+from shoestring.system.files import PARTIAL, read_json, without_length_limit, write_json, write_text
 from shoestring.system.uncached import checksum
 
 if TYPE_CHECKING:  # pydantic takes as long to load as all the rest of `status`
@@ -46,6 +47,7 @@ def _stored_record(run: Path) -> dict[str, Any] | None:
 
 
 def is_run(path: Path) -> bool:
+    path = without_length_limit(path)
     return any((read_json(each / _RECORD) or {}).get("kind") == KIND for each in (path, path / _COPIES))
 
 
@@ -73,7 +75,8 @@ def without_secrets(settings: "Settings") -> dict[str, Any]:
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path = without_length_limit(path)
+        self.name = os.path.basename(os.path.abspath(path))
         self.config = path / "config.toml"
         self.tokenizer = path / "tokenizer.json"
         self.model = path / "model"
@@ -201,7 +204,8 @@ class RunFolder:
         """A folder that is this run's alone, and is emptied at every start and end."""
         if settings.scratch is None:
             return self.path / "scratch"
-        return Path(settings.scratch).expanduser() / f"shoestring-{derive_seed(self.path.resolve()):016x}"
+        parent = without_length_limit(Path(settings.scratch).expanduser())
+        return parent / f"shoestring-{derive_seed(self.path.resolve()):016x}"
 
     def is_locked(self) -> bool:
         try:

@@ -11,6 +11,16 @@ from typing import Any
 
 PARTIAL = ".partial"  # ends the name of whatever is still being written
 _RENAME_WAITS_S = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8) if sys.platform == "win32" else ()
+_LONGEST_PLAIN_FOLDER = 120  # characters; our names inside it may take the rest of Windows' 260
+
+
+def without_length_limit(folder: Path) -> Path:
+    """A deep folder in the form in which Windows takes paths of any length, whatever its registry says."""
+    full = os.path.abspath(folder)
+    if sys.platform != "win32" or len(full) <= _LONGEST_PLAIN_FOLDER or full.startswith("\\\\?\\"):
+        return folder
+    is_on_network = full.startswith("\\\\")
+    return Path("\\\\?\\UNC" + full[1:] if is_on_network else "\\\\?\\" + full)
 
 
 def sync(path: Path) -> None:

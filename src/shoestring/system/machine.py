@@ -76,6 +76,8 @@ def default_budget() -> int:
 
 def is_in_ram(path: Path) -> bool:
     """Whether files under this path are held in memory."""
+    if sys.platform == "win32":
+        return False
     real = Path(os.path.realpath(path))
     mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
     return bool(mounts) and max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype in (

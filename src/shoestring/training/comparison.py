@@ -25,7 +25,7 @@ from shoestring.runs.comparison import FORGETTING, Answer, Comparison, read_comp
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.schema import Settings
 from shoestring.training.observer import Observer
-from shoestring.training.setup.texts import read_texts
+from shoestring.training.setup.texts import read_texts, without_remarks
 
 MOST_TAUGHT = 200  # examples that are asked
 _FEWEST_HELD_OUT = 20  # to score by
@@ -51,11 +51,8 @@ def _texts(folder: RunFolder, progress: OnProgress) -> Texts:
     settings = folder.settings()
     record = folder.record()
     reading = replace(Reading.of(settings), run_format=record.format)
-    logging.disable(logging.WARNING)  # the run has said all that there is to say of the files
-    try:
+    with without_remarks():
         texts = read_texts(find_sources(settings.data or (), record.format), settings, reading, progress)
-    finally:
-        logging.disable(logging.NOTSET)
     if texts.fingerprint != record.data_fingerprint:
         raise InputError(f"{', '.join(settings.data or ())} has changed since the run began.\nPut it back as it was.")
     return texts

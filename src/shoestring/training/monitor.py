@@ -31,7 +31,7 @@ class RunMonitor:
         self._stop = stop
         self._began = time.monotonic()
         urls = given.notify or os.environ.get(NOTIFY_VARIABLE, "").split()
-        self.notifier = Notifier(urls, folder.path.resolve().name)
+        self.notifier = Notifier(urls, folder.name)
         self.tracker = Tracker(None)
         self.mirror: Mirror | None = None
 

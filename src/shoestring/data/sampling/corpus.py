@@ -22,7 +22,7 @@ from shoestring.errors import InputError
 from shoestring.runs import formats
 from shoestring.settings.randomness import derive_seed
 from shoestring.settings.schema import HELD_OUT
-from shoestring.system.files import read_json, write_json, write_text
+from shoestring.system.files import read_json, without_length_limit, write_json, write_text
 from shoestring.system.uncached import checksum
 
 BLOCK, SHARD = 128 * 1024, 16 * 2**20  # characters
@@ -56,7 +56,7 @@ class Texts:
 
 def _entry(cache: Path, kind: str, *labels: object) -> Path:
     """A folder in the cache. The tag goes there and not on the cache, which may hold the user's files too."""
-    folder = cache / f"{kind}-{derive_seed(formats.TOKENS, *labels):016x}"
+    folder = without_length_limit(cache) / f"{kind}-{derive_seed(formats.TOKENS, *labels):016x}"
     if not (folder / CACHE_TAG).exists():
         try:
             folder.mkdir(parents=True, exist_ok=True)

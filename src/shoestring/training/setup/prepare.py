@@ -27,7 +27,7 @@ from shoestring.settings.units import counted, parse_weights
 from shoestring.training.observer import Observer
 from shoestring.training.setup.inherit import refuse_change
 from shoestring.training.setup.run_setup import RunSetup
-from shoestring.training.setup.texts import data_stamp, read_texts
+from shoestring.training.setup.texts import data_stamp, read_texts, without_remarks
 
 _COMPARED = 200  # conversations
 _MOST_READ_TWICE = 100_000_000  # bytes; larger data is taken to be unchanged if its files' sizes and times are
@@ -110,10 +110,10 @@ def _labels(texts: Texts, setup: RunSetup) -> tuple[str, ...]:
     return labels
 
 
+@without_remarks()
 def _is_read_otherwise_now(texts: Texts, setup: RunSetup, reading: Reading, tokenizer: Tokenizer) -> bool:
     """Whether a new run on an older run's data would get other tokens, as far as its first conversations show."""
     settings = setup.settings
-    logging.disable(logging.WARNING)  # the old reading has said all that there is to say of the files
     try:
         now = read_texts(
             find_sources(settings.data or ()), settings, replace(reading, run_format=formats.RUN), lambda *_: None
@@ -130,8 +130,6 @@ def _is_read_otherwise_now(texts: Texts, setup: RunSetup, reading: Reading, toke
         return True
     else:
         return then != today
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def prepare_data(setup: RunSetup, started: RunFolder | None, cache: Path, observer: Observer) -> Prepared:

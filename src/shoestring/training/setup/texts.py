@@ -1,7 +1,9 @@
 """Which of a run's data it learns, and which it is validated on."""
 
+import contextlib
 import functools
 import logging
+from collections.abc import Iterator
 
 from shoestring.data import OnProgress
 from shoestring.data.readers.files import stamp
@@ -14,6 +16,16 @@ from shoestring.settings.recipe import default
 from shoestring.settings.schema import HELD_OUT, Settings
 
 log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def without_remarks() -> Iterator[None]:
+    """For reading again files of which all has been said."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _validation_sources(sources: list[Source], settings: Settings, reading: Reading) -> list[Source]:
