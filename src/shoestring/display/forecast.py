@@ -57,7 +57,8 @@ def _recipe(forecast: "Forecast") -> str:
     bits = {"state": recipe.updating.state_bits, "weights": recipe.weight_bits, "activations": recipe.activation_bits}
     parts += [f"{count}-bit {name}" for name, count in (bits | {"base": recipe.base_bits}).items() if count != 32]
     if recipe.compressing and forecast.processes > 1:
-        parts.append(f"gradients sent as {recipe.compressing.kind}")
+        sent = f"changes sent every {recipe.sync_every} steps" if recipe.sync_every else "gradients sent"
+        parts.append(f"{sent} as {recipe.compressing.kind}")
     if forecast.phases[0].setup.teacher:
         parts.append("with a teacher")
     tokens = format_count(steps * forecast.step_tokens)

@@ -17,8 +17,10 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from shoestring.data.sampling.batches import Batch, Sample, Signal
-from shoestring.distributed.exchange import DistributedEngine
+from shoestring.distributed.engine import DistributedEngine
+from shoestring.distributed.exchange import ExchangingEngine
 from shoestring.distributed.job_config import JobConfig
+from shoestring.distributed.local_steps import LocalStepsEngine
 from shoestring.distributed.process_group import ProcessGroup
 from shoestring.engine.step import Outcome
 from shoestring.errors import InputError, Interrupted, ShoestringError
@@ -27,7 +29,7 @@ from shoestring.kernels.device import HERE, here
 from shoestring.planning.execution import executing
 from shoestring.planning.governor import Governor
 from shoestring.planning.memory_budget import MemoryBudget
-from shoestring.planning.plan import Plan
+from shoestring.planning.plan import Job, Plan
 from shoestring.planning.sharing import World
 from shoestring.settings.randomness import derive_seed
 from shoestring.settings.schema import Settings
@@ -127,6 +129,22 @@ class Coordinator(DistributedEngine):
             return super().loss(batch, step=step)
 
 
+class _ExchangingCoordinator(Coordinator, ExchangingEngine):
+    pass
+
+
+class _LocalStepsCoordinator(Coordinator, LocalStepsEngine):
+    def loss(self, batch: Batch, *, step: int | None = None) -> float:
+        """By the leader alone: between exchanges only it has the weights that a checkpoint would have."""
+        size = self.process_group.size
+        shares = [Batch(batch[rank::size]) for rank in range(size)]  # as large as its plan allows for
+        return sum(self.whole_loss(share, step) for share in shares if share)
+
+
+def coordinator_for(job: Job) -> type[Coordinator]:
+    return _LocalStepsCoordinator if job.sync_every else _ExchangingCoordinator
+
+
 def dismiss(process_group: ProcessGroup, result: Mapping[str, Any] | None, error: BaseException | None) -> None:
     if process_group.is_whole:
         _order(process_group, "end", result=result, code=getattr(error, "exit_code", 1))
@@ -195,9 +213,10 @@ def _take_part(
         shutil.rmtree(scratch, ignore_errors=True)
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         store = stack.enter_context(contextlib.closing(Store(scratch)))
-        engine = DistributedEngine(job_config.job, store, plan, process_group, stop.check)
-        specs = {spec.name: spec for spec in job_config.job.holders}
-        return _serve(engine, Governor(job_config.job, plan, room.budget.limit), specs)
+        job = job_config.job
+        engine = (LocalStepsEngine if job.sync_every else ExchangingEngine)(job, store, plan, process_group, stop.check)
+        specs = {spec.name: job.originals.get(spec, spec) for spec in job.holders}
+        return _serve(engine, Governor(job, plan, room.budget.limit), specs)
 
 
 def follow(given: Settings, process_group: ProcessGroup, stop: StopRequest) -> dict[str, Any]:

@@ -1,10 +1,6 @@
-"""The step on several processes: each takes its share of the batch, and gradients travel while the next stage computes.
-
-Every process calls the same methods in the same order, and so starts the same collectives.
-"""
+"""An exchange in every step: gradients travel while the next stage computes."""
 
 import math
-import signal
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +10,9 @@ import torch.distributed as dist
 
 from shoestring.data.sampling.batches import Batch
 from shoestring.distributed.compression import Works
-from shoestring.distributed.process_group import ProcessGroup, ProcessGroupError
-from shoestring.engine.step import Engine, Outcome
+from shoestring.distributed.engine import DistributedEngine, give_up, reason_for
+from shoestring.distributed.process_group import ProcessGroup
+from shoestring.engine.step import Outcome
 from shoestring.errors import Interrupted, ShoestringError
 from shoestring.kernels.buffers import empty, widened
 from shoestring.kernels.update import square_sum
@@ -23,31 +20,13 @@ from shoestring.nn.weights import Weight
 from shoestring.planning.plan import Job, Plan
 from shoestring.settings.randomness import derive_seed
 from shoestring.store.store import Store
-from shoestring.store.tensor_files import Spec
-
-_OUT_OF_MEMORY = -1  # beside the numbers of signals, as a reason to give up a step
-_IN_FLIGHT = 3  # tiles of weights
 
 
-def _reason(error: BaseException) -> int:
-    return error.exit_code - 128 if isinstance(error, Interrupted) else _OUT_OF_MEMORY
-
-
-def _give_up(reasons: list[float]) -> None:
-    if max(reasons) > 0:
-        raise Interrupted(signal.Signals(int(max(reasons))))
-    if min(reasons) < 0:
-        raise torch.OutOfMemoryError("a process ran out of memory")
-
-
-class DistributedEngine(Engine):
+class ExchangingEngine(DistributedEngine):
     def __init__(
         self, job: Job, store: Store, plan: Plan, process_group: ProcessGroup, check: Callable[[], None]
     ) -> None:
-        super().__init__(job, store, plan, self._check_and_advance)
-        self.process_group = process_group
-        self._sharing = job.sharing
-        self._own_check = check
+        super().__init__(job, store, plan, process_group, check)
         # A weight's gradient is whole once the backward pass has left its first stage.
         self._last_stage = {w: i for i, stage in reversed([*enumerate(self.stages)]) for w in stage.weights}
         self._queue: deque[Works] = deque()
@@ -55,11 +34,8 @@ class DistributedEngine(Engine):
         self._squares = list[float]()
         self._is_agreed = False
 
-    def _check_and_advance(self) -> None:
-        self._own_check()
-        if not self.process_group.is_whole:
-            raise ProcessGroupError
-        _give_up([self.process_group.signal])
+    def _check_all(self) -> None:
+        super()._check_all()
         self._advance(wait=False)
 
     def _advance(self, *, wait: bool) -> None:
@@ -77,17 +53,12 @@ class DistributedEngine(Engine):
                     raise
                 raise ShoestringError("exchanging gradients ran out of memory.\nLower --device-memory.") from error
 
-    def _own_share(self, batch: Batch) -> Batch:
-        size = self.objective.group_size
-        starts = range(0, len(batch), size)[self.process_group.rank :: self.process_group.size]
-        return Batch(sample for start in starts for sample in batch[start : start + size])
-
     def _agree(self, reason: int = 0) -> Works:
         """Before each stage's gradients, anyone may call the step off."""
         yield dist.all_reduce(reasons := torch.tensor([reason, -reason]), dist.ReduceOp.MAX, async_op=True)
         if reasons.any():
             self._is_agreed = True
-            _give_up([int(reasons[0]), -int(reasons[1])])
+            give_up([int(reasons[0]), -int(reasons[1])])
 
     def _left(self, index: int) -> None:
         self._queue.append(self._reduce([w for w in self.job.procedures if self._last_stage[w] == index]))
@@ -136,7 +107,7 @@ class DistributedEngine(Engine):
         except (Interrupted, torch.OutOfMemoryError) as error:
             if not self._is_agreed:  # finish the stage that has begun, and say so before the next
                 begun = [self._queue[0]] if self._work is not None else []
-                self._queue = deque([*begun, self._agree(_reason(error))])
+                self._queue = deque([*begun, self._agree(reason_for(error))])
                 self._advance(wait=True)
             raise
         finally:
@@ -145,9 +116,7 @@ class DistributedEngine(Engine):
         return loss
 
     def _outcome(self, loss: float, norm: float) -> Outcome:
-        loss, squares, *measures = self.process_group.sum(loss, math.fsum(self._squares), *self.measures.values())
-        self.measures = dict(zip(self.measures, measures, strict=True))
-        return super()._outcome(loss, math.sqrt(squares))
+        return self._agreed_outcome(loss, math.fsum(self._squares))
 
     def update(self, outcome: Outcome, *, count: int, lr: float, decay: float, clip: float) -> None:
         super().update(outcome, count=count, lr=lr, decay=decay, clip=clip)
@@ -158,33 +127,3 @@ class DistributedEngine(Engine):
                     self.store.write(spec, rows, self.store.read(self._sharing.pending(spec), rows))
                 self.store.delete(self._sharing.pending(spec).name)
         self.spread({weight.spec: owner for weight, owner in self._sharing.owners.items()})
-
-    def spread(self, senders: dict[Spec, int]) -> None:
-        """Give everyone each tensor, as its sender has it."""
-        flying: deque[tuple[Any, Spec, range, torch.Tensor]] = deque()
-
-        def land(keep: int) -> None:
-            while len(flying) > keep:
-                work, spec, rows, tile = flying.popleft()
-                with self.stopwatch.timing("network"):
-                    self.process_group.wait(work)
-                if senders[spec] != self.process_group.rank:
-                    self.store.write(spec, rows, tile)
-
-        for spec, sender in senders.items():
-            for rows in spec.tiles:
-                land(_IN_FLIGHT - 1)
-                tile = (self.store.read if sender == self.process_group.rank else self.store.blank)(spec, rows)
-                flying.append((dist.broadcast(tile, sender, async_op=True), spec, rows, tile))
-        land(0)
-
-    def loss(self, batch: Batch, *, step: int | None = None) -> float:
-        reasons = [0.0] * self.process_group.size
-        try:
-            own = super().loss(batch, step=step)
-        except (Interrupted, torch.OutOfMemoryError) as error:
-            own = 0.0
-            reasons[self.process_group.rank] = _reason(error)
-        total, *reasons = self.process_group.sum(own, *reasons)
-        _give_up(reasons)
-        return total

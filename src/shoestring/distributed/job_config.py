@@ -35,6 +35,7 @@ class JobConfig:
     distilled_from: Teacher | None = None
     shared_prefix: int = 0
     revisited_samples: int = 0
+    last_step: int = 0
 
     @functools.cached_property
     def job(self) -> Job:
@@ -56,6 +57,8 @@ class JobConfig:
             self._objective(model),
             self.shared_prefix if model.shares_prefixes else 0,
             self.revisited_samples,
+            recipe.sync_every,
+            self.last_step,
         )
 
     def _objective(self, model: Model) -> Objective:

@@ -153,11 +153,15 @@ class Passes:
             for micro in self._each(micro_batches):
                 yield HeadInput(self._input(self._head, micro), micro.targets_T, micro.context, micro.packed)
 
-    @torch.no_grad()
     def loss(self, batch: Batch, *, step: int | None = None) -> float:
         """The summed loss of the batch's supervised tokens, by the model as shipped or as it acts in that step."""
+        return self.whole_loss(self._own_share(batch), step)
+
+    @torch.no_grad()
+    def whole_loss(self, batch: Batch, step: int | None) -> float:
+        """The same, by this process alone."""
         head = self.model.head
-        parts = self.at_head(self._own_share(batch), step)
+        parts = self.at_head(batch, step)
         return sum(head.loss(part.hidden_states_TD, part.targets_T, part.context) for part in parts)
 
     @torch.no_grad()

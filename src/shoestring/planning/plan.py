@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -41,6 +41,8 @@ class Job:
     objective: Objective = field(default_factory=CrossEntropy)
     shared_prefix: int = 0  # tokens with which the samples of a batch usually all begin, if the model shares them
     revisited_samples: int = 0  # in the data, if the run goes through it more than once
+    sync_every: int = 0  # steps that each process takes alone; the last step also ends with an exchange
+    last_step: int = 0
 
     @property
     def stages(self) -> list[Stage]:
@@ -83,7 +85,7 @@ class Job:
 
     @functools.cached_property
     def sharing(self) -> Sharing:
-        return Sharing(self.model.trained, self.world, self.compressor)
+        return Sharing(self.model.trained, self.world, self.compressor, self.sync_every)
 
     @property
     def own_batch(self) -> int:
@@ -116,11 +118,19 @@ class Job:
         if weight.frozen:
             return []
         residuals = self.sharing.residuals(weight)
-        return (
-            self.procedures[weight].state * self.sharing.updates(weight)
-            + residuals
-            + [*map(Sharing.pending, residuals)]
-        )
+        own = self.procedures[weight].state if self.sharing.updates(weight) else []
+        return own + residuals + (self.sharing.outer_state(weight) or [*map(Sharing.pending, residuals)])
+
+    @functools.cached_property
+    def originals(self) -> dict[Spec, Spec]:
+        """For each of this process's own copies in a checkpoint, the tensor that it is here."""
+        return dict(self._copies(self.world.rank))
+
+    def _copies(self, rank: int) -> Iterator[tuple[Spec, Spec]]:
+        """The leader's go by their plain names."""
+        for weight, procedure in self.procedures.items() if self.sharing.sync_every and rank else ():
+            for spec in (weight.spec, *procedure.state):
+                yield self.sharing.copy_at(spec, rank), spec
 
     @functools.cached_property
     def holders(self) -> dict[Spec, tuple[int, ...]]:
@@ -131,7 +141,8 @@ class Job:
             owner = self.sharing.owners.get(weight)
             holders |= dict.fromkeys(procedure.state, everyone if owner is None else (owner,))
             holders |= {spec: (rank,) for rank in everyone for spec in self.sharing.residuals(weight, rank)}
-        return holders
+            holders |= dict.fromkeys(self.sharing.outer_state(weight), everyone)
+        return holders | {copy: (rank,) for rank in everyone for copy, _ in self._copies(rank)}
 
     @property
     def checkpoint_kinds(self) -> dict[str, list[Spec]]:

@@ -91,6 +91,7 @@ class Recipe:
     base_is_gguf: bool = False  # then the file decides how they are held
     feedback: Feedback | None = None
     dropout: bool = False
+    sync_every: int = 0
 
     @property
     def record_seq(self) -> int:
@@ -122,6 +123,7 @@ class Recipe:
         values["state_bits"] = self.updating.state_bits
         values["optimizer_rank"] = self.updating.rank
         if self.compressing:
+            values["compression"] = self.compressing.kind
             values["compression_share"] = self.compressing.share
             values["compression_rank"] = self.compressing.rank
         values |= self.reshaping.as_settings()
@@ -176,7 +178,7 @@ def updating_of(settings: Settings, optimizer: Optimizer, shape: Shape) -> Updat
 
 
 def compressing_of(settings: Settings) -> Compressing | None:
-    kind = settings.compression
+    kind = settings.compression or ("2-bit" if settings.sync_every else None)
     for name, kinds in (("compression_share", list(_COMPRESSION_SHARES)), ("compression_rank", ["powersgd"])):
         if getattr(settings, name) and kind not in kinds:
             raise InputError(f"{flag(name)} has no effect without --compression {' or '.join(kinds)}.\nLeave it out.")
@@ -303,5 +305,5 @@ def resolve_recipe(
         raise InputError("--ternary-ramp has an effect only with --ternary on a float --model.\nLeave it out.")
     reshaping = reshaping_of(settings, recipe.shape, recipe.optimizer, ternary=recipe.ternary, is_tuning=bool(base))
     recipe = replace(recipe, compressing=compressing_of(settings), reshaping=reshaping)
-    plain = ("clip", "seed", "weight_bits", "activation_bits")
+    plain = ("clip", "seed", "weight_bits", "activation_bits", "sync_every")
     return replace(recipe, **{name: value for name, value in settings.given().items() if name in plain})

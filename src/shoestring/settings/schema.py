@@ -211,6 +211,9 @@ class Settings(Checked):
         "Update", "Entries sent by top-k (default 0.05) or random-k (0.1)."
     )
     compression_rank: Extent | None = _setting("Update", "For powersgd. Default: 8.")
+    sync_every: Annotated[Positive, Field(ge=2)] | None = _setting(
+        "Update", "For a slow link: steps that each process takes alone, such as 25. Default --compression: 2-bit."
+    )
     lr: Rate | None = _setting("Update", "Peak learning rate. Default: from optimizer, width and --ternary.")
     min_lr: Amount | None = _setting("Update", "Final learning rate. Default: a tenth of the peak.")
     warmup: StepsOrFraction | None = _setting(

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from shoestring.distributed.coordinator import Coordinator
+from shoestring.distributed.coordinator import Coordinator, coordinator_for
 from shoestring.distributed.job_config import JobConfig
 from shoestring.distributed.process_group import ProcessGroup
 from shoestring.engine.step import Engine
@@ -75,10 +75,11 @@ class EngineFactory:
                 store.adopt(spec, read)
         if any(RESIDUAL_MARK in name and source.spec not in job.holders for name, source in tensors.items()):
             log.warning(
-                "The number of processes has changed, so the residuals of gradient compression start from zero."
+                "The number of processes has changed, so the residuals of compression start from zero"
+                + (", and all go on from the leader's weights." if job.sync_every else ".")
             )
         engine = (
-            Coordinator(job_config, self._settings, store, plan, self._process_group, self.stop)
+            coordinator_for(job)(job_config, self._settings, store, plan, self._process_group, self.stop)
             if self._process_group
             else Engine(job, store, plan, self.stop.check)
         )

@@ -66,7 +66,9 @@ def with_length(setup: RunSetup, schedule: Schedule, started: RunFolder | None) 
     if not started:
         reshaping.check_times(schedule.steps)
     return setup.changed(
-        recipe=replace(setup.recipe, reshaping=reshaping), ramp=default(schedule.ramp, setup.job_config.ramp)
+        recipe=replace(setup.recipe, reshaping=reshaping),
+        ramp=default(schedule.ramp, setup.job_config.ramp),
+        last_step=schedule.steps,
     )
 
 

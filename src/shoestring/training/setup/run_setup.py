@@ -247,7 +247,8 @@ def _check_processes(recipe: Recipe, count: int, *, is_new: bool) -> None:
             f"a batch of {recipe.batch} leaves some of the {count} processes idle.\nStart fewer, or raise --batch."
         )
     if recipe.compressing and count == 1 and is_new:
-        raise InputError("--compression has no effect in one process.\nStart several with torchrun, or leave it out.")
+        name = "--sync-every" if recipe.sync_every else "--compression"
+        raise InputError(f"{name} has no effect in one process.\nStart several with torchrun, or leave it out.")
 
 
 def make_setup(given: Settings, folder: RunFolder | None, process_group: ProcessGroup | None = None) -> RunSetup:

@@ -1,0 +1,71 @@
+"""`--sync-every`: each process trains alone, and now and then all apply the mean of what they have changed.
+
+This is DiLoCo (Douillard et al. 2023): that mean is the gradient of an outer optimizer, SGD with Nesterov momentum.
+"""
+
+import torch.distributed as dist
+from torch import Tensor
+
+from shoestring.data.sampling.batches import Batch
+from shoestring.distributed.engine import DistributedEngine
+from shoestring.engine.step import Engine, Outcome
+from shoestring.nn.weights import Weight
+from shoestring.settings.randomness import derive_seed
+
+# The paper's 0.7 and 0.9 are for thousands of exchanges. Over a few dozen, less momentum ended lower.
+OUTER_LR = 1.0
+OUTER_MOMENTUM = 0.2
+
+
+class LocalStepsEngine(DistributedEngine):
+    def _passes(self, batch: Batch, terms: int) -> float:
+        """The whole batch's loss is the leader's to report."""
+        loss = self._summed(lambda: Engine._passes(self, batch, terms))
+        return 0.0 if self.process_group.rank else loss
+
+    def _outcome(self, loss: float, norm: float) -> Outcome:
+        """All clip alike, by the root mean square of the norms of their own mean gradients."""
+        return self._agreed_outcome(loss, self.process_group.size * norm * norm)
+
+    def update(self, outcome: Outcome, *, count: int, lr: float, decay: float, clip: float) -> None:
+        for weight in self.job.procedures:
+            self._begin(weight)
+        super().update(outcome, count=count, lr=lr, decay=decay, clip=clip)
+        self.flush()
+        step = self.weight_cache.step or count
+        if step % self.job.sync_every == 0 or step == self.job.last_step:
+            for weight in self.job.procedures:
+                for rows in weight.spec.tiles:
+                    self._sync(weight, rows, step)
+
+    def _begin(self, weight: Weight) -> None:
+        store = self.store
+        synced, momentum = self._sharing.outer_state(weight)
+        for rows in () if synced in store else weight.spec.tiles:
+            store.write(synced, rows, store.blank(synced, rows).copy_(store.read(weight.spec, rows)))
+        for spec in (momentum, *self._sharing.residuals(weight)):
+            for rows in () if spec in store else spec.tiles:
+                store.write(spec, rows, store.blank(spec, rows).zero_())
+
+    def _sync(self, weight: Weight, rows: range, step: int) -> None:
+        specs = [weight.spec, *self._sharing.outer_state(weight), *self._sharing.residuals(weight)]
+        tiles = [self.store.read(spec, rows) for spec in specs]
+        own, synced, momentum, *residuals = tiles
+        change = own - synced
+        self._sum(weight, change, residuals, derive_seed(self.job.seed, "sync", step, weight.spec.name, rows.start))
+        change.div_(self.process_group.size)
+        momentum.mul_(OUTER_MOMENTUM).add_(change)
+        synced.add_(change.add_(momentum, alpha=OUTER_MOMENTUM), alpha=OUTER_LR)
+        own.copy_(synced)
+        for spec, tile in zip(specs, tiles, strict=True):
+            self.store.write(spec, rows, tile)
+
+    def _sum(self, weight: Weight, change: Tensor, residuals: list[Tensor], seed: int) -> None:
+        compressor = self._sharing.compressor
+        if compressor and self._sharing.compresses(weight):
+            works = compressor.sum(change, residuals, seed)
+        else:
+            works = iter([dist.all_reduce(change, async_op=True)])
+        for work in works:
+            with self.stopwatch.timing("network"):
+                self.process_group.wait(work)
