@@ -36,7 +36,7 @@ def alone(tmp_path_factory):
     return ["train", faq, *flags(settings)], shoestring.train(faq, out=folder / "run", **settings).out
 
 
-@pytest.mark.parametrize(("count", "on_disk"), [(2, False), (3, True)])
+@pytest.mark.parametrize(("count", "on_disk"), [(2, False), *slowly((3, True))])
 def test_several_processes_give_the_losses_of_one(alone, tmp_path, count, on_disk):
     assert together(count, *alone[0], "--out", tmp_path / "run", on_disk=on_disk) == [0] * count
     assert losses(tmp_path / "run") == pytest.approx(losses(alone[1]), abs=1e-4)

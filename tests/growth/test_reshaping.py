@@ -165,6 +165,7 @@ def test_ranks_follow_their_schedule_as_planned(command, text_file, tmp_path, ki
         assert all(float(message.rpartition(" ")[2]) < 0.05 for message in told(run, "rank").values())
 
 
+@pytest.mark.slow
 def test_a_plateau_brings_growth_after_a_cooldown_and_progress_does_not(text_file, tmp_path):
     settings = QUICK | {
         "factor_rank": 2,
@@ -279,6 +280,7 @@ def test_an_adaptive_growth_without_room_is_declined_and_stays_so(monkeypatch, t
     assert list(told(shoestring.train(text_file, out=tmp_path / "c", **settings).out, "growth")) == [6]
 
 
+@pytest.mark.slow
 def test_a_branch_can_grow_and_a_grown_run_can_be_fine_tuned_and_extended(trained, text_file, tmp_path):
     run = shoestring.train(from_=trained, out=tmp_path / "a", grow="122: width 48, rank 16", steps=124).out
     assert list(told(run, "growth")) == [122]

@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 from published import asking, opened, our_logits, their_logits, transformers_reply, write_faq
-from support import flags, prose
+from support import flags, prose, slowly
 from weigh import shoestring as weighed
 
 import shoestring
@@ -80,7 +80,7 @@ def test_a_warm_cache_works_offline_and_a_cold_one_says_so(tmp_path):
 
 @pytest.mark.parametrize(
     ("status", "code", "message"),
-    [(401, "GatedRepo", "is gated"), (403, "", "is gated"), (404, "RepoNotFound", "Check the spelling")],
+    [(401, "GatedRepo", "is gated"), *slowly((403, "", "is gated"), (404, "RepoNotFound", "Check the spelling"))],
 )
 def test_a_gated_or_missing_model_gets_a_clear_message(tmp_path, text_file, status, code, message):
     class Hub(http.server.BaseHTTPRequestHandler):

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from published import our_logits
-from support import TINY, all_on_disk, assert_same_run, job_of, random_batch, started_engine, stored, tensors_in
+from support import TINY, all_on_disk, assert_same_run, job_of, random_batch, slowly, started_engine, stored, tensors_in
 
 import shoestring
 from shoestring import InputError
@@ -64,7 +64,7 @@ def test_gradients_equal_the_formulas_in_transformers(kernel, small_tiles, kind,
         assert (gradient - expected).norm() < 0.03 * expected.norm(), name
 
 
-@pytest.mark.parametrize("kind", KINDS[::2], ids=str)
+@pytest.mark.parametrize("kind", [KINDS[0], *slowly(*KINDS[2::2])], ids=str)
 def test_it_learns_resumes_and_is_given_only_to_programs_that_can_run_it(text_file, tmp_path, kind):
     settings = TINY | kind | {"steps": 30, "lr": 0.02, "eval_every": 30}
     result = shoestring.train(text_file, out=tmp_path / "a", **settings)

@@ -55,7 +55,7 @@ def train(folder, out, kind, reward="letters", **more):
 
 @pytest.mark.parametrize(
     ("kind", "lora"),
-    [("dpo", 4), ("kto", None), ("grpo", 4), *slowly(("dpo", None), ("orpo", 4), ("kto", 4), ("grpo", None))],
+    [("dpo", 4), ("grpo", 4), *slowly(("dpo", None), ("kto", None), ("orpo", 4), ("kto", 4), ("grpo", None))],
 )
 def test_a_stopped_run_on_disk_ends_on_the_bits_of_one_in_ram(folder, tmp_path, kind, lora):
     expected = train(folder, tmp_path / "a", kind, lora=lora, micro_batch=2)

@@ -161,6 +161,7 @@ def test_ternary_rounding_is_blended_in(trained, text_file, tmp_path):
     assert json.loads((run / "model/config.json").read_text())["quantization_config"]["quant_method"] == "bitnet"
 
 
+@pytest.mark.slow
 def test_the_default_is_a_few_epochs_which_time_only_shortens(base, tmp_path):
     data = write_faq(tmp_path / "a.csv", {f"Q{n}": f"A{n}" for n in range(200)})
 

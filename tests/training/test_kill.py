@@ -7,7 +7,7 @@ import time
 
 import psutil
 import pytest
-from support import IS_WINDOWS, KILLED, TINY, assert_same_run, flags, forked, metrics, wait_for_a_step
+from support import IS_WINDOWS, KILLED, TINY, assert_same_run, flags, forked, metrics, slowly, wait_for_a_step
 
 import shoestring
 from shoestring.runs.folder import RunFolder
@@ -43,7 +43,7 @@ def exit_code(process):
     return process.exitcode
 
 
-@pytest.mark.parametrize("on_disk", [False, True], ids=["in RAM", "on disk"])
+@pytest.mark.parametrize("on_disk", [False, *slowly(True)], ids=["in RAM", "on disk"])
 def test_kills_at_random_moments_lose_nothing(start, unbroken, tmp_path, on_disk):
     chance, out, kills = random.Random(on_disk), tmp_path / "run", 0
     for attempt in range(150):
@@ -67,7 +67,7 @@ def test_kills_at_random_moments_lose_nothing(start, unbroken, tmp_path, on_disk
 
 
 @posix_only
-@pytest.mark.parametrize("on_disk", [False, True], ids=["in RAM", "on disk"])
+@pytest.mark.parametrize("on_disk", [False, *slowly(True)], ids=["in RAM", "on disk"])
 def test_signals_save_the_last_step_and_set_the_exit_code(start, unbroken, tmp_path, on_disk):
     out = tmp_path / "run"
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -21,8 +21,8 @@ LEAN = {"state_bits": 8, "weight_bits": 16, "activation_bits": 8}
     [
         {"optimizer": "adamw", **LEAN},
         {"optimizer": "muon", "ternary": True, **LEAN},
-        {"optimizer": "galore-mini", "error_feedback": True, "state_bits": 8},
         *slowly(
+            {"optimizer": "galore-mini", "error_feedback": True, "state_bits": 8},
             {"optimizer": "adam-mini"},
             {"optimizer": "galore", "optimizer_rank": 32, "state_bits": 8},
             {"optimizer": "apollo"},

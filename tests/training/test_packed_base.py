@@ -7,7 +7,7 @@ import pytest
 import torch
 from launching import together
 from published import FAQ, asking, opened, publish, their_logits, transformers_reply, write_faq
-from support import all_on_disk, assert_same_run, flags, metrics, use_kernel
+from support import all_on_disk, assert_same_run, flags, metrics, slowly, use_kernel
 
 import shoestring
 from shoestring.kernels import library
@@ -26,7 +26,7 @@ def base_bits(run):
     return json.loads((run / "run.json").read_text())["recipe"]["base_bits"]
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [8, *slowly(4)])
 def test_a_run_learns_and_resumes_to_the_same_bits_whatever_became_of_the_cache(given, tmp_path, bits):
     data, settings = given[0], given[1] | TUNING | {"base_bits": bits, "cache": tmp_path / "cache"}
     whole = shoestring.train(data, out=tmp_path / "a", **settings).out
@@ -72,6 +72,7 @@ def test_the_plan_keeps_the_frozen_layers_output_only_for_a_second_epoch(given, 
     assert parts(3).keys() - parts(1).keys() == {"frozen layers' output"}
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_losses_of_one(given, tmp_path):
     settings = given[1] | TUNING | {"steps": 4, "base_bits": 8, "micro_batch": 1}
     alone = shoestring.train(given[0], out=tmp_path / "a", **settings).out
