@@ -17,8 +17,8 @@ from weigh import cpu_name, shoestring, step_rows, weigh
 from shoestring.inference.scores import is_exact
 
 PAIRS = 1000
-PROMPTS = 8
-GROUP = 4
+PROMPTS = 4
+GROUP = 8
 SLOTS = Path(__file__).parent.parent / "examples" / "slots_reward.py"
 MAX_TOKENS = 80
 
@@ -76,9 +76,12 @@ def dpo(options: argparse.Namespace, folder: Path) -> None:
     (folder / "train.json").write_text(json.dumps(rows[:PAIRS]))
     (folder / "test.json").write_text(json.dumps([row | {"output": None} for row in rows[PAIRS:]]))
     flags = [f"--model={options.model}", "--objective=dpo", "--lora=16", "--memory=900MB", *options.flags.split()]
+    flags += [f"--val={folder / 'test.json'}", "--eval-every=1000", "--eval-tokens=1M"]
     run = shoestring("train", folder / "train.json", *flags, "--out", folder / "run")
     steps = len(step_rows(folder / "run"))
     print(f"Shoestring: {run.seconds:.0f} s for {steps} steps, {run.peak_bytes / 1e9:.2f} GB")
+    last = json.loads((folder / "run/metrics.jsonl").read_text().splitlines()[-1])
+    print(f"Against the reference, as TRL counts it, it prefers the chosen answer in {last['val_accuracy']:.0%}.")
     for name, model in (("Before", options.model), ("After", folder / "run")):
         print(name, shoestring("eval", model, folder / "test.json", "--json").stdout, end="", flush=True)
     if options.peer_steps:
@@ -89,7 +92,7 @@ def dpo(options: argparse.Namespace, folder: Path) -> None:
 def grpo(options: argparse.Namespace, folder: Path) -> None:
     brief = first_rows(options.data, options.brief_rows, folder / "brief.jsonl")
     test = first_rows(options.test, options.test_rows, folder / "test.jsonl")
-    shoestring("train", brief, f"--model={options.model}", "--lora=16", "--epochs=3", "--out", folder / "start")
+    shoestring("train", brief, f"--model={options.model}", "--lora=16", "--epochs=1", "--out", folder / "start")
     flags = ["--objective=grpo", f"--reward={SLOTS}:slots", f"--batch={PROMPTS}", f"--group={GROUP}"]
     flags += [f"--max-tokens={MAX_TOKENS}", f"--steps={options.steps}", f"--seed={options.seed}", "--eval-every=0"]
     flags += [f"--save-every={options.eval_every}", "--keep=99", *options.flags.split()]
@@ -113,9 +116,9 @@ def main() -> None:
     parser.add_argument("data", help="for dpo, JSON with instruction, input, chosen and rejected; for grpo, JSONL")
     parser.add_argument("--test", help="for grpo")
     parser.add_argument("--test-rows", type=int, default=200)
-    parser.add_argument("--brief-rows", type=int, default=100, help="on which the start is tuned")
-    parser.add_argument("--steps", type=int, default=120)
-    parser.add_argument("--eval-every", type=int, default=40)
+    parser.add_argument("--brief-rows", type=int, default=400, help="on which the start is tuned for one epoch")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--eval-every", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--flags", default="")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -18,7 +18,8 @@ _BASE_LR = {
     "apollo": (8e-3, 1.2e-2),
     "apollo-mini": (4e-3, 5e-3),
 }
-_SLOWER_WITH_FEEDBACK = 8
+_SLOWER_WITH_PREFERENCES = 8
+_SLOWER_WITH_REWARDS = 20
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def default_lr(recipe: Recipe) -> float:
         if recipe.optimizer.startswith("galore"):
             lr *= 4
     if recipe.feedback:
-        lr /= _SLOWER_WITH_FEEDBACK
+        lr /= _SLOWER_WITH_REWARDS if recipe.feedback.kind == "grpo" else _SLOWER_WITH_PREFERENCES
     return float(f"{lr:.2g}")
 
 
