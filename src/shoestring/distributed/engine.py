@@ -50,6 +50,10 @@ class DistributedEngine(Engine):
             raise ProcessGroupError
         give_up([self.process_group.signal])
 
+    def _wait(self, work: Any) -> None:
+        with self.stopwatch.timing("network"):
+            self.process_group.wait(work)
+
     def _own_share(self, batch: Batch) -> Batch:
         size = self.objective.group_size
         starts = range(0, len(batch), size)[self.process_group.rank :: self.process_group.size]
@@ -83,8 +87,7 @@ class DistributedEngine(Engine):
         def land(keep: int) -> None:
             while len(flying) > keep:
                 work, spec, rows, tile = flying.popleft()
-                with self.stopwatch.timing("network"):
-                    self.process_group.wait(work)
+                self._wait(work)
                 if senders[spec] != self.process_group.rank:
                     self.store.write(spec, rows, tile)
 

@@ -41,8 +41,7 @@ class ExchangingEngine(DistributedEngine):
     def _advance(self, *, wait: bool) -> None:
         while self._queue and (wait or self._work is None or self._work.is_completed()):
             if self._work is not None:
-                with self.stopwatch.timing("network"):
-                    self.process_group.wait(self._work)
+                self._wait(self._work)
             try:
                 self._work = None
                 self._work = next(self._queue[0])

@@ -67,5 +67,4 @@ class LocalStepsEngine(DistributedEngine):
         else:
             works = iter([dist.all_reduce(change, async_op=True)])
         for work in works:
-            with self.stopwatch.timing("network"):
-                self.process_group.wait(work)
+            self._wait(work)

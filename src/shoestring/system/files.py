@@ -16,8 +16,10 @@ _LONGEST_PLAIN_FOLDER = 120  # characters; our names inside it may take the rest
 
 def without_length_limit(folder: Path) -> Path:
     """A deep folder in the form in which Windows takes paths of any length, whatever its registry says."""
+    if sys.platform != "win32":
+        return folder
     full = os.path.abspath(folder)
-    if sys.platform != "win32" or len(full) <= _LONGEST_PLAIN_FOLDER or full.startswith("\\\\?\\"):
+    if len(full) <= _LONGEST_PLAIN_FOLDER or full.startswith("\\\\?\\"):
         return folder
     is_on_network = full.startswith("\\\\")
     return Path("\\\\?\\UNC" + full[1:] if is_on_network else "\\\\?\\" + full)
