@@ -23,13 +23,11 @@ def leaf(*shape: int) -> torch.Tensor:
 
 
 def delta_rule(function: Callable) -> torch.Tensor:
-    """At the sizes of Qwen3.5 0.8B."""
     q, k, v = (leaf(1, TOKENS, 16, 128) for _ in range(3))
     return function(q, k, v, g=-leaf(1, TOKENS, 16), beta=leaf(1, TOKENS, 16), use_qk_l2norm_in_kernel=True)[0]
 
 
 def mamba_2(function: Callable) -> torch.Tensor:
-    """At the sizes of Granite 4.0 H 350M."""
     b, c = (leaf(1, TOKENS, 1, 128) for _ in range(2))
     return function(leaf(1, TOKENS, 48, 32), leaf(1, TOKENS, 48), -leaf(48), b, c, chunk_size=256, D=leaf(48))
 
