@@ -1,9 +1,10 @@
 """Generating for many prompts at once. A finished sequence gives its slot to the next prompt.
 
 Each pass takes one new token of every sequence that is writing, and fills up with the tokens of waiting prompts.
+Answers to the same prompt are one sequence for as long as they draw the same tokens.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from shoestring.engine.passes import Passes
 from shoestring.inference.replay import Replayer, can_replay
-from shoestring.inference.sampling import Sampling, sample
+from shoestring.inference.sampling import Sampling, sampler
 from shoestring.kernels.buffers import POOL
 from shoestring.models.kv_cache import BatchCache
 from shoestring.models.stage import Context
@@ -35,12 +36,11 @@ class Generated(NamedTuple):
 
 @dataclass(eq=False)
 class _Sequence:
-    key: int
+    generators: dict[int, torch.Generator]  # of the answers that it stands for, by their keys
     slot: int
     ids: list[int]  # the prompt, and what has been written
     prompt: tuple[int, ...]
     known: int  # so many tokens are in the cache
-    generator: torch.Generator
 
     @property
     def prompt_length(self) -> int:
@@ -69,6 +69,7 @@ class BatchGenerator:
         passes.weight_cache.is_batch_invariant = True
         self._vocab = vocab
         self._slots = slots
+        self._free: list[int] = []  # slots
         self._shared = len(prefix)
         self._replayer = Replayer(passes) if replays else None
         self._pass_tokens = max(slots, min(_PASS_TOKENS, passes.plan.micro_batch * passes.seq))
@@ -100,22 +101,7 @@ class BatchGenerator:
         if self._replayer and all(each.known >= each.prompt_length for each in active):
             size = next(size for size in _REPLAYED_TOKENS if size >= (self._slots if more_wait else len(active)))
             return self._replay(list(active), min(size, self._slots))
-        return self._advance(self._with_prompts_shared(active))
-
-    def _with_prompts_shared(self, sequences: list[_Sequence]) -> list[_Sequence]:
-        """Those that can go on. Of several with the same prompt, one takes it in, and the others copy its keys."""
-        firsts: dict[tuple[int, ...], _Sequence] = {}
-        ready = []
-        for sequence in sequences:
-            first = firsts.setdefault(sequence.prompt, sequence)
-            common = sequence.prompt_length - 1
-            if first is not sequence and sequence.known < common:
-                if first.known < common:
-                    continue
-                self._cache.copy(first.slot, sequence.slot, common)
-                sequence.known = common
-            ready.append(sequence)
-        return ready
+        return self._advance(active)
 
     def _advance(self, sequences: list[_Sequence]) -> Iterator[tuple[_Sequence, Tensor]]:
         """One pass. Yield the sequences that it has brought up to date, each with the logits of its next token."""
@@ -137,6 +123,34 @@ class BatchGenerator:
             logits = self._passes.through(head, x_TD[[row for _, row in ready]], context)[:, : self._vocab].cpu()
             yield from zip((sequence for sequence, _ in ready), logits, strict=True)
 
+    def _branch(self, sequence: _Sequence, ids: list[int], generators: dict[int, torch.Generator]) -> _Sequence:
+        """Another sequence, which has all but the last of its `ids` in common with this one."""
+        branch = _Sequence(generators, self._free.pop(), ids, sequence.prompt, len(ids) - 1)
+        self._cache.copy(sequence.slot, branch.slot, branch.known)
+        return branch
+
+    def _admit(self, active: list[_Sequence], ids: list[int], generators: dict[int, torch.Generator]) -> None:
+        twins = [each for each in active if each.prompt == tuple(ids)]
+        if unanswered := [each for each in twins if len(each.ids) == each.prompt_length]:
+            unanswered[0].generators |= generators
+        elif twins:
+            active.append(self._branch(twins[0], list(ids), generators))
+        else:
+            active.append(_Sequence(generators, self._free.pop(), list(ids), tuple(ids), self._shared))
+
+    def _extend(
+        self, active: list[_Sequence], sequence: _Sequence, by_token: Mapping[int, dict[int, torch.Generator]]
+    ) -> None:
+        """By the token that each of its unfinished answers has drawn."""
+        if not by_token:
+            active.remove(sequence)
+            self._free.append(sequence.slot)
+            return
+        first, *others = by_token
+        active += [self._branch(sequence, [*sequence.ids, token], by_token[token]) for token in others]
+        sequence.ids.append(first)
+        sequence.generators = by_token[first]
+
     def generate(
         self,
         prompts: Mapping[int, list[int]],
@@ -146,22 +160,28 @@ class BatchGenerator:
     ) -> Iterator[Generated]:
         """In the order in which they finish. What is sampled depends on the seed and a prompt's key alone."""
         waiting = deque(prompts.items())
-        free = list(range(self._slots))
         active: list[_Sequence] = []
+        self._free = list(range(self._slots))
         while waiting or active:
-            admits = len(free) >= min(len(waiting), self._slots // 4)  # several at once, so most passes only write
-            while admits and waiting and free:
-                key, ids = waiting.popleft()
-                generator = torch.Generator().manual_seed(derive_seed(sampling.seed or 0, key) % 2**63)
-                active.append(_Sequence(key, free.pop(), list(ids), tuple(ids), self._shared, generator))
+            room = self._slots - sum(len(each.generators) for each in active)  # each answer may need its own slot
+            if room >= min(len(waiting), self._slots // 4):  # several at once, so most passes only write
+                for _ in range(min(room, len(waiting))):
+                    key, ids = waiting.popleft()
+                    seed = derive_seed(sampling.seed or 0, key) % 2**63
+                    self._admit(active, ids, {key: torch.Generator().manual_seed(seed)})
             for sequence, logits_V in self._next_logits(active, more_wait=bool(waiting)):
-                token = sample(logits_V, sampling, sequence.generator)
-                has_ended = token in stops
-                if not has_ended:
-                    sequence.ids.append(token)
-                written = sequence.ids[sequence.prompt_length :]
-                is_full = len(written) == sampling.max_tokens or len(sequence.ids) > self._passes.seq
-                if has_ended or is_full or is_enough(sequence.key, written):
-                    active.remove(sequence)
-                    free.append(sequence.slot)
-                    yield Generated(sequence.key, written, token if has_ended else None)
+                draw = sampler(logits_V, sampling)
+                by_token = defaultdict[int, dict[int, torch.Generator]](dict)
+                for key, generator in sequence.generators.items():
+                    token = draw(generator)
+                    written = sequence.ids[sequence.prompt_length :]
+                    if token in stops:
+                        yield Generated(key, written, token)
+                        continue
+                    written.append(token)
+                    is_full = len(written) == sampling.max_tokens or len(sequence.ids) >= self._passes.seq
+                    if is_full or is_enough(key, written):
+                        yield Generated(key, written, None)
+                    else:
+                        by_token[token][key] = generator
+                self._extend(active, sequence, by_token)

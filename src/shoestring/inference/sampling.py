@@ -1,7 +1,7 @@
 """Choosing the next token. Shapes: V = vocabulary."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Self
 
 import torch
@@ -42,17 +42,18 @@ def _penalized(logits_V: Tensor, seen: Sequence[int], penalty: float) -> Tensor:
     return logits_V.index_put((ids,), torch.where(values < 0, values * penalty, values / penalty))
 
 
-def sample(logits_V: Tensor, sampling: Sampling, generator: torch.Generator, seen: Sequence[int] = ()) -> int:
+def sampler(logits_V: Tensor, sampling: Sampling, seen: Sequence[int] = ()) -> Callable[[torch.Generator], int]:
     """In transformers' order: the penalty on the tokens `seen`, the temperature, top-k, top-p and min-p."""
     if seen and sampling.repetition_penalty != 1:
         logits_V = _penalized(logits_V, seen, sampling.repetition_penalty)
     if sampling.temperature == 0:
-        return int(logits_V.numpy().argmax())
+        likeliest = int(logits_V.numpy().argmax())
+        return lambda _: likeliest
     vocab = len(logits_V)
     weights_V = ((logits_V - logits_V.max()).double() / sampling.temperature).exp_()
     if (sampling.top_k, sampling.top_p, sampling.min_p) == (0, 1, 0):
         sums_V = weights_V.cumsum_(0)
-        return int(
+        return lambda generator: int(
             torch.searchsorted(sums_V, (1 - torch.rand((), generator=generator, dtype=torch.float64)) * sums_V[-1])
         )
     weights, ids = weights_V.topk(min(sampling.top_k or _LIKELIEST, vocab))
@@ -60,4 +61,8 @@ def sample(logits_V: Tensor, sampling: Sampling, generator: torch.Generator, see
     if weights.sum() < mass:
         weights, ids = weights_V.sort(descending=True)
     weights[(weights.cumsum(0) - weights >= mass) | (weights < sampling.min_p)] = 0
-    return int(ids[torch.multinomial(weights, 1, generator=generator)])
+    return lambda generator: int(ids[torch.multinomial(weights, 1, generator=generator)])
+
+
+def sample(logits_V: Tensor, sampling: Sampling, generator: torch.Generator, seen: Sequence[int] = ()) -> int:
+    return sampler(logits_V, sampling, seen)(generator)

@@ -18,9 +18,9 @@ from shoestring.objectives.objective import HeadInput, Objective
 class Sequences(NamedTuple):
     """A micro-batch's samples. All are [B]; the first two have gradients."""
 
-    log_probs: Tensor  # of the answers
+    log_probs: Tensor  # of the answers, each token times its weight
     prompt_log_probs: Tensor  # of the prompts, as far as they have targets
-    lengths: Tensor  # of the answers
+    lengths: Tensor  # of the answers: the sum of those weights
     weights: Tensor
     references: Tensor
 
@@ -40,10 +40,11 @@ class SequenceObjective(Objective):
         weights, references, prompt_targets = torch.tensor([each.signal for each in samples], dtype=torch.float64).T
         is_answer_T = micro_batch.context.positions_T >= prompt_targets[micro_batch.sample_indices()]
         is_answer_T &= micro_batch.targets_T.cpu() >= 0
+        answer_weights_T = torch.from_numpy(micro_batch.packed.weights_T) * is_answer_T
         sequences = Sequences(
-            micro_batch.by_sample(log_probs_T * is_answer_T),
+            micro_batch.by_sample(log_probs_T * answer_weights_T),
             micro_batch.by_sample(log_probs_T * ~is_answer_T),
-            micro_batch.by_sample(is_answer_T.double()),
+            micro_batch.by_sample(answer_weights_T),
             weights,
             references,
         )

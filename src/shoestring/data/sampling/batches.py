@@ -29,6 +29,7 @@ class Sample(NamedTuple):
     signal: Signal = Signal()
     other: "Sample | None" = None  # that goes with it in the data, such as a pair's rejected answer
     record: str = ""  # of a prompt: its JSON, for the rewards
+    weights_S: np.ndarray | None = None  # of its targets, for an objective on whole sequences; otherwise all are 1
 
     @classmethod
     def of(cls, window: np.ndarray) -> "Sample":
@@ -60,6 +61,11 @@ class Packed(NamedTuple):
             tuple(samples),
             tuple(shared),
         )
+
+    @property
+    def weights_T(self) -> np.ndarray:
+        weights = (np.ones(len(each.ids_S)) if each.weights_S is None else each.weights_S for each in self.samples)
+        return np.concatenate([weights_S[start:] for weights_S, start in zip(weights, self.shared, strict=True)])
 
     def dropout_seeds(self, seed: int) -> np.ndarray:
         """One for each token, from its sample's tokens and its position: so the micro-batch changes none."""
