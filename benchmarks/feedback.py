@@ -92,11 +92,12 @@ def dpo(options: argparse.Namespace, folder: Path) -> None:
 def grpo(options: argparse.Namespace, folder: Path) -> None:
     brief = first_rows(options.data, options.brief_rows, folder / "brief.jsonl")
     test = first_rows(options.test, options.test_rows, folder / "test.jsonl")
-    shoestring("train", brief, f"--model={options.model}", "--lora=16", "--epochs=1", "--out", folder / "start")
+    start = folder / "start"
+    shoestring("train", brief, f"--model={options.model}", "--lora=16", "--epochs=1", "--no-compare", "--out", start)
     flags = ["--objective=grpo", f"--reward={SLOTS}:slots", f"--batch={PROMPTS}", f"--group={GROUP}"]
     flags += [f"--max-tokens={MAX_TOKENS}", f"--steps={options.steps}", f"--seed={options.seed}", "--eval-every=0"]
     flags += [f"--save-every={options.eval_every}", "--keep=99", *options.flags.split()]
-    run = shoestring("train", options.data, "--from", folder / "start", *flags, "--out", folder / "run")
+    run = shoestring("train", options.data, "--from", start, *flags, "--out", folder / "run")
 
     def exact_match(step: int) -> float:
         answers = shoestring("predict", folder / "run", test, f"--checkpoint={step}", "--max-tokens=100", "--jsonl")
@@ -107,7 +108,7 @@ def grpo(options: argparse.Namespace, folder: Path) -> None:
     step_s = statistics.fmean(row["step_s"] for row in step_rows(folder / "run"))
     print(f"Seed {options.seed}: {curve}; {run.seconds:.0f} s, {step_s:.1f} s a step, {run.peak_bytes / 1e9:.2f} GB")
     if options.peer_steps:
-        print("TRL: {:.1f} s a step, {:.2f} GB".format(*trl_step(options, folder / "start/model", folder)))
+        print("TRL: {:.1f} s a step, {:.2f} GB".format(*trl_step(options, start / "model", folder)))
 
 
 def main() -> None:
@@ -115,10 +116,10 @@ def main() -> None:
     parser.add_argument("kind", choices=["dpo", "grpo"])
     parser.add_argument("data", help="for dpo, JSON with instruction, input, chosen and rejected; for grpo, JSONL")
     parser.add_argument("--test", help="for grpo")
-    parser.add_argument("--test-rows", type=int, default=200)
+    parser.add_argument("--test-rows", type=int, default=500)
     parser.add_argument("--brief-rows", type=int, default=400, help="on which the start is tuned for one epoch")
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--eval-every", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=480)
+    parser.add_argument("--eval-every", type=int, default=240)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--flags", default="")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -35,32 +35,23 @@ def main() -> None:
         return tokenizer.decode(filler[:cut]) + NEEDLE.format(key) + tokenizer.decode(filler[cut:]) + QUESTION, key
 
     trials = [prompt(8 * options.window, (n + 0.5) / options.trials) for n in range(options.trials)]
-    for name, settings in (
-        ("recent tokens alone", {"seq": options.window + 8}),
-        ("window", {"window": options.window}),
+    inside = [prompt(options.window - 16, (n + 0.5) / options.trials) for n in range(options.trials)]
+    for name, cases, settings in (
+        ("Inside the window", inside, {}),
+        ("Eight times as long", trials, {}),
+        (f"The same in {options.memory}", trials[:: options.trials // 2], {"memory": options.memory}),
     ):
-        with shoestring.load(MODEL, **settings) as model:
-            # Recent tokens alone are the last of a window, with room to answer.
-            texts = (
-                text if "window" in settings else tokenizer.decode(tokenizer.encode(text)[-options.window :])
-                for text, _ in trials
-            )
-            answers = [model.generate(text, max_tokens=7, temperature=0) for text in texts]
-        found = [key in answer for (_, key), answer in zip(trials, answers, strict=True)]
-        print(
-            f"{name}: {sum(found)} of {len(found)}; by depth {''.join('.x'[hit] for hit in found)} {answers}",
-            flush=True,
-        )
+        with shoestring.load(MODEL, window=options.window, **settings) as model:
+            answers = [model.generate(text, max_tokens=7, temperature=0) for text, _ in cases]
+        found = [key in answer for (_, key), answer in zip(cases, answers, strict=True)]
+        print(f"{name}: {sum(found)} of {len(found)}, {answers}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         for tokens in options.lengths:
             text, key = prompt(tokens, 0.5)
             (file := Path(folder, "prompt.txt")).write_text(text, encoding="utf-8")
             flags = [f"--window={options.window}", f"--memory={options.memory}", "--temperature=0", "--max-tokens=7"]
             done = weigh.shoestring("generate", MODEL, "--prompt-file", file, *flags)
-            print(
-                f"{tokens} tokens: {done.peak_bytes / 1e6:.0f} MB, found: {key in done.stdout}",
-                flush=True,
-            )
+            print(f"{tokens} tokens: {done.peak_bytes / 1e6:.0f} MB, found: {key in done.stdout}", flush=True)
 
 
 if __name__ == "__main__":

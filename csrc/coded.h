@@ -63,6 +63,12 @@ template <class Body> inline void each_group(Size threads, Size n, Body body) {
     });
 }
 
+// Random bits for each of the next indices.
+inline Ints noise_at(Size index) {
+    static const int32_t steps[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return scramble(add32(load_ints(steps), splat_int(int32_t(uint32_t(index)))));
+}
+
 }  // namespace
 
 EXPORT void KERNEL(decode_state)(Size threads, int8_t* data, Size n, Size is_signed, float* x) {
@@ -106,10 +112,9 @@ EXPORT void KERNEL(nesterov_coded)(Size threads, float* gradient, int8_t* moment
 
 // Rounds x in place to a neighbouring bfloat16, the nearer one the more likely, by a hash of seed + index.
 EXPORT void KERNEL(round_stochastically)(Size threads, float* x, Size n, Size seed) {
-    static const int32_t steps[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     each_group(threads, n, [&](Size at, Size count) {
         each_vector(count, [&](Size i, Size left) {
-            const Ints noise = shift_right<16>(scramble(add32(load_ints(steps), splat_int(int32_t(uint32_t(seed + at + i))))));
+            const Ints noise = shift_right<16>(noise_at(seed + at + i));
             store(x + at + i, from_bits(and_bits(add32(bits_of(load(x + at + i, left)), noise), splat_int(~0xffff))), left);
         });
     });

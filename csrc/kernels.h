@@ -16,6 +16,7 @@
 #include "recurrence.h"
 #include "rotation.h"
 #include "rows.h"
+#include "sparse.h"
 #include "update.h"
 
 // These build on the ones above.
@@ -38,6 +39,7 @@
 #include "gemm_packed.h"
 #include "lora_gradients.h"
 #include "muon.h"
+#include "narrow.h"
 #include "weight_gradient.h"
 
 #include "ceilings.h"

@@ -17,9 +17,11 @@ from shoestring.kernels import library
 from shoestring.planning import precision
 from shoestring.settings.presets import preset_for
 from shoestring.settings.schema import RECIPE, Settings
+from shoestring.settings.units import parse_duration
 from shoestring.training import run
 from shoestring.training.estimate import benchmark, hardware, trial
 from shoestring.training.estimate.trial import PHASES
+from shoestring.training.setup import length
 
 
 def test_hardware_reports_the_machine_and_leaves_nothing(command, tmp_path):
@@ -127,11 +129,29 @@ def test_autotune_writes_a_config_with_the_same_recipe(command, text_file, tmp_p
 
 def test_the_preset_grows_with_data_and_time_and_needs_both():
     day = 86400 * 1e11
-    assert [preset_for(10**10, days * day) for days in (0.01, 1, 10, 300)] == ["1m", "6m", "30m", "135m"]
+    assert [preset_for(10**10, days * day) for days in (0.001, 0.01, 1, 10, 300)] == ["1m", "3m", "6m", "30m", "135m"]
     assert [preset_for(size, 300 * day) for size in (10**6, 10**7, 3 * 10**8)] == ["1m", "6m", "30m"]
     assert (preset_for(10**12), preset_for(10**12, 1e30)) == ("6m", "7b")
 
 
+@pytest.fixture
+def nine_tenths(monkeypatch):
+    """Of the time go to steps, however long this machine takes to start."""
+    monkeypatch.setattr(length, "stepping_seconds", lambda setup: 0.9 * parse_duration(setup.settings.time))
+
+
+@pytest.mark.parametrize(("preparing_s", "steps"), [(0, 565), (100, 470), (500, 300)])
+def test_time_counts_what_preparing_took(command, text_file, tmp_path, monkeypatch, preparing_s, steps):
+    def timed_step(setup, *_):
+        monkeypatch.setattr(length, "time", SimpleNamespace(monotonic=lambda: setup.began + preparing_s))
+        return 1.0
+
+    monkeypatch.setattr(run, "timed_step", timed_step)
+    code, _, err = command("train", text_file, "--out", tmp_path, "--time", "10m", "--seq", 16, "--stop-at", 1)
+    assert (code, f"Recipe  {steps} steps" in err) == (75, True)
+
+
+@pytest.mark.usefixtures("nine_tenths")
 def test_time_becomes_steps_once_and_the_choice_is_said(command, text_file, tmp_path, monkeypatch):
     monkeypatch.setattr(run, "timed_step", lambda *_: 2.0)
     arguments = ["train", text_file, "--out", tmp_path, "--time", "9s", "--batch", 2, "--seq", 16]
@@ -142,6 +162,7 @@ def test_time_becomes_steps_once_and_the_choice_is_said(command, text_file, tmp_
     assert (code, "Finished at step 4" in out, "Choosing" in err) == (0, True, False)
 
 
+@pytest.mark.usefixtures("nine_tenths")
 @pytest.mark.parametrize(("when", "steps"), [("50%", 90), ("150", 160)])
 def test_time_counts_each_phase_of_a_growing_run_at_its_own_speed(
     command, text_file, tmp_path, monkeypatch, when, steps
@@ -154,6 +175,7 @@ def test_time_counts_each_phase_of_a_growing_run_at_its_own_speed(
     assert (code, f"Recipe  {steps} steps" in err) == (75, True)
 
 
+@pytest.mark.usefixtures("nine_tenths")
 def test_neither_a_stall_nor_a_gloomy_forecast_shortens_a_brief_run(command, text_file, tmp_path, monkeypatch):
     seconds = itertools.chain([2.0, 0.25, 1.5], itertools.repeat(0.25))
     monkeypatch.setattr(trial, "measure_step", lambda *_: 0.6)

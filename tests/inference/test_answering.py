@@ -46,6 +46,17 @@ def test_answers_in_floats_are_those_of_transformers(kernel, command, tmp_path, 
         assert answer == transformers_reply(tmp_path / "base", question, model)[0].removeprefix(" ")
 
 
+def test_answers_to_one_prompt_that_part_ways_are_those_written_alone(command, tmp_path, monkeypatch):
+    publish(model := tmp_path / "base")
+    (file := tmp_path / "q.jsonl").write_text("".join(6 * (json.dumps({"question": q}) + "\n") for q in QUESTIONS[:2]))
+    arguments = [model, file, "--max-tokens", 8, "--temperature", 0.3, "--seed", 3]
+    together = predictions(command, *arguments)
+    assert len({answer[:2] for answer in together}) < len(set(together))
+    for slots in (4, 1):
+        monkeypatch.setattr(answering, "MOST_SLOTS", slots)
+        assert predictions(command, *arguments) == together
+
+
 @pytest.mark.parametrize("sampling", [[], ["--temperature", 1, "--seed", 3]], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("as_gguf", [False, True])
 def test_an_answer_does_not_depend_on_the_batch(command, tmp_path, monkeypatch, sampling, as_gguf):

@@ -13,7 +13,6 @@ from torch import nn
 
 from shoestring import nn as ours
 from shoestring import optim
-from shoestring.kernels import sparse
 from shoestring.models.hf_config import to_hf_config
 from shoestring.planning.cost_model import Choice
 from shoestring.settings.form import Factors
@@ -64,11 +63,6 @@ def test_the_layer_equals_its_dense_weight(inputs, outputs, share, tokens):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
     gradients = (torch.autograd.grad(y, [x, *layer.parameters()], dy) for y in results)
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
-
-
-def test_a_sparse_product_in_several_chunks(monkeypatch):
-    monkeypatch.setattr(sparse, "_CHUNK", 1)
-    test_the_layer_equals_its_dense_weight.hypothesis.inner_test(30, 20, 0.2, 150)
 
 
 def llama(width=32, layers=2, **more):

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from support import TINY, all_on_disk, assert_same_run, flags, learned, metrics, slowly, tensors_in
 
 import shoestring
+from shoestring.kernels.narrow import widened
 
 WIDER = TINY | {"width": 64, "ff": 128, "micro_batch": 3}
 LEAN = {"state_bits": 8, "weight_bits": 16, "activation_bits": 8}
@@ -21,7 +22,10 @@ LEAN = {"state_bits": 8, "weight_bits": 16, "activation_bits": 8}
     [
         {"optimizer": "adamw", **LEAN},
         {"optimizer": "muon", "ternary": True, **LEAN},
+        {"optimizer": "apollo-mini", "ternary": True, "weight_bits": 8},
         *slowly(
+            {"optimizer": "adamw", "ternary": True, "weight_bits": 8},
+            {"optimizer": "muon", "fully_ternary": True, "weight_bits": 8},
             {"optimizer": "galore-mini", "error_feedback": True, "state_bits": 8},
             {"optimizer": "adam-mini"},
             {"optimizer": "galore", "optimizer_rank": 32, "state_bits": 8},
@@ -50,6 +54,20 @@ def test_a_lean_run_stores_narrow_tensors_and_opens_in_transformers(text_file, t
     torch.testing.assert_close(their_logits(opened(run / "model"), ids), our_logits(shoestring.load(run), ids))
     wide = shoestring.train(from_=run, out=tmp_path / "wide", weight_bits=32, state_bits=32, steps=6, lr=1e-9).out
     torch.testing.assert_close(tensors_in(wide / "model")[name], tensors[name].float())
+
+
+def test_8_bit_latent_weights_ship_as_ternary_ones_and_widen_in_a_branch(text_file, tmp_path):
+    run = shoestring.train(text_file, out=tmp_path / "run", **WIDER, ternary=True, weight_bits=8, steps=5).out
+    codes = tensors_in(run / "checkpoints/step-000005")[name := "model.layers.0.mlp.up_proj.weight"]
+    assert (codes.dtype, codes.shape, tensors_in(run / "model")[name].shape) == (torch.uint8, (128, 64), (32, 64))
+    losses = [shoestring.load(model).evaluate(text_file).loss for model in (run, run / "model")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    wide = shoestring.train(from_=run, out=tmp_path / "wide", weight_bits=32, steps=6, lr=1e-9).out
+    torch.testing.assert_close(tensors_in(wide / "model")[name], widened(codes))
+    with pytest.raises(shoestring.InputError, match="--weight-bits: the run has 32"):
+        shoestring.train(from_=wide, out=tmp_path / "narrow", weight_bits=8, steps=7)
+    with pytest.raises(shoestring.InputError, match="is for a --ternary model from scratch"):
+        shoestring.train(text_file, out=tmp_path / "dense", **WIDER, weight_bits=8)
 
 
 @pytest.mark.parametrize("settings", [{"lora": 64, "optimizer": "galore"}, {}], ids=str)

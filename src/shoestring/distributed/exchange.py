@@ -14,7 +14,8 @@ from shoestring.distributed.engine import DistributedEngine, give_up, reason_for
 from shoestring.distributed.process_group import ProcessGroup
 from shoestring.engine.step import Outcome
 from shoestring.errors import Interrupted, ShoestringError
-from shoestring.kernels.buffers import empty, widened
+from shoestring.kernels.buffers import empty
+from shoestring.kernels.narrow import widened
 from shoestring.kernels.update import square_sum
 from shoestring.nn.weights import Weight
 from shoestring.planning.plan import Job, Plan

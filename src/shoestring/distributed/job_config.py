@@ -69,5 +69,5 @@ class JobConfig:
         teacher = self.distilled_from
         if teacher is None:
             return CrossEntropy()
-        frozen = build_model(teacher.config, self.precision, weight_bits=self.recipe.weight_bits, prefix=TEACHER)
+        frozen = build_model(teacher.config, self.precision, weight_bits=self.recipe.teacher_bits, prefix=TEACHER)
         return Distillation(frozen, teacher.temperature, teacher.weight)

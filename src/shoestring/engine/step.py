@@ -12,7 +12,8 @@ from shoestring.data.sampling.batches import Batch
 from shoestring.engine.frozen_outputs import FrozenOutputs
 from shoestring.engine.passes import MicroBatch, Passes
 from shoestring.engine.updater import Updater
-from shoestring.kernels.buffers import POOL, widened
+from shoestring.kernels.buffers import POOL
+from shoestring.kernels.narrow import widened
 from shoestring.kernels.update import square_sum
 from shoestring.models.load_balancing import Balance
 from shoestring.models.stage import Stage

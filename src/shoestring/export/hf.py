@@ -135,6 +135,7 @@ def _link_weights(folder: Path, files: list[Path]) -> None:
 def write_run_model(folder: Path, saved: Saved) -> None:
     """Links to the checkpoint, unless adapters must be merged or factors multiplied out.
 
+    8-bit latent weights, which no other tool reads, become packed ternary ones.
     On a GGUF base it is the adapter alone, as a merged model would be several times the base's size.
     The config goes first and comes back last, so no tool opens a folder that is half written.
     """
@@ -145,6 +146,9 @@ def write_run_model(folder: Path, saved: Saved) -> None:
         return
     for old in (folder / CONFIG, folder / INDEX, folder / SINGLE, *folder.glob("model-*-of-*.safetensors")):
         old.unlink(missing_ok=True)
+    if saved.weight_bits == 8:
+        write_model(folder, saved, "f32")
+        return
     if saved.is_as_published:
         _link_weights(folder, saved.files)
     else:

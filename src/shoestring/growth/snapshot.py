@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from shoestring.kernels import coded
-from shoestring.kernels.buffers import host_empty, widened
+from shoestring.kernels.buffers import host_empty
+from shoestring.kernels.narrow import widened
 from shoestring.optim.procedure import Procedure
 from shoestring.planning.sharing import RESIDUAL_MARK
 from shoestring.store.tensor_files import Source, Spec, Stored, TensorWriter

@@ -1,7 +1,7 @@
 """Text of any length through a bounded window (ReAttention, Liu et al. 2024).
 
 A token attends to the first tokens, to the latest, and to spans from between that its queries score highest.
-Keys are kept unrotated, so they are scored without regard to place, and get consecutive positions once chosen.
+Keys are kept unrotated, so they are all scored as if equally far away, and get consecutive positions once chosen.
 Shapes: T = new tokens, J = Q, K and V joined, H = heads, G = key-value heads, E = a head's size, P = a page's tokens.
 """
 
@@ -105,18 +105,27 @@ class WindowCache:
                 for letter, part in zip("kv", layer.tail, strict=True):
                     self._store.put(name + letter, empty(*part.shape).copy_(part))
 
+    def _scores(self, layer: _Layer, q_GXE: Tensor, tokens: range) -> Tensor:
+        return torch.bmm(q_GXE, self._read(layer, 0, tokens).view(len(tokens), len(q_GXE), -1).permute(1, 2, 0))
+
     def _votes(self, layer: _Layer, q_HTE: Tensor, middle: range, heads: Heads) -> list[int]:
-        """The tokens that some query ranks among its best: by how many do, and then by how highly."""
-        q_GXE = q_HTE.reshape(heads.kv, -1, heads.size)
+        """The tokens that some query ranks among its best, by the sum of the attention that they would get.
+
+        The first tokens compete for it. A head that is looking for nothing attends to those, and so has little say.
+        """
+        q_GXE = q_HTE.reshape(heads.kv, -1, heads.size) * heads.size**-0.5
+        totals_GX = self._scores(layer, q_GXE, range(middle.start)).logsumexp(-1)
         best = torch.empty(*q_GXE.shape[:2], 0)
         places = torch.empty(*q_GXE.shape[:2], 0, dtype=torch.long)
         for tokens in _by_page(middle):
-            k_GEP = self._read(layer, 0, tokens).view(len(tokens), heads.kv, -1).permute(1, 2, 0)
-            top, index = torch.bmm(q_GXE, k_GEP).topk(min(_VOTES, len(tokens)))
+            scores_GXP = self._scores(layer, q_GXE, tokens)
+            totals_GX = totals_GX.logaddexp(scores_GXP.logsumexp(-1))
+            top, index = scores_GXP.topk(min(_VOTES, len(tokens)))
             best, order = torch.cat([best, top], -1).topk(min(_VOTES, best.shape[-1] + top.shape[-1]))
             places = torch.cat([places, index + tokens.start], -1).gather(-1, order)
-        voted, which, counts = np.unique(places.numpy().ravel(), return_inverse=True, return_counts=True)
-        ranked: list[int] = voted[np.lexsort((-np.bincount(which, best.numpy().ravel()), -counts))].tolist()
+        shares = (best - totals_GX[..., None]).exp_()
+        voted, which = np.unique(places.numpy().ravel(), return_inverse=True)
+        ranked: list[int] = voted[np.argsort(-np.bincount(which, shares.numpy().ravel()), kind="stable")].tolist()
         return ranked
 
     def _visible(self, layer: _Layer, q_HTE: Tensor, stop: int, heads: Heads) -> list[range]:
@@ -148,6 +157,9 @@ class WindowCache:
         if not self._peeks:
             asking = torch.cat([own.asked, q_HTE[:, :1]], 1) if own.asked is not None and start else q_HTE[:, :1]
             own.asked = q_HTE.clone()
+        # By the mean over the distances at which a span may come to lie. That cancels the fast rotations.
+        far = rotation[self.window.recent : self.window.size - self.window.first].mean(0, keepdim=True)
+        asking = rotate(asking[None], far)[0]
         runs = [part for run in self._visible(own, asking, start + count, heads) for part in _by_page(run)]
         keys, values = (
             torch.cat([self._read(own, part, run) for run in runs]).view(1, -1, heads.kv, heads.size).transpose(1, 2)

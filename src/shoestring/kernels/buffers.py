@@ -27,6 +27,7 @@ _NUMPY_TYPES = {
     torch.float32: np.float32,
     torch.int32: np.int32,
     torch.int8: np.int8,
+    torch.uint8: np.uint8,
     torch.bfloat16: np.int16,
     torch.float16: np.float16,
 }
@@ -152,11 +153,6 @@ def host_empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype)
     tensor = torch.from_numpy(_POOLS[-1].take(size).view(_NUMPY_TYPES[dtype]).reshape(shape))
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
-
-
-def widened(x: Tensor) -> Tensor:
-    """x itself if it is float32, and otherwise a copy that is."""
-    return x if x.dtype == torch.float32 else empty(*x.shape).copy_(x)
 
 
 def tighten_allocator() -> None:

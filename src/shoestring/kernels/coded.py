@@ -19,7 +19,7 @@ from shoestring.kernels.library import call, is_native
 BLOCK = 256
 GROUP = 4096
 _LEAST = 1e-37
-_HASHED = 2**16  # values that the reference rounds at once
+HASHED = 2**16  # values that the reference rounds at once
 
 
 def coded_bytes(count: int) -> int:
@@ -76,6 +76,14 @@ def encode(x: Tensor, data: Tensor, *, signed: bool) -> None:
     codes_GBV.view(-1)[:count] = u.round_()
 
 
+def noise_at(start: int, count: int, seed: int) -> np.ndarray:
+    """32 random bits for each of those indices."""
+    noise = np.arange(start, start + count, dtype=np.uint32) + np.uint32(seed)
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+        noise = (noise ^ noise >> shift) * np.uint32(factor)
+    return noise
+
+
 def round_stochastically(x: Tensor, seed: int) -> Tensor:
     """Round in place to a neighbouring bfloat16, so that on average nothing is lost."""
     seed &= 2**32 - 1
@@ -86,10 +94,7 @@ def round_stochastically(x: Tensor, seed: int) -> Tensor:
         with using(CPU):
             return x.copy_(round_stochastically(x.cpu(), seed))
     all_bits = x.view(-1).numpy().view(np.uint32)
-    for start in range(0, len(all_bits), _HASHED):
-        bits = all_bits[start : start + _HASHED]
-        noise = np.arange(start, start + len(bits), dtype=np.uint32) + np.uint32(seed)
-        for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
-            noise = (noise ^ noise >> shift) * np.uint32(factor)
-        bits[:] = (bits + (noise >> 16)) & np.uint32(0xFFFF0000)
+    for start in range(0, len(all_bits), HASHED):
+        bits = all_bits[start : start + HASHED]
+        bits[:] = (bits + (noise_at(start, len(bits), seed) >> 16)) & np.uint32(0xFFFF0000)
     return x

@@ -1,19 +1,19 @@
 """Products with a matrix that has a few entries in each row, at fixed places.
 
-Shapes: T = tokens, C = tokens of a chunk, K = inputs, N = outputs, M = entries of a row, E = all entries.
+Shapes: T = tokens, K = inputs, N = outputs, M = entries of a row. The reference goes through the dense matrix.
 """
-
-from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from shoestring.kernels.buffers import empty
+from shoestring.kernels.library import Kernel, is_native, require_shape
 
-_CHUNK = 2**18  # values on the longer side, so that a chunk stays in the cache
+_PRODUCT = Kernel("sparse_product", "v FnIFnnnnFnF")
+_GRADIENTS = Kernel("sparse_gradients", "v FnIFnnnnFnFFF")
+_PARTS = 8  # this and the next are those of csrc/sparse.h
+_BAND = 32
 
 
 def entries_per_row(inputs: int, share: float) -> int:
@@ -27,52 +27,46 @@ def draw_places(outputs: int, inputs: int, count: int, seed: int) -> Tensor:
     return torch.from_numpy((edges[:-1] + bits % np.diff(edges)).astype(np.int32))
 
 
-class ByColumn(NamedTuple):
-    order_E: Tensor
-    rows_E: Tensor
-    starts_K: Tensor
+def work_bytes(outputs: int, inputs: int, count: int) -> int:
+    if is_native():
+        return 4 * _PARTS * (2 * inputs * _BAND + outputs * count)
+    return 4 * outputs * inputs
 
 
-def by_column(places_NM: Tensor, inputs: int) -> ByColumn:
-    columns_E, order_E = places_NM.view(-1).sort(stable=True)
-    starts_K = torch.searchsorted(columns_E, torch.arange(inputs, dtype=torch.int32, device=columns_E.device))
-    return ByColumn(order_E.int(), (order_E // places_NM.shape[1]).int(), starts_K.int())
+def _has_a_kernel(x_TK: Tensor) -> bool:
+    """A user's own model may be on any device."""
+    return is_native() and x_TK.is_cpu and len(x_TK) > 0
 
 
-def work_bytes(tokens: int, outputs: int, inputs: int, count: int) -> int:
-    longer = max(outputs, inputs)
-    return 12 * longer * min(tokens, max(64, _CHUNK // longer)) + 40 * outputs * count
+def _dense(places_NM: Tensor, values_NM: Tensor, inputs: int) -> Tensor:
+    return values_NM.new_zeros(len(places_NM), inputs).scatter_(1, places_NM.long(), values_NM)
 
 
-def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    size = max(64, _CHUNK // max(tensor.shape[1] for tensor in tensors))
-    return zip(*(tensor.split(size) for tensor in tensors), strict=True)
-
-
-def _turned(x: Tensor) -> Tensor:
-    return empty(*x.T.shape).copy_(x.T)
+def _described(x_TK: Tensor, places_NM: Tensor, values_NM: Tensor, y_TN: Tensor) -> tuple[Tensor | int, ...]:
+    """The first arguments of both kernels. x and y may be slices of columns."""
+    outputs, count = places_NM.shape
+    require_shape((outputs, count), values_NM)
+    require_shape((len(x_TK), outputs), y_TN)
+    return x_TK[0], x_TK.stride(0), places_NM, values_NM, len(x_TK), outputs, x_TK.shape[1], count
 
 
 def add_product(x_TK: Tensor, places_NM: Tensor, values_NM: Tensor, y_TN: Tensor) -> None:
-    # With tokens last, an output is a weighted sum of a few rows, which is what an embedding bag computes.
-    for x_CK, y_CN in _chunks(x_TK, y_TN):
-        y_CN.add_(functional.embedding_bag(places_NM, _turned(x_CK), mode="sum", per_sample_weights=values_NM).T)
+    inputs = x_TK.shape[1]
+    if _has_a_kernel(x_TK):
+        scratch = empty(_PARTS, inputs, _BAND)
+        _PRODUCT(*_described(x_TK, places_NM, values_NM, y_TN), y_TN[0], y_TN.stride(0), scratch)
+    else:
+        y_TN.addmm_(x_TK, _dense(places_NM, values_NM, inputs).T)
 
 
-def add_gradients(
-    x_TK: Tensor, places_NM: Tensor, columns: ByColumn, values_NM: Tensor, dy_TN: Tensor, dx_TK: Tensor
-) -> Tensor:
+def add_gradients(x_TK: Tensor, places_NM: Tensor, values_NM: Tensor, dy_TN: Tensor, dx_TK: Tensor) -> Tensor:
     """Add to the input's gradient, and return that of the values."""
-    (outputs, count) = places_NM.shape
-    values_E = values_NM.reshape(-1)[columns.order_E]
-    rows_N = torch.arange(outputs, dtype=torch.int32, device=places_NM.device)
-    bags = places_NM.view(-1), rows_N * count, rows_N.repeat_interleave(count)
-    dvalues_E = torch.zeros_like(values_E)
-    for x_CK, dy_CN, dx_CK in _chunks(x_TK, dy_TN, dx_TK):
-        dy_NC = _turned(dy_CN)
-        dx_KC = functional.embedding_bag(
-            columns.rows_E, dy_NC, columns.starts_K, mode="sum", per_sample_weights=values_E
-        )
-        dx_CK.add_(dx_KC.T)
-        dvalues_E.add_(torch.ops.aten._embedding_bag_per_sample_weights_backward(dy_NC, _turned(x_CK), *bags, 0))
-    return dvalues_E.view(outputs, count)
+    inputs = x_TK.shape[1]
+    require_shape(x_TK.shape, dx_TK)
+    if not _has_a_kernel(x_TK):
+        dx_TK.addmm_(dy_TN, matrix_NK := _dense(places_NM, values_NM, inputs))
+        return torch.mm(dy_TN.T, x_TK, out=matrix_NK).gather(1, places_NM.long())
+    parts = empty(_PARTS, *places_NM.shape).zero_()
+    scratch = empty(_PARTS, 2, inputs, _BAND)
+    _GRADIENTS(*_described(x_TK, places_NM, values_NM, dy_TN), dy_TN[0], dy_TN.stride(0), dx_TK, parts, scratch)
+    return parts.sum(0)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shoestring.errors import InputError
+from shoestring.kernels.narrow import FLOAT8
 from shoestring.models.config import ModelConfig
 from shoestring.models.gguf.file import is_gguf, read_gguf
 from shoestring.models.gguf.weights import gguf_sources
@@ -114,7 +115,8 @@ def _reader(weight: Weight, found: dict[str, Stored], config: ModelConfig, where
     if config.shape.tied and name in _EMBEDDINGS:
         spellings.append(_HEAD)  # either of two tied tensors may be the one that was saved
     stored, *_ = *(found.pop(spelling) for spelling in spellings if spelling in found), None
-    if stored and stored.spec.shape == shape and stored.spec.dtype in FLOATS:
+    is_latent = config.ternary and f"{name}_scale" not in found
+    if stored and stored.spec.shape == shape and stored.spec.dtype in ((*FLOATS, FLOAT8) if is_latent else FLOATS):
         return stored.read if weight.spec.dtype in (torch.float32, stored.spec.dtype) else _narrowing(stored.read)
     scale = found.get(f"{name}_scale")
     if stored and scale and config.ternary and (4 * stored.spec.shape[0], *stored.spec.shape[1:]) == shape:

@@ -8,6 +8,7 @@ import torch
 
 from shoestring.kernels.arithmetic import ARITHMETICS
 from shoestring.kernels.frozen import ggml, packed
+from shoestring.kernels.narrow import FLOAT8
 from shoestring.models.config import Dropouts, ModelConfig
 from shoestring.nn.linear import Biased, DenseLinear, Linear, TransposedLinear
 from shoestring.nn.lora import LoraLinear
@@ -36,7 +37,7 @@ class Parts:
     config: ModelConfig
     precision: str = "fp32"
     ramp: int = 0  # steps over which ternary rounding is blended in
-    weight_bits: int = 32  # of matrices and embeddings
+    weight_bits: int = 32  # of matrices; embeddings have at least 16
     std: float = 0.02  # of their initial values
     prefix: str = ""  # of a teacher's names; its weights are frozen
     matrix_names: dict[str, None] = field(default_factory=dict)  # the last parts of those made so far
@@ -45,8 +46,8 @@ class Parts:
         self, name: str, shape: tuple[int, ...], role: Role, std: float = 0.0, *, is_head: bool, is_buffer: bool = False
     ) -> Weight:
         spec = Spec(self.prefix + name, shape)
-        if self.weight_bits == 16 and len(shape) > 1:
-            spec = replace(spec, dtype=torch.bfloat16)
+        if self.weight_bits < 32 and len(shape) > 1:
+            spec = replace(spec, dtype=FLOAT8 if self.weight_bits == 8 and role == "matrix" else torch.bfloat16)
         is_base = bool(self.config.lora) or self.config.is_packed
         is_new = self.config.objective == "classify" and is_head
         return Weight(spec, role, std, frozen=bool(self.prefix) or is_buffer or (is_base and not is_new))

@@ -36,11 +36,12 @@ class Saved:
     step: int | None = None
     facts: Mapping[str, Any] = field(default_factory=dict)  # of a run, for its model card
     base_checksums: Mapping[str, str] = field(default_factory=dict)  # of a LoRA run's first files, its base's
+    weight_bits: int = 32  # of a run
 
     @property
     def is_as_published(self) -> bool:
         """Whether its files are those that transformers expects."""
-        return self.config.is_standard and not (self.config.foreign and self.step is not None)
+        return self.config.is_standard and self.weight_bits > 8 and not (self.config.foreign and self.step is not None)
 
     @property
     def without_adapters(self) -> "Saved":
@@ -177,7 +178,8 @@ def of_run(folder: RunFolder, step: int, files: list[Path], tokenizer: Tokenizer
     facts["val_loss"] = folder.metrics.val_losses().get(step)
     base_files = folder.base_files() if config.needs_base else []
     checksums = base.files if base and config.lora else {}
-    return Saved(str(folder.path), config, tokenizer, base_files + files, step, facts, checksums)
+    weight_bits = folder.settings().weight_bits or 32
+    return Saved(str(folder.path), config, tokenizer, base_files + files, step, facts, checksums, weight_bits)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 Shapes: T = tokens, K = inputs, N = outputs, R = rank, M = sparse entries of a row.
 """
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -77,17 +76,17 @@ class FactoredLinear(Linear):
 
     def flops(self, tokens: int) -> int:
         entries = sum(rows * count for rows, count in self._sparse_shapes())
-        slowed = 20 * tokens * entries  # a sparse product runs at about a tenth of a dense one's rate
+        slowed = 10 * tokens * entries  # a sparse product runs at about a fifth of a dense one's rate
         return sum(linear.flops(tokens) for linear in (self._down, *self._ups)) + slowed
 
     def memory(self, tokens: int) -> LinearBytes:
         parts = [linear.memory(tokens) for linear in (self._down, *self._ups)]
         shapes = self._sparse_shapes()
-        chunks = max((sparse.work_bytes(tokens, rows, self.inputs, count) for rows, count in shapes), default=0)
+        scratch = max((sparse.work_bytes(rows, self.inputs, count) for rows, count in shapes), default=0)
         work = 16 * tokens * self._down.outputs + max(part.work for part in parts)
         places = sum(4 * rows * count for rows, count in shapes)
         cached = sum(part.cached for part in parts)
-        return LinearBytes(4 * tokens * self.inputs, work + chunks // 2, 0, places, cached, chunks + 3 * places)
+        return LinearBytes(4 * tokens * self.inputs, work + scratch, 0, places, cached, 6 * places)
 
     def prepare(self, x_TK: Tensor) -> Saved:
         return (x_TK,)
@@ -136,9 +135,6 @@ class FactoredLinear(Linear):
         for rows in values.spec.tiles:
             places_NM = self._places(each, weight_cache)[rows.start : rows.stop]
             part_TN = dy_TN[:, rows.start : rows.stop]
-            columns = weight_cache.derived((each, rows), functools.partial(sparse.by_column, places_NM, self.inputs))
-            dvalues_NM = sparse.add_gradients(
-                x_TK, places_NM, columns, weight_cache.value(values, rows), part_TN, dx_TK
-            )
+            dvalues_NM = sparse.add_gradients(x_TK, places_NM, weight_cache.value(values, rows), part_TN, dx_TK)
             with weight_cache.gradient(values, rows) as (total, begun):
                 (total.add_ if begun else total.copy_)(dvalues_NM)

@@ -16,6 +16,7 @@ from shoestring.nn.factors import Triple, spreads
 class _SparseProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x_TK: Tensor, values_NM: Tensor, places_NM: Tensor) -> Tensor:
+        x_TK = x_TK.contiguous()
         ctx.save_for_backward(x_TK, values_NM, places_NM)
         sparse_kernels.add_product(x_TK, places_NM, values_NM, y_TN := x_TK.new_zeros(len(x_TK), len(values_NM)))
         return y_TN
@@ -23,9 +24,8 @@ class _SparseProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy_TN: Tensor) -> tuple[Tensor, Tensor, None]:
         x_TK, values_NM, places_NM = ctx.saved_tensors
-        columns = sparse_kernels.by_column(places_NM, x_TK.shape[1])
         dx_TK = torch.zeros_like(x_TK)
-        return dx_TK, sparse_kernels.add_gradients(x_TK, places_NM, columns, values_NM, dy_TN, dx_TK), None
+        return dx_TK, sparse_kernels.add_gradients(x_TK, places_NM, values_NM, dy_TN.contiguous(), dx_TK), None
 
 
 class LowRankLinear(nn.Module):

@@ -10,9 +10,10 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from shoestring.kernels.buffers import empty, widened
+from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import fill_normal
 from shoestring.kernels.frozen import packed
+from shoestring.kernels.narrow import FLOAT8, encode_int4, int4_row_bytes, round_into, widened
 from shoestring.kernels.update import square_sum
 from shoestring.settings.randomness import derive_seed
 from shoestring.store.store import Store
@@ -50,7 +51,11 @@ class Weight:
 
     @functools.cached_property
     def gradient(self) -> Spec:
-        return replace(self.spec, name=f"{self.spec.name}@gradient")
+        """That of an 8-bit weight is stored in 4 bits, as rows of bytes."""
+        name = f"{self.spec.name}@gradient"
+        if self.spec.dtype == FLOAT8:
+            return Spec(name, (self.spec.shape[0], int4_row_bytes(self.spec.shape[1])), torch.int8)
+        return replace(self.spec, name=name)
 
     def fill(self, tile: Tensor, rows: range, seed: int) -> Tensor:
         """With the initial values of those rows."""
@@ -61,6 +66,9 @@ class Weight:
             if self.packing.kind != packed.KIND:
                 return tile.zero_()
             return tile.copy_(packed.pack_floats(fill_normal(empty(len(rows), self.shape[1]), self.std, seed)))
+        if tile.dtype == FLOAT8:
+            round_into(tile, fill_normal(empty(*tile.shape), self.std, seed), seed)
+            return tile
         with _as_floats(tile, keep=False) as values:
             fill_normal(values, self.std, seed)
         return tile
@@ -68,6 +76,10 @@ class Weight:
     def initialise(self, store: Store, seed: int) -> None:
         for rows in self.spec.tiles:
             store.write(self.spec, rows, self.fill(store.blank(self.spec, rows), rows, seed))
+
+
+def _is_int4(gradient: Spec) -> bool:
+    return gradient.dtype == torch.int8
 
 
 @contextlib.contextmanager
@@ -85,7 +97,8 @@ class WeightCache:
 
     With `hold`, tiles of weights and gradients stay until `release`, so all micro-batches share one read
     and one write. Without it, each use goes to the store. The arithmetic is the same either way.
-    Tiles are handed out as float32, and held as they are stored.
+    Tiles are handed out as float32, and held as they are stored. A gradient that is stored in 4 bits is always
+    held, in 16, so that it is rounded only once.
     """
 
     def __init__(self, store: Store, check: Callable[[], None] = lambda: None) -> None:
@@ -141,12 +154,15 @@ class WeightCache:
         """Yield a tile of the gradient, and whether it holds a sum to add to; if not, overwrite it."""
         key = (weight.gradient, rows)
         begun = key in self._gradients or key in self._squares
-        if key not in self._gradients:
+        if key not in self._gradients and _is_int4(weight.gradient):
+            assert not begun, "such a weight is used in one turn"
+            self._gradients[key] = empty(len(rows), weight.spec.shape[1], dtype=torch.bfloat16)
+        elif key not in self._gradients:
             self._gradients[key] = self.store.read(*key) if begun else self.store.blank(*key)
         with _as_floats(self._gradients[key], keep=begun) as tile:
             yield tile, begun
-        if not self.hold:
-            self._hand_over()
+        if not self.hold and not _is_int4(weight.gradient):
+            self._hand_over(*key)
 
     def add_gradient(self, weight: Weight, part: Tensor) -> None:
         """`part` has the shape of the whole weight."""
@@ -174,17 +190,21 @@ class WeightCache:
         finally:
             self.recomputing = False
 
-    def _hand_over(self) -> None:
-        for key in list(self._gradients):
-            self._squares[key] = square_sum(widened(self._gradients[key]))  # a tied weight's later use replaces this
-            self.store.write(*key, self._gradients.pop(key))
+    def _hand_over(self, spec: Spec, rows: range) -> None:
+        tile = self._gradients.pop((spec, rows))
+        floats = widened(tile)
+        self._squares[spec, rows] = square_sum(floats)  # a tied weight's later use replaces this
+        tile = encode_int4(floats) if _is_int4(spec) else tile
+        del floats  # before the write may wait
+        self.store.write(spec, rows, tile)
 
     def release(self) -> None:
         """End the stage's turn."""
         self._values.clear()
         if not self.keeps_derived:
             self._derived.clear()
-        self._hand_over()
+        for key in list(self._gradients):
+            self._hand_over(*key)
 
     def take_gradient_norm(self) -> float:
         """The norm of all gradients handed over since the last call. They now belong to the caller."""

@@ -1,4 +1,4 @@
-"""A rule applied to one weight as it is stored: in parts, with state in 32 or 8 bits and values in 32 or 16."""
+"""A rule applied to one weight as it is stored: in parts, with state in 32 or 8 bits and values in 32, 16 or 8."""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from shoestring.kernels import coded
 from shoestring.kernels.arithmetic import FLOAT, Arithmetic
-from shoestring.kernels.buffers import widened
 from shoestring.kernels.library import is_native
+from shoestring.kernels.narrow import FLOAT8, decode_int4, round_into, widened
 from shoestring.optim.low_rank import APOLLO_MINI, Apollo, GaLore, GaLoreMini
 from shoestring.optim.rule import Rule, Sides, Slot, Update
 from shoestring.optim.rules import AdamMini, AdamW, Muon
@@ -93,8 +93,9 @@ class Procedure:
         for index, slot in slots:
             floats[index] = coded.decode(state[index], slot.shape, signed=slot.code == "signed")
         update = replace(update, seed=derive_seed(update.seed, self.spec.name))
-        self.rule.apply(values, widened(gradient), floats, update)
+        gradient = decode_int4(gradient, weight.shape[1]) if weight.dtype == FLOAT8 else widened(gradient)
+        self.rule.apply(values, gradient, floats, update)
         for index, slot in slots:
             coded.encode(floats[index], state[index], signed=slot.code == "signed")
         if values is not weight:
-            weight.copy_(coded.round_stochastically(values, derive_seed(update.seed, "rounding", update.count, part)))
+            round_into(weight, values, derive_seed(update.seed, "rounding", update.count, part))

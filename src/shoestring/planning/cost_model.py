@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shoestring.kernels.narrow import FLOAT8
 from shoestring.planning.plan import Job, Plan, auxiliary_name, hidden_states_name, input_name
 from shoestring.store.disk import family
 from shoestring.store.tensor_files import TILE_BYTES
@@ -152,7 +153,7 @@ class CostModel:
         for weight in trained:
             matrices = (spec for spec in job.state(weight) if len(spec.shape) > 1)
             items += [_Item("optimizer state", spec.name, spec.nbytes, (users[weight][0],)) for spec in matrices]
-        items += [_Item("gradients", w.gradient.name, w.spec.nbytes, tuple(users[w])) for w in trained]
+        items += [_Item("gradients", w.gradient.name, w.gradient.nbytes, tuple(users[w])) for w in trained]
         items += [_Item("frozen", w.spec.name, w.spec.nbytes, tuple(users[w])) for w in spread if w.frozen]
         for stage in range(1, head):
             is_stored = stage > job.first_own and stage >= job.first_trained
@@ -166,9 +167,14 @@ class CostModel:
         return max((p.read_bytes for p in procedures), default=0), max((p.work_bytes for p in procedures), default=0)
 
     def _coding_bytes(self, stage: int) -> int:
-        """The float32 copies of a 16-bit tile and of its gradient, and what coding the stage's input takes."""
+        """The float32 copies of a narrow tile and of its gradient, and what coding the stage's input takes.
+
+        The gradients of 8-bit weights are summed in 16 bits.
+        """
         specs = [weight.spec for weight in self.job.stage_weights[stage]]
         tiles = max((4 * spec.tile_bytes for spec in specs if spec.dtype.itemsize == 2), default=0)
+        if latent := [spec for spec in specs if spec.dtype == FLOAT8]:
+            tiles = 8 * max(spec.tile_bytes for spec in latent) + 2 * sum(spec.nbytes for spec in latent)
         return tiles + int(self.job.inputs.work * 4 * self.micro_batch * self.job.seq * self.job.model.width)
 
     def count(self, recomputed: int) -> int:

@@ -51,6 +51,13 @@ def _check_encoder(settings: Settings, recipe: Recipe) -> None:
             raise InputError(f"an encoder cannot be trained with {choice}.\nLeave that out.")
 
 
+def _check_latent_bits(recipe: Recipe) -> None:
+    if recipe.is_tuning or not recipe.ternary:
+        raise InputError("--weight-bits 8 is for a --ternary model from scratch.\nUse --weight-bits 16.")
+    if recipe.reshaping.factors or not recipe.reshaping.is_static:
+        raise InputError("--weight-bits 8 cannot be combined with factors or growth.\nUse --weight-bits 16.")
+
+
 def _check_foreign(settings: Settings, family: str) -> None:
     for name in ("ternary", "factor_rank", "grow", "activation_bits"):
         if getattr(settings, name) not in (None, False, 32):
@@ -67,6 +74,8 @@ def check_kind(settings: Settings, recipe: Recipe, base: Trained | None) -> None
         raise InputError(f"--objective {recipe.feedback.kind} needs a model that writes text.\nGive another --model.")
     if settings.dropout and (recipe.feedback or base is None):
         raise InputError("--dropout has no effect from scratch, or with preferences and rewards.\nLeave it out.")
+    if recipe.weight_bits == 8:
+        _check_latent_bits(recipe)
     if base and base.foreign_family:
         _check_foreign(settings, base.foreign_family)
     elif not recipe.generates:

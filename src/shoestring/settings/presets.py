@@ -72,12 +72,14 @@ def _encoder(shape: Shape, *, batch: int, seq: int) -> Preset:
 
 PRESETS = {
     "1m": Preset(Shape(128, 4, 4, 4, 384, 1024, tied=True), batch=16, seq=128),
+    "3m": Preset(Shape(128, 4, 2, 2, 384, 8192, tied=False), batch=16, seq=128),
     "6m": Preset(Shape(256, 6, 4, 4, 768, 4096, tied=True), batch=16, seq=256),
     "30m": Preset(Shape(512, 8, 8, 8, 1536, 4096, tied=True), batch=32, seq=256),
     "135m": Preset(Shape(576, 30, 9, 3, 1536, 49152, tied=True), batch=16, seq=512),
     "500m": Preset(Shape(1280, 24, 20, 4, 3584, 32000, tied=False), batch=16, seq=512),
     "1b": Preset(Shape(2048, 22, 32, 4, 5632, 32000, tied=False), batch=16, seq=512),
     "7b": Preset(Shape(4096, 32, 32, 32, 11008, 32000, tied=False), batch=16, seq=512),
+    "10b": Preset(Shape(4096, 45, 32, 8, 14336, 32000, tied=False), batch=16, seq=512),
     "encoder-small": _encoder(Shape(512, 4, 8, 8, 2048, 8192, tied=True), batch=32, seq=128),
     "encoder-base": _encoder(Shape(768, 12, 12, 12, 3072, 32000, tied=True), batch=16, seq=512),
     "encoder-large": _encoder(Shape(1024, 24, 16, 16, 4096, 32000, tied=True), batch=16, seq=512),
@@ -85,6 +87,7 @@ PRESETS = {
 }
 
 _SMALL_DATA = 4_000_000  # bytes
+_WORTH_A_VOCABULARY = 1e13  # flops, from which 3m has beaten 1m; they have the same blocks
 _TOKENS_PER_PARAMETER = 8  # the presets are five times apart, and at equal cost about 20 is best
 _BYTES_PER_PARAMETER = 7  # which four epochs turn into those 8 tokens
 
@@ -93,11 +96,12 @@ def preset_for(data_bytes: int, flops: float | None = None) -> str:
     """The largest that this much data and this many operations train well. Without `flops`, at most 6m."""
     if flops is None:
         return "6m" if data_bytes >= _SMALL_DATA else "1m"
-    chosen = "1m"
-    for name, preset in PRESETS.items():
+    chosen = "3m" if data_bytes >= _SMALL_DATA and flops >= _WORTH_A_VOCABULARY else "1m"
+    for name in ("6m", "30m", "135m", "500m", "1b", "7b"):
+        preset = PRESETS[name]
         shape = preset.shape
         least_bytes = _SMALL_DATA if name == "6m" else _BYTES_PER_PARAMETER * shape.params
         least_flops = _TOKENS_PER_PARAMETER * shape.params * shape.flops_per_token(preset.seq)
-        if preset.generates and data_bytes >= least_bytes and flops >= least_flops:
+        if data_bytes >= least_bytes and flops >= least_flops:
             chosen = name
     return chosen

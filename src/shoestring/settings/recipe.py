@@ -104,6 +104,10 @@ class Recipe:
         return self.batch * ((self.feedback and self.feedback.group) or 1)
 
     @property
+    def teacher_bits(self) -> int:
+        return max(16, self.weight_bits)
+
+    @property
     def is_encoder(self) -> bool:
         return not self.generates
 

@@ -19,7 +19,9 @@ _BASE_LR = {
     "apollo-mini": (4e-3, 5e-3),
 }
 _SLOWER_WITH_PREFERENCES = 8
-_SLOWER_WITH_REWARDS = 20
+_SLOWER_WITH_REWARDS = 12
+_MOST_WARMUP = 500
+_MOST_WARMUP_WITH_REWARDS = 10
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,9 @@ def default_lr(recipe: Recipe) -> float:
     return float(f"{lr:.2g}")
 
 
-def _warmup_steps(warmup: float | None, steps: int) -> int:
+def _warmup_steps(warmup: float | None, steps: int, most: int) -> int:
     if warmup is None:
-        return min(-(-steps // 10), 500)
+        return min(-(-steps // 10), most)
     if isinstance(warmup, int):
         return warmup
     return math.ceil(round(warmup * steps, 9))  # 0.07 * 100 is a little over 7
@@ -103,7 +105,9 @@ def resolve_schedule(settings: Settings, recipe: Recipe, steps: int) -> Schedule
     min_lr = default(settings.min_lr, float(f"{lr / 10:.12g}"))
     if min_lr > lr:
         raise InputError(f"--min-lr {min_lr:g} is above the peak rate of {lr:g}.\nLower it, or raise --lr.")
-    warmup = _warmup_steps(settings.warmup, steps)
+    # A reward's gradient is mostly noise, so the rate must be low. The run then needs it for as long as it can have it.
+    has_rewards = bool(recipe.feedback and recipe.feedback.kind == "grpo")
+    warmup = _warmup_steps(settings.warmup, steps, _MOST_WARMUP_WITH_REWARDS if has_rewards else _MOST_WARMUP)
     if warmup > steps:
         raise InputError(f"--warmup {warmup} is longer than the run of {steps} steps.\nLower it.")
     ramp = default(settings.ternary_ramp, steps // 2) if recipe.blends else None
@@ -114,7 +118,7 @@ def resolve_schedule(settings: Settings, recipe: Recipe, steps: int) -> Schedule
         lr=lr,
         min_lr=min_lr,
         warmup=warmup,
-        kind=settings.schedule or "cosine",
+        kind=settings.schedule or ("wsd" if has_rewards else "cosine"),
         weight_decay=default(settings.weight_decay, 0.0 if recipe.is_tuning else 0.1),
         # BitNet b1.58: late in a run, decay only makes the ternary weights flip.
         decay_steps=-(-2 * steps // 3) if recipe.ternary else steps,

@@ -162,9 +162,11 @@ class Settings(Checked):
     )
     max_tokens: Extent | None = _setting("Preferences and rewards", "For grpo: in one answer. Default: 256.")
 
-    factor_rank: Extent | None = _setting("Factors and growth", "Train the blocks' matrices as factors of this rank.")
+    factor_rank: Extent | None = _setting(
+        "Factors and growth", "Train the blocks' matrices as factors of this rank. A smaller dense model learns faster."
+    )
     sparse: Annotated[Rate, Field(le=0.5)] | None = _setting(
-        "Factors and growth", "Also train this share of their entries, such as 0.03."
+        "Factors and growth", "Also train this share of their entries, such as 0.03. It costs more time than it gains."
     )
     rank_schedule: RankSchedule | None = _setting(
         "Factors and growth", f"{', '.join(get_args(RankSchedule))}. Default: constant."
@@ -183,7 +185,7 @@ class Settings(Checked):
     tokens: Count | None = _setting("Length", "Tokens to train on, such as 20M.")
     epochs: Annotated[Rate, Field(le=10**9)] | None = _setting("Length", "Passes over the data.")
     time: PositiveDuration | None = _setting(
-        "Length", "Such as 8h: as many steps as fit. It only shortens a fine-tune."
+        "Length", "Such as 8h: as many steps as fit, start-up included. It only shortens a fine-tune."
     )
 
     batch: Extent | None = _setting("Update", "Sequences or conversations per update. Default: the preset's, or 8.")
@@ -198,8 +200,9 @@ class Settings(Checked):
     state_bits: Annotated[Literal[32, 8], BeforeValidator(parse_count)] | None = _setting(
         "Update", "Optimizer state: 32 (default) or 8."
     )
-    weight_bits: Annotated[Literal[32, 16], BeforeValidator(parse_count)] | None = _setting(
-        "Update", "Weights and gradients: 32 (default) or 16."
+    weight_bits: Annotated[Literal[32, 16, 8], BeforeValidator(parse_count)] | None = _setting(
+        "Update",
+        "Weights and gradients: 32 (default) or 16. With --ternary from scratch, also 8: gradients then take 4.",
     )
     activation_bits: Annotated[Literal[32, 8], BeforeValidator(parse_count)] | None = _setting(
         "Update", "Stage inputs: 32 (default) or 8."
@@ -219,7 +222,7 @@ class Settings(Checked):
     warmup: StepsOrFraction | None = _setting(
         "Update", "Steps to reach the peak, or a fraction of the run such as 0.03. Default: a tenth, at most 500."
     )
-    schedule: ScheduleKind | None = _setting("Update", "cosine (default), linear, constant or wsd.")
+    schedule: ScheduleKind | None = _setting("Update", "cosine (default), linear, constant or wsd (default for grpo).")
     weight_decay: Amount | None = _setting("Update", "Decay of the matrices. Default: 0.1; to fine-tune, 0.")
     clip: Amount | None = _setting("Update", "Limit on the gradient's norm; 0 for none. Default: 1.")
     dropout: bool | None = _setting("Update", "Apply the dropout that the model's config asks for. Default: yes.")

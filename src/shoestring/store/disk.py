@@ -189,6 +189,12 @@ class Disk:
         while self._behind:
             self._wait(self._behind.popleft()[0])
 
+    def delete_spare_files(self) -> None:
+        self.drain()
+        for paths in self._spare.values():
+            while paths:
+                paths.pop().unlink(missing_ok=True)
+
     def close(self) -> None:
         self._writer.shutdown()
         self._reader.shutdown()

@@ -14,6 +14,7 @@ import xxhash
 from torch import Tensor
 
 from shoestring.errors import InputError
+from shoestring.kernels.narrow import FLOAT8, FLOAT8_VALUES
 from shoestring.system.uncached import ALIGNMENT, read_into, write_at
 
 TILE_BYTES = 16 * 2**20
@@ -93,12 +94,15 @@ class Stored:
             read_into(self.path, start, bytes_of(into))
             return
         values = np.frombuffer(bytes_of(into), np.float32)
-        halves = np.empty(min(len(values), _PIECE), np.uint16)
+        size = self.spec.dtype.itemsize
+        narrow = np.empty(min(len(values), _PIECE), f"u{size}")
         for at in range(0, len(values), _PIECE):
             target = values[at : at + _PIECE]
-            read_into(self.path, start + 2 * at, (source := halves[: len(target)]).view(np.uint8).data)
+            read_into(self.path, start + size * at, (source := narrow[: len(target)]).view(np.uint8).data)
             if self.spec.dtype == torch.bfloat16:
                 np.left_shift(source, 16, out=target.view(np.uint32), dtype=np.uint32)
+            elif self.spec.dtype == FLOAT8:
+                FLOAT8_VALUES.take(source, out=target, mode="clip")  # any other mode works on a copy
             else:
                 target[:] = source.view(np.float16)
 

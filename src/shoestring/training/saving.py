@@ -114,6 +114,7 @@ class Saver:
             folder.note(state="finished")
             return
         folder.note(model_step=None)
+        self._run.engine.store.disk.delete_spare_files()  # the model may need the gradients' room
         if self._is_best_greedy(step):
             self._run.data.tokenizer.config["sampling"] = {"do_sample": False}
             folder.note(tokenizer_config=self._run.data.tokenizer.config)

@@ -62,4 +62,6 @@ def plan_training(given: Settings) -> Forecast:
         forecast = make_forecast(setup, schedule, floor, folder, taken, probe=probe, patience=0.7)
         if forecast.plan.on_disk and (choices := setup.choices_where(lambda job: _fits_in_ram(setup, job, floor))):
             log.info("It would need no disk with %s, which changes what is learned.", choices)
+        if setup.recipe.reshaping.factors and not setup.recipe.is_tuning:
+            log.info("Factors save memory, not time: in our runs a dense model of as many parameters learned faster.")
         return forecast

@@ -123,6 +123,8 @@ def _fit_disk(setup: RunSetup, plan: Plan, floor: int, folder: RunFolder) -> tup
     best = setup.settings.eval_every != 0
     room = (_free_disk(folder.path) - needs[folder.path]) // checkpoint + saved - best
     keep = setup.settings.keep or max(1, min(_KEEP, room))
+    if setup.settings.save_every == 0 and not best:  # the one save comes last, and nothing is rewritten after it
+        return sum(needs.values()), keep
     if keep > room:
         log.warning(
             "The disk lacks room for %d checkpoints of %s; a later save may fail.",

@@ -51,9 +51,8 @@ class Phases:
             return 1.0
         return min(2.0, max(0.0, math.log(step_s(other.setup) / first_s, other.cost)))
 
-    def steps_in(self, seconds: float, start: int, step_s: Callable[[RunSetup], float]) -> int:
-        """The most steps after `start` that fit in that time, and at least one."""
-        first_s = step_s(self._setup)
+    def steps_in(self, seconds: float, start: int, first_s: float, step_s: Callable[[RunSetup], float]) -> int:
+        """The most steps after `start` that fit in that time, and at least one. The first takes `first_s`."""
         most = max(1, int(seconds // first_s))
         power = self._power(self.of(start, start + most), first_s, step_s)
 

@@ -17,7 +17,7 @@ from shoestring.settings.units import parse_duration
 
 _OF_AN_OBJECTIVE = [
     *LENGTHS,
-    *("lr", "min_lr", "warmup", "batch", "micro_batch", "eval_every", "eval_tokens", "val", "hold_out"),
+    *("lr", "min_lr", "warmup", "schedule", "batch", "micro_batch", "eval_every", "eval_tokens", "val", "hold_out"),
     *("beta", "reward", "group", "max_tokens", "teacher", "teacher_temperature", "teacher_weight", "dropout"),
 ]
 
@@ -128,6 +128,8 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
         structure.append("seq")  # it has a row for each position
     if (parent.checkpoints.form() or {}).get("factors"):
         structure.append("sparse")
+    if given.weight_bits == 8:  # larger weights than it can hold would be cut
+        structure.append("weight_bits")
     fixed = _differences(given, stored, ["model", *SHAPE_SETTINGS, *structure])
     if fixed:
         raise InputError(

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -23,14 +24,23 @@ _FEWEST_STEPS = 100
 # The usual epochs; and the steps that a run on little data is lengthened to, as far as the most epochs allow.
 _TUNING = 3, 200, 10
 _FEEDBACK = 1, 50, 3
-_STEPPING_SHARE = 0.9  # of `--time`; the rest is for evaluating and saving
+_STEPPING_SHARE = 0.95  # of a timed run's loop; the rest is for evaluating and saving
+_UNTIMED_S = 5.0  # for loading torch before the clock started, the forecast, and writing the model
+
+
+def stepping_seconds(setup: RunSetup) -> float:
+    """What is left of `--time` for steps. Preparing may take no more than half of it away."""
+    asked_s = parse_duration(str(setup.settings.time))
+    left_s = asked_s - _UNTIMED_S - (time.monotonic() - setup.began)
+    return max(asked_s / 2, _STEPPING_SHARE * left_s)
 
 
 def _steps_in_time(setup: RunSetup, start: int, step_s: Callable[[RunSetup], float]) -> int:
-    seconds = _STEPPING_SHARE * parse_duration(str(setup.settings.time))
+    first_s = step_s(setup)
+    seconds = stepping_seconds(setup)
     if setup.recipe.reshaping.is_static:
-        return max(1, int(seconds // step_s(setup)))
-    return Phases(setup, setup.floor()).steps_in(seconds, start, step_s)
+        return max(1, int(seconds // first_s))
+    return Phases(setup, setup.floor()).steps_in(seconds, start, first_s, step_s)
 
 
 def resolve_steps(

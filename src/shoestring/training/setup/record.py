@@ -29,8 +29,9 @@ def resolved_settings(setup: RunSetup, folder: RunFolder, forecast: Forecast, da
     steps = forecast.schedule.steps
     only_at_the_ends = data.validates_on_taught and not settings.probe  # the training loss tells the rest
     eval_every = default(settings.eval_every, steps if only_at_the_ends else min(max(steps // 10, 10), 1000))
-    # A forward pass costs a third of a step, so this is a fifteenth of the time.
-    eval_tokens = min(max(1, min(eval_every, steps) // 5) * round(forecast.step_tokens), 2**18)
+    # A forward pass costs a third of a step, so this is a fifteenth of the time, or under --time a third of that.
+    eval_batches = max(1, min(eval_every, steps) // (15 if settings.time else 5))
+    eval_tokens = min(eval_batches * round(forecast.step_tokens), 2**18)
     if only_at_the_ends:
         eval_tokens = max(1, min(steps // 50, 8)) * round(forecast.step_tokens)
     elif recipe.is_tuning and data.dataset.has_conversations:

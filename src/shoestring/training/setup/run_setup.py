@@ -2,8 +2,9 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,7 @@ class RunSetup:
     first_form: ModelShape
     form: ModelShape  # the one that `job_config` is in
     epoch_samples: int = 0  # once the data is prepared
+    began: float = field(default_factory=time.monotonic)
 
     @property
     def recipe(self) -> Recipe:
@@ -246,6 +248,8 @@ def _check_processes(recipe: Recipe, count: int, *, is_new: bool) -> None:
         raise InputError(
             f"a batch of {recipe.batch} leaves some of the {count} processes idle.\nStart fewer, or raise --batch."
         )
+    if recipe.weight_bits == 8 and count > 1:
+        raise InputError("--weight-bits 8 is not implemented for several processes.\nStart one, or use 16.")
     if recipe.compressing and count == 1 and is_new:
         name = "--sync-every" if recipe.sync_every else "--compression"
         raise InputError(f"{name} has no effect in one process.\nStart several with torchrun, or leave it out.")
