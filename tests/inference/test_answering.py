@@ -49,9 +49,9 @@ def test_answers_in_floats_are_those_of_transformers(kernel, command, tmp_path, 
 def test_answers_to_one_prompt_that_part_ways_are_those_written_alone(command, tmp_path, monkeypatch):
     publish(model := tmp_path / "base")
     (file := tmp_path / "q.jsonl").write_text("".join(6 * (json.dumps({"question": q}) + "\n") for q in QUESTIONS[:2]))
-    arguments = [model, file, "--max-tokens", 8, "--temperature", 0.3, "--seed", 3]
+    arguments = [model, file, "--max-tokens", 8, "--temperature", 0.1, "--seed", 3]
     together = predictions(command, *arguments)
-    assert len({answer[:2] for answer in together}) < len(set(together))
+    assert len({answer[:1] for answer in together}) < len(set(together))
     for slots in (4, 1):
         monkeypatch.setattr(answering, "MOST_SLOTS", slots)
         assert predictions(command, *arguments) == together

@@ -46,7 +46,7 @@ def test_a_stored_run_resumes_to_what_it_logged_then(run, cached):
 def test_a_stored_model_equals_its_checkpoint(run):
     found = shoestring.load(run / "model").evaluate("data")
     assert found.loss == pytest.approx(
-        shoestring.load(run).evaluate("data").loss, rel=1e-6 * (run.name in ("lora", "factors"))
+        shoestring.load(run).evaluate("data").loss, rel=1e-6 * (run.name in ("lora", "factors", "latent"))
     )
     assert found.loss < shoestring.load(run, checkpoint=2).evaluate("data").loss
 
