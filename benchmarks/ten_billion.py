@@ -9,7 +9,7 @@ from pathlib import Path
 from weigh import cpu_name, shoestring, step_rows
 
 RECIPE = "--model 10b --ternary --weight-bits 8 --optimizer apollo-mini --state-bits 8 --memory 1.9GB"
-LENGTH = "--batch 1 --seq 256 --steps 3 --lr 0.00005 --schedule constant --eval-every 0 --save-every 0"
+LENGTH = "--batch 1 --seq 256 --steps 3 --lr 0.00001 --schedule constant --eval-every 0 --save-every 0"
 
 
 def disk_bytes(folder: Path) -> int:
