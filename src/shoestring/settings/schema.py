@@ -166,7 +166,7 @@ class Settings(Checked):
         "Factors and growth", "Train the blocks' matrices as factors of this rank. A smaller dense model learns faster."
     )
     sparse: Annotated[Rate, Field(le=0.5)] | None = _setting(
-        "Factors and growth", "Also train this share of their entries, such as 0.03. It costs more time than it gains."
+        "Factors and growth", "Also train this share of their entries, such as 0.03. It slows every step."
     )
     rank_schedule: RankSchedule | None = _setting(
         "Factors and growth", f"{', '.join(get_args(RankSchedule))}. Default: constant."
