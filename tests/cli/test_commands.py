@@ -93,7 +93,7 @@ def test_plan_trains_nothing_and_warns_of_wear(command, text_file, tmp_path):
         ("good.txt --lr 0.001 --min-lr 0.01", "above the peak"),
         ("good.txt --min-lr 0 --schedule constant", "no effect"),
         ("good.txt --precision int4", "--precision cannot be"),
-        ("good.txt --model 2m", "1m, 6m"),
+        ("good.txt --model 2m", "1m, 3m, 6m"),
         ("good.txt --width 100", "multiple of 8"),
         ("good.txt --kv-heads 3", "divisor of 4"),
         ("good.txt --layers 100000", "or equal to 256"),
