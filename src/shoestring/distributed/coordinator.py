@@ -42,8 +42,8 @@ _INHERITED = ("memory", "device_memory", "threads", "compile")  # unless a proce
 
 
 def _order(process_group: ProcessGroup, verb: str, batch: Batch | None = None, **details: Any) -> None:
-    samples = [(len(sample.ids_S), sample.signal) for sample in batch or ()]
-    process_group.tell(json.dumps([verb, details, samples]).encode())
+    samples = [(len(sample.ids_S), sample.signal, sample.weights_S) for sample in batch or ()]
+    process_group.tell(json.dumps([verb, details, samples], default=np.ndarray.tolist).encode())
     if batch:
         process_group.tell(np.concatenate([np.stack(sample[:2]) for sample in batch], axis=1).astype("<i4").tobytes())
 
@@ -51,10 +51,13 @@ def _order(process_group: ProcessGroup, verb: str, batch: Batch | None = None, *
 def _next_order(process_group: ProcessGroup) -> tuple[str, dict[str, Any]]:
     verb, details, samples = json.loads(process_group.tell())
     if samples:
-        lengths, signals = zip(*samples, strict=True)
+        lengths, signals, weights = zip(*samples, strict=True)
         tokens = np.frombuffer(process_group.tell(), "<i4").reshape(2, -1).astype(np.int64)
-        parts = zip(np.split(tokens, np.cumsum(lengths)[:-1], axis=1), signals, strict=True)
-        details["batch"] = Batch(Sample(part[0], part[1], Signal(*signal)) for part, signal in parts)
+        parts = zip(np.split(tokens, np.cumsum(lengths)[:-1], axis=1), signals, weights, strict=True)
+        details["batch"] = Batch(
+            Sample(part[0], part[1], Signal(*signal), weights_S=None if own is None else np.array(own))
+            for part, signal, own in parts
+        )
     return verb, details
 
 
