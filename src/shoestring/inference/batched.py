@@ -130,13 +130,14 @@ class BatchGenerator:
         return branch
 
     def _admit(self, active: list[_Sequence], ids: list[int], generators: dict[int, torch.Generator]) -> None:
-        twins = [each for each in active if each.prompt == tuple(ids)]
+        prompt = tuple(ids)
+        twins = [each for each in active if each.prompt == prompt]
         if unanswered := [each for each in twins if len(each.ids) == each.prompt_length]:
             unanswered[0].generators |= generators
         elif twins:
             active.append(self._branch(twins[0], list(ids), generators))
         else:
-            active.append(_Sequence(generators, self._free.pop(), list(ids), tuple(ids), self._shared))
+            active.append(_Sequence(generators, self._free.pop(), list(ids), prompt, self._shared))
 
     def _extend(
         self, active: list[_Sequence], sequence: _Sequence, by_token: Mapping[int, dict[int, torch.Generator]]

@@ -174,11 +174,12 @@ def of_run(folder: RunFolder, step: int, files: list[Path], tokenizer: Tokenizer
     """`files` are the weights of that step's checkpoint."""
     config = run_config(folder, step)
     base = folder.record().base
-    facts: dict[str, Any] = {"base": base and base.name, "commit": base and base.commit, "settings": folder.settings()}
+    settings = folder.settings()
+    facts: dict[str, Any] = {"base": base and base.name, "commit": base and base.commit, "settings": settings}
     facts["val_loss"] = folder.metrics.val_losses().get(step)
     base_files = folder.base_files() if config.needs_base else []
     checksums = base.files if base and config.lora else {}
-    weight_bits = folder.settings().weight_bits or 32
+    weight_bits = settings.weight_bits or 32
     return Saved(str(folder.path), config, tokenizer, base_files + files, step, facts, checksums, weight_bits)
 
 
