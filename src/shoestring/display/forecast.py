@@ -62,7 +62,8 @@ def _recipe(forecast: "Forecast") -> str:
     if forecast.phases[0].setup.teacher:
         parts.append("with a teacher")
     tokens = format_count(steps * forecast.step_tokens)
-    return f"{counted(steps, 'step')} of {recipe.sequences} x {length} ({tokens} tokens); {', '.join(parts)}"
+    at_most = "at most " if forecast.schedule.enough_loss else ""
+    return f"{at_most}{counted(steps, 'step')} of {recipe.sequences} x {length} ({tokens} tokens); {', '.join(parts)}"
 
 
 def _memory(forecast: "Forecast") -> str:
@@ -93,6 +94,8 @@ def summary(forecast: "Forecast") -> dict[str, str]:
         "Disk": f"up to {format_size(forecast.disk_bytes)}; {writes} written a day",
         "Time": f"about {format_duration(forecast.seconds)} at {forecast.tokens_per_s:,.0f} tokens/s{until}",
     }
+    if forecast.schedule.enough_loss:
+        rows["Time"] += "; less if it learns its examples sooner"
     if forecast.faster:
         times = f"{format_duration(forecast.faster.seconds)} in place of {format_duration(forecast.seconds)}"
         rows["Faster"] = f"with {forecast.faster.flags}, about {times}; it changes what is learned"

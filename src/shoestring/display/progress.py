@@ -101,10 +101,14 @@ class Display(Observer):
 
     def started(self, forecast: "Forecast", *, validates_on_taught: bool = False) -> None:
         self._forecast = forecast
+        self._steps = forecast.schedule.steps
         self._validates_on_taught = validates_on_taught
         say(short_form(forecast))
         if self._live:
             self._show("Starting...", forecast.first_step, forecast.schedule.steps)
+
+    def shortened(self, steps: int) -> None:
+        self._steps = steps
 
     def compared(self, comparison: Comparison) -> None:
         say(before_and_after(comparison))
@@ -116,7 +120,7 @@ class Display(Observer):
             say(f"step {step}  {described_scores(row, self._validates_on_taught, '  ')}")
             return
         self._recent.append(row)
-        steps = forecast.schedule.steps
+        steps = self._steps
         if self._is_time(now=step in (forecast.first_step + 1, steps)):
             step_s = sum(recent["step_s"] for recent in self._recent) / len(self._recent)
             speed = step_tokens(self._recent, forecast.step_tokens) / step_s

@@ -1,5 +1,6 @@
 """A saved model's weights as they are shipped, a block of rows at a time, with adapters and factors multiplied out."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -25,7 +26,8 @@ Contents = tuple[list[Spec], Iterator[Tensor]]  # of some tensors of a file, in 
 
 
 def rounded(block: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    if not (result := block.to(dtype)).isfinite().all():
+    result = block.to(dtype)
+    if not all(map(math.isfinite, result.aminmax())):
         raise InputError(f"{name} has values that {str(dtype).removeprefix('torch.')} cannot hold.\nUse --quant f32.")
     return result
 

@@ -23,14 +23,22 @@ from shoestring.kernels.device import HERE
 SMALL = 32 * 1024  # bytes; smaller tensors are left to torch
 _M_MMAP_THRESHOLD = -3
 _MOST_SHRINKING = 8  # a stale block so many times too large is left for a larger tensor
+_BYTE = np.dtype(np.uint8)
 _NUMPY_TYPES = {
-    torch.float32: np.float32,
-    torch.int32: np.int32,
-    torch.int8: np.int8,
-    torch.uint8: np.uint8,
-    torch.bfloat16: np.int16,
-    torch.float16: np.float16,
+    torch.float32: np.dtype(np.float32),
+    torch.int32: np.dtype(np.int32),
+    torch.int8: np.dtype(np.int8),
+    torch.uint8: _BYTE,
+    torch.bfloat16: np.dtype(np.int16),
+    torch.float16: np.dtype(np.float16),
 }
+
+
+class _Loan(weakref.ref[np.ndarray]):
+    """Of a block to an array. It costs a fraction of `weakref.finalize`, and a step makes thousands."""
+
+    __slots__ = ("block",)
+    block: mmap.mmap
 
 
 class Pool:
@@ -46,13 +54,15 @@ class Pool:
         self._idle: dict[int, list[mmap.mmap]] = {}  # by size, the size longest unused first
         self._idle_bytes = 0
         self._wanted: set[int] = set()  # the sizes taken since `next_batch`
-        self._returned: deque[mmap.mmap] = deque()  # a tensor may die on any thread, at any time
+        self._loans: dict[int, _Loan] = {}  # a weak reference that is itself gone tells nobody
+        self._returned: deque[_Loan] = deque()  # a tensor may die on any thread, at any time
         self._lock = threading.Lock()
         self.most_in_use = 0
         self._overrun = 0
 
-    def take(self, size: int) -> np.ndarray:
-        """Return `size` bytes, which come back when the array and all its views are gone."""
+    def take(self, *shape: int, dtype: np.dtype = _BYTE) -> np.ndarray:
+        """An array whose memory comes back when it and all its views are gone."""
+        size = math.prod(shape) * dtype.itemsize
         rounded = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         with self._lock:
             self._collect()
@@ -60,8 +70,10 @@ class Pool:
             block = self._pop_idle(rounded) if rounded in self._idle else self._new_block(rounded)
             self.most_in_use = max(self.most_in_use, self.mapped - self._idle_bytes)
             self._overrun = max(self._overrun, self.mapped - self.limit)
-        array = np.ndarray(size, np.uint8, block)
-        weakref.finalize(array, self._returned.append, block).atexit = False
+        array = np.ndarray(shape, dtype, block)
+        loan = _Loan(array, self._returned.append)
+        loan.block = block
+        self._loans[id(loan)] = loan
         return array
 
     def _pop_idle(self, size: int) -> mmap.mmap:
@@ -106,7 +118,7 @@ class Pool:
 
     def _collect(self) -> None:
         while self._returned:
-            block = self._returned.popleft()
+            block = self._loans.pop(id(self._returned.popleft())).block
             self._idle[len(block)] = blocks = self._idle.pop(len(block), [])
             blocks.append(block)
             self._idle_bytes += len(block)
@@ -151,7 +163,7 @@ def host_empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < SMALL:
         return torch.empty(shape, dtype=dtype)
-    tensor = torch.from_numpy(_POOLS[-1].take(size).view(_NUMPY_TYPES[dtype]).reshape(shape))
+    tensor = torch.from_numpy(_POOLS[-1].take(*shape, dtype=_NUMPY_TYPES[dtype]))
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 

@@ -29,8 +29,8 @@ class _OwnPool(Pool):
         self.limit = sys.maxsize
         self._starts: set[int] = set()
 
-    def take(self, size: int) -> np.ndarray:
-        array = super().take(size)
+    def take(self, *shape: int, **options: Any) -> np.ndarray:
+        array = super().take(*shape, **options)
         self._starts.add(array.ctypes.data)
         return array
 

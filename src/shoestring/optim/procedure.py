@@ -21,6 +21,11 @@ from shoestring.system.uncached import ALIGNMENT
 
 
 def rule_for(updating: Updating, role: str, arithmetic: Arithmetic) -> Rule:
+    rule = _named_rule(updating, role, arithmetic)
+    return rule if updating.momentum is None else rule.with_momentum(updating.momentum)
+
+
+def _named_rule(updating: Updating, role: str, arithmetic: Arithmetic) -> Rule:
     """Gains and biases always take AdamW. So do embedding and head, except under Adam-mini.
 
     Muon's normalised matrices are too small for float16.

@@ -40,6 +40,9 @@ class Rule(ABC):
     def apply(self, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], update: Update) -> None:
         """Change weight and state in place. The gradient may be overwritten."""
 
+    @abstractmethod
+    def with_momentum(self, momentum: float) -> "Rule": ...
+
     def work_bytes(self, sides: Sides) -> int:
         """From the pool, beside the weight, the gradient and the state."""
         return 0

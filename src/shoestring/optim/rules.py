@@ -5,7 +5,7 @@ Shapes: N = rows.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -19,6 +19,9 @@ from shoestring.settings.recipe import newton_schulz_flops
 class WithMoments(Rule):
     betas: tuple[float, float] = (0.9, 0.95)
     eps: float = 1e-8
+
+    def with_momentum(self, momentum: float) -> Rule:
+        return replace(self, betas=(momentum, self.betas[1]))
 
     def corrections(self, count: int) -> tuple[float, float]:
         """What the first moment, and the root of the second, are divided by for starting at zero."""
@@ -73,6 +76,9 @@ class Muon(Rule):
     momentum: float = 0.95
     arithmetic: Arithmetic = FLOAT
     is_whole = is_fused = True
+
+    def with_momentum(self, momentum: float) -> Rule:
+        return replace(self, momentum=momentum)
 
     def slots(self, sides: Sides) -> list[Slot]:
         return [Slot("momentum", sides, "signed")]

@@ -238,18 +238,21 @@ class CostModel:
     def _compute_s(self, choice: Choice, rates: Rates) -> tuple[np.ndarray, np.ndarray]:
         """Each stage's seconds on the cores: in the forward pass, with its update, and in the backward pass."""
         linear, out_proj, floats, attention, rows, derived, rule_flops, updated, frozen = self._work_S
-        between = self.job.fill * attention / rates.attention + rows / rates.stream + rates.turn_s
+        between = self.job.fill * attention / rates.attention + rows / rates.stream
         forward = linear / rates.forward + floats / rates.floats + between
         backward = (linear / rates.backward + 2 * floats / rates.floats) * (1 - frozen / 2) + 2 * between
-        backward += (np.arange(len(linear)) < choice.recomputed) * (forward - out_proj / rates.forward)
-        # A product reads its weights once for each micro-batch, which tells when that is small.
-        turns = self._filled_turns * (1 + 32 / (self.micro_batch * self.job.seq))
+        is_recomputed_S = np.arange(len(linear)) < choice.recomputed
+        backward += is_recomputed_S * (forward - out_proj / rates.forward)
+        # However full a micro-batch is, it costs Python's share, and its products read their weights once.
+        micro_batches = math.ceil(self._filled_turns)
+        python_s = micro_batches * rates.turn_s
+        turns = self._filled_turns + micro_batches * 32 / (self.micro_batch * self.job.seq)
         once = (self.weight_bytes_S + 3 * derived) / rates.stream
         update = rule_flops / rates.floats + 7 * updated / rates.stream
         widening, widening_again = self._widening_s(choice, rates)
         return (
-            turns * forward + update + once * (derived > 0) + widening,
-            (turns * backward + once + widening_again) * self._learns_S,
+            turns * forward + python_s + update + once * (derived > 0) + widening,
+            (turns * backward + (2 + is_recomputed_S) * python_s + once + widening_again) * self._learns_S,
         )
 
     def _widening_s(self, choice: Choice, rates: Rates) -> tuple[np.ndarray, np.ndarray]:

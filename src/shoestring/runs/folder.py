@@ -200,6 +200,13 @@ class RunFolder:
         write_text(self.config, text)
         self.keep_copy(self.config, text)
 
+    def shorten(self, steps: int) -> None:
+        """At no moment do config.toml and run.json name different lengths, which would pass for the user's edit."""
+        settings = self.written_settings()
+        self.write_settings(settings.changed(steps=None))
+        self.note(recipe=self.record().recipe | {"steps": steps}, first_steps=steps, enough_loss=None)
+        self.write_settings(settings.changed(steps=steps))
+
     def scratch(self, settings: "Settings") -> Path:
         """A folder that is this run's alone, and is emptied at every start and end."""
         if settings.scratch is None:

@@ -53,6 +53,7 @@ class RunRecord:
     teacher: ModelRecord | None = None
     first_steps: int | None = None  # its length before any extension; growth and reviews are timed by this
     ships_last: bool = False  # its validation cannot tell which checkpoint is best
+    enough_loss: float | None = None  # an epoch's training loss at which it will be cut short
     time: str | None = None  # the `--time` that gave it its length
 
     # Its data.

@@ -35,6 +35,7 @@ class Updating(NamedTuple):
     rank: int | None = None
     error_feedback: bool = False
     state_bits: int = 32
+    momentum: float | None = None  # None for each rule's own
 
 
 class Compressing(NamedTuple):
@@ -126,6 +127,7 @@ class Recipe:
         values = {name: getattr(self, name) for name in (*names, "weight_bits", "activation_bits")}
         values["state_bits"] = self.updating.state_bits
         values["optimizer_rank"] = self.updating.rank
+        values["momentum"] = self.updating.momentum
         if self.compressing:
             values["compression"] = self.compressing.kind
             values["compression_share"] = self.compressing.share
@@ -178,7 +180,7 @@ def updating_of(settings: Settings, optimizer: Optimizer, shape: Shape) -> Updat
     if settings.error_feedback and optimizer != "galore-mini":
         raise InputError(f"--error-feedback has no effect on {optimizer}.\nUse galore-mini, or leave it out.")
     rank = default(settings.optimizer_rank, max(1, shape.width // 4)) if optimizer in _RANKED else None
-    return Updating(optimizer, rank, bool(settings.error_feedback), settings.state_bits or 32)
+    return Updating(optimizer, rank, bool(settings.error_feedback), settings.state_bits or 32, settings.momentum)
 
 
 def compressing_of(settings: Settings) -> Compressing | None:

@@ -1,7 +1,7 @@
 """The learning rate and the weight decay of each step, and their defaults."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shoestring.errors import InputError
@@ -35,6 +35,7 @@ class Schedule:
     decay_steps: int  # weight decay ends here
     ramp: int | None = None  # steps over which ternary rounding is blended in
     warmup_fraction: float | None = None  # of the run, if `warmup` was given that way
+    enough_loss: float | None = None  # once an epoch's training loss is below this, the run is cut short
 
     def lr_at(self, step: int) -> float:
         """The rate of update `step`, from 1. The last one gets `min_lr`."""
@@ -48,6 +49,11 @@ class Schedule:
             "wsd": min(1.0, (1 - done) / 0.2),
         }[self.kind]
         return self.lr if left == 1 else self.min_lr + (self.lr - self.min_lr) * left
+
+    def decaying_after(self, step: int) -> "Schedule":
+        """The shortest `wsd` that has this one's rates up to that step."""
+        steps = self.warmup + 5 * max(0, step - self.warmup) // 4 + 1
+        return replace(self, steps=min(steps, self.steps), enough_loss=None)
 
     def rewarming(self, step: int, grew_at: int) -> float:
         """A factor on the learning rate: after the model has grown, it warms up again in a quarter of the time."""

@@ -197,6 +197,9 @@ class Settings(Checked):
         "Update", "For galore, galore-mini and apollo. Default: a quarter of the width."
     )
     error_feedback: bool | None = _setting("Update", "For galore-mini: carry over what the projection drops.")
+    momentum: Annotated[Amount, Field(lt=1)] | None = _setting(
+        "Update", "Adam's beta1, and Muon's momentum. Default: 0.9, and 0.95; on a few examples, 0.6."
+    )
     state_bits: Annotated[Literal[32, 8], BeforeValidator(parse_count)] | None = _setting(
         "Update", "Optimizer state: 32 (default) or 8."
     )

@@ -76,7 +76,8 @@ class Store:
     def read_in_place(self, spec: Spec, rows: range) -> Tensor:
         if self._is_away(spec.name):
             return self.disk.read(spec, rows)
-        return self._held[spec.name][rows.start : rows.stop]
+        tensor = self._held[spec.name]
+        return tensor if len(rows) == spec.shape[0] else tensor[rows.start : rows.stop]
 
     def _rows(self, spec: Spec, rows: range) -> Tensor:
         if spec.name not in self._held:

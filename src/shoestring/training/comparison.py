@@ -33,7 +33,8 @@ _FEWEST_SHOWN = 3
 _SHARE_OF_THE_RUN = 0.1
 # Work, in tokens through a forward pass.
 _TRAINED_TOKEN = 2.5
-_PASS = 25  # a pass of the generator, whatever its size
+_STEP = 300  # whatever its size
+_PASS = 15  # a pass of the generator, whatever its size
 _LOADING = 500  # with the general questions
 log = logging.getLogger(__name__)
 
@@ -143,20 +144,21 @@ def _computed_share(examples: Sequence[Example], batch: int) -> float:
     return 1 - (1 - 1 / batch) * shared / length
 
 
-def _within(examples: list[Example], work: float, batch: int) -> list[Example] | None:
-    work *= _computed_share(examples, batch)
+def _within(examples: list[Example], token_work: float, step_work: float, batch: int) -> list[Example] | None:
+    work = token_work * _computed_share(examples, batch) + step_work
     counts = range(len(examples), min(_FEWEST_SHOWN, len(examples)) - 1, -1)
     choices = ([examples[index] for index in spread_indices(len(examples), count)] for count in counts)
     return next(itertools.dropwhile(lambda chosen: _work(chosen) > work, choices), None)
 
 
-def finish_with_a_comparison(folder: RunFolder, trained_tokens: int, observer: Observer) -> None:
+def finish_with_a_comparison(folder: RunFolder, steps: int, trained_tokens: int, observer: Observer) -> None:
     """In a tenth of the run's time. A run too short for that has none, and `report` makes it."""
     record = folder.record()
     settings = folder.settings()
     work = _SHARE_OF_THE_RUN * _TRAINED_TOKEN * (trained_tokens - record.origin.tokens) / record.processes
     if settings.lora_layers and record.base:  # the blocks below those may have run only once
         work *= settings.lora_layers / base_config(folder).shape.layers
+    step_work = _SHARE_OF_THE_RUN * _STEP * (steps - record.origin.step)
     is_wanted = settings.compare is not False and not settings.deadline and record.device == "cpu"
     if not is_wanted or not can_compare(folder) or work < _work([]):
         return
@@ -166,7 +168,7 @@ def finish_with_a_comparison(folder: RunFolder, trained_tokens: int, observer: O
             settings,
             observer.progress,
             MOST_TAUGHT,
-            lambda examples: _within(examples, work, settings.batch or 1),
+            lambda examples: _within(examples, work, step_work, settings.batch or 1),
         )
     except (InputError, OSError) as error:  # the run itself is finished
         log.warning("The answers before and after were not compared: %s", str(error).splitlines()[0])

@@ -119,7 +119,7 @@ def run_training(given: Settings, observer: Observer) -> tuple[TrainResult, bool
     result, has_led = _take_part(given, folder, observer)
     if has_led and result.state == "finished":
         gc.collect()  # the engine's memory is needed
-        finish_with_a_comparison(folder, result.tokens, observer)
+        finish_with_a_comparison(folder, result.step, result.tokens, observer)
     return result, has_led
 
 

@@ -15,6 +15,7 @@ from shoestring.runs.checkpoints import Progress
 from shoestring.runs.metrics import Row
 from shoestring.system import machine
 from shoestring.system.signals import StopRequest
+from shoestring.training.by_heart import once_learned
 from shoestring.training.feedback.policy import RunPolicy
 from shoestring.training.monitor import RunMonitor
 from shoestring.training.observer import Observer
@@ -60,15 +61,18 @@ class Loop:
         self._governor = Governor(run.job, run.engine.plan, run.forecast.budget_bytes)
         self._saver.follow(run)
 
+    @property
+    def _last_step(self) -> int:
+        return min(self._run.settings.stop_at or self._schedule.steps, self._schedule.steps)
+
     def run(self, stop: StopRequest) -> None:
         """Train to the last step, to `--stop-at` or to the deadline, and leave the state in run.json."""
-        last = self._run.settings.stop_at or self._schedule.steps
         with stop.deferred():
             try:
                 if self._progress.step == self._origin:
                     self._policy.compute_reference(self._observer.progress)
                 self._look_after()  # a stop may have come between a step and its evaluation
-                while self._progress.step < last and not self._is_out_of_time():
+                while self._progress.step < self._last_step and not self._is_out_of_time():
                     self._reshape()
                     if self._step():
                         self._look_after()
@@ -83,9 +87,9 @@ class Loop:
             if self._progress.step == self._schedule.steps:
                 self._saver.ship(self._progress.step)
             else:
-                reason = (
-                    f"--stop-at {last}" if self._progress.step >= last else f"--deadline {self._run.settings.deadline}"
-                )
+                settings = self._run.settings
+                is_at_stop = self._progress.step >= self._last_step
+                reason = f"--stop-at {settings.stop_at}" if is_at_stop else f"--deadline {settings.deadline}"
                 self._run.folder.note(state="stopped", reason=reason)
         self._monitor.finish_uploads()
 
@@ -191,7 +195,16 @@ class Loop:
         work_s = max(self._turns_s) + self._evaluation_s + self._saver.seconds
         return self._monitor.is_out_of_time(self._run.settings.deadline, work_s, self._saver.checkpoint_bytes)
 
+    def _review_length(self) -> None:
+        step = self._progress.step
+        before = self._schedule
+        self._schedule = once_learned(before, self._run.setup, self._run.folder, step)
+        if (steps := self._schedule.steps) < before.steps:
+            self._monitor.note(step, "learned", f"it nearly knows its examples, so it ends at step {steps}")
+            self._observer.shortened(steps)
+
     def _look_after(self) -> None:
+        self._review_length()
         if self._evaluation_is_due():
             self._evaluate()
         if self._saver.is_due(self._progress.step):

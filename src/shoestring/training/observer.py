@@ -18,6 +18,9 @@ class Observer:
     def started(self, forecast: "Forecast", *, validates_on_taught: bool = False) -> None:
         pass
 
+    def shortened(self, steps: int) -> None:
+        """The run now ends at that step."""
+
     def recorded(self, row: Row) -> None:
         """A line of metrics.jsonl."""
 

@@ -22,6 +22,7 @@ from shoestring.settings.recipe import Recipe, updating_of
 from shoestring.settings.schema import Settings
 from shoestring.store.tensor_files import Source
 from shoestring.system.signals import StopRequest
+from shoestring.training.by_heart import with_defaults_for_few
 from shoestring.training.engine_factory import EngineFactory, checkpoint_sources
 from shoestring.training.estimate.forecast import Forecast, make_forecast
 from shoestring.training.estimate.trial import timed_step
@@ -164,7 +165,7 @@ def open_run(
         setup.refuse_early(floor, preparing)
         cache = Path(setup.settings.cache).expanduser() if setup.settings.cache else folder.cache
         data = prepare_data(setup, folder if folder.has_started else None, cache, observer)
-        setup = setup.for_data(data.dataset, data.labels)
+        setup = with_defaults_for_few(setup.for_data(data.dataset, data.labels), data)
         observer.progress("Checking", 0, 0)
         checkpoint = _starting_point(setup, folder, data)
         start = checkpoint.progress if checkpoint else Progress()

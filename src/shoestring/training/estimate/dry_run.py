@@ -12,12 +12,12 @@ from shoestring.monitoring.trackers import Tracker
 from shoestring.planning.execution import executing
 from shoestring.planning.plan import Job
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.schedule import resolve_schedule
 from shoestring.settings.schema import Settings
 from shoestring.system.files import existing_parent
+from shoestring.training.by_heart import with_defaults_for_few
 from shoestring.training.estimate.forecast import Forecast, make_forecast, measure_step
 from shoestring.training.observer import Observer
-from shoestring.training.setup.length import resolve_steps, with_length
+from shoestring.training.setup.length import resolve_steps, schedule_of, with_length
 from shoestring.training.setup.prepare import prepare_data, report_training_cuts
 from shoestring.training.setup.run_setup import RunSetup, make_setup
 
@@ -36,7 +36,7 @@ def _with_data(setup: RunSetup, started: RunFolder | None) -> tuple[RunSetup, in
     with tempfile.TemporaryDirectory(prefix="shoestring-") as cache:
         data = prepare_data(setup, started, Path(cache), Observer())
         report_training_cuts(data.dataset, seq)
-        return setup.for_data(data.dataset, data.labels), data.dataset.prepare(0)
+        return with_defaults_for_few(setup.for_data(data.dataset, data.labels), data), data.dataset.prepare(0)
 
 
 def _fits_in_ram(setup: RunSetup, job: Job, floor: int) -> bool:
@@ -57,7 +57,7 @@ def plan_training(given: Settings) -> Forecast:
         probe = existing_parent(folder.scratch(setup.settings).parent) / f".shoestring-{uuid.uuid4().hex}"
         steps = resolve_steps(setup, lambda _: epoch, lambda phase: measure_step(phase, floor, probe, 0.3))
         taken = min(steps, max(started.checkpoints.steps() if started else [], default=0))
-        schedule = resolve_schedule(setup.settings, setup.recipe, steps)
+        schedule = schedule_of(setup, steps, started)
         setup = with_length(setup, schedule, started)
         forecast = make_forecast(setup, schedule, floor, folder, taken, probe=probe, patience=0.7)
         if forecast.plan.on_disk and (choices := setup.choices_where(lambda job: _fits_in_ram(setup, job, floor))):

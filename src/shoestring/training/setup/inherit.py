@@ -19,6 +19,7 @@ _OF_AN_OBJECTIVE = [
     *LENGTHS,
     *("lr", "min_lr", "warmup", "schedule", "batch", "micro_batch", "eval_every", "eval_tokens", "val", "hold_out"),
     *("beta", "reward", "group", "max_tokens", "teacher", "teacher_temperature", "teacher_weight", "dropout"),
+    "momentum",
 ]
 
 
@@ -143,7 +144,7 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
         (["objective"], _OF_AN_OBJECTIVE),
         (["ternary"], ["precision", "ternary_ramp"]),
         (["data"], ["mix", "columns", "system", "hold_out"]),
-        (["optimizer"], ["optimizer_rank", "error_feedback"]),
+        (["optimizer"], ["optimizer_rank", "error_feedback", "momentum"]),
         (["compression"], ["compression_share", "compression_rank"]),
         (["rank_schedule"], ["final_rank"]),
         (["rank_schedule", "elastic", "grow"], ["review_every"]),

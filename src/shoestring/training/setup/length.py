@@ -68,6 +68,14 @@ def resolve_steps(
     return max(_FEWEST_STEPS, math.ceil(min(wanted, _EPOCHS * windows(wanted)) / recipe.batch))
 
 
+def schedule_of(setup: RunSetup, steps: int, started: RunFolder | None) -> Schedule:
+    """A run that is extended takes all the steps that were asked for."""
+    enough_loss = setup.enough_loss
+    if started and started.settings().steps == steps:
+        enough_loss = started.record().enough_loss
+    return replace(resolve_schedule(setup.settings, setup.recipe, steps), enough_loss=enough_loss)
+
+
 def with_length(setup: RunSetup, schedule: Schedule, started: RunFolder | None) -> RunSetup:
     """With what follows from the number of steps. Extending a run moves no growth and no review."""
     reshaping = setup.recipe.reshaping.over(
@@ -89,7 +97,7 @@ def settle_schedule(
     recipe = setup.recipe
     windows = dataset.prepare
     steps = resolve_steps(setup, windows, step_s, start.step) + (start.step if setup.settings.time else 0)
-    schedule = resolve_schedule(setup.settings, recipe, steps)
+    schedule = schedule_of(setup, steps, folder if folder.has_started else None)
     if folder.has_started and steps != (planned := default(folder.settings().steps, 0)):
         if steps < planned or (folder.record().state != "finished" and start.step < planned):
             raise refuse_change(folder, [f"--steps: the run has {planned}, and you asked for {steps}"])

@@ -96,6 +96,7 @@ def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, data
             "keep": forecast.keep,
         },
         first_steps=forecast.recipe.reshaping.span,
+        enough_loss=forecast.schedule.enough_loss,
         time=time or before.time,
         ships_last=before.ships_last
         if folder.has_started

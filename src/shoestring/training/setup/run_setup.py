@@ -75,6 +75,7 @@ class RunSetup:
     first_form: ModelShape
     form: ModelShape  # the one that `job_config` is in
     epoch_samples: int = 0  # once the data is prepared
+    enough_loss: float | None = None  # for a new run's schedule
     began: float = field(default_factory=time.monotonic)
 
     @property

@@ -1,0 +1,59 @@
+"""A fine-tune on a few examples, of which none is held out, goes on until it knows them.
+
+Some sets of facts take twice as many epochs as others. So the rate stays level until the loss is low, and then decays.
+Cutting such a run short changes no rate that it has had, so it ends as a run of that length would have.
+"""
+
+import math
+import statistics
+from dataclasses import replace
+
+from shoestring.runs.folder import RunFolder
+from shoestring.settings.recipe import default
+from shoestring.settings.schedule import Schedule, default_lr
+from shoestring.settings.schema import LENGTHS
+from shoestring.training.setup.prepare import Prepared
+from shoestring.training.setup.run_setup import RunSetup
+
+# docs/benchmarks.md has the runs behind these.
+_MOST_EPOCHS = 15
+_MOST_STEPS_AN_EPOCH = 20
+_WARMUP = 2
+_MOMENTUM = 0.6  # at 0.9, an update lags two epochs behind its gradients
+_LR_FACTOR = 0.6  # a level rate must be lower than a cosine's peak
+_ENOUGH_NATS = 2.5  # in a whole answer
+
+
+def _is_by_heart(setup: RunSetup, data: Prepared) -> bool:
+    recipe = setup.recipe
+    has_schedule = any(getattr(setup.settings, name) is not None for name in (*LENGTHS, "schedule", "warmup"))
+    has_more_to_learn = recipe.ternary or recipe.reshaping.factors or not recipe.reshaping.is_static or setup.teacher
+    is_plain = recipe.objective == "causal" and not (recipe.feedback or recipe.sync_every or has_more_to_learn)
+    is_few = data.validates_on_taught and setup.epoch_samples <= _MOST_STEPS_AN_EPOCH * recipe.batch
+    is_new_tuning = recipe.is_tuning and not setup.earlier
+    return is_new_tuning and is_plain and is_few and data.dataset.has_conversations and not has_schedule
+
+
+def with_defaults_for_few(setup: RunSetup, data: Prepared) -> RunSetup:
+    if not _is_by_heart(setup, data):
+        return setup
+    recipe = setup.recipe
+    lr = default(setup.settings.lr, float(f"{_LR_FACTOR * default_lr(recipe):.2g}"))
+    settings = setup.settings.changed(epochs=_MOST_EPOCHS, schedule="wsd", warmup=_WARMUP, lr=lr)
+    updating = recipe.updating._replace(momentum=default(recipe.updating.momentum, _MOMENTUM))
+    answer_tokens = len(data.dataset.batch(0, setup.epoch_samples, recipe.seed).targets) / setup.epoch_samples
+    setup = setup.changed(recipe=replace(recipe, updating=updating))
+    return replace(setup, settings=settings, enough_loss=_ENOUGH_NATS / answer_tokens)
+
+
+def once_learned(schedule: Schedule, setup: RunSetup, folder: RunFolder, step: int) -> Schedule:
+    """The schedule that holds after that step. A shorter one is recorded."""
+    if schedule.enough_loss is None:
+        return schedule
+    epoch = math.ceil(setup.epoch_samples / setup.recipe.batch)
+    losses = [row["loss"] for row in folder.metrics.rows() if "loss" in row][-epoch:]
+    if len(losses) < epoch or statistics.fmean(losses) >= schedule.enough_loss:
+        return schedule
+    shorter = schedule.decaying_after(step)
+    folder.shorten(shorter.steps)
+    return shorter
