@@ -44,7 +44,8 @@ def _micro_batches(job: Job) -> Iterator[int]:
     tokens *= _EXPERTS_FACTOR if job.model.has_experts else 1
     turns = -(-job.own_batch // max(1, tokens * (1 if HERE.is_cpu else 8) // job.seq))
     while turns < job.own_batch:
-        yield -(-job.own_batch // turns)
+        samples = -(-job.own_batch // turns)
+        yield samples - (samples - 1) * job.shared_prefix // job.seq  # sequences of tokens that hold them
         turns *= 2
     yield 1
 

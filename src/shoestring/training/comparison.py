@@ -34,7 +34,7 @@ _SHARE_OF_THE_RUN = 0.1
 # Work, in tokens through a forward pass.
 _TRAINED_TOKEN = 2.5
 _STEP = 300  # whatever its size
-_PASS = 15  # a pass of the generator, whatever its size
+_PASS = 25  # a pass of the generator, whatever its size
 _LOADING = 500  # with the general questions
 log = logging.getLogger(__name__)
 
