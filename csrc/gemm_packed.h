@@ -174,6 +174,21 @@ inline int32_t row_sum(const int8_t* row, const TokenRun* runs, Size count, Size
     return sum_of(total);
 }
 
+// Where `packed_backward` keeps what, in bytes from the start of its work. The panels come first.
+struct BackwardWork {
+    Size runs, scales, row_factors, scratch, end;
+
+    BackwardWork(Size threads, Size tokens, Size rows, Size width, Size rank) {
+        const Size depth = padded_width(rows);
+        const auto lines = [](Size bytes) { return 64 * ceil_div(bytes, 64); };
+        runs = lines(ceil_div(width, PANEL) * packed_panel_bytes(depth, rank));
+        scales = runs + lines(ceil_div(tokens, TILE_ROWS) * (depth / PACKED_RUN) * Size(sizeof(TokenRun)));
+        row_factors = scales + lines(4 * tokens);
+        scratch = row_factors + 4 * 2 * depth;
+        end = scratch + 4 * threads * RowScratch::floats(rows);
+    }
+};
+
 }  // namespace
 
 // `packed_forward` for at most one tile of tokens, to the same bits. It reads the rows as they are stored, and needs no panels.
@@ -199,6 +214,8 @@ EXPORT void KERNEL(packed_matvec)(Size threads, const TokenRun* x, const float* 
 
 EXPORT Size KERNEL(packed_panels_size)(Size depth, Size columns, Size rank) { return ceil_div(columns, PANEL) * packed_panel_bytes(depth, rank); }
 
+EXPORT Size KERNEL(packed_backward_size)(Size threads, Size tokens, Size rows, Size width, Size rank) { return BackwardWork(threads, tokens, rows, width, rank).end; }
+
 // y[tokens][rows] = onto + x W^T + h up^T, where up is [rows][rank]. `onto` may be null or y.
 EXPORT void KERNEL(packed_forward)(Size threads, const TokenRun* x, const float* scales, Size tokens, const int8_t* packed, Size rows, Size width,
                                    const float* h, Size h_stride, const float* up, Size rank, const float* onto, float* y, Size stride, int8_t* panels) {
@@ -219,8 +236,14 @@ EXPORT void KERNEL(packed_forward)(Size threads, const TokenRun* x, const float*
 }
 
 // dx[tokens][width] = onto + dy W + dh down, where down is [rank][width]. Both are still rotated.
-EXPORT void KERNEL(packed_backward)(Size threads, const TokenRun* dy, const float* scales, Size tokens, const int8_t* packed, Size rows, Size width,
-                                    const float* dh, Size dh_stride, const float* down, Size rank, const float* onto, float* dx, int8_t* panels) {
+EXPORT void KERNEL(packed_backward)(Size threads, const float* dy, Size stride, Size tokens, const int8_t* packed, Size rows, Size width,
+                                    const float* dh, Size dh_stride, const float* down, Size rank, const float* onto, float* dx, int8_t* work) {
+    const BackwardWork at(threads, tokens, rows, width, rank);
+    const auto floats_at = [=](Size offset) { return reinterpret_cast<float*>(work + offset); };
+    TokenRun* const runs = reinterpret_cast<TokenRun*>(work + at.runs);
+    float* const scales = floats_at(at.scales);
+    int8_t* const panels = work;
+    round_gradients(threads, dy, stride, tokens, packed, rows, width, runs, scales, floats_at(at.row_factors), floats_at(at.scratch));
     const Size depth = padded_width(rows), panel_bytes = packed_panel_bytes(depth, rank);
     parallel_for(threads, rows, PACKED_RUN, [=](Size first) { panels_of_columns({packed, width}, first, rows, panels, panel_bytes); });
     for (Size column = 0; column < width; column += PANEL) {
@@ -228,5 +251,5 @@ EXPORT void KERNEL(packed_backward)(Size threads, const TokenRun* dy, const floa
         for (Size i = 0; i < PANEL; i++) floats[i] = 1;  // the rows' scales are in dy
         for (Size j = 0; j < rank; j++) memcpy(floats + (1 + j) * PANEL, down + j * width + column, PANEL * sizeof(float));
     }
-    PackedProduct{dy, scales, tokens, depth, width, {dh, dh_stride, rank}, panels, onto, dx, width}.multiply(threads);
+    PackedProduct{runs, scales, tokens, depth, width, {dh, dh_stride, rank}, panels, onto, dx, width}.multiply(threads);
 }

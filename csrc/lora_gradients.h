@@ -30,9 +30,9 @@ void sum_over_tokens(Size threads, Size tokens, Size columns, const float* narro
 
 EXPORT Size KERNEL(lora_chunks)(Size columns) { return ceil_div(columns, CHUNK_COLUMNS); }
 
-// dup[rows][rank] = dy^T h. And dh = dy up, as dh_parts[chunks][tokens][rank], which are still to be summed.
+// dup[rows][rank] = dy^T h. And dh = dy up, which lies as h does. dh_parts[chunks][tokens][rank] is scratch.
 EXPORT void KERNEL(lora_up_backward)(Size threads, const float* dy, Size stride, Size tokens, Size rows, const float* h, Size h_stride,
-                                     const float* up, Size rank, float* dup, float* dh_parts) {
+                                     const float* up, Size rank, float* dup, float* dh, float* dh_parts) {
     const auto copy = [=](Size t, Size first, Size count, float* to) {
         prefetch(dy + least(t + BLOCK_TOKENS, tokens - 1) * stride + first, count);
         each_vector(count, [&](Size i, Size left) { store(to + i, load(dy + t * stride + first + i, left)); });
@@ -41,10 +41,20 @@ EXPORT void KERNEL(lora_up_backward)(Size threads, const float* dy, Size stride,
         float* const part = dh_parts + (first / CHUNK_COLUMNS * tokens + t) * rank;
         float_product(block, CHUNK_PITCH, 1, up + first * rank, rank, depth, rank, count, NO_TRIANGLE, false, part, rank);
     });
+    const Size chunks = ceil_div(rows, CHUNK_COLUMNS);
+    parallel_for(threads_for(chunks * tokens * rank, threads), tokens, 1, [=](Size t) {
+        for (Size j = 0; j < rank; j += LANES) {
+            Floats sum = splat(0);
+            for (Size chunk = 0; chunk < chunks; chunk++) sum = add(sum, load(dh_parts + (chunk * tokens + t) * rank + j));
+            store(dh + t * h_stride + j, sum);
+        }
+    });
 }
 
-// ddown[width][rank] = x^T dh, for the rounded and rotated x.
-EXPORT void KERNEL(lora_down_backward)(Size threads, const TokenRun* x, const float* scales, Size tokens, Size width, const float* dh, Size rank, float* ddown) {
+// ddown[rank][columns] = factor dh^T x, from the rounded and rotated x. `work` has [width][rank] floats, and then a row's scratch.
+EXPORT void KERNEL(lora_down_backward)(Size threads, const TokenRun* x, const float* scales, Size tokens, Size columns, const float* dh, Size rank,
+                                       double factor, float* ddown, float* work) {
+    const Size width = padded_width(columns);
     const auto copy = [=](Size t, Size first, Size count, float* to) {
         const TokenRun* const runs = x + (t / TILE_ROWS * width + first) / PACKED_RUN;
         for (Size run = 0; run < count / PACKED_RUN; run++) {
@@ -53,5 +63,10 @@ EXPORT void KERNEL(lora_down_backward)(Size threads, const TokenRun* x, const fl
                 store(to + run * PACKED_RUN + i, mul(to_floats(widen_bytes(runs[run].bytes[t % TILE_ROWS] + i)), splat(scales[t])));
         }
     };
-    sum_over_tokens(threads, tokens, width, dh, rank, rank, ddown, copy, [](auto...) {});
+    sum_over_tokens(threads, tokens, width, dh, rank, rank, work, copy, [](auto...) {});
+    parallel_for(1, rank, 1, [=](Size j) {
+        const RowScratch own(work + width * rank, columns);
+        for (Size i = 0; i < width; i++) own.rows[0][i] = float(factor) * work[i * rank + j];
+        unrotate_row(own.rows[0], columns, ddown + j * columns, own.rows[1]);
+    });
 }

@@ -145,8 +145,8 @@ EXPORT void KERNEL(round_inputs)(Size threads, const float* x, Size tokens, Size
 }
 
 // dy[tokens][rows] times the packed rows' scales. `row_factors` is scratch, of twice the padded count of rows.
-EXPORT void KERNEL(round_gradients)(Size threads, const float* dy, Size stride, Size tokens, const int8_t* packed, Size rows, Size width,
-                                    TokenRun* runs, float* scales, float* row_factors, float* scratch) {
+static void round_gradients(Size threads, const float* dy, Size stride, Size tokens, const int8_t* packed, Size rows, Size width,
+                            TokenRun* runs, float* scales, float* row_factors, float* scratch) {
     const Size depth = padded_width(rows);
     float* const limits = row_factors + depth;
     for (Size r = 0; r < rows; r++) {

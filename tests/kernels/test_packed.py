@@ -92,9 +92,10 @@ def test_an_adapters_products_are_added_in_floats(kernel, shape, rank):
     assert error(found, product(x, matrix) + onto + h @ up.T) < 1e-5
     found = gradient(dy, matrix, columns, thin=packed.Thin(h, packed.rotate(down)))
     assert error(found, gradient(dy, matrix, columns) + h @ down) < 1e-5
-    dup, dh = packed.up_backward(dy, h, up)
+    dh = torch.empty_strided(h.shape, h.stride())
+    dup = packed.up_backward(dy, h, up, dh)
     assert max(error(dup, dy.T @ h), error(dh, dy @ up)) < 1e-5
-    assert error(packed.down_backward(packed.round_inputs(x), dh, columns), dh.T @ x) < 0.02
+    assert error(packed.down_backward(packed.round_inputs(x), dh.contiguous(), columns, 3.0), 3 * dh.T @ x) < 0.02
 
 
 def test_a_tokens_result_depends_neither_on_the_others_nor_on_the_threads(kernel):

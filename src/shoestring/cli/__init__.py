@@ -1,5 +1,6 @@
 """The command line. Results go to stdout and all else to stderr; only commands that compute import torch."""
 
+import gc
 import importlib
 import os
 import signal
@@ -69,4 +70,6 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a terminal that lacks a character must not end the command
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    code = run(sys.argv[1:])
+    gc.freeze()  # or Python would search all of torch for garbage as it exits
+    sys.exit(code)

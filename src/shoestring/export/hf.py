@@ -108,7 +108,8 @@ def _own(tensors: Tensors, dtype: torch.dtype, packed: bool) -> Iterator[Content
             yield [replace(weight.spec, dtype=dtype)], blocks
 
 
-def write_weights(path: Path, saved: Saved, dtype: torch.dtype = torch.float32, *, packed: bool = False) -> None:
+def write_weights(path: Path, saved: Saved, dtype: torch.dtype = torch.float32, *, packed: bool = False) -> str:
+    """Return the file's checksum."""
     with contextlib.closing(Tensors(saved)) as tensors:
         found = list(as_published(saved, tensors, dtype) if saved.config.foreign else _own(tensors, dtype, packed))
         writer = TensorWriter([spec for specs, _ in found for spec in specs], lambda _: path)
@@ -116,6 +117,7 @@ def write_weights(path: Path, saved: Saved, dtype: torch.dtype = torch.float32, 
         for block in itertools.chain.from_iterable(contents):
             writer.append(block)
     sync(path)
+    return writer.checksum
 
 
 def _link_weights(folder: Path, files: list[Path]) -> None:
@@ -132,28 +134,31 @@ def _link_weights(folder: Path, files: list[Path]) -> None:
         write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
 
 
-def write_run_model(folder: Path, saved: Saved) -> None:
+def write_run_model(folder: Path, saved: Saved) -> dict[str, str]:
     """Links to the checkpoint, unless adapters must be merged or factors multiplied out.
 
     8-bit latent weights, which no other tool reads, become packed ternary ones.
     On a GGUF base it is the adapter alone, as a merged model would be several times the base's size.
     The config goes first and comes back last, so no tool opens a folder that is half written.
+    Return the checksums that the writing gave, by file name.
     """
     folder.mkdir(exist_ok=True)
     if saved.config.ggml_types:
         (folder / ADAPTER_CONFIG).unlink(missing_ok=True)
         write_adapter(folder, saved, "f32")
-        return
+        return {}
     for old in (folder / CONFIG, folder / INDEX, folder / SINGLE, *folder.glob("model-*-of-*.safetensors")):
         old.unlink(missing_ok=True)
     if saved.weight_bits == 8:
         write_model(folder, saved, "f32")
-        return
+        return {}
+    checksums = {}
     if saved.is_as_published:
         _link_weights(folder, saved.files)
     else:
-        write_weights(folder / SINGLE, saved)
+        checksums[SINGLE] = write_weights(folder / SINGLE, saved)
     write_json(folder / CONFIG, to_hf_config(saved.config) | _write_tokenizer(folder, saved))
+    return checksums
 
 
 def write_model(folder: Path, saved: Saved, quant: str) -> None:

@@ -68,7 +68,8 @@ class _Samples(NamedTuple):
     @property
     def lengths(self) -> list[int]:
         """With the shared tokens."""
-        return [position + 1 for position in self.positions_T[self.starts[1:] - 1].tolist()]
+        lengths: list[int] = (self.positions_T.numpy()[self.starts.numpy()[1:] - 1] + 1).tolist()
+        return lengths
 
 
 def _dropping_reference(

@@ -212,11 +212,11 @@ class PackedLoraLinear(Extended):
         h_TJ = self._narrow(x, factors)
         dh_TJ = empty(*h_TJ.shape)
         for matrix, adapter in self._adapters.items():
-            dup_NA, dh_TJ[:, adapter.ranks] = packed.up_backward(
-                dy_TN[:, adapter.columns], h_TJ[:, adapter.ranks], factors.ups_NA[matrix]
+            dup_NA = packed.up_backward(
+                dy_TN[:, adapter.columns], h_TJ[:, adapter.ranks], factors.ups_NA[matrix], dh_TJ[:, adapter.ranks]
             )
             weight_cache.add_gradient(adapter.up, dup_NA[:, : self._rank])
-        ddown_JK = packed.down_backward(x, dh_TJ, self.inputs).mul_(self._scale)
+        ddown_JK = packed.down_backward(x, dh_TJ, self.inputs, self._scale)
         for adapter in self._adapters.values():
             weight_cache.add_gradient(adapter.down, ddown_JK[adapter.ranks][: self._rank])
 

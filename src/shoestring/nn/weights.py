@@ -40,6 +40,10 @@ class Weight:
     start: float = 1.0  # the initial value of a gain
     packing: Packing | None = None
 
+    def __hash__(self) -> int:
+        """Its name alone, as a step looks weights up thousands of times."""
+        return hash(self.spec.name)
+
     @property
     def shape(self) -> tuple[int, ...]:
         """In values, however they are stored."""

@@ -146,10 +146,10 @@ class RunFolder:
                 )
         return [self.base / name for name in base.files]
 
-    def note_model(self, step: int) -> None:
+    def note_model(self, step: int, known_checksums: dict[str, str]) -> None:
         """Record what `model/` holds, and mark the run finished."""
         files = {
-            file.name: FileRecord(file.stat().st_size, checksum(file))
+            file.name: FileRecord(file.stat().st_size, known_checksums.get(file.name) or checksum(file))
             for file in self.model.iterdir()
             if file.is_file()
         }

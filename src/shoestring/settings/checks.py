@@ -13,6 +13,8 @@ def check_consistent(settings: Settings) -> None:
         raise InputError(f"{' and '.join(lengths)} each set the length of the run.\nGive only one.")
     if settings.min_lr is not None and settings.schedule == "constant":
         raise InputError("--min-lr has no effect with --schedule constant.\nLeave one of them out.")
+    if settings.cooldown and settings.schedule != "wsd":
+        raise InputError("--cooldown has no effect without --schedule wsd.\nAdd that, or leave it out.")
     if settings.hold_out is not None and settings.val:
         raise InputError("--hold-out has no effect with --val.\nLeave one of them out.")
     if settings.compare is not None and not is_tuning(settings):

@@ -20,6 +20,7 @@ _BASE_LR = {
 }
 _SLOWER_WITH_PREFERENCES = 8
 _SLOWER_WITH_REWARDS = 12
+_COOLDOWN = 0.2
 _MOST_WARMUP = 500
 _MOST_WARMUP_WITH_REWARDS = 10
 
@@ -35,6 +36,7 @@ class Schedule:
     decay_steps: int  # weight decay ends here
     ramp: int | None = None  # steps over which ternary rounding is blended in
     warmup_fraction: float | None = None  # of the run, if `warmup` was given that way
+    cooldown: float | None = None  # the share of a `wsd` in which the rate falls, if it is not the usual
     enough_loss: float | None = None  # once an epoch's training loss is below this, the run is cut short
 
     def lr_at(self, step: int) -> float:
@@ -46,13 +48,16 @@ class Schedule:
             "cosine": (1 + math.cos(math.pi * done)) / 2,
             "linear": 1 - done,
             "constant": 1.0,
-            "wsd": min(1.0, (1 - done) / 0.2),
+            "wsd": min(1.0, (1 - done) / (self.cooldown or _COOLDOWN)),
         }[self.kind]
         return self.lr if left == 1 else self.min_lr + (self.lr - self.min_lr) * left
 
     def decaying_after(self, step: int) -> "Schedule":
-        """The shortest `wsd` that has this one's rates up to that step."""
-        steps = self.warmup + 5 * max(0, step - self.warmup) // 4 + 1
+        """A `wsd` that has this one's rates up to that step, and then falls."""
+        level_share = 1 - (self.cooldown or _COOLDOWN)
+        steps = self.warmup + math.ceil(
+            (max(0, step - self.warmup) + 0.01) / level_share
+        )  # a little past, for rounding
         return replace(self, steps=min(steps, self.steps), enough_loss=None)
 
     def rewarming(self, step: int, grew_at: int) -> float:
@@ -69,6 +74,7 @@ class Schedule:
             "min_lr": None if self.kind == "constant" else self.min_lr,
             "warmup": self.warmup_fraction or self.warmup,
             "schedule": self.kind,
+            "cooldown": self.cooldown,
             "weight_decay": self.weight_decay,
             "ternary_ramp": self.ramp,
         }
@@ -129,5 +135,6 @@ def resolve_schedule(settings: Settings, recipe: Recipe, steps: int) -> Schedule
         # BitNet b1.58: late in a run, decay only makes the ternary weights flip.
         decay_steps=-(-2 * steps // 3) if recipe.ternary else steps,
         ramp=ramp,
+        cooldown=settings.cooldown,
         warmup_fraction=settings.warmup if isinstance(settings.warmup, float) else None,
     )

@@ -226,6 +226,9 @@ class Settings(Checked):
         "Update", "Steps to reach the peak, or a fraction of the run such as 0.03. Default: a tenth, at most 500."
     )
     schedule: ScheduleKind | None = _setting("Update", "cosine (default), linear, constant or wsd (default for grpo).")
+    cooldown: Annotated[Rate, Field(lt=1)] | None = _setting(
+        "Update", "For wsd: the share of the steps after the warm-up in which the rate falls. Default: 0.2."
+    )
     weight_decay: Amount | None = _setting("Update", "Decay of the matrices. Default: 0.1; to fine-tune, 0.")
     clip: Amount | None = _setting("Update", "Limit on the gradient's norm; 0 for none. Default: 1.")
     dropout: bool | None = _setting("Update", "Apply the dropout that the model's config asks for. Default: yes.")
@@ -280,6 +283,8 @@ class Settings(Checked):
             overruled.append("hold_out")
         if self.schedule == "constant":
             overruled.append("min_lr")
+        if self.schedule not in (None, "wsd"):
+            overruled.append("cooldown")
         if self.eval_every == 0:
             overruled += ["eval_tokens", "probe"]
         return base.changed(**dict.fromkeys(overruled) | self.given())

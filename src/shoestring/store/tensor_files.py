@@ -43,6 +43,9 @@ class Spec:
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.float32
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     @property
     def rows(self) -> range:
         return range(self.shape[0])

@@ -19,9 +19,11 @@ from shoestring.training.setup.run_setup import RunSetup
 _MOST_EPOCHS = 15
 _MOST_STEPS_AN_EPOCH = 20
 _WARMUP = 2
+_COOLDOWN = 0.4  # the last wrong answers go only as the rate falls
 _MOMENTUM = 0.6  # at 0.9, an update lags two epochs behind its gradients
-_LR_FACTOR = 0.6  # a level rate must be lower than a cosine's peak
-_ENOUGH_NATS = 2.5  # in a whole answer
+_ALPHA_A_RANK = 8.0  # so an adapter's B learns faster than its A, as in LoRA+ (Hayou et al. 2024)
+_LR_FACTOR = 0.5  # a level rate must be lower than a cosine's peak
+_ENOUGH_NATS = 4.0  # in a whole answer
 
 
 def _is_by_heart(setup: RunSetup, data: Prepared) -> bool:
@@ -37,13 +39,19 @@ def _is_by_heart(setup: RunSetup, data: Prepared) -> bool:
 def with_defaults_for_few(setup: RunSetup, data: Prepared) -> RunSetup:
     if not _is_by_heart(setup, data):
         return setup
-    recipe = setup.recipe
-    lr = default(setup.settings.lr, float(f"{_LR_FACTOR * default_lr(recipe):.2g}"))
-    settings = setup.settings.changed(epochs=_MOST_EPOCHS, schedule="wsd", warmup=_WARMUP, lr=lr)
-    updating = recipe.updating._replace(momentum=default(recipe.updating.momentum, _MOMENTUM))
+    given = setup.settings
+    lora = setup.recipe.lora
+    if lora and given.lora_alpha is None:
+        lora = lora._replace(alpha=_ALPHA_A_RANK * lora.rank)
+    updating = setup.recipe.updating._replace(momentum=default(given.momentum, _MOMENTUM))
+    recipe = replace(setup.recipe, lora=lora, updating=updating)
+    lr = default(given.lr, float(f"{_LR_FACTOR * default_lr(recipe):.2g}"))
     answer_tokens = len(data.dataset.batch(0, setup.epoch_samples, recipe.seed).targets) / setup.epoch_samples
-    setup = setup.changed(recipe=replace(recipe, updating=updating))
-    return replace(setup, settings=settings, enough_loss=_ENOUGH_NATS / answer_tokens)
+    return replace(
+        setup.changed(recipe=recipe, config=replace(setup.config, lora=lora)),
+        settings=given.changed(epochs=_MOST_EPOCHS, schedule="wsd", warmup=_WARMUP, cooldown=_COOLDOWN, lr=lr),
+        enough_loss=_ENOUGH_NATS / answer_tokens,
+    )
 
 
 def once_learned(schedule: Schedule, setup: RunSetup, folder: RunFolder, step: int) -> Schedule:

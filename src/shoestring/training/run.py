@@ -176,9 +176,10 @@ def open_run(
         report_training_cuts(data.dataset, setup.recipe.seq)
         setup = with_length(setup, schedule, folder if folder.has_started else None)
         if setup.base and not setup.earlier:
-            install_base(setup.base, folder, setup.config)
+            base_files = install_base(setup.base, folder, setup.config)
+        else:
+            base_files = folder.base_files() if setup.base and (setup.config.needs_base or not checkpoint) else []
         teacher = teacher_sources(setup.teacher, folder, setup.recipe.teacher_bits) if setup.teacher else {}
-        base_files = folder.base_files() if setup.base and (setup.config.needs_base or not checkpoint) else []
         base_tensors = _base_tensors(setup, folder, base_files, observer, stop)
         floor = setup.floor()
         forecast = make_forecast(setup, schedule, floor, folder, start.step, probe=scratch, patience=0.2)

@@ -119,5 +119,5 @@ class Saver:
             self._run.data.tokenizer.config["sampling"] = {"do_sample": False}
             folder.note(tokenizer_config=self._run.data.tokenizer.config)
         files = sorted(self._checkpoints.path(step).glob(f"{WEIGHTS}*.safetensors"))
-        write_run_model(folder.model, of_run(folder, step, files, self._run.data.tokenizer))
-        folder.note_model(step)
+        checksums = write_run_model(folder.model, of_run(folder, step, files, self._run.data.tokenizer))
+        folder.note_model(step, checksums)

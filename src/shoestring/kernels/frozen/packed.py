@@ -25,12 +25,11 @@ _ROTATE = Kernel("rotate_rows", "v FnnFF")
 _UNROTATE = Kernel("unrotate_rows", "v FnnFF")
 _PACK = Kernel("pack_rows", "v nBnnBF")
 _ROUND_INPUTS = Kernel("round_inputs", "v FnnBFF")
-_ROUND_GRADIENTS = Kernel("round_gradients", "v FnnBnnBFFF")
 _FORWARD = Kernel("packed_forward", "v BFnBnnFnFnFFnB")
 _MATVEC = Kernel("packed_matvec", "v BFnBnnFnFnFFn")
-_BACKWARD = Kernel("packed_backward", "v BFnBnnFnFnFFB")
-_UP_BACKWARD = Kernel("lora_up_backward", "v FnnnFnFnFF")
-_DOWN_BACKWARD = Kernel("lora_down_backward", "v BFnnFnF")
+_BACKWARD = Kernel("packed_backward", "v FnnBnnFnFnFFB")
+_UP_BACKWARD = Kernel("lora_up_backward", "v FnnnFnFnFFF")
+_DOWN_BACKWARD = Kernel("lora_down_backward", "v BFnnFnxFF")
 
 
 class Rounded(NamedTuple):
@@ -76,10 +75,6 @@ def thin_work_bytes(tokens: int, rows: int, columns: int, rank: int) -> int:
     """What an adapter of that rank adds to `work_bytes`."""
     chunks = size("lora_chunks", rows) if is_native() else 1
     return 4 * rank * ((chunks + 1) * tokens + rows + padded(columns))
-
-
-def _panels(depth: int, columns: int, rank: int) -> Tensor:
-    return empty(size("packed_panels_size", depth, columns, rank), dtype=torch.int8)
 
 
 def _thin_arguments(thin: Thin | None) -> tuple[Tensor | None, int, Tensor | None, int]:
@@ -159,7 +154,7 @@ def forward(
     if tokens <= _MATVEC_TOKENS:
         _MATVEC(*arguments)
     else:
-        _FORWARD(*arguments, _panels(width, rows, rank))
+        _FORWARD(*arguments, empty(size("packed_panels_size", width, rows, rank), dtype=torch.int8))
 
 
 def backward(dy_TR: Tensor, packed_RB: Tensor, dx_TW: Tensor, *, accumulate: bool, thin: Thin | None = None) -> None:
@@ -178,35 +173,36 @@ def backward(dy_TR: Tensor, packed_RB: Tensor, dx_TW: Tensor, *, accumulate: boo
         return
     dh, dh_stride, down, rank = _thin_arguments(thin)
     require_shape((rank, width), down)
-    dy = Rounded(empty(rounded_bytes(tokens, rows), dtype=torch.int8), empty(tokens))
-    scratch = empty(2 * padded(rows)), row_scratch(rows)
-    _ROUND_GRADIENTS(dy_TR[0], dy_TR.stride(0), tokens, packed_RB, rows, width, *dy, *scratch)
     onto = dx_TW if accumulate else None
-    panels = _panels(padded(rows), width, rank)
-    _BACKWARD(*dy, tokens, packed_RB, rows, width, dh, dh_stride, down, rank, onto, dx_TW, panels)
+    work = empty(size("packed_backward_size", torch.get_num_threads(), tokens, rows, width, rank), dtype=torch.int8)
+    _BACKWARD(dy_TR[0], dy_TR.stride(0), tokens, packed_RB, rows, width, dh, dh_stride, down, rank, onto, dx_TW, work)
 
 
-def up_backward(dy_TR: Tensor, h_TA: Tensor, up_RA: Tensor) -> tuple[Tensor, Tensor]:
-    """For y = h up^T, return the gradients of `up` and of h. dy and h may be slices of columns."""
+def up_backward(dy_TR: Tensor, h_TA: Tensor, up_RA: Tensor, dh_TA: Tensor) -> Tensor:
+    """For y = h up^T, return the gradient of `up`, and set dh. dy, h and dh may be slices of columns."""
     if not is_native():
-        return dy_TR.T @ h_TA, dy_TR @ up_RA
-    tokens = len(dy_TR)
+        dh_TA.copy_(dy_TR @ up_RA)
+        return dy_TR.T @ h_TA
+    tokens = dy_TR.shape[0]
     rows, rank = up_RA.shape
     require_shape((tokens, rows), dy_TR)
-    require_shape((tokens, rank + -rank % RANK_MULTIPLE), h_TA)
+    require_shape((tokens, rank + -rank % RANK_MULTIPLE), h_TA, dh_TA)
+    if dh_TA.stride() != h_TA.stride():
+        raise ValueError("h and its gradient must lie alike")
     dup_RA = empty(rows, rank)
     parts = empty(size("lora_chunks", rows), tokens, rank)
-    _UP_BACKWARD(dy_TR[0], dy_TR.stride(0), tokens, rows, h_TA[0], h_TA.stride(0), up_RA, rank, dup_RA, parts)
-    return dup_RA, torch.sum(parts, 0, out=empty(tokens, rank))
+    _UP_BACKWARD(dy_TR[0], dy_TR.stride(0), tokens, rows, h_TA[0], h_TA.stride(0), up_RA, rank, dup_RA, dh_TA[0], parts)
+    return dup_RA
 
 
-def down_backward(x: Rounded, dh_TA: Tensor, columns: int) -> Tensor:
-    """For h = x down^T, return the gradient of `down`, as [A, K]."""
+def down_backward(x: Rounded, dh_TA: Tensor, columns: int, factor: float) -> Tensor:
+    """For h = factor x down^T, return the gradient of `down`, as [A, K]."""
     if not is_native():
-        return unrotate((dh_TA * x.scales_T[:, None]).T @ x.data.float(), columns)
+        return unrotate((dh_TA * x.scales_T[:, None]).T @ x.data.float(), columns).mul_(factor)
     tokens, rank = dh_TA.shape
-    require_shape((len(x.scales_T), rank + -rank % RANK_MULTIPLE), dh_TA)
+    require_shape((x.scales_T.shape[0], rank + -rank % RANK_MULTIPLE), dh_TA)
     require_shape((rounded_bytes(tokens, columns),), x.data)
-    ddown_WA = empty(padded(columns), rank)
-    _DOWN_BACKWARD(*x, tokens, padded(columns), dh_TA, rank, ddown_WA)
-    return unrotate(empty(rank, padded(columns)).copy_(ddown_WA.T), columns)
+    ddown_AK = empty(rank, columns)
+    work = empty(padded(columns) * rank + size("row_scratch", columns))
+    _DOWN_BACKWARD(*x, tokens, columns, dh_TA, rank, factor, ddown_AK, work)
+    return ddown_AK

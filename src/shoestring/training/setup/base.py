@@ -122,13 +122,16 @@ def packed_base_sources(
         ) from error
 
 
-def install_base(base: Base, folder: RunFolder, config: ModelConfig) -> None:
+def install_base(base: Base, folder: RunFolder, config: ModelConfig) -> list[Path]:
+    """Return its files."""
     record = link_model(base, folder.base)
-    if new := base_sources(base, sorted(folder.base.iterdir()), config, 32)[1]:
+    files = [folder.base / name for name in record.files]
+    if new := base_sources(base, files, config, 32)[1]:
         if config.lora and not config.labels:
             raise InputError(f"{base.name} has no {new[0]}, and --lora cannot train one.\nLeave out --lora.")
         log.info("These start from random values: %s.", ", ".join(new))
     folder.note(base=record)
+    return files
 
 
 def inherit_base(parent: RunFolder, folder: RunFolder) -> None:

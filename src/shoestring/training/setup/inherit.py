@@ -19,7 +19,7 @@ _OF_AN_OBJECTIVE = [
     *LENGTHS,
     *("lr", "min_lr", "warmup", "schedule", "batch", "micro_batch", "eval_every", "eval_tokens", "val", "hold_out"),
     *("beta", "reward", "group", "max_tokens", "teacher", "teacher_temperature", "teacher_weight", "dropout"),
-    "momentum",
+    *("momentum", "cooldown"),
 ]
 
 

@@ -77,6 +77,7 @@ class RunSetup:
     epoch_samples: int = 0  # once the data is prepared
     enough_loss: float | None = None  # for a new run's schedule
     began: float = field(default_factory=time.monotonic)
+    _fastest: dict[int, Candidate | None] = field(default_factory=dict, init=False, compare=False)  # by floor
 
     @property
     def recipe(self) -> Recipe:
@@ -147,7 +148,9 @@ class RunSetup:
             preparing = max(preparing, floor + ranks.work_bytes(self.job.model, factorizes=factorizes))
         micro_batch = self.settings.micro_batch
         can_prepare = preparing <= self.room.budget.limit
-        candidate = self.room.fastest(self.job, floor, micro_batch)
+        if floor not in self._fastest:
+            self._fastest[floor] = self.room.fastest(self.job, floor, micro_batch)
+        candidate = self._fastest[floor]
         if candidate is None or not can_prepare:
             smaller = "lower --micro-batch" if (micro_batch or 1) > 1 else "train a smaller --model or --seq"
             smaller += f" (this is for {self.form}, after a change)" if self.form != self.first_form else ""
