@@ -8,7 +8,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from weigh import shoestring
+from invented_facts import TABLES, write_table
+from weigh import shoestring, step_rows
 
 import shoestring as library
 
@@ -24,6 +25,7 @@ def first_rows(source: str, count: int, path: Path) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="JSONL. Default: the facts")
+    parser.add_argument("--facts", choices=TABLES, help="others than those of examples/faq.csv")
     parser.add_argument("--test")
     parser.add_argument("--rows", type=int, default=300)
     parser.add_argument("--test-rows", type=int, default=200)
@@ -35,11 +37,11 @@ def main() -> None:
     threads = [f"--threads={options.threads}"] if options.threads else []
     with library.load(options.model, threads=options.threads) as base:
         general_loss = base.evaluate(GENERAL).loss
-    print(f"{options.model}\n| Flags | Exact match | Valid JSON | Loss | Drift |\n|---|---|---|---|---|")
+    print(f"{options.model}\n| Flags | Steps | Exact match | Valid JSON | Loss | Drift |\n|---|---|---|---|---|---|")
     for variant in options.variants:
         with tempfile.TemporaryDirectory(dir=".") as name:
             folder = Path(name)
-            data = test = FAQ
+            data = test = write_table(options.facts, folder / "facts.csv") if options.facts else FAQ
             if options.data:
                 data = first_rows(options.data, options.rows, folder / "train.jsonl")
                 test = first_rows(options.test, options.test_rows, folder / "test.jsonl")
@@ -53,12 +55,13 @@ def main() -> None:
                 *threads,
             ]
             shoestring("train", data, *flags, "--out", run)
+            steps = len(step_rows(run))
             answering = [] if options.no_answers else ["--generate", "--max-tokens=100"]
             scores = json.loads(shoestring("eval", run, test, *answering, *threads, "--json").stdout)
             with library.load(run, threads=options.threads) as tuned:
                 drift = tuned.evaluate(GENERAL).loss - general_loss
         shares = " | ".join(f"{scores[key]:.1%}" if key in scores else "" for key in ("exact_match", "valid_json"))
-        print(f"| `{variant}` | {shares} | {scores['loss']:.4f} | {drift:.2f} |", flush=True)
+        print(f"| `{variant}` | {steps} | {shares} | {scores['loss']:.4f} | {drift:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import gc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -33,6 +34,11 @@ def test_every_plan_fits_and_more_memory_is_never_much_slower(name):
         seconds.append(candidate.step_s(Rates()))
         assert seconds[-1] <= 1.1 * min(seconds)
     assert (candidate.plan(0).on_disk, candidate.plan(0).recomputed) == (frozenset(), 0)
+
+
+def test_a_micro_batch_has_room_for_a_shared_prefix_only_once():
+    job = replace(job_for(PRESETS["30m"].shape, 8, 100), shared_prefix=60)
+    assert fastest_within(job, 10**12, None).plan(0).micro_batch == 4  # for 60 + 8 x 40 tokens
 
 
 @pytest.mark.parametrize("share", [0.0, *slowly(0.3, 1.0)])

@@ -70,9 +70,10 @@ def test_a_first_fine_tune(command, faq, base, tmp_path, monkeypatch):
         assert [transformers_reply(folder, question) for question in FAQ] == [(answer, True) for answer in FAQ.values()]
 
 
-@pytest.mark.parametrize("micro_batch", [1, 4])
-def test_losses_follow_a_plain_transformers_loop(faq, base, tmp_path, micro_batch):
-    run = tune(faq, base, tmp_path / "run", micro_batch=micro_batch, schedule="constant", warmup=0).out
+@pytest.mark.parametrize(("micro_batch", "momentum"), [(1, None), (4, None), (4, 0.5)])
+def test_losses_follow_a_plain_transformers_loop(faq, base, tmp_path, micro_batch, momentum):
+    settings = {"micro_batch": micro_batch, "momentum": momentum, "schedule": "constant", "warmup": 0}
+    run = tune(faq, base, tmp_path / "run", **settings).out
     model, tokenizer = opened(base), transformers.AutoTokenizer.from_pretrained(base)
     tokenizer.pad_token = "<|im_end|>"
     wholes = [[*asking(question), {"role": "assistant", "content": answer}] for question, answer in FAQ.items()]
@@ -81,7 +82,7 @@ def test_losses_follow_a_plain_transformers_loop(faq, base, tmp_path, micro_batc
     labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
     for row, question in zip(labels, FAQ, strict=True):
         row[: len(tokenizer.apply_chat_template(asking(question), add_generation_prompt=True).input_ids)] = -100
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, betas=(0.9, 0.95), weight_decay=0)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, betas=(momentum or 0.9, 0.95), weight_decay=0)
     for row in (row for row in metrics(run) if "loss" in row):
         (loss := model(**batch, labels=labels).loss).backward()
         assert row["loss"] == pytest.approx(loss.item(), rel=1e-3)
