@@ -107,6 +107,18 @@ def test_a_schedule_or_held_out_examples_give_the_usual_recipe(command, settings
     assert (metrics(tmp_path / "run")[-1]["step"], config["lora_alpha"], "momentum" in config) == (steps, 8, False)
 
 
+def test_its_adapters_are_recorded_so_that_it_resumes(settings, tmp_path, monkeypatch):
+    faq, others = settings
+    monkeypatch.setattr(by_heart, "_ADAPTED_SHARE", 0.5)
+    monkeypatch.setattr(by_heart, "_MOST_EPOCHS", 3)
+    expected = shoestring.train(faq, out=tmp_path / "a", lora=4, **others).out
+    shoestring.train(faq, out=tmp_path / "b", lora=4, stop_at=3, **others)
+    assert_same_run(shoestring.resume(tmp_path / "b").out, expected)
+    shoestring.export_model(expected, format="hf", adapter=True, out=tmp_path / "adapter")
+    config = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    assert (config["lora_alpha"], config["layers_to_transform"]) == (32, [1])
+
+
 @given(st.integers(0, 10), st.integers(1, 200), st.sampled_from([None, 0.25, 0.4, 0.5]))
 def test_cutting_a_schedule_short_keeps_the_rates_so_far(warmup, step, cooldown):
     long = Schedule(1000, 0.003, 0.0003, warmup, "wsd", 0.0, 1000, cooldown=cooldown)

@@ -38,7 +38,8 @@ def _model(forecast: "Forecast") -> str:
         sparse = f", and {factors.sparse:.0%} sparse" if factors.sparse else ""
         parts[-1] += f" (factors of rank {factors.rank}{sparse})"
     elif recipe.lora:
-        parts.append(f"{format_count(forecast.trained)} of them trained (LoRA rank {recipe.lora.rank})")
+        where = f" in the last {counted(recipe.lora.layers, 'block')}" if recipe.lora.layers else ""
+        parts.append(f"{format_count(forecast.trained)} of them trained (LoRA rank {recipe.lora.rank}{where})")
     hardware = f"{forecast.kernel} kernels" if forecast.device == "cpu" else forecast.device
     if not forecast.phases[0].setup.config.is_packed:
         hardware += f", precision {forecast.precision}"

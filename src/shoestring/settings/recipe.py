@@ -137,6 +137,7 @@ class Recipe:
             values |= self.feedback.as_settings()
         if self.lora:
             values["lora_alpha"] = self.lora.alpha
+            values["lora_layers"] = self.lora.layers
             values["base_bits"] = None if self.base_is_gguf else self.base_bits
         if not self.is_tuning:
             values |= {name: getattr(self.shape, name) for name in SHAPE_SETTINGS}

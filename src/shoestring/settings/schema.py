@@ -144,7 +144,9 @@ class Settings(Checked):
     )
     lora_alpha: Rate | None = _setting("Model", "An adapter is scaled by this over its rank. Default: twice the rank.")
     lora_targets: Listed | None = _setting("Model", "Such as q_proj,v_proj. Default: every matrix of the blocks.")
-    lora_layers: Extent | None = _setting("Model", "Put adapters on the last N blocks only. Default: on all.")
+    lora_layers: Extent | None = _setting(
+        "Model", "Put adapters on the last N blocks only. Default: all; for a few examples, two thirds."
+    )
     base_bits: Annotated[Literal[32, 8, 4], BeforeValidator(parse_count)] | None = _setting(
         "Model", "Of frozen weights, under --lora or to write text: 32, 8 (default) or 4. A GGUF file is used as it is."
     )

@@ -9,7 +9,7 @@ import statistics
 from dataclasses import replace
 
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.recipe import default
+from shoestring.settings.recipe import Lora, default
 from shoestring.settings.schedule import Schedule, default_lr
 from shoestring.settings.schema import LENGTHS
 from shoestring.training.setup.prepare import Prepared
@@ -22,6 +22,7 @@ _WARMUP = 2
 _COOLDOWN = 0.4  # the last wrong answers go only as the rate falls
 _MOMENTUM = 0.6  # at 0.9, an update lags two epochs behind its gradients
 _ALPHA_A_RANK = 8.0  # so an adapter's B learns faster than its A, as in LoRA+ (Hayou et al. 2024)
+_ADAPTED_SHARE = 2 / 3  # of the blocks. Without the first, it learns in as many steps, and each is shorter.
 _LR_FACTOR = 0.5  # a level rate must be lower than a cosine's peak
 _ENOUGH_NATS = 4.0  # in a whole answer
 
@@ -36,13 +37,18 @@ def _is_by_heart(setup: RunSetup, data: Prepared) -> bool:
     return is_new_tuning and is_plain and is_few and data.dataset.has_conversations and not has_schedule
 
 
+def _adapters(lora: Lora, setup: RunSetup) -> Lora:
+    alpha = default(setup.settings.lora_alpha, _ALPHA_A_RANK * lora.rank)
+    if lora.layers or lora.targets or setup.config.foreign:  # its blocks may not be alike
+        return lora._replace(alpha=alpha)
+    return lora._replace(alpha=alpha, layers=math.ceil(_ADAPTED_SHARE * setup.config.shape.layers))
+
+
 def with_defaults_for_few(setup: RunSetup, data: Prepared) -> RunSetup:
     if not _is_by_heart(setup, data):
         return setup
     given = setup.settings
-    lora = setup.recipe.lora
-    if lora and given.lora_alpha is None:
-        lora = lora._replace(alpha=_ALPHA_A_RANK * lora.rank)
+    lora = setup.recipe.lora and _adapters(setup.recipe.lora, setup)
     updating = setup.recipe.updating._replace(momentum=default(given.momentum, _MOMENTUM))
     recipe = replace(setup.recipe, lora=lora, updating=updating)
     lr = default(given.lr, float(f"{_LR_FACTOR * default_lr(recipe):.2g}"))
