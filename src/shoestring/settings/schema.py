@@ -142,7 +142,9 @@ class Settings(Checked):
     lora: Annotated[Positive, Field(le=4096)] | None = _setting(
         "Model", "Freeze the model, and train adapters of this rank."
     )
-    lora_alpha: Rate | None = _setting("Model", "An adapter is scaled by this over its rank. Default: twice the rank.")
+    lora_alpha: Rate | None = _setting(
+        "Model", "An adapter is scaled by this over its rank. Default: twice the rank; for a few examples, 8 times."
+    )
     lora_targets: Listed | None = _setting("Model", "Such as q_proj,v_proj. Default: every matrix of the blocks.")
     lora_layers: Extent | None = _setting(
         "Model", "Put adapters on the last N blocks only. Default: all; for a few examples, two thirds."
