@@ -73,6 +73,7 @@ def test_a_first_fine_tune(command, faq, base, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("micro_batch", "momentum"), [(1, None), (4, None), (4, 0.5)])
 def test_losses_follow_a_plain_transformers_loop(faq, base, tmp_path, micro_batch, momentum):
     settings = {"micro_batch": micro_batch, "momentum": momentum, "schedule": "constant", "warmup": 0}
+    settings |= {"precision": "fp32"} if momentum else {}  # less momentum magnifies rounding
     run = tune(faq, base, tmp_path / "run", **settings).out
     model, tokenizer = opened(base), transformers.AutoTokenizer.from_pretrained(base)
     tokenizer.pad_token = "<|im_end|>"
