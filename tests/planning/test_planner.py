@@ -36,9 +36,11 @@ def test_every_plan_fits_and_more_memory_is_never_much_slower(name):
     assert (candidate.plan(0).on_disk, candidate.plan(0).recomputed) == (frozenset(), 0)
 
 
-def test_a_micro_batch_has_room_for_a_shared_prefix_only_once():
-    job = replace(job_for(PRESETS["30m"].shape, 8, 100), shared_prefix=60)
-    assert fastest_within(job, 10**12, None).plan(0).micro_batch == 4  # for 60 + 8 x 40 tokens
+@pytest.mark.parametrize(("batch", "micro_batch"), [(8, 4), (80, 20)])
+def test_a_micro_batch_has_room_for_a_shared_prefix_only_once(batch, micro_batch):
+    """A batch of 8 has 60 + 8 x 40 tokens. A large one fills micro-batches of the usual size."""
+    job = replace(job_for(PRESETS["30m"].shape, batch, 100), shared_prefix=60)
+    assert fastest_within(job, 10**12, None).plan(0).micro_batch == micro_batch
 
 
 @pytest.mark.parametrize("share", [0.0, *slowly(0.3, 1.0)])

@@ -24,7 +24,7 @@ SMALL = 32 * 1024  # bytes; smaller tensors are left to torch
 _M_MMAP_THRESHOLD = -3
 _MOST_SHRINKING = 8  # a stale block so many times too large is left for a larger tensor
 _BYTE = np.dtype(np.uint8)
-_NUMPY_TYPES = {
+_NUMPY_TYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype(np.float32),
     torch.int32: np.dtype(np.int32),
     torch.int8: np.dtype(np.int8),

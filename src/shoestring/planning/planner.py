@@ -43,9 +43,9 @@ def _micro_batches(job: Job) -> Iterator[int]:
     tokens = _PACKED_MICRO_TOKENS + job.shared_prefix if job.model.is_packed else _MICRO_TOKENS
     tokens *= _EXPERTS_FACTOR if job.model.has_experts else 1
     turns = -(-job.own_batch // max(1, tokens * (1 if HERE.is_cpu else 8) // job.seq))
+    enough = job.own_batch - (job.own_batch - 1) * job.shared_prefix // job.seq  # to hold all the batch's tokens
     while turns < job.own_batch:
-        samples = -(-job.own_batch // turns)
-        yield samples - (samples - 1) * job.shared_prefix // job.seq  # sequences of tokens that hold them
+        yield min(-(-job.own_batch // turns), enough)
         turns *= 2
     yield 1
 
