@@ -64,7 +64,7 @@ EXPORT void KERNEL(lora_down_backward)(Size threads, const TokenRun* x, const fl
         }
     };
     sum_over_tokens(threads, tokens, width, dh, rank, rank, work, copy, [](auto...) {});
-    parallel_for(1, rank, 1, [=](Size j) {
+    parallel_for(1, rank, 1, [=](Size j) {  // not a plain loop, as RowScratch needs this thread to be number 0
         const RowScratch own(work + width * rank, columns);
         for (Size i = 0; i < width; i++) own.rows[0][i] = float(factor) * work[i * rank + j];
         unrotate_row(own.rows[0], columns, ddown + j * columns, own.rows[1]);

@@ -60,20 +60,19 @@ def test_a_stop_around_that_moment_changes_nothing(settings, unbroken, tmp_path,
     assert_same_run(tmp_path / "run", unbroken.out)
 
 
-@pytest.mark.parametrize("writes", [0, 1])
-def test_nor_does_a_crash_while_the_new_length_is_written(settings, unbroken, tmp_path, monkeypatch, writes):
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_nor_does_a_crash_while_the_new_length_is_written(settings, unbroken, tmp_path, monkeypatch, is_recorded):
     faq, others = settings
     shoestring.train(faq, out=tmp_path / "run", stop_at=3, **others)
     write_settings = RunFolder.write_settings
-    left = [writes + 1]  # the start writes them too
 
     def crashing(folder, values):
-        if left[0] == 0 and writes:
+        """Just before run.json has the new length, or just after."""
+        if is_recorded and values.steps == unbroken.step:
             raise SystemError
         write_settings(folder, values)
-        if left[0] == 0:
+        if not is_recorded and values.steps is None:
             raise SystemError
-        left[0] -= 1
 
     with monkeypatch.context() as patch, pytest.raises(SystemError):  # noqa: PT012
         patch.setattr(RunFolder, "write_settings", crashing)

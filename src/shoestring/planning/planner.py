@@ -85,7 +85,7 @@ def fastest_within(job: Job, room: int, micro_batch: int | None) -> Candidate | 
     best = None
     if room < least_room(job, micro_batch):
         return None
-    for size in [min(micro_batch, job.own_batch)] if micro_batch else _micro_batches(job):
+    for size in [min(micro_batch, job.own_batch)] if micro_batch else dict.fromkeys(_micro_batches(job)):
         found = _fastest(CostModel(job, size), room)
         # The micro-batch changes rounding, so a smaller one must be clearly faster.
         if found and (best is None or found[0] < 0.95 * best[0]):

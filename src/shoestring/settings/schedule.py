@@ -55,9 +55,8 @@ class Schedule:
     def decaying_after(self, step: int) -> "Schedule":
         """A `wsd` that has this one's rates up to that step, and then falls."""
         level_share = 1 - (self.cooldown or _COOLDOWN)
-        steps = self.warmup + math.ceil(
-            (max(0, step - self.warmup) + 0.01) / level_share
-        )  # a little past, for rounding
+        level_steps = max(0, step - self.warmup) + 0.01  # a little past, lest rounding lower that step's rate
+        steps = self.warmup + math.ceil(level_steps / level_share)
         return replace(self, steps=min(steps, self.steps), enough_loss=None)
 
     def rewarming(self, step: int, grew_at: int) -> float:
