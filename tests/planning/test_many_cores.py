@@ -7,7 +7,15 @@ import sys
 import pytest
 
 pytestmark = pytest.mark.slow
-WITH_THREADS = "import sys, torch; from shoestring import cli; torch.set_num_threads(int(sys.argv.pop(1))); cli.main()"
+# Its disk is large too, whatever is free on this one.
+WITH_THREADS = """
+import shutil, sys, torch
+from shoestring import cli
+usage = shutil.disk_usage(".")._replace(free=10**12)
+shutil.disk_usage = lambda _: usage
+torch.set_num_threads(int(sys.argv.pop(1)))
+cli.main()
+"""
 SMOL = ["--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--lora=16", "--memory=900MB"]
 
 
