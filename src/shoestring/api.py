@@ -1,6 +1,7 @@
 """`train` and `resume` for Python."""
 
 import contextlib
+import time
 from collections.abc import Iterable, Mapping
 
 from shoestring.data.in_memory import holds_records, write_records
@@ -17,7 +18,8 @@ def _run(settings: Settings, progress: bool | None) -> TrainResult:
     with contextlib.ExitStack() as stack:
         if progress:
             stack.enter_context(showing_log())
-        return run_training(settings, stack.enter_context(Display()) if progress else Observer())[0]
+        observer = stack.enter_context(Display()) if progress else Observer()
+        return run_training(settings, observer, time.monotonic())[0]
 
 
 def _as_paths(items: Iterable[object], others: Mapping[str, object], config: StrPath | None) -> list[object]:

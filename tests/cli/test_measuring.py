@@ -140,7 +140,7 @@ def nine_tenths(monkeypatch):
     monkeypatch.setattr(length, "stepping_seconds", lambda setup: 0.9 * parse_duration(setup.settings.time))
 
 
-@pytest.mark.parametrize(("preparing_s", "steps"), [(0, 565), (100, 470), (500, 300)])
+@pytest.mark.parametrize(("preparing_s", "steps"), [(0, 568), (100, 473), (500, 300)])
 def test_time_counts_what_preparing_took(command, text_file, tmp_path, monkeypatch, preparing_s, steps):
     def timed_step(setup, *_):
         monkeypatch.setattr(length, "time", SimpleNamespace(monotonic=lambda: setup.began + preparing_s))
@@ -148,7 +148,7 @@ def test_time_counts_what_preparing_took(command, text_file, tmp_path, monkeypat
 
     monkeypatch.setattr(run, "timed_step", timed_step)
     code, _, err = command("train", text_file, "--out", tmp_path, "--time", "10m", "--seq", 16, "--stop-at", 1)
-    assert (code, f"Recipe  {steps} steps" in err) == (75, True)
+    assert (code, f"Recipe  about {steps} steps" in err) == (75, True)
 
 
 @pytest.mark.usefixtures("nine_tenths")
@@ -180,5 +180,6 @@ def test_neither_a_stall_nor_a_gloomy_forecast_shortens_a_brief_run(command, tex
     seconds = itertools.chain([2.0, 0.25, 1.5], itertools.repeat(0.25))
     monkeypatch.setattr(trial, "measure_step", lambda *_: 0.6)
     monkeypatch.setattr(trial, "trial_steps", lambda *_: contextlib.nullcontext({"step_s": s} for s in seconds))
-    code, _, err = command("train", text_file, "--out", tmp_path, "--time", "9s", "--seq", 16, "--stop-at", 1)
+    flags = ["--time", "9s", "--schedule", "cosine", "--seq", 16, "--stop-at", 1]
+    code, _, err = command("train", text_file, "--out", tmp_path, *flags)
     assert (code, "Recipe  32 steps" in err) == (75, True)

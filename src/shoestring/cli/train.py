@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import time
 
 from shoestring.cli.arguments import Config, RunPath
 from shoestring.cli.flags import Data, takes_settings
@@ -12,11 +13,11 @@ from shoestring.runs.status import read_status
 from shoestring.settings.schema import EXECUTION, LENGTHS, Settings, gather
 
 
-def _run(settings: Settings) -> int:
+def _run(settings: Settings, began: float) -> int:
     from shoestring.training.entry import run_training
 
     with Display() as display:
-        result, has_led = run_training(settings, display)
+        result, has_led = run_training(settings, display, began)
     if not has_led:
         return 75 if result.state == "stopped" else 0
     run = shlex.quote(str(result.out))
@@ -50,13 +51,14 @@ def train(*data: Data, config: Config = None, **settings: object) -> int:
       shoestring train faq.csv --out runs/faq --lora 16 \
         --model HuggingFaceTB/SmolLM2-360M-Instruct
     """
-    return _run(gather({"data": data or None} | settings, config))
+    return _run(gather({"data": data or None} | settings, config), time.monotonic())
 
 
 @takes_settings([name for name in (*LENGTHS, *EXECUTION, "reward") if name != "out"])
 def resume(run: RunPath, /, **settings: object) -> int:
     """Continue a run with its own settings. A finished run can be given more steps."""
+    began = time.monotonic()  # loading torch counts
     given = Settings.parse(settings)
     from shoestring.training.entry import settings_to_resume
 
-    return _run(settings_to_resume(run, given))
+    return _run(settings_to_resume(run, given), began)

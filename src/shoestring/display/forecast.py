@@ -63,8 +63,8 @@ def _recipe(forecast: "Forecast") -> str:
     if forecast.phases[0].setup.teacher:
         parts.append("with a teacher")
     tokens = format_count(steps * forecast.step_tokens)
-    at_most = "at most " if forecast.schedule.enough_loss else ""
-    return f"{at_most}{counted(steps, 'step')} of {recipe.sequences} x {length} ({tokens} tokens); {', '.join(parts)}"
+    roughly = "about " if forecast.phases[0].setup.keeps_time else "at most " if forecast.schedule.enough_loss else ""
+    return f"{roughly}{counted(steps, 'step')} of {recipe.sequences} x {length} ({tokens} tokens); {', '.join(parts)}"
 
 
 def _memory(forecast: "Forecast") -> str:

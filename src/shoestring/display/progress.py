@@ -107,7 +107,7 @@ class Display(Observer):
         if self._live:
             self._show("Starting...", forecast.first_step, forecast.schedule.steps)
 
-    def shortened(self, steps: int) -> None:
+    def length_changed(self, steps: int) -> None:
         self._steps = steps
 
     def compared(self, comparison: Comparison) -> None:

@@ -200,7 +200,7 @@ class RunFolder:
         write_text(self.config, text)
         self.keep_copy(self.config, text)
 
-    def shorten(self, steps: int) -> None:
+    def change_length(self, steps: int) -> None:
         """At no moment do config.toml and run.json name different lengths, which would pass for the user's edit."""
         settings = self.written_settings()
         self.write_settings(settings.changed(steps=None))

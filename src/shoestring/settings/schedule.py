@@ -59,6 +59,10 @@ class Schedule:
         steps = self.warmup + math.ceil(level_steps / level_share)
         return replace(self, steps=min(steps, self.steps), enough_loss=None)
 
+    def is_open_at(self, step: int) -> bool:
+        """Whether, under `wsd`, a longer run would have had the same rates and decay up to that step."""
+        return step <= self.decay_steps and (step <= self.warmup or self.lr_at(step) == self.lr)
+
     def rewarming(self, step: int, grew_at: int) -> float:
         """A factor on the learning rate: after the model has grown, it warms up again in a quarter of the time."""
         return min(1.0, (step - grew_at) / max(1, self.warmup // 4)) if grew_at else 1.0
@@ -101,6 +105,13 @@ def default_lr(recipe: Recipe) -> float:
     if recipe.feedback:
         lr /= _SLOWER_WITH_REWARDS if recipe.feedback.kind == "grpo" else _SLOWER_WITH_PREFERENCES
     return float(f"{lr:.2g}")
+
+
+def can_keep_time(settings: Settings, recipe: Recipe) -> bool:
+    """Whether a new run's length may follow the clock. Nothing but the end of its rate may depend on that length."""
+    has_schedule = settings.schedule is not None or isinstance(settings.warmup, float)
+    is_plain = recipe.reshaping.is_static and not (recipe.is_tuning or recipe.sync_every)
+    return bool(settings.time) and is_plain and not has_schedule
 
 
 def _warmup_steps(warmup: float | None, steps: int, most: int) -> int:

@@ -61,13 +61,11 @@ def with_defaults_for_few(setup: RunSetup, data: Prepared) -> RunSetup:
 
 
 def once_learned(schedule: Schedule, setup: RunSetup, folder: RunFolder, step: int) -> Schedule:
-    """The schedule that holds after that step. A shorter one is recorded."""
+    """The schedule that holds after that step."""
     if schedule.enough_loss is None:
         return schedule
     epoch = math.ceil(setup.epoch_samples / setup.recipe.batch)
     losses = [row["loss"] for row in folder.metrics.rows() if "loss" in row][-epoch:]
     if len(losses) < epoch or statistics.fmean(losses) >= schedule.enough_loss:
         return schedule
-    shorter = schedule.decaying_after(step)
-    folder.shorten(shorter.steps)
-    return shorter
+    return schedule.decaying_after(step)

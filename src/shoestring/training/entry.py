@@ -77,7 +77,8 @@ def _train(
     try:
         with folder.claim(), monitor.connected(given), _noting_the_end(folder):
             while True:
-                with contextlib.suppress(RolledBack), open_run(given, folder, observer, stop, process_group) as run:
+                opening = open_run(given, folder, observer, stop, process_group, monitor.began)
+                with contextlib.suppress(RolledBack), opening as run:
                     monitor.tracker.start(
                         folder.path, str(folder.record().id), run.start.step, without_secrets(run.settings)
                     )
@@ -94,9 +95,14 @@ def _train(
 
 
 def _lead(
-    given: Settings, folder: RunFolder, observer: Observer, stop: StopRequest, process_group: ProcessGroup | None
+    given: Settings,
+    folder: RunFolder,
+    observer: Observer,
+    stop: StopRequest,
+    process_group: ProcessGroup | None,
+    began: float,
 ) -> TrainResult:
-    monitor = RunMonitor(given, folder, stop)
+    monitor = RunMonitor(given, folder, stop, began)
     try:
         result = _train(given, folder, observer, monitor, stop, process_group)
     except (Exception, Interrupted) as error:
@@ -113,27 +119,30 @@ def run_folder(given: Settings) -> RunFolder:
     return RunFolder(Path(given.out).expanduser())
 
 
-def run_training(given: Settings, observer: Observer) -> tuple[TrainResult, bool]:
-    """Also return whether this process led the run, and so has its folder."""
+def run_training(given: Settings, observer: Observer, began: float) -> tuple[TrainResult, bool]:
+    """Also return whether this process led the run, and so has its folder.
+
+    `--time` and `--deadline` count from `began`, a value of time.monotonic.
+    """
     folder = run_folder(given)
-    result, has_led = _take_part(given, folder, observer)
+    result, has_led = _take_part(given, folder, observer, began)
     if has_led and result.state == "finished":
         gc.collect()  # the engine's memory is needed
         finish_with_a_comparison(folder, result.step, result.tokens, observer)
     return result, has_led
 
 
-def _take_part(given: Settings, folder: RunFolder, observer: Observer) -> tuple[TrainResult, bool]:
+def _take_part(given: Settings, folder: RunFolder, observer: Observer, began: float) -> tuple[TrainResult, bool]:
     stop = StopRequest()
     # A restart may number the machines anew, so the one that has got furthest leads.
     claim = max(folder.checkpoints.steps(), default=0) + is_run(folder.path)
     with stop.listening(), staying_awake(), joined(claim, lambda: stop.number) as process_group:
         if process_group is None:
-            return _lead(given, folder, observer, stop, None), True
+            return _lead(given, folder, observer, stop, None, began), True
         if process_group.rank:
             return TrainResult(folder.path, **follow(given, process_group, stop)), False
         try:
-            result = _lead(given, folder, observer, stop, process_group)
+            result = _lead(given, folder, observer, stop, process_group, began)
         except (Exception, Interrupted) as error:
             dismiss(process_group, None, error)
             raise

@@ -13,12 +13,14 @@ from shoestring.planning.devices import is_out_of_memory
 from shoestring.planning.governor import Governor
 from shoestring.runs.checkpoints import Progress
 from shoestring.runs.metrics import Row
+from shoestring.settings.schedule import Schedule
 from shoestring.system import machine
 from shoestring.system.signals import StopRequest
 from shoestring.training.by_heart import once_learned
 from shoestring.training.feedback.policy import RunPolicy
 from shoestring.training.monitor import RunMonitor
 from shoestring.training.observer import Observer
+from shoestring.training.pacing import Pacer
 from shoestring.training.probes import probe
 from shoestring.training.reshaper import change_due, reshaped
 from shoestring.training.run import Run
@@ -45,6 +47,7 @@ class Loop:
         self._progress = run.start
         self._schedule = run.forecast.schedule
         self._saver = Saver(run, monitor)
+        self._pacer = Pacer(run)
         self._enter(run)
         self._origin = run.folder.record().origin.step
         self._skipped = run.folder.record().skipped  # where those batches start
@@ -197,11 +200,20 @@ class Loop:
 
     def _review_length(self) -> None:
         step = self._progress.step
+        learned = once_learned(self._schedule, self._run.setup, self._run.folder, step)
+        self._change_length(learned, "learned", "it nearly knows its examples")
+        on_time = self._pacer.on_time(self._schedule, step, self._evaluation_s + 2 * self._saver.seconds)
+        self._change_length(on_time, "paced", "it keeps to its --time")
+
+    def _change_length(self, schedule: Schedule, event: str, cause: str) -> None:
         before = self._schedule
-        self._schedule = once_learned(before, self._run.setup, self._run.folder, step)
-        if (steps := self._schedule.steps) < before.steps:
-            self._monitor.note(step, "learned", f"it nearly knows its examples, so it ends at step {steps}")
-            self._observer.shortened(steps)
+        if schedule == before:
+            return
+        self._run.folder.change_length(schedule.steps)
+        self._schedule = schedule
+        if schedule.steps != before.steps:
+            self._monitor.note(self._progress.step, event, f"{cause}, so it ends at step {schedule.steps}")
+            self._observer.length_changed(schedule.steps)
 
     def _look_after(self) -> None:
         self._review_length()

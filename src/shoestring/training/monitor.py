@@ -21,15 +21,15 @@ from shoestring.system.signals import StopRequest
 NOTIFY_VARIABLE = "SHOESTRING_NOTIFY"
 _SMALL_FILES = ("metrics.jsonl", "events.jsonl", "tokenizer.json", "reference.bin", "config.toml", "run.json")
 _SAFETY = 1.5  # on the time that stopping is expected to take
-_STARTING_S = 5.0  # for loading torch before the clock started, and for exiting
+_SPARE_S = 5.0  # before a deadline, for exiting
 log = logging.getLogger(__name__)
 
 
 class RunMonitor:
-    def __init__(self, given: Settings, folder: RunFolder, stop: StopRequest) -> None:
+    def __init__(self, given: Settings, folder: RunFolder, stop: StopRequest, began: float) -> None:
         self._folder = folder
         self._stop = stop
-        self._began = time.monotonic()
+        self.began = began  # the command, by time.monotonic
         urls = given.notify or os.environ.get(NOTIFY_VARIABLE, "").split()
         self.notifier = Notifier(urls, folder.name)
         self.tracker = Tracker(None)
@@ -79,7 +79,7 @@ class RunMonitor:
         if deadline is None:
             return False
         upload_s = self.mirror.seconds_for(checkpoint_bytes) if self.mirror else 0.0
-        return time.monotonic() + _SAFETY * (work_s + upload_s) + _STARTING_S > self._began + parse_duration(deadline)
+        return time.monotonic() + _SAFETY * (work_s + upload_s) + _SPARE_S > self.began + parse_duration(deadline)
 
     def finish_uploads(self) -> None:
         if self.mirror:

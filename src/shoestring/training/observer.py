@@ -18,7 +18,7 @@ class Observer:
     def started(self, forecast: "Forecast", *, validates_on_taught: bool = False) -> None:
         pass
 
-    def shortened(self, steps: int) -> None:
+    def length_changed(self, steps: int) -> None:
         """The run now ends at that step."""
 
     def recorded(self, row: Row) -> None:

@@ -152,13 +152,18 @@ def _clear_leftovers(given: Settings, folder: RunFolder) -> None:
 
 @contextlib.contextmanager
 def open_run(
-    given: Settings, folder: RunFolder, observer: Observer, stop: StopRequest, process_group: ProcessGroup | None
+    given: Settings,
+    folder: RunFolder,
+    observer: Observer,
+    stop: StopRequest,
+    process_group: ProcessGroup | None,
+    began: float,
 ) -> Iterator[Run]:
     """The folder must be claimed. A run that has started is not changed until every check has passed."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(executing(given, folder if folder.has_started else None, process_group))
         _clear_leftovers(given, folder)
-        setup = make_setup(given, folder, process_group)
+        setup = replace(make_setup(given, folder, process_group), began=began)
         rewards = Rewards(setup.settings.reward) if setup.settings.reward else None
         scratch = folder.scratch(setup.settings)
         floor, preparing = setup.floors()

@@ -57,14 +57,18 @@ def warming_steps(plan: Plan) -> int:
 
 
 def timed_step(setup: RunSetup, dataset: Dataset, scratch: Path, check: Callable[[], None]) -> float:
-    """Seconds, for fitting a run to its `--time`: of real steps if a few take little of that, or else forecast."""
+    """Seconds, for fitting a run to its `--time`: of real steps if a few take little of that, or else forecast.
+
+    A run that keeps time needs no trial, as it times its own steps.
+    """
     floor = setup.floor()
     plan = setup.fit(floor).plan(floor)
     allowed_s = _TRIAL_SHARE * parse_duration(str(setup.settings.time))
     forecast_s = measure_step(setup, floor, scratch, min(0.3, allowed_s / 100))
     allowed_s = min(allowed_s, _LONGEST_TRIAL_S)
     fewest = warming_steps(plan) + 3  # whose median one stall does not move
-    if fewest * forecast_s > max(allowed_s, _ALWAYS_TRIED_S) or setup.job.world.size > 1 or setup.recipe.feedback:
+    is_slow = fewest * forecast_s > max(allowed_s, _ALWAYS_TRIED_S)
+    if is_slow or setup.keeps_time or setup.job.world.size > 1 or setup.recipe.feedback:
         return forecast_s
     end = time.perf_counter() + allowed_s
     seconds = list[float]()

@@ -25,13 +25,15 @@ _FEWEST_STEPS = 100
 _TUNING = 3, 200, 10
 _FEEDBACK = 1, 50, 3
 _STEPPING_SHARE = 0.95  # of a timed run's loop; the rest is for evaluating and saving
-_UNTIMED_S = 5.0  # for loading torch before the clock started, the forecast, and writing the model
+_UNTIMED_S = 1.0  # for the forecast, and writing the model
+EXITING_S = 1.0  # for starting Python before the clock started, and for exiting
+MOST_STRETCH = 2  # of its first length, for a run that keeps time
 
 
 def stepping_seconds(setup: RunSetup) -> float:
     """What is left of `--time` for steps. Preparing may take no more than half of it away."""
     asked_s = parse_duration(str(setup.settings.time))
-    left_s = asked_s - _UNTIMED_S - (time.monotonic() - setup.began)
+    left_s = asked_s - _UNTIMED_S - EXITING_S - (time.monotonic() - setup.began)
     return max(asked_s / 2, _STEPPING_SHARE * left_s)
 
 
@@ -117,6 +119,8 @@ def settle_schedule(
     if default(setup.settings.stop_at, 0) > steps:
         raise InputError(f"--stop-at {setup.settings.stop_at} is past the last step, {steps}.\nLeave it out.")
     samples = start.samples + (steps - start.step + len(folder.record().skipped)) * recipe.batch
+    if setup.keeps_time:
+        windows(MOST_STRETCH * samples)
     if (
         (epochs := (samples - recipe.batch) / windows(samples)) > 10
         and not folder.has_started

@@ -47,6 +47,7 @@ from shoestring.settings.recipe import (
     resolve_recipe,
 )
 from shoestring.settings.rewards import require_named_code
+from shoestring.settings.schedule import can_keep_time
 from shoestring.settings.schema import Settings
 from shoestring.settings.units import format_size, parse_duration
 from shoestring.system import machine
@@ -56,6 +57,7 @@ from shoestring.training.setup.suggestions import smaller_recipes
 from shoestring.training.setup.teacher import find_teacher
 
 _RESHAPING_BYTES = 16_000_000  # LAPACK's code, and a second model's description
+_TIMED_COOLDOWN = 0.4  # the clock cannot move this part of a run, and a shorter fall ends at a higher loss
 _UTILISATION = 0.6  # of the rate of a large product, in a whole step
 log = logging.getLogger(__name__)
 
@@ -76,6 +78,7 @@ class RunSetup:
     form: ModelShape  # the one that `job_config` is in
     epoch_samples: int = 0  # once the data is prepared
     enough_loss: float | None = None  # for a new run's schedule
+    keeps_time: bool = False  # its length follows the clock, in this command
     began: float = field(default_factory=time.monotonic)
     _fastest: dict[int, Candidate | None] = field(default_factory=dict, init=False, compare=False)  # by floor
 
@@ -339,10 +342,14 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
         job_config = replace(
             job_config, distilled_from=Teacher(teacher.config.for_seq(recipe.seq), temperature, weight)
         )
+    keeps_time = not earlier and can_keep_time(settings, recipe)
+    if keeps_time:
+        settings = settings.changed(schedule="wsd", cooldown=_TIMED_COOLDOWN)
     room = MemoryBudget.of(settings, process_group.neighbours if process_group else 1)
     rate = process_group.rate if process_group else math.inf
     setup = RunSetup(
         settings, job_config, earlier, sources, data_bytes, tokenizer, base, teacher, room, rate, form, form
     )
+    setup = replace(setup, keeps_time=keeps_time)
     step = split_origin(given.from_)[1] if given.from_ and earlier is not folder else None
     return setup.at(earlier.checkpoints.form(step)) if earlier else setup
