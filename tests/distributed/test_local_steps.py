@@ -10,7 +10,7 @@ from published import FAQ, publish, write_faq
 from support import TINY, assert_same_run, flags, metrics, tensors_in
 
 from shoestring.data.sampling.batches import shuffled
-from shoestring.distributed.local_steps import OUTER_LR, OUTER_MOMENTUM
+from shoestring.distributed.local_steps import FADING_SHARE, OUTER_LR, OUTER_MOMENTUM
 
 
 def answer_loss(model, tokenizer, question, answer):
@@ -46,9 +46,12 @@ def test_two_processes_take_dilocos_steps(tmp_path):
             optimizer.step()
             optimizer.zero_grad()
         if step in (2, 4, 5):
-            for weight, a, b in zip(*(each.parameters() for each in (synced, *models)), strict=True):
-                weight.grad = (weight - (a + b) / 2).detach()
+            means = [(a + b).detach() / 2 for a, b in zip(*(each.parameters() for each in models), strict=True)]
+            for weight, mean in zip(synced.parameters(), means, strict=True):
+                weight.grad = weight.detach() - mean
             outer.step()
+            for weight, mean in zip(synced.parameters(), means, strict=True):
+                weight.data.lerp_(mean, max(0, 1 - (5 - step) / (5 * FADING_SHARE)))
             for model in models:
                 model.load_state_dict(synced.state_dict())
 

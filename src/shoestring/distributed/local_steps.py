@@ -12,9 +12,12 @@ from shoestring.engine.step import Engine, Outcome
 from shoestring.nn.weights import Weight
 from shoestring.settings.randomness import derive_seed
 
-# The paper's 0.7 and 0.9 are for thousands of exchanges. Over a few dozen, less momentum ended lower.
-OUTER_LR = 1.0
-OUTER_MOMENTUM = 0.2
+# The paper's 0.7 and 0.9 are for large batches and thousands of exchanges. In a CPU's runs, less momentum ended lower.
+# The mean of noisy changes is smaller than any of them, which a rate above 1 makes up for.
+OUTER_LR = 1.2
+OUTER_MOMENTUM = 0.3
+# The outer step overshoots where the loss curves steeply. So in this last share of a run, it fades to the plain mean.
+FADING_SHARE = 0.3
 
 
 class LocalStepsEngine(DistributedEngine):
@@ -55,7 +58,9 @@ class LocalStepsEngine(DistributedEngine):
         self._sum(weight, change, residuals, derive_seed(self.job.seed, "sync", step, weight.spec.name, rows.start))
         change.div_(self.process_group.size)
         momentum.mul_(OUTER_MOMENTUM).add_(change)
-        synced.add_(change.add_(momentum, alpha=OUTER_MOMENTUM), alpha=OUTER_LR)
+        strength = min(1.0, (1 - step / self.job.last_step) / FADING_SHARE)
+        synced.add_(change, alpha=1 + strength * (OUTER_LR - 1))
+        synced.add_(momentum, alpha=strength * OUTER_LR * OUTER_MOMENTUM)
         own.copy_(synced)
         for spec, tile in zip(specs, tiles, strict=True):
             self.store.write(spec, rows, tile)
