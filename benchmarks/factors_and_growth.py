@@ -29,7 +29,7 @@ VARIANTS = {
 
 def timed(settings: dict[str, object], seconds: float, out: Path) -> tuple[dict[str, object], float, float, int]:
     """The settings with their steps and rate, the seconds from the first step to the last, the loss and the size."""
-    result = shoestring.train(out=out, time=f"{seconds / 0.9:.0f}s", eval_every=10**9, eval_tokens=65536, **settings)
+    result = shoestring.train(out=out, time=f"{seconds:.0f}s", eval_every=10**9, eval_tokens=65536, **settings)
     resolved = tomllib.loads((out / "config.toml").read_text())
     last = max((out / "checkpoints").iterdir()) / "manifest.json"
     took = last.stat().st_mtime - (out / "config.toml").stat().st_mtime  # changes of form and the evaluation included
@@ -47,12 +47,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a folder of text")
     parser.add_argument("--seconds", type=float, default=50)
+    parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         common = {"data": options.data, "model": "1m", "optimizer": "muon", "cache": f"{folder}/cache"}
+        common["schedule"] = "cosine"  # or `--time` would choose another than `--steps` does
         runs = {
             name: timed(common | settings, share * options.seconds, Path(folder, str(number)))
             for number, (name, (share, settings)) in enumerate(VARIANTS.items())
+            if name in options.only
         }
         print(f"Timing ended at {time.strftime('%X')}.\n", flush=True)
         losses = {name: {settings["lr"]: loss} for name, (settings, _, loss, _) in runs.items()}

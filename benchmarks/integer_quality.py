@@ -1,10 +1,13 @@
-"""Validation loss in integer arithmetic and in float32, dense and ternary, over three seeds."""
+"""Validation loss in integer arithmetic and in float32, dense and ternary, and with 8-bit latent weights."""
 
 import argparse
 import itertools
 import statistics
 
 from sweep import final_losses
+
+WEIGHTS = {"dense": {}, "ternary": {"ternary": True}, "latent8": {"ternary": True, "weight_bits": 8}}
+KINDS = [f"{weights}:{precision}" for weights in ("dense", "ternary") for precision in ("fp32", "int", "int8")]
 
 
 def main() -> None:
@@ -14,20 +17,21 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--optimizer", default="muon")
     parser.add_argument("--warmup", type=int)
-    parser.add_argument("--precisions", nargs="+", default=["fp32", "int", "int8"])
-    options = parser.parse_args()
-    kinds = list(itertools.product((False, True), options.precisions))
-    settings = {name: value for name, value in vars(options).items() if name != "precisions" and value is not None}
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--kinds", nargs="+", default=KINDS, help=f"WEIGHTS:PRECISION, of {', '.join(WEIGHTS)}")
+    given = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
+    seeds = given.pop("seeds")
+    kinds = [kind.split(":") for kind in given.pop("kinds")]
     losses = final_losses(
-        settings | {"ternary": ternary, "precision": precision, "seed": seed}
-        for ternary, precision in kinds
-        for seed in range(3)
+        given | WEIGHTS[weights] | {"precision": precision, "seed": seed}
+        for weights, precision in kinds
+        for seed in range(seeds)
     )
-    print("| Weights | Precision | Seeds 0, 1, 2 | Mean |\n|---|---|---|---|")
-    for ternary, precision in kinds:
-        three = list(itertools.islice(losses, 3))
-        shown = f"{', '.join(f'{loss:.3f}' for loss in three)} | {statistics.mean(three):.3f}"
-        print(f"| {'ternary' if ternary else 'dense'} | `{precision}` | {shown} |", flush=True)
+    print("| Weights | Precision | Each seed | Mean |\n|---|---|---|---|")
+    for weights, precision in kinds:
+        found = list(itertools.islice(losses, seeds))
+        shown = f"{', '.join(f'{loss:.3f}' for loss in found)} | {statistics.mean(found):.3f}"
+        print(f"| {weights} | `{precision}` | {shown} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The peak memory of `500m` with AdamW, all in RAM: dense, and as factors."""
+"""The peak memory of `500m` with AdamW, all in RAM: dense, as factors, and with a sparse part."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ def main() -> None:
     options = parser.parse_args()
     print("| Weights | Peak (GB) | Against dense | Second step (s) |\n|---|---|---|---|")
     peaks = []
-    for flags in ([], ["--factor-rank", "64"]):
+    for flags in ([], ["--factor-rank", "64"], ["--factor-rank", "64", "--sparse", "0.03"]):
         with tempfile.TemporaryDirectory() as folder:
             common = ["--model=500m", "--optimizer=adamw", f"--batch={options.batch}", "--steps=2", "--eval-every=0"]
             peaks.append(shoestring("train", options.data, *common, *flags, "--out", folder).peak_bytes)
