@@ -21,7 +21,7 @@ from shoestring.settings.units import parse_duration
 from shoestring.training import run
 from shoestring.training.estimate import benchmark, hardware, trial
 from shoestring.training.estimate.trial import PHASES
-from shoestring.training.setup import length
+from shoestring.training.setup import length, run_setup
 
 
 def test_hardware_reports_the_machine_and_leaves_nothing(command, tmp_path):
@@ -131,6 +131,7 @@ def test_the_preset_grows_with_data_and_time_and_needs_both():
     day = 86400 * 1e11
     assert [preset_for(10**10, days * day) for days in (0.001, 0.01, 1, 10, 300)] == ["1m", "3m", "6m", "30m", "135m"]
     assert [preset_for(size, 300 * day) for size in (10**6, 10**7, 3 * 10**8)] == ["1m", "6m", "30m"]
+    assert preset_for(10**10, 10 * 1e11) == "500k"
     assert (preset_for(10**12), preset_for(10**12, 1e30)) == ("6m", "7b")
 
 
@@ -154,6 +155,7 @@ def test_time_counts_what_preparing_took(command, text_file, tmp_path, monkeypat
 @pytest.mark.usefixtures("nine_tenths")
 def test_time_becomes_steps_once_and_the_choice_is_said(command, text_file, tmp_path, monkeypatch):
     monkeypatch.setattr(run, "timed_step", lambda *_: 2.0)
+    monkeypatch.setattr(run_setup, "product_rate", lambda *_, **__: 1e12)
     arguments = ["train", text_file, "--out", tmp_path, "--time", "9s", "--batch", 2, "--seq", 16]
     code, _, err = command(*arguments, "--stop-at", 2)
     assert (code, "Choosing --model 1m" in err, "4 steps" in err) == (75, True, True)

@@ -71,6 +71,7 @@ def _encoder(shape: Shape, *, batch: int, seq: int) -> Preset:
 
 
 PRESETS = {
+    "500k": Preset(Shape(128, 2, 4, 4, 384, 1024, tied=True), batch=16, seq=64),
     "1m": Preset(Shape(128, 4, 4, 4, 384, 1024, tied=True), batch=16, seq=128),
     "3m": Preset(Shape(128, 4, 2, 2, 384, 8192, tied=False), batch=16, seq=128),
     "6m": Preset(Shape(256, 6, 4, 4, 768, 4096, tied=True), batch=16, seq=256),
@@ -87,6 +88,7 @@ PRESETS = {
 }
 
 _SMALL_DATA = 4_000_000  # bytes
+_WORTH_MORE_BLOCKS = 2e12  # flops, below which 500k has beaten 1m
 _WORTH_A_VOCABULARY = 1e13  # flops, from which 3m has beaten 1m; they have the same blocks
 _TOKENS_PER_PARAMETER = 8  # the presets are five times apart, and at equal cost about 20 is best
 _BYTES_PER_PARAMETER = 7  # which four epochs turn into those 8 tokens
@@ -96,6 +98,8 @@ def preset_for(data_bytes: int, flops: float | None = None) -> str:
     """The largest that this much data and this many operations train well. Without `flops`, at most 6m."""
     if flops is None:
         return "6m" if data_bytes >= _SMALL_DATA else "1m"
+    if flops < _WORTH_MORE_BLOCKS:
+        return "500k"
     chosen = "3m" if data_bytes >= _SMALL_DATA and flops >= _WORTH_A_VOCABULARY else "1m"
     for name in ("6m", "30m", "135m", "500m", "1b", "7b"):
         preset = PRESETS[name]

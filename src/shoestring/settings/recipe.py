@@ -18,6 +18,8 @@ _RANKED = ("galore", "galore-mini", "apollo")
 _TUNING_BATCH = 8
 _GRPO_PROMPTS = 4
 _TUNING_SEQ = 1024
+_SMALL_BATCH_TOKENS = 2048
+_SMALL_BATCH_MOMENTUM = 0.85
 _COMPRESSION_SHARES = {"top-k": 0.05, "random-k": 0.1}
 
 
@@ -247,6 +249,14 @@ def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | Non
         fully_ternary=bool(settings.fully_ternary),
         hadamard=settings.hadamard or 0,
     )
+
+
+def with_default_momentum(recipe: Recipe) -> Recipe:
+    """For a new run. Muon's usual 0.95 is from far larger batches; docs/benchmarks.md has the runs behind this."""
+    is_small = recipe.optimizer == "muon" and not recipe.is_tuning and recipe.batch * recipe.seq <= _SMALL_BATCH_TOKENS
+    if not is_small or recipe.updating.momentum is not None:
+        return recipe
+    return replace(recipe, updating=recipe.updating._replace(momentum=_SMALL_BATCH_MOMENTUM))
 
 
 def _check_base(settings: Settings, base: Trained, *, ternary: bool) -> None:

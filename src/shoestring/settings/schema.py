@@ -202,7 +202,7 @@ class Settings(Checked):
     )
     error_feedback: bool | None = _setting("Update", "For galore-mini: carry over what the projection drops.")
     momentum: Annotated[Amount, Field(lt=1)] | None = _setting(
-        "Update", "Adam's beta1, and Muon's momentum. Default: 0.9, and 0.95; on a few examples, 0.6."
+        "Update", "Adam's beta1, and Muon's momentum. Default: 0.9, and 0.95; less for a small batch or a few examples."
     )
     state_bits: Annotated[Literal[32, 8], BeforeValidator(parse_count)] | None = _setting(
         "Update", "Optimizer state: 32 (default) or 8."
@@ -306,6 +306,11 @@ _RESOLVED = {"width", "steps", "lr", "warmup", "weight_decay", "clip", "seed", "
 
 def flag(name: str) -> str:
     return "DATA" if name == "data" else "--" + name.rstrip("_").replace("_", "-")
+
+
+def is_written_by_a_run(settings: Settings) -> bool:
+    """Of one from scratch. A setting that they lack then keeps the meaning that it had, whatever today's default."""
+    return settings.given().keys() >= _RESOLVED
 
 
 def read_config(path: Path) -> Settings:

@@ -45,10 +45,11 @@ from shoestring.settings.recipe import (
     default,
     is_tuning,
     resolve_recipe,
+    with_default_momentum,
 )
 from shoestring.settings.rewards import require_named_code
 from shoestring.settings.schedule import can_keep_time
-from shoestring.settings.schema import Settings
+from shoestring.settings.schema import Settings, is_written_by_a_run
 from shoestring.settings.units import format_size, parse_duration
 from shoestring.system import machine
 from shoestring.training.setup.base import Base, find_base
@@ -305,6 +306,8 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
     if base and not earlier and settings.dropout is not False:
         settings = _with_dropout(settings, base)
     recipe = resolve_recipe(settings, data_bytes=data_bytes, tokenizer_size=size, base=trained)
+    if not (earlier or is_written_by_a_run(settings)):
+        recipe = with_default_momentum(recipe)
     check_kind(settings, recipe, trained)
     if recipe.feedback and not (base or earlier):
         raise InputError(
