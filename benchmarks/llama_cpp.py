@@ -34,8 +34,11 @@ def token_ids(model: Path, text: Path) -> list[int]:
 
 
 def perplexity(model: Path, text: Path, seq: int, chunks: int) -> float:
-    result = run("perplexity", model, "-f", text, "-c", seq, "-b", seq, "--chunks", chunks, "--no-escape")
-    return float(re.findall(r"Final estimate: PPL = (\S+)", result.stdout + result.stderr)[0])
+    for _ in range(3):  # on a busy machine, it has exited with success and without its last line
+        result = run("perplexity", model, "-f", text, "-c", seq, "-b", seq, "--chunks", chunks, "--no-escape")
+        if found := re.search(r"Final estimate: PPL = (\S+)", result.stdout + result.stderr):
+            return float(found[1])
+    raise RuntimeError(result.stderr[-3000:])
 
 
 def our_perplexity(model: Path, text: Path, seq: int, chunks: int) -> float:
