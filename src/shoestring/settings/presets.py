@@ -88,7 +88,7 @@ PRESETS = {
 }
 
 _SMALL_DATA = 4_000_000  # bytes
-_WORTH_MORE_BLOCKS = 2e12  # flops, below which 500k has beaten 1m
+_WORTH_MORE_BLOCKS = 2e12  # flops; an estimate, as 500k has beaten 1m at about half of this
 _WORTH_A_VOCABULARY = 1e13  # flops, from which 3m has beaten 1m; they have the same blocks
 _TOKENS_PER_PARAMETER = 8  # the presets are five times apart, and at equal cost about 20 is best
 _BYTES_PER_PARAMETER = 7  # which four epochs turn into those 8 tokens
