@@ -47,7 +47,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a folder of text")
     parser.add_argument("--seconds", type=float, default=50)
-    parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         common = {"data": options.data, "model": "1m", "optimizer": "muon", "cache": f"{folder}/cache"}
@@ -55,7 +54,6 @@ def main() -> None:
         runs = {
             name: timed(common | settings, share * options.seconds, Path(folder, str(number)))
             for number, (name, (share, settings)) in enumerate(VARIANTS.items())
-            if name in options.only
         }
         print(f"Timing ended at {time.strftime('%X')}.\n", flush=True)
         losses = {name: {settings["lr"]: loss} for name, (settings, _, loss, _) in runs.items()}

@@ -63,7 +63,11 @@ def _recipe(forecast: "Forecast") -> str:
     if forecast.phases[0].setup.teacher:
         parts.append("with a teacher")
     tokens = format_count(steps * forecast.step_tokens)
-    roughly = "about " if forecast.phases[0].setup.keeps_time else "at most " if forecast.schedule.enough_loss else ""
+    roughly = ""
+    if forecast.phases[0].setup.keeps_time:
+        roughly = "about "
+    elif forecast.schedule.enough_loss:
+        roughly = "at most "
     return f"{roughly}{counted(steps, 'step')} of {recipe.sequences} x {length} ({tokens} tokens); {', '.join(parts)}"
 
 

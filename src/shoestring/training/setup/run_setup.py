@@ -58,7 +58,7 @@ from shoestring.training.setup.suggestions import smaller_recipes
 from shoestring.training.setup.teacher import find_teacher
 
 _RESHAPING_BYTES = 16_000_000  # LAPACK's code, and a second model's description
-_TIMED_COOLDOWN = 0.4  # the clock cannot move this part of a run, and a shorter fall ends at a higher loss
+_TIMED_COOLDOWN = 0.4  # the clock cannot move this last part of a run
 _UTILISATION = 0.6  # of the rate of a large product, in a whole step
 log = logging.getLogger(__name__)
 
@@ -351,8 +351,19 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
     room = MemoryBudget.of(settings, process_group.neighbours if process_group else 1)
     rate = process_group.rate if process_group else math.inf
     setup = RunSetup(
-        settings, job_config, earlier, sources, data_bytes, tokenizer, base, teacher, room, rate, form, form
+        settings,
+        job_config,
+        earlier,
+        sources,
+        data_bytes,
+        tokenizer,
+        base,
+        teacher,
+        room,
+        rate,
+        form,
+        form,
+        keeps_time=keeps_time,
     )
-    setup = replace(setup, keeps_time=keeps_time)
     step = split_origin(given.from_)[1] if given.from_ and earlier is not folder else None
     return setup.at(earlier.checkpoints.form(step)) if earlier else setup
