@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import statistics
+from pathlib import Path
 
 from sweep import final_losses
 
@@ -19,14 +20,17 @@ def main() -> None:
     parser.add_argument("--warmup", type=int)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--kinds", nargs="+", default=KINDS, help=f"WEIGHTS:PRECISION, of {', '.join(WEIGHTS)}")
+    parser.add_argument("--keep", type=Path, help="a folder for the runs, so that the same command goes on with them")
     given = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
     seeds = given.pop("seeds")
     kinds = [kind.split(":") for kind in given.pop("kinds")]
-    losses = final_losses(
+    keep = given.pop("keep", None)
+    runs = (
         given | WEIGHTS[weights] | {"precision": precision, "seed": seed}
         for weights, precision in kinds
         for seed in range(seeds)
     )
+    losses = final_losses(runs, keep)
     print("| Weights | Precision | Each seed | Mean |\n|---|---|---|---|")
     for weights, precision in kinds:
         found = list(itertools.islice(losses, seeds))
