@@ -13,6 +13,7 @@ import torch
 from shoestring.kernels import blocked, library, ternary
 from shoestring.kernels.buffers import POOL, empty
 from shoestring.kernels.frozen import packed
+from shoestring.planning.rates import SPIN_TILES
 
 
 def product(form: blocked.Format, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
@@ -60,8 +61,8 @@ def main() -> None:
 
     print(f"{library.kernel()}\n\n| Product | G a second | Against float32 | Of its ceiling |\n|---|---|---|---|")
     for name, (work, replaces, kind) in rows.items():
-        repeats = int(flops / library.call("spin_tiles", kind, 1))
-        turns = work, floats[replaces], lambda: library.call("spin_tiles", kind, repeats)  # noqa: B023
+        repeats = int(flops / SPIN_TILES(kind, 1))
+        turns = work, floats[replaces], lambda: SPIN_TILES(kind, repeats)  # noqa: B023
         times = [[seconds(turn) for turn in turns] for _ in range(options.rounds)]
         rate, gain, share = map(statistics.median, zip(*((flops / t, f / t, c / t) for t, f, c in times), strict=True))
         print(f"| {name} | {rate / 1e9:.0f} | {gain:.2f} | {share:.0%} |")

@@ -43,7 +43,7 @@ def test_a_run_learns_and_resumes_to_the_same_bits_whatever_became_of_the_cache(
         assert transformers_reply(whole / "model", "Where is the bread?") == ("007", True)
 
 
-@pytest.mark.skipif(library.available() == ["torch"], reason="needs native kernels")
+@pytest.mark.skipif(library.available() == (library.REFERENCE,), reason="needs native kernels")
 def test_eight_bits_are_the_default_unless_other_arithmetic_is_asked_for(given, tmp_path, monkeypatch):
     def bits_with(name, **settings):
         return base_bits(shoestring.train(given[0], out=tmp_path / name, **given[1], lora=4, steps=1, **settings).out)

@@ -11,16 +11,19 @@ import torch
 from torch import Tensor
 
 from shoestring.kernels.buffers import empty
-from shoestring.kernels.library import call, is_native, require_shape, size
+from shoestring.kernels.library import Kernel, is_native, require_shape, size
 
+_REPACK_I8 = Kernel("repack_i8", "v BnFnnI")
 _DEPTH_BLOCK = 512
 _SHORTEST = 1e-16
 
 
 class Format(NamedTuple):
-    """The name of its native kernels, and what their reference needs."""
+    """Its native kernels, and what their reference needs."""
 
     name: str
+    pack: Kernel
+    gemm: Kernel
     block: Callable[[int], int]  # for a depth
     scales: Callable[[Tensor, bool], Tensor]  # of one block of each row, and whether these are `b`'s columns
 
@@ -45,8 +48,8 @@ def _byte_scales(x_MK: Tensor, is_right: bool) -> Tensor:
 
 
 # csrc/gemm_i16.h and csrc/gemm_i8.h give the reasons for their scales.
-INT16 = Format("i16", _short_block, _short_scales)
-INT8 = Format("i8", lambda _depth: 128, _byte_scales)
+INT16 = Format("i16", Kernel("pack_i16", "v FnnnnI"), Kernel("gemm_i16", "v FnnInnnnFFn"), _short_block, _short_scales)
+INT8 = Format("i8", Kernel("pack_i8", "v FnnnnI"), Kernel("gemm_i8", "v FnnInnnnFFn"), lambda _depth: 128, _byte_scales)
 
 
 class Packed(NamedTuple):
@@ -83,7 +86,7 @@ def pack(form: Format, b_KN: Tensor) -> Packed:
     if not is_native():
         return Packed(form, _rounded(form, b_KN.T, is_right=True).T, depth, columns)
     packed = empty(packed_bytes(form, depth, columns) // 4, dtype=torch.int32)
-    call(f"pack_{form.name}", *_as_stored(b_KN), depth, columns, packed)
+    form.pack(*_as_stored(b_KN), depth, columns, packed)
     return Packed(form, packed, depth, columns)
 
 
@@ -94,7 +97,7 @@ def repack(rows_KN: Tensor, scales_K: Tensor) -> Packed:
     if not is_native():
         return pack(INT8, empty(depth, columns).copy_(rows_KN).mul_(scales_K[:, None]))
     packed = empty(packed_bytes(INT8, depth, columns) // 4, dtype=torch.int32)
-    call("repack_i8", rows_KN[0], rows_KN.stride(0), scales_K, depth, columns, packed)
+    _REPACK_I8(rows_KN[0], rows_KN.stride(0), scales_K, depth, columns, packed)
     return Packed(INT8, packed, depth, columns)
 
 
@@ -115,4 +118,4 @@ def multiply(a_MK: Tensor, b: Packed, out_MN: Tensor, onto_MN: Tensor | None = N
     require_shape((packed_bytes(b.form, b.depth, b.columns) // 4,), b.data)
     onto = None if onto_MN is None else onto_MN[0]
     shape = (rows, b.depth, b.columns)
-    call(f"gemm_{b.form.name}", *_as_stored(a_MK), b.data, *shape, False, onto, out_MN[0], out_MN.stride(0))
+    b.form.gemm(*_as_stored(a_MK), b.data, *shape, False, onto, out_MN[0], out_MN.stride(0))

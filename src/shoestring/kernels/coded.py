@@ -14,8 +14,11 @@ from torch import Tensor
 
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import CPU, using
-from shoestring.kernels.library import call, is_native
+from shoestring.kernels.library import Kernel, is_native
 
+_DECODE_STATE = Kernel("decode_state", "v BnnF")
+_ENCODE_STATE = Kernel("encode_state", "v FnnB")
+_ROUND_STOCHASTICALLY = Kernel("round_stochastically", "v Fnn")
 BLOCK = 256
 GROUP = 4096
 _LEAST = 1e-37
@@ -45,7 +48,7 @@ def decode(data: Tensor, shape: tuple[int, ...], *, signed: bool) -> Tensor:
     x = empty(*shape)
     require_coded(data, x.numel())
     if is_native():
-        call("decode_state", data, x.numel(), signed, x)
+        _DECODE_STATE(data, x.numel(), signed, x)
         return x
     codes_GBV, shifts_GB1, tops_G11 = _fields(data, x.numel())
     x_GBV = empty(*codes_GBV.shape).copy_(codes_GBV)
@@ -60,7 +63,7 @@ def decode(data: Tensor, shape: tuple[int, ...], *, signed: bool) -> Tensor:
 def encode(x: Tensor, data: Tensor, *, signed: bool) -> None:
     require_coded(data, count := x.numel())
     if is_native():
-        call("encode_state", x, count, signed, data)
+        _ENCODE_STATE(x, count, signed, data)
         return
     codes_GBV, shifts_GB1, tops_G11 = _fields(data, count)
     u_GBV = empty(*codes_GBV.shape).zero_()
@@ -88,7 +91,7 @@ def round_stochastically(x: Tensor, seed: int) -> Tensor:
     """Round in place to a neighbouring bfloat16, so that on average nothing is lost."""
     seed &= 2**32 - 1
     if is_native():
-        call("round_stochastically", x, x.numel(), seed)
+        _ROUND_STOCHASTICALLY(x, x.numel(), seed)
         return x
     if not x.is_cpu:
         with using(CPU):

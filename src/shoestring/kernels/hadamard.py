@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from shoestring.kernels.buffers import empty
-from shoestring.kernels.library import call, is_native
+from shoestring.kernels.library import Kernel, is_native
 from shoestring.kernels.ternary import Quantized, quantize
+
+_HADAMARD = Kernel("hadamard", "v Fnnn")
+_HADAMARD_QUANTIZE = Kernel("hadamard_quantize", "v FnnnnxBFF")
 
 
 def block_size(inputs: int) -> int:
@@ -20,7 +23,7 @@ def transform(x_TK: Tensor) -> Tensor:
     block = block_size(x_TK.shape[1])
     half = 1
     if is_native():
-        call("hadamard", x_TK, *x_TK.shape, block)
+        _HADAMARD(x_TK, *x_TK.shape, block)
         return x_TK
     while half < block:
         first, second = x_TK.view(-1, 2, half).unbind(1)
@@ -43,7 +46,7 @@ def rounded(x_TK: Tensor, *, turned: bool, bits: int, floor: float) -> Quantized
     if is_native():
         block = block_size(inputs) if turned else 1
         scratch = empty(torch.get_num_threads(), inputs)
-        call("hadamard_quantize", x_TK, tokens, inputs, block, bits, floor, values_TK, scales_T, scratch)
+        _HADAMARD_QUANTIZE(x_TK, tokens, inputs, block, bits, floor, values_TK, scales_T, scratch)
         return Quantized(values_TK, scales_T)
     work_TK = torch.abs(x_TK, out=empty(tokens, inputs))
     factors_T = 7**0.5 / work_TK.mean(1).clamp_(min=floor)

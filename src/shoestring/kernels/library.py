@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ REFERENCE = "torch"
 _INSTRUCTION_SETS = ("avx512vnni", "avxvnni", "avx512", "avx2", "neon", "avx512amx", "neoni8mm")
 _REINSTALL = "Install Shoestring again from a wheel, or with a C++ compiler; `pip install -v` shows why a build fails"
 
-# Result and arguments. A kernel's first argument, the number of threads, is added by `call`.
+# The letters of a `Kernel`'s signature. Capitals are tensors.
 _TYPES = {
     "v": None,
     "n": ctypes.c_int64,
@@ -31,36 +32,6 @@ _TYPES = {
     "B": torch.int8,
     "I": torch.int32,
     "L": torch.int64,
-}
-_KERNELS = {
-    "absolute_sum": "x Fn",
-    "adamw": "v FFFFnxxxxxxx",
-    "adamw_coded": "v FFBBnxxxxxxx",
-    "gemm_i8": "v FnnInnnnFFn",
-    "cross_entropy": "v FLnnxF",
-    "decode_state": "v BnnF",
-    "encode_state": "v FnnB",
-    "hadamard": "v Fnnn",
-    "hadamard_quantize": "v FnnnnxBFF",
-    "nesterov_coded": "v FBnxx",
-    "newton_schulz": "v FnnxxxxFFFI",
-    "pack_i8": "v FnnnnI",
-    "pack_i16": "v FnnnnI",
-    "pack_ternary": "v BnnnnB",
-    "quantize_rows": "v FFnnxBF",
-    "repack_i8": "v BnFnnI",
-    "rms_norm": "v FFnnxFxBF",
-    "rms_norm_backward": "v FFFFnnxnFF",
-    "round_stochastically": "v Fnn",
-    "gemm_i16": "v FnnInnnnFFn",
-    "spin_tiles": "x nn",
-    "square_sum": "x Fn",
-    "swiglu": "v FnnFxBF",
-    "swiglu_backward": "v FFnn",
-    "ternarize": "v FnxB",
-    "ternarize_groups": "v FnnxBFF",
-    "ternary_product": "v BFBFnnnnFF",
-    "weight_gradient": "v FnBFnnnnFI",
 }
 
 LISTENERS: list[Callable[[Callable[[], object], Sequence[object]], None]] = []  # of each call, and its arguments
@@ -172,23 +143,7 @@ def size(name: str, *arguments: int) -> int:
     return _size(kernel(), name, arguments)
 
 
-@functools.cache
-def _described(name: str) -> tuple[str, list[tuple[int, object]]]:
-    """Its signature with the threads, and the place and type of each tensor among its arguments."""
-    result, letters = _KERNELS[name].split()
-    return f"{result} n{letters}", [(i, _TYPES[letter]) for i, letter in enumerate(letters) if letter.isupper()]
-
-
-def call(name: str, *arguments: Any) -> Any:
-    """Run a kernel. Its caller checks shapes; this checks each tensor's type, place and layout."""
-    signature, tensors = _described(name)
-    for index, dtype in tensors:
-        x = arguments[index]
-        if x is not None and (x.dtype is not dtype or not x.is_cpu or not x.is_contiguous()):
-            raise TypeError(f"{name} needs a contiguous {dtype} tensor on the CPU")
-    return _invoke(name, signature, (torch.get_num_threads(), *arguments))
-
-
+@dataclass(frozen=True)
 class Kernel:
     """A native kernel, declared beside the function that calls it.
 
@@ -196,19 +151,26 @@ class Kernel:
     The C function takes the number of threads first, which the signature leaves out.
     """
 
-    def __init__(self, name: str, signature: str) -> None:
-        result, letters = signature.split()
-        self._name = name
-        self._signature = f"{result} n{letters}"
-        self._tensors = [(index, _TYPES[letter]) for index, letter in enumerate(letters) if letter.isupper()]
+    name: str
+    signature: str
+
+    @functools.cached_property
+    def _with_threads(self) -> str:
+        result, letters = self.signature.split()
+        return f"{result} n{letters}"
+
+    @functools.cached_property
+    def _tensors(self) -> list[tuple[int, object]]:
+        _, letters = self.signature.split()
+        return [(index, _TYPES[letter]) for index, letter in enumerate(letters) if letter.isupper()]
 
     def __call__(self, *arguments: Any) -> Any:
         """The caller checks shapes. This checks each tensor's type, device and layout."""
         for index, dtype in self._tensors:
             x = arguments[index]
             if x is not None and (x.dtype is not dtype or not x.is_cpu or not x.is_contiguous()):
-                raise TypeError(f"{self._name} needs a contiguous {dtype} tensor on the CPU")
-        return _invoke(self._name, self._signature, (torch.get_num_threads(), *arguments))
+                raise TypeError(f"{self.name} needs a contiguous {dtype} tensor on the CPU")
+        return _invoke(self.name, self._with_threads, (torch.get_num_threads(), *arguments))
 
 
 def require_shape(shape: tuple[int, ...], *tensors: Tensor | None) -> None:

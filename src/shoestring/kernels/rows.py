@@ -8,9 +8,14 @@ from torch import Tensor
 
 from shoestring.kernels import row_references
 from shoestring.kernels.buffers import empty
-from shoestring.kernels.library import call, is_native, require_shape
+from shoestring.kernels.library import Kernel, is_native, require_shape
 from shoestring.kernels.ternary import Quantized, quantize
 
+_RMS_NORM = Kernel("rms_norm", "v FFnnxFxBF")
+_RMS_NORM_BACKWARD = Kernel("rms_norm_backward", "v FFFFnnxnFF")
+_SWIGLU = Kernel("swiglu", "v FnnFxBF")
+_SWIGLU_BACKWARD = Kernel("swiglu_backward", "v FFnn")
+_CROSS_ENTROPY = Kernel("cross_entropy", "v FLnnxF")
 _GAIN_BLOCK = 64  # tokens in one partial sum of the gain's gradient
 
 
@@ -19,13 +24,13 @@ def rms_norm(x_TD: Tensor, gain_D: Tensor, eps: float) -> Tensor:
     require_shape((width,), gain_D)
     if not is_native():
         return row_references.rms_norm(x_TD, gain_D, eps)
-    call("rms_norm", x_TD, gain_D, tokens, width, eps, y_TD := empty(tokens, width), 0.0, None, None)
+    _RMS_NORM(x_TD, gain_D, tokens, width, eps, y_TD := empty(tokens, width), 0.0, None, None)
     return y_TD
 
 
-def _rounded(name: str, *arguments: object, tokens: int, width: int, floor: float) -> Quantized:
+def _rounded(kernel: Kernel, *arguments: object, tokens: int, width: int, floor: float) -> Quantized:
     result = Quantized(empty(tokens, -(-width // 4) * 4, dtype=torch.int8), empty(tokens))
-    call(name, *arguments, empty(torch.get_num_threads(), width), floor, *result)
+    kernel(*arguments, empty(torch.get_num_threads(), width), floor, *result)
     return result
 
 
@@ -35,7 +40,7 @@ def rounded_rms_norm(x_TD: Tensor, gain_D: Tensor, eps: float, floor: float) -> 
         return quantize(rms_norm(x_TD, gain_D, eps), floor=floor)
     tokens, width = x_TD.shape
     require_shape((width,), gain_D)
-    return _rounded("rms_norm", x_TD, gain_D, tokens, width, eps, tokens=tokens, width=width, floor=floor)
+    return _rounded(_RMS_NORM, x_TD, gain_D, tokens, width, eps, tokens=tokens, width=width, floor=floor)
 
 
 def rms_norm_backward(
@@ -49,7 +54,7 @@ def rms_norm_backward(
         return row_references.rms_norm_backward(x_TD, gain_D, eps, dy_TD, dskip_TD)
     dx_TD = empty(tokens, width)
     parts = empty(-(-tokens // _GAIN_BLOCK), width)
-    call("rms_norm_backward", x_TD, gain_D, dy_TD, dskip_TD, tokens, width, eps, _GAIN_BLOCK, dx_TD, parts)
+    _RMS_NORM_BACKWARD(x_TD, gain_D, dy_TD, dskip_TD, tokens, width, eps, _GAIN_BLOCK, dx_TD, parts)
     return dx_TD, parts.sum(0)
 
 
@@ -59,7 +64,7 @@ def swiglu(x_TG: Tensor) -> Tensor:
     require_shape((tokens, 2 * width), x_TG)
     if not is_native():
         return row_references.swiglu(x_TG)
-    call("swiglu", x_TG, tokens, width, y_TF := empty(tokens, width), 0.0, None, None)
+    _SWIGLU(x_TG, tokens, width, y_TF := empty(tokens, width), 0.0, None, None)
     return y_TF
 
 
@@ -69,7 +74,7 @@ def rounded_swiglu(x_TG: Tensor, floor: float) -> Quantized:
     tokens = len(x_TG)
     width = x_TG.shape[1] // 2
     require_shape((tokens, 2 * width), x_TG)
-    return _rounded("swiglu", x_TG, tokens, width, tokens=tokens, width=width, floor=floor)
+    return _rounded(_SWIGLU, x_TG, tokens, width, tokens=tokens, width=width, floor=floor)
 
 
 def swiglu_backward(x_TG: Tensor, dy_TF: Tensor) -> Tensor:
@@ -77,7 +82,7 @@ def swiglu_backward(x_TG: Tensor, dy_TF: Tensor) -> Tensor:
     tokens, width = dy_TF.shape
     require_shape((tokens, 2 * width), x_TG)
     if is_native():
-        call("swiglu_backward", x_TG, dy_TF, tokens, width)
+        _SWIGLU_BACKWARD(x_TG, dy_TF, tokens, width)
     else:
         row_references.swiglu_backward(x_TG, dy_TF)
     return x_TG
@@ -94,5 +99,5 @@ def cross_entropy(logits_TV: Tensor, targets_T: Tensor, scale: float) -> Tensor:
         raise ValueError(f"a target lies outside the vocabulary of {vocab}")
     if not is_native():
         return row_references.cross_entropy(logits_TV, targets_T, logits_TV.new_full((), scale))
-    call("cross_entropy", logits_TV, targets_T, tokens, vocab, scale, losses_T := empty(tokens))
+    _CROSS_ENTROPY(logits_TV, targets_T, tokens, vocab, scale, losses_T := empty(tokens))
     return losses_T

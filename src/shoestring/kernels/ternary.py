@@ -11,8 +11,15 @@ from torch import Tensor
 
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import total
-from shoestring.kernels.library import call, is_native, require_shape, size
+from shoestring.kernels.library import Kernel, is_native, require_shape, size
 
+_ABSOLUTE_SUM = Kernel("absolute_sum", "x Fn")
+_TERNARIZE = Kernel("ternarize", "v FnxB")
+_TERNARIZE_GROUPS = Kernel("ternarize_groups", "v FnnxBFF")
+_PACK_TERNARY = Kernel("pack_ternary", "v BnnnnB")
+_QUANTIZE_ROWS = Kernel("quantize_rows", "v FFnnxBF")
+_TERNARY_PRODUCT = Kernel("ternary_product", "v BFBFnnnnFF")
+_WEIGHT_GRADIENT = Kernel("weight_gradient", "v FnBFnnnnFI")
 GRADIENT_BLOCK = 256  # tokens that share a scale in the weight gradient
 TINY = 1e-30  # the least absmax of a gradient; only there to avoid dividing by zero
 
@@ -39,7 +46,7 @@ def _round_up(n: int, multiple: int) -> int:
 
 def absolute_sum(x: Tensor) -> float:
     if is_native():
-        return float(call("absolute_sum", x, x.numel()))
+        return float(_ABSOLUTE_SUM(x, x.numel()))
     return total(torch.linalg.vector_norm(x, 1, dim=-1))
 
 
@@ -47,7 +54,7 @@ def ternarize(weight_NK: Tensor, scale: float, codes_NK: Tensor) -> None:
     """Fill `codes_NK` with clamp(round(weight / scale), -1, 1) + 1."""
     require_shape(weight_NK.shape, codes_NK)
     if is_native():
-        call("ternarize", weight_NK, weight_NK.numel(), 1 / scale, codes_NK)
+        _TERNARIZE(weight_NK, weight_NK.numel(), 1 / scale, codes_NK)
     else:
         scaled_NK = torch.mul(weight_NK, 1 / scale, out=empty(*weight_NK.shape))
         codes_NK.copy_(scaled_NK.round_().clamp_(-1, 1).add_(1))
@@ -66,7 +73,7 @@ def ternarize_groups(
     span = group_size(weight_NK.shape[1])
     scales_NG = empty(len(weight_NK), weight_NK.shape[1] // span)
     if is_native():
-        call("ternarize_groups", weight_NK, scales_NG.numel(), span, floor, codes_NK, rounded_NK, scales_NG)
+        _TERNARIZE_GROUPS(weight_NK, scales_NG.numel(), span, floor, codes_NK, rounded_NK, scales_NG)
         return scales_NG
     grouped = weight_NK.view(-1, span)
     values = empty(scales_NG.numel(), span)
@@ -92,7 +99,7 @@ def pack(codes: Tensor, *, transposed: bool = False, groups: int = 1) -> Packed:
     if not is_native():
         return Packed(codes_NK, outputs, inputs, groups)
     packed = empty(packed_bytes(outputs, inputs, groups), dtype=torch.int8)
-    call("pack_ternary", codes, outputs, inputs, _round_up(inputs, 4) // groups, transposed, packed)
+    _PACK_TERNARY(codes, outputs, inputs, _round_up(inputs, 4) // groups, transposed, packed)
     return Packed(packed, outputs, inputs, groups)
 
 
@@ -109,7 +116,7 @@ def quantize(x_TK: Tensor, *, floor: float, scales_K: Tensor | None = None) -> Q
     values_TK = empty(tokens, _round_up(inputs, 4), dtype=torch.int8)
     if is_native():
         scales_T = empty(tokens)
-        call("quantize_rows", x_TK, scales_K, tokens, inputs, floor, values_TK, scales_T)
+        _QUANTIZE_ROWS(x_TK, scales_K, tokens, inputs, floor, values_TK, scales_T)
         return Quantized(values_TK, scales_T)
     x_TK = torch.mul(x_TK, 1.0 if scales_K is None else scales_K, out=empty(tokens, inputs))
     values_TK[:, :inputs], scales_T = round_rows(x_TK, floor=floor)
@@ -135,9 +142,7 @@ def product(x: Quantized, weight: Packed, scales_N: Tensor | None = None, onto_T
     y_TN = empty(tokens, weight.outputs)
     if is_native():
         require_shape((packed_bytes(weight.outputs, weight.inputs, groups),), weight.codes)
-        call(
-            "ternary_product", *x, weight.codes, scales_N, tokens, weight.outputs, depth, depth // groups, onto_TN, y_TN
-        )
+        _TERNARY_PRODUCT(*x, weight.codes, scales_N, tokens, weight.outputs, depth, depth // groups, onto_TN, y_TN)
         return y_TN
     # float32 holds these sums exactly, up to 131,072 inputs.
     w_NK = as_floats(weight.codes).sub_(1)
@@ -158,7 +163,7 @@ def weight_gradient(dy_TN: Tensor, x: Quantized, dw_NK: Tensor, *, accumulate: b
     if is_native():
         scratch = empty(size("weight_gradient_scratch", inputs), dtype=torch.int32)
         shape = (tokens, outputs, inputs)
-        call("weight_gradient", dy_TN[0], dy_TN.stride(0), *x, *shape, accumulate, dw_NK, scratch)
+        _WEIGHT_GRADIENT(dy_TN[0], dy_TN.stride(0), *x, *shape, accumulate, dw_NK, scratch)
         return
     if not accumulate:
         dw_NK.zero_()

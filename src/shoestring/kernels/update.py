@@ -11,12 +11,18 @@ from torch import Tensor
 from shoestring.kernels.arithmetic import Arithmetic, IntegerArithmetic
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.coded import decode, encode, require_coded
-from shoestring.kernels.library import call, is_native, require_shape
+from shoestring.kernels.library import Kernel, is_native, require_shape
+
+_SQUARE_SUM = Kernel("square_sum", "x Fn")
+_ADAMW_CODED = Kernel("adamw_coded", "v FFBBnxxxxxxx")
+_ADAMW = Kernel("adamw", "v FFFFnxxxxxxx")
+_NESTEROV_CODED = Kernel("nesterov_coded", "v FBnxx")
+_NEWTON_SCHULZ = Kernel("newton_schulz", "v FnnxxxxFFFI")
 
 
 def square_sum(x: Tensor) -> float:
     if is_native():
-        return float(call("square_sum", x, x.numel()))
+        return float(_SQUARE_SUM(x, x.numel()))
     return float(torch.linalg.vector_norm(x, dim=-1).cpu().double().square().sum())
 
 
@@ -43,17 +49,8 @@ def adamw(
     root_correction = (1 - betas[1] ** count) ** -0.5
     if is_native():
         tensors = (weight, gradient, mean, square)
-        call(
-            "adamw_coded" if is_coded else "adamw",
-            *tensors,
-            weight.numel(),
-            clip,
-            *betas,
-            eps,
-            shrink,
-            step,
-            root_correction,
-        )
+        kernel = _ADAMW_CODED if is_coded else _ADAMW
+        kernel(*tensors, weight.numel(), clip, *betas, eps, shrink, step, root_correction)
         return
     m, v = (
         (decode(mean, weight.shape, signed=True), decode(square, weight.shape, signed=False))
@@ -77,7 +74,7 @@ def nesterov(gradient: Tensor, momentum: Tensor, *, beta: float, clip: float) ->
         return gradient.lerp_(momentum, beta)
     require_coded(momentum, gradient.numel())
     if is_native():
-        call("nesterov_coded", gradient, momentum, gradient.numel(), clip, beta)
+        _NESTEROV_CODED(gradient, momentum, gradient.numel(), clip, beta)
         return gradient
     nesterov(gradient, values := decode(momentum, gradient.shape, signed=True), beta=beta, clip=clip)
     encode(values, momentum, signed=True)
@@ -96,7 +93,7 @@ def orthogonalise(matrix: Tensor, arithmetic: Arithmetic) -> Tensor:
     if isinstance(arithmetic, IntegerArithmetic) and is_native():  # in one call, which matters for small matrices
         size = max(arithmetic.right_bytes(*matrix.shape), arithmetic.right_bytes(*reversed(matrix.shape)))
         work = spare, gram_RR, poly_RR, empty(size // 4, dtype=torch.int32)
-        call("newton_schulz", matrix, *matrix.shape, 1 / norm, a, b, c, *work)
+        _NEWTON_SCHULZ(matrix, *matrix.shape, 1 / norm, a, b, c, *work)
         return spare
     matrix.div_(norm)
     multiply = arithmetic.multiply

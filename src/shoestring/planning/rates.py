@@ -14,7 +14,7 @@ from shoestring.kernels.attention import Heads, attention, attention_backward, r
 from shoestring.kernels.buffers import POOL, empty
 from shoestring.kernels.device import HERE, fill_normal, here
 from shoestring.kernels.frozen import packed
-from shoestring.kernels.library import call, is_native
+from shoestring.kernels.library import Kernel, is_native
 from shoestring.models.parts import Parts
 from shoestring.nn.linear import Linear, LinearKind
 from shoestring.nn.packed import PackedLinear, PackedLoraLinear
@@ -26,6 +26,7 @@ from shoestring.settings.recipe import Lora
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import TILE_BYTES, Spec
 
+SPIN_TILES = Kernel("spin_tiles", "x nn")
 _USUAL_RANK = 16
 _POOL_LIMIT = 2 * TILE_BYTES  # within what any run allows for preparing its data
 
@@ -53,8 +54,7 @@ def product_rate(arithmetic: Arithmetic, patience: float, side: int = 768) -> fl
 def ceilings(patience: float) -> dict[str, float]:
     """Operations a second that the native kernels' inner loops reach when nothing waits for memory."""
     return {
-        name: call("spin_tiles", kind, 2000)
-        / seconds_per_call(functools.partial(call, "spin_tiles", kind, 2000), patience)
+        name: SPIN_TILES(kind, 2000) / seconds_per_call(functools.partial(SPIN_TILES, kind, 2000), patience)
         for kind, name in enumerate(("float32", "int16", "ternary", "int8") if is_native() else ())
     }
 
