@@ -17,6 +17,8 @@ def main() -> None:
     parser.add_argument("--model", default="1m")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--optimizer", default="muon")
+    parser.add_argument("--state-bits", type=int)
+    parser.add_argument("--batch", type=int)
     parser.add_argument("--warmup", type=int)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--kinds", nargs="+", default=KINDS, help=f"WEIGHTS:PRECISION, of {', '.join(WEIGHTS)}")
