@@ -19,6 +19,7 @@ from support import (
     flags,
     forked,
     metrics,
+    slowly,
     snapshot,
     tensors_in,
 )
@@ -142,9 +143,11 @@ def test_moments_keep_their_places(small_tiles, monkeypatch, text_file, tmp_path
     ("kind", "first", "final", "expected"),
     [
         ("linear", 4, 12, [4, 6, 8, 10, 12, 12]),
-        ("cosine", 4, 12, [4, 5, 8, 11, 12, 12]),
-        ("doubling", 3, 10, [3, 3, 6, 6, 10, 10]),
-        ("linear", 12, 4, [12, 10, 8, 6, 4, 4]),
+        *slowly(
+            ("cosine", 4, 12, [4, 5, 8, 11, 12, 12]),
+            ("doubling", 3, 10, [3, 3, 6, 6, 10, 10]),
+            ("linear", 12, 4, [12, 10, 8, 6, 4, 4]),
+        ),
     ],
 )
 def test_ranks_follow_their_schedule_as_planned(command, text_file, tmp_path, kind, first, final, expected):
@@ -249,6 +252,7 @@ def test_kills_before_during_and_after_changes_lose_nothing(unbroken, tmp_path):
     assert_same_run(out, unbroken[1])
 
 
+@pytest.mark.slow
 def test_stops_around_each_change_and_the_disk_alter_no_bit(command, unbroken, tmp_path):
     for step in (2, 3, 4, 5, 8, 9):
         with all_on_disk() if step in (4, 9) else contextlib.nullcontext():

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import TINY, all_on_disk, assert_same_run
+from support import TINY, all_on_disk, assert_same_run, slowly
 
 import shoestring
 from shoestring.runs.folder import RunFolder
@@ -59,7 +59,7 @@ def break_disk(monkeypatch, pattern, skip, number):
     return matched
 
 
-@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EIO], ids=["full", "faulty"])
+@pytest.mark.parametrize("number", [errno.ENOSPC, *slowly(errno.EIO)], ids=["full", "faulty"])
 @pytest.mark.parametrize(
     ("pattern", "skip"),
     [

@@ -21,9 +21,9 @@ LEAN = {"state_bits": 8, "weight_bits": 16, "activation_bits": 8}
     "recipe",
     [
         {"optimizer": "adamw", **LEAN},
-        {"optimizer": "muon", "ternary": True, **LEAN},
         {"optimizer": "apollo-mini", "ternary": True, "weight_bits": 8},
         *slowly(
+            {"optimizer": "muon", "ternary": True, **LEAN},
             {"optimizer": "adamw", "ternary": True, "weight_bits": 8},
             {"optimizer": "muon", "fully_ternary": True, "weight_bits": 8},
             {"optimizer": "galore-mini", "error_feedback": True, "state_bits": 8},
