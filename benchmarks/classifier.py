@@ -25,7 +25,7 @@ def run_peer(name: str, folder: Path, steps: int) -> None:
     import transformers
 
     from shoestring.data.sampling.batches import shuffled
-    from shoestring.settings.randomness import derive_seed
+    from shoestring.randomness import derive_seed
 
     train, test = read(folder / "train.csv"), read(folder / "test.csv")
     labels, tokenizer = sorted({label for _, label in train}), transformers.AutoTokenizer.from_pretrained(name)

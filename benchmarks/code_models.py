@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 import shoestring
-from shoestring.data.readers.options import Reading
+from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.sources import find_sources
-from shoestring.data.survey import Survey
+from shoestring.data.scan import DatasetScan
 from shoestring.data.tokenizers.saved import given_tokenizer, run_tokenizer
 from shoestring.data.tokenizers.tokenizer import train_bpe
 from shoestring.runs.folder import RunFolder
@@ -19,7 +19,7 @@ ENCODER = {"model": "encoder-small", "width": 128, "layers": 2, "heads": 4, "ff"
 
 
 def compare_tokenizers() -> None:
-    library = Survey(find_sources([]), Reading(), hold_out=True, progress=lambda *_: None)
+    library = DatasetScan(find_sources([]), ReaderOptions(), hold_out=True, progress=lambda *_: None)
     torch = Path(importlib.util.find_spec("torch").origin).parent
     sources = {
         "standard library": [piece.text for piece in library.pieces() if piece.held_out],

@@ -18,7 +18,7 @@ def run_peer(options: argparse.Namespace) -> None:
     import transformers
 
     from shoestring.data.sampling.batches import permuted
-    from shoestring.settings.randomness import derive_seed
+    from shoestring.randomness import derive_seed
 
     rows = [json.loads(line) for line in Path(options.data).read_text(encoding="utf-8").splitlines()]
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)

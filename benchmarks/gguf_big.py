@@ -72,7 +72,7 @@ def write_model(path: Path, model: str, tokenizer: str) -> None:
     writer.add_key_length(shape.head_size)
     writer.add_layer_norm_rms_eps(config.eps)
     tensors = [(gguf_name(weight.spec.name), weight.shape) for weight in weights]
-    if config.foreign:
+    if config.uses_transformers:
         writer.add_expert_count(EXPERTS["num_experts"])
         writer.add_expert_used_count(EXPERTS["num_experts_per_tok"])
         writer.add_expert_feed_forward_length(EXPERTS["moe_intermediate_size"])

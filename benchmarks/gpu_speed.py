@@ -10,7 +10,7 @@ import torch
 from peer import transformers_step
 from weigh import shoestring
 
-from shoestring.kernels.arithmetic import ARITHMETICS
+from shoestring.kernels.products.arithmetic import ARITHMETICS
 from shoestring.models.config import ModelConfig
 from shoestring.planning import devices
 from shoestring.planning.rates import seconds_per_call

@@ -12,7 +12,7 @@ from weigh import cpu_name
 
 from shoestring.models.hf.call import CURRENT, Call
 from shoestring.models.hf.layers import recurrences
-from shoestring.models.hf.rows import Layout, rows_of
+from shoestring.models.hf.rows import BatchLayout, rows_of
 
 TOKENS = 512
 ROUNDS = 5
@@ -43,7 +43,7 @@ def seconds(case: Callable, function: Callable) -> float:
 
 
 def main() -> None:
-    CURRENT.set(Call(None, next(rows_of(torch.arange(TOKENS), Layout.SINGLE))))
+    CURRENT.set(Call(None, next(rows_of(torch.arange(TOKENS), BatchLayout.SINGLE))))
     print(f"On {cpu_name()}\n| Function | transformers (ms) | Ours (ms) | Against it |\n|---|---|---|---|")
     cases = {
         "torch_chunk_gated_delta_rule": (delta_rule, qwen),

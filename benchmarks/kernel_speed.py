@@ -10,9 +10,10 @@ from collections.abc import Callable
 
 import torch
 
-from shoestring.kernels import blocked, library, ternary
+from shoestring.kernels import library
 from shoestring.kernels.buffers import POOL, empty
 from shoestring.kernels.frozen import packed
+from shoestring.kernels.products import blocked, ternary
 from shoestring.planning.rates import SPIN_TILES
 
 

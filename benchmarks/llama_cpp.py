@@ -52,7 +52,7 @@ def our_perplexity(model: Path, text: Path, seq: int, chunks: int) -> float:
         for chunk in range(chunks):
             sample = Sample.of(np.array(start + ids[chunk * seq + len(start) : (chunk + 1) * seq]))
             sample.targets_S[: seq // 2] = IGNORED
-            nats, count = nats + loaded._passes.loss(Batch([sample])), count + seq - 1 - seq // 2
+            nats, count = nats + loaded._runner.loss(Batch([sample])), count + seq - 1 - seq // 2
     return float(np.exp(nats / count))
 
 
@@ -80,7 +80,7 @@ def logit_agreement(
     sample = Sample.of(np.array(ids))
     sample.targets_S[: seq // 2] = IGNORED
     with shoestring.load(ours or model, seq=seq) as loaded:
-        found = loaded._passes.logits(Batch([sample])).log_softmax(1)
+        found = loaded._runner.logits(Batch([sample])).log_softmax(1)
     divergence = (theirs.exp() * (theirs - found)).sum(1).mean()
     return float(divergence), float((theirs.argmax(1) == found.argmax(1)).float().mean())
 

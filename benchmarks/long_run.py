@@ -14,7 +14,7 @@ RECIPE = "--model 6m --batch 2 --seq 128 --memory 380MB --eval-every 50 --eval-t
 PARTS = 5
 
 
-class Reading(NamedTuple):
+class ReaderOptions(NamedTuple):
     resident_bytes: int
     open_files: int
     disk_bytes: int
@@ -41,14 +41,16 @@ def main() -> None:
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 if Path(folder, "metrics.jsonl").exists():
-                    readings.append(Reading(process.memory_info().rss, process.num_fds(), folder_bytes(Path(folder))))
+                    readings.append(
+                        ReaderOptions(process.memory_info().rss, process.num_fds(), folder_bytes(Path(folder)))
+                    )
             time.sleep(0.1)
     if process.returncode:
         sys.exit(process.returncode)
     print("| Part of the run | Most memory (MB) | Open files | Disk (MB) |\n|---|---|---|---|")
     for part in range(PARTS):
         within = readings[part * len(readings) // PARTS : (part + 1) * len(readings) // PARTS]
-        most = Reading(*map(max, zip(*within, strict=True)))
+        most = ReaderOptions(*map(max, zip(*within, strict=True)))
         print(f"| {part + 1} | {most.resident_bytes / 1e6:.1f} | {most.open_files} | {most.disk_bytes / 1e6:.0f} |")
 
 

@@ -17,12 +17,12 @@ from shoestring.engine.step import Engine
 from shoestring.kernels.library import kernel
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
-from shoestring.planning.budget import floor_bytes
+from shoestring.planning.budget import baseline_rss_bytes
 from shoestring.planning.plan import Job
 from shoestring.planning.planner import fastest_within
 from shoestring.planning.precision import fastest_precision
 from shoestring.settings.presets import PRESETS
-from shoestring.settings.recipe import Updating
+from shoestring.settings.recipe import OptimizerConfig
 from shoestring.store.store import Store
 from shoestring.system import machine
 
@@ -30,13 +30,18 @@ PEERS = ("eager", "compiled")
 
 
 def shoestring_step(config: ModelConfig, batch: int) -> Callable[[torch.Tensor], float]:
-    job, floor = (
-        Job(build_model(config, fastest_precision(ternary=config.ternary)), Updating("adamw"), batch, config.context),
-        floor_bytes(config.shape.width),
+    job, baseline_rss = (
+        Job(
+            build_model(config, fastest_precision(ternary=config.ternary)),
+            OptimizerConfig("adamw"),
+            batch,
+            config.context,
+        ),
+        baseline_rss_bytes(config.shape.width),
     )
-    candidate = fastest_within(job, machine.default_budget() - floor, None)
+    candidate = fastest_within(job, machine.default_budget() - baseline_rss, None)
     assert candidate is not None
-    engine, counts = Engine(job, Store(), candidate.plan(floor)), iter(range(1, 10**6))
+    engine, counts = Engine(job, Store(), candidate.plan(baseline_rss)), iter(range(1, 10**6))
     engine.initialise(seed=0)
     return lambda ids: (
         engine.step(Batch(map(Sample.of, ids.numpy())), count=next(counts), lr=3e-4, decay=0.01, clip=1.0).loss

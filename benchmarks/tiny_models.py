@@ -18,7 +18,7 @@ from shoestring.models.hf_config import from_hf_config
 from shoestring.models.loading import adopt_weights
 from shoestring.planning.cost_model import Choice, CostModel
 from shoestring.planning.plan import Job
-from shoestring.settings.recipe import Updating
+from shoestring.settings.recipe import OptimizerConfig
 from shoestring.store.store import Store
 
 TYPES = {
@@ -177,12 +177,12 @@ def their_gradients(model: Any, batch: Batch) -> tuple[float, dict[str, torch.Te
 def our_engine(folder: Path, **changes: Any) -> Engine:
     """It takes two samples at once, and computes half of its stages again."""
     config = dataclasses.replace(from_hf_config(json.loads((folder / "config.json").read_text()), folder), **changes)
-    job = Job(build_model(config), Updating("adamw"), len(LENGTHS), max(LENGTHS))
+    job = Job(build_model(config), OptimizerConfig("adamw"), len(LENGTHS), max(LENGTHS))
     cost_model = CostModel(job, 2)
     choice = Choice(len(job.stages) // 2, 2**40, 0)
     store = Store()
     adopt_weights(job.weights, folder.glob("*.safetensors"), config, store, folder)
-    return Engine(job, store, cost_model.plan(choice, cost_model.count(choice.recomputed), floor=0))
+    return Engine(job, store, cost_model.plan(choice, cost_model.count(choice.recomputed), baseline_rss=0))
 
 
 def _ours_by_their_names(engine: Engine, model: Any) -> dict[str, torch.Tensor]:

@@ -23,7 +23,7 @@
 #include "attention.h"
 #include "gemm_i8.h"
 #include "packed_rounding.h"
-#include "coded.h"
+#include "state_8bit.h"
 #include "hadamard.h"
 #include "gemm_i16.h"
 #include "ternary.h"
@@ -39,7 +39,7 @@
 #include "gemm_packed.h"
 #include "lora_gradients.h"
 #include "muon.h"
-#include "narrow.h"
+#include "fp8.h"
 #include "weight_gradient.h"
 
 #include "ceilings.h"

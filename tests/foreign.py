@@ -5,7 +5,7 @@ from published import byte_level_tokenizer
 from tiny_models import tiny_model
 
 
-def publish_foreign(folder, model_type, objective="causal", *, tokenizer=None, **changes):
+def publish_hf_model(folder, model_type, objective="causal", *, tokenizer=None, **changes):
     """Return the model as transformers reads it back."""
     tokenizer = tokenizer or byte_level_tokenizer()
     model = tiny_model(model_type, objective, **changes)

@@ -10,7 +10,7 @@ import torch
 import transformers
 from support import prose
 
-from shoestring.data.survey import Piece
+from shoestring.data.scan import TextChunk
 from shoestring.data.tokenizers.tokenizer import END, train_bpe
 from shoestring.models.stage import Context
 
@@ -47,7 +47,7 @@ VARIANTS = {
 
 @functools.cache
 def _bpe():
-    return train_bpe([Piece(prose(20_000) + "\n\n\n\n" * 9, False, True, True)], 20_000, 340).json
+    return train_bpe([TextChunk(prose(20_000) + "\n\n\n\n" * 9, False, True, True)], 20_000, 340).json
 
 
 def byte_level_tokenizer(template=CHATML):
@@ -117,11 +117,11 @@ def transformers_reply(folder, question, model=None):
 
 @torch.no_grad()
 def our_logits(loaded, ids):
-    passes, x = loaded._passes, torch.tensor(ids)
-    context = Context(passes.weight_cache, torch.arange(len(ids)), passes.seq)
-    for stage in passes.model.stages:
+    runner, x = loaded._runner, torch.tensor(ids)
+    context = Context(runner.weight_cache, torch.arange(len(ids)), runner.seq)
+    for stage in runner.model.stages:
         x = stage(x, context)
-        passes.weight_cache.release()
+        runner.weight_cache.release()
     return x
 
 

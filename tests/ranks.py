@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from shoestring import loop, optim
 from shoestring.distributed.compression import compressor_for
 from shoestring.nn import Checkpoint8bit, LowRankLinear
-from shoestring.settings.recipe import Compressing
+from shoestring.settings.recipe import CompressionConfig
 
 KINDS = {
     "bf16": 0.01,
@@ -40,7 +40,7 @@ def assert_same_everywhere(x):
 def compressors(rank):
     parts = torch.randn(2, 37, 50, generator=torch.Generator().manual_seed(0))
     for kind, allowed in KINDS.items():
-        compressor, sums, sent = compressor_for(Compressing(kind, 0.25, 4)), [], []
+        compressor, sums, sent = compressor_for(CompressionConfig(kind, 0.25, 4)), [], []
         state = [torch.zeros(37, columns) for columns in compressor.slots(37, 50).values()]
         with pytest.MonkeyPatch.context() as patch:
             for name, at in (("all_reduce", 0), ("all_gather", 1)):

@@ -17,10 +17,10 @@ import torch
 from safetensors.torch import load_file
 
 from shoestring import cli
-from shoestring.data.readers.options import Reading
+from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.sources import find_sources
 from shoestring.data.sampling.batches import Batch, Sample
-from shoestring.data.survey import Survey
+from shoestring.data.scan import DatasetScan
 from shoestring.engine.step import Engine
 from shoestring.kernels import library
 from shoestring.models.build import build_model
@@ -31,7 +31,7 @@ from shoestring.planning import planner
 from shoestring.planning.cost_model import Choice, CostModel
 from shoestring.planning.plan import Job
 from shoestring.settings.presets import Shape
-from shoestring.settings.recipe import Updating
+from shoestring.settings.recipe import OptimizerConfig
 from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
 
@@ -78,9 +78,11 @@ def prose(characters, seed=0):
     return " ".join(sentences)[:characters]
 
 
-def survey(*paths, hold_out=True, **settings):
-    reading = Reading.of(Settings.parse(settings))
-    return Survey(find_sources([str(path) for path in paths]), reading, hold_out=hold_out, progress=lambda *_: None)
+def scan(*paths, hold_out=True, **settings):
+    reading = ReaderOptions.of(Settings.parse(settings))
+    return DatasetScan(
+        find_sources([str(path) for path in paths]), reading, hold_out=hold_out, progress=lambda *_: None
+    )
 
 
 def metrics(run):
@@ -163,10 +165,12 @@ def wait_for_a_step(process, out):
         time.sleep(0.002)
 
 
-def job_of(config, batch, seq, optimizer="adamw", precision="fp32", *, weight_bits=32, activation_bits=32, **updating):
+def job_of(
+    config, batch, seq, optimizer="adamw", precision="fp32", *, weight_bits=32, activation_bits=32, **optimizer_config
+):
     model = build_model(config, precision, weight_bits=weight_bits)
     inputs = Int8Codec(model.width) if activation_bits == 8 else InputCodec()
-    return Job(model, Updating(optimizer, **updating), batch, seq, inputs=inputs)
+    return Job(model, OptimizerConfig(optimizer, **optimizer_config), batch, seq, inputs=inputs)
 
 
 def small_job(*, ternary=False, precision="fp32", optimizer="adamw", tied=True, batch=3, seq=20, **lean):
@@ -176,7 +180,9 @@ def small_job(*, ternary=False, precision="fp32", optimizer="adamw", tied=True, 
 
 def started_engine(job, folder=None, *, micro_batch=2, choice=None, resident=None):
     cost_model, choice = CostModel(job, micro_batch), choice or Choice(0, 2**40, 0)
-    plan = cost_model.plan(choice, cost_model.count(choice.recomputed) if resident is None else resident, floor=0)
+    plan = cost_model.plan(
+        choice, cost_model.count(choice.recomputed) if resident is None else resident, baseline_rss=0
+    )
     engine = Engine(job, Store(folder), plan)
     engine.initialise(seed=1)
     return engine

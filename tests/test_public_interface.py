@@ -35,7 +35,7 @@ def interface():
                 found |= {f"{full}.{field.name}": [] for field in dataclasses.fields(value)}
     cli = importlib.import_module("shoestring.cli")
     for command, (module, function) in cli._COMMANDS.items():
-        for name, *_ in arguments(getattr(importlib.import_module(f"shoestring.cli.{module}"), function)):
+        for name, *_ in arguments(getattr(importlib.import_module(f"shoestring.cli.commands.{module}"), function)):
             found[f"{command} {name}"] = []
     return found
 

@@ -21,7 +21,7 @@ from shoestring.display.progress import Display
 from shoestring.errors import InputError
 from shoestring.inference.answering import generate_all
 from shoestring.inference.likelihood import Continued, Likelihood, score_continuations
-from shoestring.inference.loading import Opened, packed_if_faster
+from shoestring.inference.loading import LoadedModel, packed_if_faster
 from shoestring.inference.sampling import Sampling
 from shoestring.models.saved import open_saved
 from shoestring.planning.execution import computing
@@ -56,7 +56,9 @@ class ShoestringLM(TemplateLM):  # type: ignore[misc]
             saved = stack.enter_context(open_saved(self._name, None if checkpoint is None else str(checkpoint)))
             if not saved.config.generates:
                 raise InputError(f"{self._name} writes no text.\nGive a language model.")
-            self._opened = Opened(packed_if_faster(saved, base_bits) if base_bits else saved, settings, None, stack)
+            self._opened = LoadedModel(
+                packed_if_faster(saved, base_bits) if base_bits else saved, settings, None, stack
+            )
             weakref.finalize(self, stack.pop_all().close)
         self._tokenizer = saved.tokenizer
         self._chat = Chat(saved.tokenizer)
@@ -90,8 +92,8 @@ class ShoestringLM(TemplateLM):  # type: ignore[misc]
 
     def _score(self, pairs: Sequence[Continued]) -> list[Likelihood]:
         with computing(self._threads), Display() as display:
-            self._opened.passes.follow(self._opened.passes.plan)
-            return score_continuations(self._opened.passes, pairs, display.progress)
+            self._opened.runner.follow(self._opened.runner.plan)
+            return score_continuations(self._opened.runner, pairs, display.progress)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         return list(self._score([Continued(context, ids) for _, context, ids in requests]))

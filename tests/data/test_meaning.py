@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 import pytest
-from support import survey
+from support import scan
 
 from shoestring import InputError
 from shoestring.data.chat.turns import taught_turns
@@ -19,7 +19,7 @@ ROWS = [{"question": "Open on Sunday?", "answer": "No."}, {"question": "Parking?
 
 
 def conversations(path, **settings):
-    return list(survey(path, **settings).documents())
+    return list(scan(path, **settings).documents())
 
 
 def taught(path, **settings):
@@ -206,19 +206,19 @@ def test_preference_pairs_are_named_and_the_advice_teaches_the_chosen_answer(tmp
         else written(tmp_path, {"prompt": "2+2?", "rejected": "5", "chosen": "4"})
     )
     with pytest.raises(InputError, match="preference pair") as error:
-        survey(path)
+        scan(path)
     columns = re.search(r"--columns (\S+)\.", str(error.value))[1]
     assert taught(path, columns=columns) == [["4"]]
     with pytest.raises(InputError, match="worse answers"):
-        survey(path, columns=columns.replace("chosen", "rejected"))
+        scan(path, columns=columns.replace("chosen", "rejected"))
 
 
 def test_a_key_that_may_change_the_meaning_is_named(tmp_path, caplog):
-    survey(written(tmp_path, ROWS[0] | {"images": ["a.png"], "id": 3}))
+    scan(written(tmp_path, ROWS[0] | {"images": ["a.png"], "id": 3}))
     assert 'the key "images" is not understood' in caplog.text
     assert '"id"' not in caplog.text
     with pytest.raises(InputError, match="token_mask"):
-        survey(written(tmp_path, {"messages": [turn("user", "Q"), turn("assistant", "A", token_mask=[1, 0])]}))
+        scan(written(tmp_path, {"messages": [turn("user", "Q"), turn("assistant", "A", token_mask=[1, 0])]}))
 
 
 @pytest.mark.parametrize("orient", ["columns", "index", "records", "split", "table"])
@@ -230,11 +230,11 @@ def test_json_as_pandas_writes_it(tmp_path, orient):
 def test_a_wrapped_list_is_streamed_and_its_other_lists_are_reported(tmp_path):
     rows = [{"question": f"{number}?", "answer": "x" * 1000} for number in range(9000)]
     (path := tmp_path / "a.json").write_text(json.dumps({"info": {"v": [1]}, "train": rows, "test": ROWS, "end": 1}))
-    found = survey(path)
-    assert (found.tally.layouts.total(), dict(found.tally.skipped)) == (9000, {'in the list "test"': 2})
+    found = scan(path)
+    assert (found.stats.layouts.total(), dict(found.stats.skipped)) == (9000, {'in the list "test"': 2})
     path.write_text(json.dumps({"data": ROWS})[:-1])
     with pytest.raises(InputError, match="cut short"):
-        survey(path)
+        scan(path)
 
 
 @pytest.mark.parametrize(
@@ -294,20 +294,20 @@ def test_a_folder_of_code_has_no_splits(tmp_path):
 
 def test_bare_quotes_merge_no_rows_in_silence(tmp_path, caplog):
     texts = ['"Best purchase this year', "Broke in a week", 'Too small at 13"', "Works well"]
-    assert list(survey(CASES / "bare-quotes.tsv").documents()) == texts
+    assert list(scan(CASES / "bare-quotes.tsv").documents()) == texts
     (tmp_path / "a.csv").write_text((CASES / "bare-quotes.tsv").read_text().replace("\t", ","))
-    survey(tmp_path / "a.csv")
+    scan(tmp_path / "a.csv")
     assert "line 2: a quote joins lines" in caplog.text
     (tmp_path / "a.tsv").write_text((CASES / "bare-quotes.tsv").read_text() + "  \n")
-    assert list(survey(tmp_path / "a.tsv").documents()) == texts
+    assert list(scan(tmp_path / "a.tsv").documents()) == texts
     (tmp_path / "a.tsv").write_text('"text"\t"label"\n"a\tb\nc"\t"x"\n')
-    assert list(survey(tmp_path / "a.tsv").documents()) == ["a\tb\nc"]
+    assert list(scan(tmp_path / "a.tsv").documents()) == ["a\tb\nc"]
     pd.DataFrame({"text": ['a "b"\nc', "d"], "label": "x"}).to_csv(tmp_path / "b.tsv", sep="\t", index=False)
-    assert list(survey(tmp_path / "b.tsv").documents()) == ['a "b"\nc', "d"]
+    assert list(scan(tmp_path / "b.tsv").documents()) == ['a "b"\nc', "d"]
 
 
 def test_text_with_a_templates_markers_gets_a_warning(caplog):
-    survey(CASES / "already-templated.jsonl")
+    scan(CASES / "already-templated.jsonl")
     assert "<|im_start|>" in caplog.text
     assert '{"messages": [' in caplog.text
 
@@ -315,7 +315,7 @@ def test_text_with_a_templates_markers_gets_a_warning(caplog):
 def test_a_cell_is_never_run(tmp_path):
     (tmp_path / "a.csv").write_text(f"messages\n\"[open('{tmp_path}/ran', 'w')]\"\n")
     with pytest.raises(InputError, match="not valid JSON"):
-        survey(tmp_path / "a.csv")
+        scan(tmp_path / "a.csv")
     assert not (tmp_path / "ran").exists()
 
 

@@ -2,7 +2,7 @@
 
 import llama_cpp
 import pytest
-from foreign import publish_foreign
+from foreign import publish_hf_model
 from published import write_faq
 
 import shoestring
@@ -32,7 +32,7 @@ def exported(model, path, **options):
 
 @pytest.mark.parametrize("family", CASES)
 def test_llama_cpp_has_our_logits(text_file, tmp_path, family):
-    publish_foreign(tmp_path / "base", family, **CASES[family])
+    publish_hf_model(tmp_path / "base", family, **CASES[family])
     path = exported(tmp_path / "base", tmp_path / "a.gguf")
     divergence, same = llama_cpp.logit_agreement(path, text_file, 128, ours=tmp_path / "base")
     assert divergence < 2e-5
@@ -41,7 +41,7 @@ def test_llama_cpp_has_our_logits(text_file, tmp_path, family):
 
 @pytest.mark.parametrize("family", ["granitemoehybrid", "qwen3_5_text"])
 def test_llama_cpp_applies_the_adapter(text_file, tmp_path, family):
-    publish_foreign(tmp_path / "base", family, **CASES[family])
+    publish_hf_model(tmp_path / "base", family, **CASES[family])
     settings = {"model": tmp_path / "base", "lora": 4, "base_bits": 32, "steps": 20, "lr": 0.05}
     run = shoestring.train(write_faq(tmp_path / "a.csv"), out=tmp_path / "run", **settings).out
     base = exported(tmp_path / "base", tmp_path / "base.gguf")
@@ -51,7 +51,7 @@ def test_llama_cpp_applies_the_adapter(text_file, tmp_path, family):
 
 
 def test_a_mixture_of_experts_is_tuned_from_its_gguf_file_and_merged(text_file, tmp_path):
-    publish_foreign(tmp_path / "base", "qwen3_moe", **CASES["qwen3_moe"])
+    publish_hf_model(tmp_path / "base", "qwen3_moe", **CASES["qwen3_moe"])
     base = llama_cpp.quantize(exported(tmp_path / "base", tmp_path / "base.gguf"), tmp_path / "q8.gguf", "q8_0")
     assert llama_cpp.logit_agreement(base, text_file, 128)[0] < 5e-3
     settings = {"model": base, "lora": 4, "lora_targets": "q_proj,experts", "steps": 20, "lr": 0.05}

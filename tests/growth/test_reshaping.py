@@ -27,7 +27,7 @@ from support import (
 import shoestring
 from shoestring import InputError
 from shoestring.engine.step import Engine
-from shoestring.nn import factors
+from shoestring.growth import factors
 from shoestring.planning import memory_budget as room
 from shoestring.training import reshaper
 from shoestring.training.engine_factory import EngineFactory
@@ -118,8 +118,8 @@ def test_moments_keep_their_places(small_tiles, monkeypatch, text_file, tmp_path
     seen, engine_factory = [], EngineFactory.engine
 
     def watching(self, job_config, plan, found, loss_scale):
-        procedures = {weight.spec.name: each for weight, each in job_config.job.procedures.items()}
-        moments = {name: [rows(p.spec.rows) for _, rows in found.moments(p)] for name, p in procedures.items()}
+        param_updaters = {weight.spec.name: each for weight, each in job_config.job.param_updaters.items()}
+        moments = {name: [rows(p.spec.rows) for _, rows in found.moments(p)] for name, p in param_updaters.items()}
         seen.append(moments)
         return engine_factory(self, job_config, plan, found, loss_scale)
 

@@ -13,7 +13,7 @@ import shoestring
 from shoestring import InputError
 from shoestring.data.tokenizers.tokenizer import Tokenizer, bytes_tokenizer
 from shoestring.inference.generate import as_text
-from shoestring.inference.loading import Opened
+from shoestring.inference.loading import LoadedModel
 from shoestring.inference.sampling import Sampling, sample
 from shoestring.kernels.graph import Graph
 
@@ -93,7 +93,7 @@ def test_a_replayed_pass_writes_what_python_would(tmp_path, monkeypatch, variant
     with replay as replayed:
         text = loaded.generate("The cat", max_tokens=60, temperature=1, seed=1)
     assert replayed.call_count > 50
-    monkeypatch.setattr(Opened, "can_replay", False)
+    monkeypatch.setattr(LoadedModel, "can_replay", False)
     assert loaded.generate("The cat", max_tokens=60, temperature=1, seed=1) == text
 
 

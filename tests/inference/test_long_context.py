@@ -10,7 +10,7 @@ from shoestring.data.sampling.batches import IGNORED, Batch, Sample
 from shoestring.inference import long_context
 from shoestring.inference.generate import Continuation
 from shoestring.inference.long_context import Window, WindowCache
-from shoestring.kernels.attention import Heads, rotation_table
+from shoestring.kernels.mixers.attention import Heads, rotation_table
 from shoestring.store.store import Store
 
 IDS = np.random.default_rng(0).integers(340, size=700).tolist()
@@ -67,8 +67,8 @@ def test_a_score_never_depends_on_later_tokens(tmp_path):
     model, losses = shoestring.load(tmp_path, window=64), []
     for ending in (IDS[203:208], IDS[:5]):
         (sample := Sample.of(np.array([*IDS[:203], *ending, 0]))).targets_S[202:] = IGNORED
-        with model._computing() as passes, model._opened.cache(peeks=False) as cache:
-            losses.append(Continuation(passes, 0, cache=cache).loss(Batch([sample])))
+        with model._computing() as runner, model._opened.cache(peeks=False) as cache:
+            losses.append(Continuation(runner, 0, cache=cache).loss(Batch([sample])))
     assert losses[0] == losses[1]
 
 

@@ -3,7 +3,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from shoestring.kernels.attention import Heads, attention, attention_backward, rotation_table
+from shoestring.kernels.mixers.attention import Heads, attention, attention_backward, rotation_table
 from shoestring.models.native.rope import Rope
 
 

@@ -3,9 +3,10 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from shoestring.kernels import blocked, ternary, update
-from shoestring.kernels.arithmetic import ARITHMETICS
-from shoestring.kernels.blocked import INT8, INT16
+from shoestring.kernels.optimizer import update
+from shoestring.kernels.products import blocked, ternary
+from shoestring.kernels.products.arithmetic import ARITHMETICS
+from shoestring.kernels.products.blocked import INT8, INT16
 
 sides, depths, seeds = st.integers(1, 200), st.integers(1, 1200), st.integers(0, 2**31)
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from shoestring.kernels.attention import Heads, attention, rotation_table
-from shoestring.kernels.cached_attention import cached_attention
+from shoestring.kernels.mixers.attention import Heads, attention, rotation_table
+from shoestring.kernels.mixers.cached_attention import cached_attention
 
 
 @pytest.mark.parametrize("heads", [Heads(4, 2, 6), Heads(3, 3, 144)], ids=str)

@@ -3,7 +3,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from shoestring.kernels import hadamard, ternary
+from shoestring.kernels.products import hadamard, ternary
 
 WIDTHS = st.builds(lambda odd, power: odd << power, st.sampled_from([1, 3, 5, 11]), st.integers(0, 8))
 

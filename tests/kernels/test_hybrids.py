@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from shoestring.kernels import attention, convolution, dropout, recurrence
+from shoestring.kernels import dropout
+from shoestring.kernels.mixers import attention, convolution, recurrence
 
 LENGTHS = (35, 1, 16)
 POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS])

@@ -7,8 +7,11 @@ import torch
 from support import use_kernel
 
 from shoestring import InputError
-from shoestring.kernels import attention, blocked, buffers, library, rows, ternary, update
-from shoestring.kernels.arithmetic import ARITHMETICS
+from shoestring.kernels import buffers, library, rows
+from shoestring.kernels.mixers import attention
+from shoestring.kernels.optimizer import update
+from shoestring.kernels.products import blocked, ternary
+from shoestring.kernels.products.arithmetic import ARITHMETICS
 from shoestring.planning.execution import computing
 
 

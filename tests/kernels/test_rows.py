@@ -3,7 +3,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from shoestring.kernels import rows, ternary
+from shoestring.kernels import rows
+from shoestring.kernels.products import ternary
 
 tokens, widths, seeds = st.integers(1, 150), st.integers(1, 300), st.integers(0, 2**31)
 

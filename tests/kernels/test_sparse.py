@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoestring.kernels import sparse
+from shoestring.kernels.products import sparse
 
 
 @given(st.sampled_from([1, 32, 45, 300]), st.sampled_from([3, 16, 37]), st.sampled_from([5, 32, 70]))

@@ -3,7 +3,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from shoestring.kernels import ternary
+from shoestring.kernels.products import ternary
 
 tokens, sides, seeds = st.integers(1, 300), st.integers(1, 600), st.integers(0, 2**31)
 

@@ -30,7 +30,7 @@ def test_it_depends_on_the_step_and_not_on_the_plan(tmp_path, model_type, object
     loss, first = gradients(engine, batch, 1)
     assert gradients(engine, batch, 2)[0] != loss != pytest.approx(engine.loss(batch) / len(batch.targets), abs=1e-4)
     cost_model = CostModel(engine.job, 1)
-    engine.follow(cost_model.plan(Choice(0, 2**40, 0), cost_model.count(0), floor=0))
+    engine.follow(cost_model.plan(Choice(0, 2**40, 0), cost_model.count(0), baseline_rss=0))
     torch.testing.assert_close(gradients(engine, batch, 1)[1], first, atol=2e-5, rtol=1e-3)
 
 

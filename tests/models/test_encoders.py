@@ -26,13 +26,13 @@ from support import (
 import shoestring
 from shoestring import InputError
 from shoestring.data.sampling.batches import IGNORED, Batch, Sample
-from shoestring.data.sampling.masking import MaskedCodec, with_encoder_tokens
+from shoestring.data.sampling.masking import MaskedPreprocessor, with_encoder_tokens
 from shoestring.data.tokenizers.tokenizer import bytes_tokenizer
 from shoestring.models.build import build_model
 from shoestring.models.saved import describe
 from shoestring.planning.cost_model import Choice
 from shoestring.planning.plan import Job
-from shoestring.settings.recipe import Updating
+from shoestring.settings.recipe import OptimizerConfig
 
 ENCODER = TINY | {"model": "encoder-small", "kv_heads": 4}
 IDS = np.random.default_rng(0).integers(3, 340, size=70).tolist()
@@ -74,7 +74,10 @@ def test_logits_and_gradients_equal_transformers_in_any_plan(small_tiles, tmp_pa
         sample.targets_S[:: 99 if is_classifier else 3] = len(sample.ids_S) % 3
     logits = [theirs(torch.from_numpy(sample.ids_S)[None]).logits.flatten(0, -2)[::3] for sample in batch]
     (loss := torch.nn.functional.cross_entropy(torch.cat(logits), torch.from_numpy(batch.targets))).backward()
-    job, named = Job(build_model(describe(tmp_path, "")[0]), Updating("adamw"), 3, 50), dict(theirs.named_parameters())
+    job, named = (
+        Job(build_model(describe(tmp_path, "")[0]), OptimizerConfig("adamw"), 3, 50),
+        dict(theirs.named_parameters()),
+    )
     for plan in ({}, {"choice": Choice(5, 0, 0), "resident": 0}):
         engine = started_engine(job, tmp_path / "scratch", micro_batch=1, **plan)
         for weight in job.model.weights:
@@ -88,7 +91,7 @@ def test_masks_are_fresh_and_in_the_published_proportions(tmp_path):
     tokenizer = with_encoder_tokens(bytes_tokenizer())
     first, mask = (tokenizer.controls[name] for name in ("[CLS]", "[MASK]"))
     np.array(2000 * [*range(19), tokenizer.end_id], "<u2").tofile(tmp_path / "tokens")
-    file = MaskedCodec(tokenizer, 42).open(tmp_path / "tokens")
+    file = MaskedPreprocessor(tokenizer, 42).open(tmp_path / "tokens")
     ids, targets = map(np.stack, zip(*(file.sample(index, key=0)[:2] for index in range(file.samples)), strict=True))
     assert ({*ids[:, 0]}, {*ids[:, -1]}) == ({first}, {tokenizer.end_id})
     chosen = targets != IGNORED

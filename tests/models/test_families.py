@@ -18,7 +18,7 @@ from shoestring.models.build import build_model
 from shoestring.models.saved import describe
 from shoestring.planning.cost_model import Choice
 from shoestring.planning.plan import Job
-from shoestring.settings.recipe import Lora, Updating
+from shoestring.settings.recipe import Lora, OptimizerConfig
 
 IDS = np.random.default_rng(0).integers(340, size=100).tolist()
 FAMILIES = ["llama with biases", "qwen2", "qwen3", "gpt2"]
@@ -39,7 +39,7 @@ def test_logits_and_greedy_text_equal_transformers(tmp_path, variant):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sharded_16_bit_weights_are_read_exactly(small_tiles, tmp_path, dtype):
     theirs = publish(tmp_path, "qwen2", dtype=dtype, max_shard_size="30KB")
-    store = (ours := shoestring.load(tmp_path))._passes.store
+    store = (ours := shoestring.load(tmp_path))._runner.store
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     assert_same_bits(stored(store, store.specs.values()), theirs.state_dict())
     ours.close()
@@ -53,7 +53,7 @@ def batch_with_prompts():
 
 
 def engine_with(folder, weights, lora, scratch=None, **plan):
-    job = Job(build_model(replace(describe(folder, "")[0], lora=lora)), Updating("adamw"), batch=3, seq=40)
+    job = Job(build_model(replace(describe(folder, "")[0], lora=lora)), OptimizerConfig("adamw"), batch=3, seq=40)
     engine = started_engine(job, scratch, micro_batch=1, **plan)
     for weight in job.model.weights:
         engine.store.put(weight.spec.name, weights[weight.spec.name].detach().clone())
@@ -93,7 +93,9 @@ def test_the_plan_covers_the_memory_that_a_step_takes(fastest_kernel, tmp_path, 
         with pytest.raises(InputError, match="ternary GPT-2"):
             build_model(replace(config, **change))
         return
-    job = Job(build_model(replace(config, shape=wider, **change), "int", ramp=5), Updating("adamw"), batch=2, seq=256)
+    job = Job(
+        build_model(replace(config, shape=wider, **change), "int", ramp=5), OptimizerConfig("adamw"), batch=2, seq=256
+    )
     gc.collect()
     POOL.set_limit(0)
     before = POOL.most_in_use = POOL.mapped
@@ -135,7 +137,7 @@ def test_a_window_or_another_activation_gives_transformers_logits_and_reply(tmp_
     publish(tmp_path, variant)
     (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | change))
     with shoestring.load(tmp_path) as loaded:
-        found = loaded._passes.logits(Batch([Sample(np.array(IDS), np.array(IDS))]))
+        found = loaded._runner.logits(Batch([Sample(np.array(IDS), np.array(IDS))]))
         torch.testing.assert_close(found, their_logits(opened(tmp_path), IDS), rtol=0, atol=2e-4)
         assert loaded.chat(asking("Who?"), temperature=0, max_tokens=47) == transformers_reply(tmp_path, "Who?")[0]
 

@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
-from foreign import publish_foreign, reopened
+from foreign import publish_hf_model, reopened
 from published import FAQ, asking, byte_level_tokenizer, transformers_reply, write_faq
 from support import all_on_disk, assert_same_run, forked, learned, slowly, tensors_in, wait_for_a_step
 from tiny_models import differences, our_engine, random_batch, tiny_model
@@ -27,7 +27,7 @@ DECODERS = ("gemma4_text", "qwen3_5_text", "qwen3_moe", "lfm2", "phi3", "smollm3
 
 def our_logits(model, **options):
     with shoestring.load(model, **options) as loaded:
-        return loaded._passes.logits(Batch([Sample(IDS[0].numpy(), IDS[0].numpy())]))
+        return loaded._runner.logits(Batch([Sample(IDS[0].numpy(), IDS[0].numpy())]))
 
 
 @torch.no_grad()
@@ -73,7 +73,7 @@ def test_the_routers_loss_is_that_of_the_whole_step(tmp_path):
     "model_type", ["gemma3_text", *slowly("qwen3_5_text", "granitemoehybrid", "gpt_oss", "gemma4_text")]
 )
 def test_answers_are_those_of_transformers(tmp_path, model_type):
-    model = publish_foreign(tmp_path, model_type)
+    model = publish_hf_model(tmp_path, model_type)
     with shoestring.load(tmp_path) as loaded:
         for question in list(FAQ)[:2]:
             expected = transformers_reply(tmp_path, question, model)[0]
@@ -85,7 +85,7 @@ def test_answers_are_those_of_transformers(tmp_path, model_type):
     [("qwen3_moe", "q_proj,experts"), *slowly(("gpt_oss", "v_proj,experts"), ("lfm2", None), ("gemma3", None))],
 )
 def test_a_lora_run_opens_merged_and_in_peft(tmp_path, model_type, targets):
-    base = publish_foreign(tmp_path / "base", model_type)
+    base = publish_hf_model(tmp_path / "base", model_type)
     run = tuned(tmp_path, lora=4, lora_targets=targets, base_bits=32)
     assert not torch.allclose(our_logits(run), our_logits(tmp_path / "base"), atol=0.01)
     assert_same_logits(reopened(type(base), run / "model"), run)
@@ -94,7 +94,7 @@ def test_a_lora_run_opens_merged_and_in_peft(tmp_path, model_type, targets):
 
 
 def test_a_vision_tower_and_its_processor_are_carried_unchanged(tmp_path):
-    base = publish_foreign(tmp_path / "base", "gemma3")
+    base = publish_hf_model(tmp_path / "base", "gemma3")
     (tmp_path / "base/preprocessor_config.json").write_text('{"size": 7}')
     run = tuned(tmp_path)
     before, after = tensors_in(tmp_path / "base"), tensors_in(run / "model")
@@ -111,7 +111,7 @@ def test_a_vision_tower_and_its_processor_are_carried_unchanged(tmp_path):
     ("model_type", "settings"), [("granitemoehybrid", ["--lora", 4]), ("qwen3_moe", []), ("opt", ["--weight-bits", 16])]
 )
 def test_a_run_killed_on_disk_ends_on_the_bits_of_one_in_ram(tmp_path, model_type, settings):
-    publish_foreign(tmp_path / "base", model_type)
+    publish_hf_model(tmp_path / "base", model_type)
     command = ["train", write_faq(tmp_path / "a.csv"), "--model", tmp_path / "base", "--steps", 8, "--batch", 4]
     command += ["--micro-batch", 2, "--save-every", 1, "--no-compare", *settings, "--out"]
     processes = [forked([*command, tmp_path / "ram"]), forked([*command, tmp_path / "disk"], on_disk=True)]
@@ -129,7 +129,7 @@ def test_a_run_killed_on_disk_ends_on_the_bits_of_one_in_ram(tmp_path, model_typ
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["smollm3", "lfm2"])
 def test_every_command_and_objective_takes_it(tmp_path, model_type):
-    model = publish_foreign(base := tmp_path / "base", model_type)
+    model = publish_hf_model(base := tmp_path / "base", model_type)
     data = write_faq(tmp_path / "a.csv")
     arguments = ["predict", base, data, "--out", tmp_path / "b.jsonl", "--base-bits=32", "--max-tokens=47"]
     assert cli.run([*map(str, arguments)]) == 0
@@ -149,7 +149,7 @@ def test_every_command_and_objective_takes_it(tmp_path, model_type):
 
 @pytest.mark.slow
 def test_two_processes_learn_what_one_does(tmp_path):
-    publish_foreign(tmp_path / "base", "qwen3_moe")
+    publish_hf_model(tmp_path / "base", "qwen3_moe")
     alone = tuned(tmp_path, lr=1e-4)
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "shoestring"]
     command += ["train", tmp_path / "a.csv", f"--model={tmp_path / 'base'}", "--steps=3", "--batch=2", "--lr=1e-4"]
@@ -161,7 +161,7 @@ def test_two_processes_learn_what_one_does(tmp_path):
 def test_a_classifier_opens_in_transformers(tmp_path, model_type, lora):
     tokenizer = byte_level_tokenizer()
     tokenizer.add_special_tokens({"cls_token": "[CLS]", "mask_token": "[MASK]"})
-    publish_foreign(tmp_path / "base", model_type, "masked" if "bert" in model_type else "causal", tokenizer=tokenizer)
+    publish_hf_model(tmp_path / "base", model_type, "masked" if "bert" in model_type else "causal", tokenizer=tokenizer)
     rows = write_faq(tmp_path / "b.csv", dict(zip(FAQ, "abca", strict=True)), ("text", "label"))
     settings = {"model": tmp_path / "base", "objective": "classify", "lora": lora, "steps": 3, "lr": 0.003}
     with all_on_disk():
@@ -201,6 +201,6 @@ def test_what_cannot_be_staged_is_refused_from_its_config_alone(tmp_path, config
 
 
 def test_without_a_gguf_writer_it_gives_llama_cpps_command(tmp_path):
-    publish_foreign(tmp_path / "base", "olmo3")
+    publish_hf_model(tmp_path / "base", "olmo3")
     with pytest.raises(InputError, match=r"olmo3(.|\n)*convert_hf_to_gguf"):
         shoestring.export_model(tmp_path / "base", format="gguf", out=tmp_path / "a.gguf")

@@ -9,7 +9,7 @@ from support import TINY, all_on_disk, assert_same_run, job_of, random_batch, sl
 
 import shoestring
 from shoestring import InputError
-from shoestring.kernels import hadamard
+from shoestring.kernels.products import hadamard
 from shoestring.models.config import ModelConfig
 from shoestring.models.hf_config import to_hf_config
 from shoestring.settings.presets import Shape
@@ -93,7 +93,7 @@ def test_gguf_holds_every_matrix_of_a_fully_ternary_model_in_two_bits(text_file,
 
 def test_generating_reads_ternary_matrices_once_and_keeps_no_floats_of_them(text_file, tmp_path):
     model = shoestring.load(shoestring.train(text_file, out=tmp_path / "run", **TINY, ternary=True, steps=2).out)
-    store, first = model._passes.store, model.generate("The cat", max_tokens=1, temperature=0)
+    store, first = model._runner.store, model.generate("The cat", max_tokens=1, temperature=0)
     read = store.disk.bytes_read
     assert model.generate("The cat", max_tokens=9, temperature=0).startswith(first)
     assert store.disk.bytes_read == read

@@ -15,7 +15,7 @@ from shoestring import nn as ours
 from shoestring import optim
 from shoestring.models.hf_config import to_hf_config
 from shoestring.planning.cost_model import Choice
-from shoestring.settings.form import Factors
+from shoestring.settings.growth.model_shape import Factors
 
 IDS = torch.arange(40).view(2, 20)
 

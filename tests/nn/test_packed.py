@@ -18,7 +18,7 @@ from shoestring.models.packed_base import packed_sources
 from shoestring.models.saved import describe
 from shoestring.planning.cost_model import Choice, CostModel
 from shoestring.planning.plan import FROZEN_OUTPUTS, Job
-from shoestring.settings.recipe import Lora, Updating
+from shoestring.settings.recipe import Lora, OptimizerConfig
 from shoestring.store.store import Store
 
 
@@ -36,9 +36,11 @@ def examples(seed, prefixes=(0, 0, 0, 0), own=(9, 30, 17, 55)):
 def engine_on(folder, lora, *, shares=True, micro_batch=4, choice=None, resident=None, frozen_outputs=0):
     config = describe(folder, "")[0]
     model = replace(build_model(replace(config, lora=lora, base_bits=8)), shares_prefixes=shares)
-    job = Job(model, Updating("adamw"), 4, 160)
+    job = Job(model, OptimizerConfig("adamw"), 4, 160)
     cost_model, choice = CostModel(job, micro_batch), choice or Choice(0, 2**40, 0)
-    plan = cost_model.plan(choice, cost_model.count(choice.recomputed) if resident is None else resident, floor=0)
+    plan = cost_model.plan(
+        choice, cost_model.count(choice.recomputed) if resident is None else resident, baseline_rss=0
+    )
     if frozen_outputs:
         plan = replace(plan, pooled={**plan.pooled, FROZEN_OUTPUTS: frozen_outputs})
     floats = weight_sources(build_model(config).weights, folder.glob("*.safetensors"), config, folder)

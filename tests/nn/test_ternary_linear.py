@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shoestring.kernels.arithmetic import ARITHMETICS
+from shoestring.kernels.products.arithmetic import ARITHMETICS
 from shoestring.nn.ternary import TernaryLinear
 from shoestring.nn.weights import Weight, WeightCache
 from shoestring.store.store import Store

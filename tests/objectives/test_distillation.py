@@ -16,7 +16,7 @@ from shoestring.models.saved import describe
 from shoestring.objectives.distillation import Distillation
 from shoestring.planning.cost_model import Choice
 from shoestring.planning.plan import Job
-from shoestring.settings.recipe import Updating
+from shoestring.settings.recipe import OptimizerConfig
 
 STUDENT = TINY | {"width": 16, "layers": 1, "vocab": 512, "lr": 0.01}
 
@@ -26,7 +26,7 @@ def test_gradients_equal_autograd_on_the_published_loss(kernel, small_tiles, tmp
     own, other = (describe(tmp_path / name, "")[0] for name in "ab")
     model = build_model(own)
     objective = Distillation(build_model(other, prefix="teacher."), 2.0, 0.3)
-    batch = random_batch(job := Job(model, Updating("adamw"), 3, 40, objective=objective), 0)
+    batch = random_batch(job := Job(model, OptimizerConfig("adamw"), 3, 40, objective=objective), 0)
     ids, targets = torch.stack([torch.from_numpy(sample.ids_S) for sample in batch]), torch.from_numpy(batch.targets)
     ours, theirs = student(ids).logits.flatten(0, 1), teacher(ids).logits.flatten(0, 1).detach()
     soft = functional.kl_div((ours / 2).log_softmax(1), (theirs / 2).softmax(1), reduction="batchmean")

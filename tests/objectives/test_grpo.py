@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoestring.data.sampling.batches import IGNORED, Packed, Sample
+from shoestring.data.sampling.batches import IGNORED, PackedBatch, Sample
 from shoestring.objectives.grpo import weighted_by_token
 
 
@@ -34,6 +34,6 @@ def test_each_token_keeps_the_sum_of_its_advantages_and_is_a_target_once(answers
 
 def test_a_micro_batch_holds_what_answers_have_in_common_once():
     samples = [answered([1, 2, 3, 4, last]) for last in (5, 6, 5)]
-    packed = Packed.of(weighted_by_token(samples, [-0.5, 1.0, -0.5]), share_prefixes=True)
+    packed = PackedBatch.of(weighted_by_token(samples, [-0.5, 1.0, -0.5]), share_prefixes=True)
     assert packed.ids_T.tolist() == [7, 8, 9, 1, 2, 3, 4, 4]
     assert packed.weights_T.tolist() == [0, 0, 0, 0, 0, 0, -1, 1]

@@ -10,8 +10,8 @@ from shoestring.kernels.buffers import POOL
 from shoestring.models.config import ModelConfig
 from shoestring.planning import governor
 from shoestring.planning.cost_model import Choice, CostModel, Rates
-from shoestring.planning.planner import fastest_within, least_room
-from shoestring.settings.form import Factors
+from shoestring.planning.planner import fastest_within, min_tensor_bytes
+from shoestring.settings.growth.model_shape import Factors
 from shoestring.settings.presets import PRESETS, Shape
 from shoestring.store.store import Store
 from shoestring.system import machine
@@ -26,11 +26,11 @@ def job_for(shape, batch, seq, optimizer="adamw", ternary=False, precision="int"
 @pytest.mark.parametrize("name", ["30m", "1b"])
 def test_every_plan_fits_and_more_memory_is_never_much_slower(name):
     job = job_for(PRESETS[name].shape, 4, 512)
-    least, seconds = least_room(job, None), []
+    least, seconds = min_tensor_bytes(job, None), []
     assert fastest_within(job, least - 1, None) is None
     for room in (least, 2 * least, 5 * least, 30 * least, 10**12):
         candidate = fastest_within(job, room, None)
-        assert candidate.plan(floor=0).peak_bytes <= room
+        assert candidate.plan(baseline_rss=0).peak_bytes <= room
         seconds.append(candidate.step_s(Rates()))
         assert seconds[-1] <= 1.1 * min(seconds)
     assert (candidate.plan(0).on_disk, candidate.plan(0).recomputed) == (frozenset(), 0)
@@ -62,7 +62,7 @@ def test_a_micro_batch_has_room_for_a_shared_prefix_only_once(batch, micro_batch
 )
 def test_tensors_stay_within_what_was_planned(fastest_kernel, tmp_path, share, tied, kv_heads, recipe):
     job = job_for(Shape(128, 2, 4, kv_heads, 512, 1000, tied), 4, 128, **recipe)
-    least, most = least_room(job, 2), fastest_within(job, 10**12, 2).plan(0).peak_bytes
+    least, most = min_tensor_bytes(job, 2), fastest_within(job, 10**12, 2).plan(0).peak_bytes
     plan = fastest_within(job, int(least + share * (most - least)), 2).plan(0)
     gc.collect()
     POOL.set_limit(0)
@@ -112,13 +112,13 @@ def test_the_governor_gives_way_to_other_programs_and_takes_memory_back(monkeypa
 )
 def test_a_limit_on_a_parent_control_group_is_found(tmp_path, membership, folder, names):
     (tmp_path / "cgroup").write_text(membership)
-    assert machine.container_room(tmp_path / "cgroup", tmp_path) is None
+    assert machine.container_free_bytes(tmp_path / "cgroup", tmp_path) is None
     for path, limit in ((tmp_path / folder, "1000\n"), (tmp_path / folder / "b", "max\n")):
         path.mkdir()
         (path / names[0]).write_text(limit)
         (path / names[1]).write_text("400\n")
         (path / "memory.stat").write_text(f"anon 5\n{names[2]} 150\n")
-    assert machine.container_room(tmp_path / "cgroup", tmp_path) == 750
+    assert machine.container_free_bytes(tmp_path / "cgroup", tmp_path) == 750
 
 
 @pytest.mark.parametrize("hold_limit", [0, 2**40])

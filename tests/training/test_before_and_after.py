@@ -13,7 +13,7 @@ from support import assert_same_run, flags, metrics
 
 import shoestring
 from shoestring import InputError
-from shoestring.data import survey
+from shoestring.data import scan
 from shoestring.training import comparison
 from shoestring.training.estimate import forecast
 
@@ -87,12 +87,12 @@ def test_a_short_run_or_one_that_declines_is_not_compared(base, tmp_path, monkey
     [(2000, {}, [200], False), (100, {}, range(180, 200), False), (2000, {"hold_out": 0.3}, range(120, 160), True)],
 )
 def test_rows_are_held_out_only_of_many_or_on_request(base, tmp_path, monkeypatch, few, settings, taught, chooses):
-    monkeypatch.setattr(survey, "_FEW_EXAMPLES", few)
+    monkeypatch.setattr(scan, "_FEW_EXAMPLES", few)
     data = write_faq(tmp_path / "a.csv", NUMBERED)
     run = shoestring.train(data, model=base, out=tmp_path / "run", epochs=1, batch=1, stop_at=1, **settings).out
     assert recorded(run)["recipe"]["steps"] in taught
     assert recorded(run)["ships_last"] is not chooses
-    monkeypatch.setattr(survey, "_FEW_EXAMPLES", 0)
+    monkeypatch.setattr(scan, "_FEW_EXAMPLES", 0)
     assert shoestring.resume(run, stop_at=2).step == 2
 
 

@@ -68,7 +68,7 @@ def test_three_tiers_hold_the_cards_budget_and_change_no_bit(text_file, tmp_path
     fastest, plans = MemoryBudget.fastest, []
 
     def with_little_ram(*arguments):
-        plans.append((found := fastest(*arguments)._replace(host_room=STAGING_BYTES + 2 * 10**6)).plan(0))
+        plans.append((found := fastest(*arguments)._replace(host_bytes=STAGING_BYTES + 2 * 10**6)).plan(0))
         return found
 
     unmeasured = mock.patch(

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from support import TINY, all_on_disk, assert_same_run, flags, learned, metrics, slowly, tensors_in
 
 import shoestring
-from shoestring.kernels.narrow import widened
+from shoestring.kernels.optimizer.fp8 import widened
 
 WIDER = TINY | {"width": 64, "ff": 128, "micro_batch": 3}
 LEAN = {"state_bits": 8, "weight_bits": 16, "activation_bits": 8}

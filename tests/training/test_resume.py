@@ -51,7 +51,11 @@ def test_a_change_of_plan_between_steps_changes_no_bit(text_file, unbroken, tmp_
 
     def review(self):
         resident = next(placements)
-        return None if resident is None else CostModel(self._job, 3).plan(Choice(3, 2**40, 2**16), resident, floor=0)
+        return (
+            None
+            if resident is None
+            else CostModel(self._job, 3).plan(Choice(3, 2**40, 2**16), resident, baseline_rss=0)
+        )
 
     monkeypatch.setattr(Governor, "review", review)
     assert_same_run(shoestring.train(text_file, out=tmp_path / "run", **RECIPE).out, unbroken)

@@ -38,7 +38,7 @@ def _app(chosen: str) -> App:
     )
     for order, (name, (module, function)) in enumerate(_COMMANDS.items()):
         if chosen == name or chosen not in _COMMANDS:  # the others would only take time to load
-            command = getattr(importlib.import_module(f"shoestring.cli.{module}"), function)
+            command = getattr(importlib.import_module(f"shoestring.cli.commands.{module}"), function)
             app.command(command, name=name, sort_key=order)
     return app
 

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from shoestring.data.readers.files import need
 from shoestring.display.console import printable, say
 from shoestring.errors import InputError
+from shoestring.extras import need
 from shoestring.settings.units import counted
 from shoestring.system.files import PARTIAL, publish, sync
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from shoestring.data.readers.conversations import Row
 from shoestring.data.readers.feedback import read_prompt
-from shoestring.data.readers.options import Reading
+from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.reading import DataFile, decoded, identify, layout_of, rows_of
-from shoestring.data.readers.records import BadRecord, Message, NotData, Tally
+from shoestring.data.readers.records import BadRecord, Message, NotData, ReadStats
 from shoestring.data.readers.sources import Source
 from shoestring.errors import InputError
 
@@ -30,7 +30,7 @@ class MultipleChoice:
     place: str
 
 
-def _question(row: object, reading: Reading, place: str) -> Question:
+def _question(row: object, reading: ReaderOptions, place: str) -> Question:
     if isinstance(row, BadRecord):
         raise row
     layout = layout_of(row, reading)
@@ -40,7 +40,7 @@ def _question(row: object, reading: Reading, place: str) -> Question:
     return Question(row, prompt.messages, prompt.tools, prompt.expected, place)
 
 
-def as_multiple_choice(question: Question, reading: Reading) -> MultipleChoice | None:
+def as_multiple_choice(question: Question, reading: ReaderOptions) -> MultipleChoice | None:
     layout = layout_of(question.row, reading)
     found = Row(layout.keys, question.row).multiple_choice() if layout and question.expected else None
     if found is None:
@@ -50,9 +50,9 @@ def as_multiple_choice(question: Question, reading: Reading) -> MultipleChoice |
     return MultipleChoice(f"{context}\nQuestion: {asked}\nAnswer:".lstrip(), choices, answer, question.place)
 
 
-def opens_with_multiple_choice(sources: Sequence[Source], reading: Reading) -> bool:
+def opens_with_multiple_choice(sources: Sequence[Source], reading: ReaderOptions) -> bool:
     def first_is(file: DataFile) -> bool:
-        first = None if file.kind == "text" else next(_in_file(file, reading, Tally()), None)
+        first = None if file.kind == "text" else next(_in_file(file, reading, ReadStats()), None)
         return bool(first and as_multiple_choice(first, reading))
 
     try:
@@ -61,7 +61,7 @@ def opens_with_multiple_choice(sources: Sequence[Source], reading: Reading) -> b
         return False
 
 
-def _in_file(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Question]:
+def _in_file(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iterator[Question]:
     if file.kind == "text":
         with file.open() as lines:
             for number, line in enumerate(lines, 1):
@@ -70,17 +70,17 @@ def _in_file(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Questio
                         {"prompt": text}, [{"role": "user", "content": text}], None, None, f"{file.path}, line {number}"
                     )
         return
-    for place, row in rows_of(file, reading, tally):
+    for place, row in rows_of(file, reading, stats):
         place = f"{file.path}, {place}"
         try:
             yield _question(row, reading, place)
         except BadRecord as bad:
             if not reading.skip_bad:
                 raise bad.at(place) from None
-            tally.skip("cannot be used", f"{place}: {bad.cause}")
+            stats.skip("cannot be used", f"{place}: {bad.cause}")
 
 
-def read_questions(sources: Sequence[Source], reading: Reading, tally: Tally) -> list[Question]:
+def read_questions(sources: Sequence[Source], reading: ReaderOptions, stats: ReadStats) -> list[Question]:
     """Each line of a text file is a question."""
     reading = replace(reading, needs_answers=False)
     questions: list[Question] = []
@@ -88,12 +88,12 @@ def read_questions(sources: Sequence[Source], reading: Reading, tally: Tally) ->
         for path in source.paths:
             try:
                 questions += decoded(
-                    path, lambda file: list(_in_file(file, reading, tally)), reading, named=source.is_file
+                    path, lambda file: list(_in_file(file, reading, stats)), reading, named=source.is_file
                 )
             except NotData as error:
                 if source.is_file:
                     raise
-                tally.skip(error.reason, path)
+                stats.skip(error.reason, path)
     if not questions:
         raise InputError(
             "there is nothing to answer.\nName a table or JSONL file with questions, or a text with one a line."

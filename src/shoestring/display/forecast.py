@@ -53,13 +53,17 @@ def _recipe(forecast: "Forecast") -> str:
     length = f"{forecast.step_tokens / recipe.sequences:.0f}"
     if forecast.step_tokens < recipe.sequences * recipe.record_seq:
         length = f"about {length}"
-    rank = f" at rank {recipe.updating.rank}" if recipe.updating.rank else ""
+    rank = f" at rank {recipe.optimizer_config.rank}" if recipe.optimizer_config.rank else ""
     parts = [f"{recipe.optimizer}{rank}", f"lr {forecast.schedule.lr:g}"]
-    bits = {"state": recipe.updating.state_bits, "weights": recipe.weight_bits, "activations": recipe.activation_bits}
+    bits = {
+        "state": recipe.optimizer_config.state_bits,
+        "weights": recipe.weight_bits,
+        "activations": recipe.activation_bits,
+    }
     parts += [f"{count}-bit {name}" for name, count in (bits | {"base": recipe.base_bits}).items() if count != 32]
-    if recipe.compressing and forecast.processes > 1:
+    if recipe.compression_config and forecast.processes > 1:
         sent = f"changes sent every {recipe.sync_every} steps" if recipe.sync_every else "gradients sent"
-        parts.append(f"{sent} as {recipe.compressing.kind}")
+        parts.append(f"{sent} as {recipe.compression_config.kind}")
     if forecast.phases[0].setup.teacher:
         parts.append("with a teacher")
     tokens = format_count(steps * forecast.step_tokens)

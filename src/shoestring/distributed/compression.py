@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoestring.kernels.device import fill_normal
-from shoestring.settings.recipe import Compressing
+from shoestring.settings.recipe import CompressionConfig
 
 Works = Iterator[Any]  # each collective as it is started; it must be finished before the next is asked for
 _BLOCK = 256
@@ -198,7 +198,7 @@ class PowerSGD(Compressor):
         torch.mm(left_NR.copy_(own_NR), right_KR.T, out=x_NK)
 
 
-def compressor_for(compressing: Compressing) -> Compressor:
+def compressor_for(compression_config: CompressionConfig) -> Compressor:
     kinds = {
         "bf16": Bfloat16,
         "int8": Int8,
@@ -208,4 +208,4 @@ def compressor_for(compressing: Compressing) -> Compressor:
         "random-k": RandomK,
         "powersgd": PowerSGD,
     }
-    return kinds[compressing.kind](compressing.share or 1.0, compressing.rank or 1)  # type: ignore[abstract]
+    return kinds[compression_config.kind](compression_config.share or 1.0, compression_config.rank or 1)  # type: ignore[abstract]

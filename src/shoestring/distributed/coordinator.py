@@ -31,7 +31,7 @@ from shoestring.planning.governor import Governor
 from shoestring.planning.memory_budget import MemoryBudget
 from shoestring.planning.plan import Job, Plan
 from shoestring.planning.sharing import World
-from shoestring.settings.randomness import derive_seed
+from shoestring.randomness import derive_seed
 from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Source, Spec
@@ -206,9 +206,11 @@ def _take_part(
             stack.enter_context(
                 executing(settings.changed(compile=None) if leaders.device == "cpu" else settings, None, process_group)
             )
-            room = MemoryBudget.of(given.over(leaders), process_group.neighbours)
-            floor = room.floor(job_config.config.shape.width)
-            plan = room.fit(job_config.job, floor, settings.micro_batch, "lower --micro-batch").plan(floor)
+            memory = MemoryBudget.of(given.over(leaders), process_group.neighbours)
+            baseline_rss = memory.baseline_rss(job_config.config.shape.width)
+            plan = memory.fit(job_config.job, baseline_rss, settings.micro_batch, "lower --micro-batch").plan(
+                baseline_rss
+            )
         except InputError as error:
             _hear_complaints(process_group, f"in process {process_group.rank}, {error}")
             return _next_order(process_group)
@@ -219,7 +221,7 @@ def _take_part(
         job = job_config.job
         engine = (LocalStepsEngine if job.sync_every else ExchangingEngine)(job, store, plan, process_group, stop.check)
         specs = {spec.name: job.originals.get(spec, spec) for spec in job.holders}
-        return _serve(engine, Governor(job, plan, room.budget.limit), specs)
+        return _serve(engine, Governor(job, plan, memory.budget.limit), specs)
 
 
 def follow(given: Settings, process_group: ProcessGroup, stop: StopRequest) -> dict[str, Any]:

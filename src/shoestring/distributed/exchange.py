@@ -15,11 +15,11 @@ from shoestring.distributed.process_group import ProcessGroup
 from shoestring.engine.step import Outcome
 from shoestring.errors import Interrupted, ShoestringError
 from shoestring.kernels.buffers import empty
-from shoestring.kernels.narrow import widened
-from shoestring.kernels.update import square_sum
+from shoestring.kernels.optimizer.fp8 import widened
+from shoestring.kernels.optimizer.update import square_sum
 from shoestring.nn.weights import Weight
 from shoestring.planning.plan import Job, Plan
-from shoestring.settings.randomness import derive_seed
+from shoestring.randomness import derive_seed
 from shoestring.store.store import Store
 
 
@@ -61,7 +61,7 @@ class ExchangingEngine(DistributedEngine):
             give_up([int(reasons[0]), -int(reasons[1])])
 
     def _left(self, index: int) -> None:
-        self._queue.append(self._reduce([w for w in self.job.procedures if self._last_stage[w] == index]))
+        self._queue.append(self._reduce([w for w in self.job.param_updaters if self._last_stage[w] == index]))
         self._advance(wait=False)
 
     def _reduce(self, weights: list[Weight]) -> Works:
@@ -98,11 +98,11 @@ class ExchangingEngine(DistributedEngine):
         for spec, tensor in zip(specs, state, strict=True):
             store.write(self._sharing.pending(spec), rows, tensor)
 
-    def _passes(self, batch: Batch, terms: int) -> float:
+    def _forward_and_backward(self, batch: Batch, terms: int) -> float:
         self._squares = []
         self._is_agreed = False
         try:
-            loss = super()._passes(batch, terms)
+            loss = super()._forward_and_backward(batch, terms)
             self._advance(wait=True)
         except (Interrupted, torch.OutOfMemoryError) as error:
             if not self._is_agreed:  # finish the stage that has begun, and say so before the next
@@ -121,7 +121,7 @@ class ExchangingEngine(DistributedEngine):
     def update(self, outcome: Outcome, *, count: int, lr: float, decay: float, clip: float) -> None:
         super().update(outcome, count=count, lr=lr, decay=decay, clip=clip)
         self.flush()
-        for weight in self.job.procedures:
+        for weight in self.job.param_updaters:
             for spec in self._sharing.residuals(weight):
                 for rows in spec.tiles:
                     self.store.write(spec, rows, self.store.read(self._sharing.pending(spec), rows))

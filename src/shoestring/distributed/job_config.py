@@ -45,7 +45,7 @@ class JobConfig:
             model = model.sharing_prefixes()
         return Job(
             model,
-            recipe.updating,
+            recipe.optimizer_config,
             recipe.sequences,
             self.seq,
             self.fill,
@@ -53,7 +53,7 @@ class JobConfig:
             recipe.seed,
             self.recomputes,
             self.world,
-            compressor_for(recipe.compressing) if recipe.compressing else None,
+            compressor_for(recipe.compression_config) if recipe.compression_config else None,
             self._objective(model),
             self.shared_prefix if model.shares_prefixes else 0,
             self.revisited_samples,

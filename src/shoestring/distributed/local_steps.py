@@ -10,7 +10,7 @@ from shoestring.data.sampling.batches import Batch
 from shoestring.distributed.engine import DistributedEngine
 from shoestring.engine.step import Engine, Outcome
 from shoestring.nn.weights import Weight
-from shoestring.settings.randomness import derive_seed
+from shoestring.randomness import derive_seed
 
 # The paper's 0.7 and 0.9 are for large batches and thousands of exchanges. In a CPU's runs, less momentum ended lower.
 # The mean of noisy changes is smaller than any of them, which a rate above 1 makes up for.
@@ -21,9 +21,9 @@ FADING_SHARE = 0.3
 
 
 class LocalStepsEngine(DistributedEngine):
-    def _passes(self, batch: Batch, terms: int) -> float:
+    def _forward_and_backward(self, batch: Batch, terms: int) -> float:
         """The whole batch's loss is the leader's to report."""
-        loss = self._summed(lambda: Engine._passes(self, batch, terms))
+        loss = self._summed(lambda: Engine._forward_and_backward(self, batch, terms))
         return 0.0 if self.process_group.rank else loss
 
     def _outcome(self, loss: float, norm: float) -> Outcome:
@@ -31,13 +31,13 @@ class LocalStepsEngine(DistributedEngine):
         return self._agreed_outcome(loss, self.process_group.size * norm * norm)
 
     def update(self, outcome: Outcome, *, count: int, lr: float, decay: float, clip: float) -> None:
-        for weight in self.job.procedures:
+        for weight in self.job.param_updaters:
             self._begin(weight)
         super().update(outcome, count=count, lr=lr, decay=decay, clip=clip)
         self.flush()
         step = self.weight_cache.step or count
         if step % self.job.sync_every == 0 or step == self.job.last_step:
-            for weight in self.job.procedures:
+            for weight in self.job.param_updaters:
                 for rows in weight.spec.tiles:
                     self._sync(weight, rows, step)
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoestring.errors import ShoestringError
-from shoestring.settings.randomness import derive_seed
+from shoestring.randomness import derive_seed
 
 # Rank, size, and the same on this machine: of torchrun, Open MPI and Intel MPI. accelerate uses one of them.
 _LAUNCHERS = (

@@ -13,12 +13,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from shoestring.data.sampling.batches import Packed
+from shoestring.data.sampling.batches import PackedBatch
 from shoestring.kernels.buffers import empty
 from shoestring.planning.plan import KEPT_BLOCK_TOKENS
 
 
-def _blocks(packed: Packed) -> Iterator[tuple[int, np.ndarray]]:
+def _blocks(packed: PackedBatch) -> Iterator[tuple[int, np.ndarray]]:
     """Each block's key, and where its tokens lie in the micro-batch."""
     for sample, indices_S in zip(packed.samples, packed.token_indices(), strict=True):
         digest = xxhash.xxh3_128()
@@ -34,7 +34,7 @@ class FrozenOutputs:
         self._starts: dict[int, int] = {}  # of each block among the rows
         self._used = 0
 
-    def get(self, packed: Packed) -> Tensor | None:
+    def get(self, packed: PackedBatch) -> Tensor | None:
         rows_T = np.empty(len(packed.ids_T), np.int64)
         for key, indices in _blocks(packed):
             if key not in self._starts:
@@ -42,7 +42,7 @@ class FrozenOutputs:
             rows_T[indices] = self._starts[key] + np.arange(len(indices))
         return torch.index_select(self._rows, 0, torch.from_numpy(rows_T), out=empty(len(rows_T), self._rows.shape[1]))
 
-    def put(self, packed: Packed, x_TD: Tensor) -> None:
+    def put(self, packed: PackedBatch, x_TD: Tensor) -> None:
         for key, indices in _blocks(packed):
             stop = self._used + len(indices)
             if key not in self._starts and stop <= len(self._rows):

@@ -10,18 +10,18 @@ from torch import Tensor
 
 from shoestring.data.sampling.batches import Batch
 from shoestring.engine.frozen_outputs import FrozenOutputs
-from shoestring.engine.passes import MicroBatch, Passes
+from shoestring.engine.runner import MicroBatch, ModelRunner
 from shoestring.engine.updater import Updater
 from shoestring.kernels.buffers import POOL
-from shoestring.kernels.narrow import widened
-from shoestring.kernels.update import square_sum
+from shoestring.kernels.optimizer.fp8 import widened
+from shoestring.kernels.optimizer.update import square_sum
 from shoestring.models.load_balancing import Balance
 from shoestring.models.stage import Stage
 from shoestring.nn.layers import Tape
 from shoestring.objectives.objective import HeadInput
 from shoestring.optim.rule import Update
 from shoestring.planning.plan import FROZEN_OUTPUTS, Job, Plan, auxiliary_name, hidden_states_name, input_name
-from shoestring.settings.randomness import derive_seed
+from shoestring.randomness import derive_seed
 from shoestring.store.disk import Part
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Spec
@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
         return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
-class Engine(Passes):
+class Engine(ModelRunner):
     def __init__(self, job: Job, store: Store, plan: Plan, check: Callable[[], None] = lambda: None) -> None:
         super().__init__(job.model, job.seq, store, plan, check, job.objective)
         self.job = job
@@ -99,7 +99,7 @@ class Engine(Passes):
         while True:
             self.measures = dict.fromkeys(self.objective.measure_names, 0.0)
             try:
-                loss = self._passes(own_batch, terms)
+                loss = self._forward_and_backward(own_batch, terms)
             except BaseException:
                 self.weight_cache.discard()
                 self.store.delete_activations()
@@ -121,7 +121,7 @@ class Engine(Passes):
             seeds_T = torch.from_numpy(micro.packed.dropout_seeds(seed))
         return micro._replace(context=replace(micro.context, dropout_seeds_T=seeds_T, balance=balance))
 
-    def _passes(self, batch: Batch, terms: int) -> float:
+    def _forward_and_backward(self, batch: Batch, terms: int) -> float:
         """Return the summed loss. The gradients are those of its mean over `terms`, times the loss scale."""
         scale = self.loss_scale / terms
         balance = self.model.balancing.begin(self.loss_scale) if self.model.balancing else None
@@ -135,7 +135,7 @@ class Engine(Passes):
                 with self.stopwatch.timing("forward"):
                     tapes = self._forward(wave)
                 with self.stopwatch.timing("head"):
-                    loss += self._learn(wave, scale)
+                    loss += self._run_head(wave, scale)
                     left(self._head)
                 with self.stopwatch.timing("backward"):
                     for index in reversed(self._trained):
@@ -207,19 +207,19 @@ class Engine(Passes):
         # What the codec lost goes round the stage, so that the residual stream stays exact.
         self.store.put(hidden_states_name(micro.number), y.detach() if lost is None else y.detach().add_(lost))
 
-    def _learn(self, micro_batches: list[MicroBatch], scale: float) -> float:
+    def _run_head(self, micro_batches: list[MicroBatch], scale: float) -> float:
         with self._turn(self._head, self._trained[::-1]):
             total = 0.0
             for micro in self._each(micro_batches):
-                total += self._learn_from(micro, scale)
+                total += self._head_loss_and_grad(micro, scale)
         return total
 
-    def _learn_from(self, micro: MicroBatch, scale: float) -> float:
+    def _head_loss_and_grad(self, micro: MicroBatch, scale: float) -> float:
         auxiliary_TD = self.store.take(auxiliary_name(micro.number)) if self.objective.auxiliary_stages else None
         head_input = HeadInput(
             self._input(self._head, micro), micro.targets_T, micro.context, micro.packed, auxiliary_TD, self.measures
         )
-        loss, dx_TD = self.objective.learn(self.model.head, head_input, scale)
+        loss, dx_TD = self.objective.loss_and_grad(self.model.head, head_input, scale)
         self._pass_back(self._head, micro, dx_TD)
         return loss
 

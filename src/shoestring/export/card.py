@@ -3,7 +3,7 @@
 import json
 
 from shoestring.export import hf
-from shoestring.models.saved import Saved
+from shoestring.models.saved import ModelFiles
 
 _TAGS = {"causal": "text-generation", "masked": "fill-mask", "classify": "text-classification"}
 _USE = """\
@@ -18,30 +18,30 @@ tokenizer = transformers.AutoTokenizer.from_pretrained("path/to/this/folder")
 """
 
 
-def model_card(saved: Saved, parameters: str, *, adapter: bool) -> str:
+def model_card(saved: ModelFiles, parameters: str, *, adapter: bool) -> str:
     config = saved.config
-    facts = saved.facts
-    base = facts.get("base") if facts.get("commit") else None  # only one from the Hub has a name that others know
+    metadata = saved.metadata
+    base = metadata.get("base") if metadata.get("commit") else None  # only one from the Hub has a name that others know
     tag = _TAGS[config.objective]
     library, loader = hf.loader(config, adapter=adapter).split(".")
     front = {"library_name": library, "pipeline_tag": tag, "base_model": base, "tags": ["shoestring"]}
     kind = f"{'ternary ' if config.ternary else ''}{config.family} model of {parameters} parameters"
-    origin = f"fine-tuned from {base or 'another model'}" if facts.get("base") else "trained from scratch"
+    origin = f"fine-tuned from {base or 'another model'}" if metadata.get("base") else "trained from scratch"
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items() if value), "---", ""]
     lines.append(
-        f"{'A LoRA adapter for a' if adapter else 'A'} {kind}, {origin if facts else 'exported'} with Shoestring."
+        f"{'A LoRA adapter for a' if adapter else 'A'} {kind}, {origin if metadata else 'exported'} with Shoestring."
     )
     if base:
         lines.append(f"The licence of {base} applies to it.")
-    if settings := facts.get("settings"):
+    if settings := metadata.get("settings"):
         rows = {"Step": f"{saved.step} of {settings.steps}", "Batch": f"{settings.batch} x up to {settings.seq} tokens"}
         rows["Optimizer"] = f"{settings.optimizer}, peak rate {settings.lr:g}"
         if config.lora:
             rows["LoRA"] = f"rank {config.lora.rank}, alpha {config.lora.alpha:g}"
         if config.factors:
             rows["Factors"] = f"rank {config.factors.rank}, multiplied out"
-        if facts["val_loss"] is not None:
-            rows["Validation loss"] = f"{facts['val_loss']:.4f}"
+        if metadata["val_loss"] is not None:
+            rows["Validation loss"] = f"{metadata['val_loss']:.4f}"
         lines += ["", "| Training | |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]
     lines += [
         "",

@@ -17,13 +17,13 @@ from pydantic import AfterValidator
 from shoestring.errors import DiskError, InputError
 from shoestring.export import gguf, gguf_adapter, gguf_families, gguf_file, gguf_layout, gguf_types, hf
 from shoestring.export.card import model_card
+from shoestring.export.merge_fidelity import MergeFidelity, measure_merge_fidelity
 from shoestring.export.ollama import modelfile
-from shoestring.export.survival import Survival, measure_survival
 from shoestring.growth.ranks import work_bytes
 from shoestring.models.build import build_model
 from shoestring.models.gguf import ollama
-from shoestring.models.saved import Saved, open_saved
-from shoestring.planning.budget import Budget, floor_bytes
+from shoestring.models.saved import ModelFiles, open_saved
+from shoestring.planning.budget import Budget, baseline_rss_bytes
 from shoestring.planning.execution import computing
 from shoestring.settings.schema import Checked, Settings, StrPath
 from shoestring.settings.units import format_count
@@ -47,7 +47,7 @@ class Exported:
     modelfile: Path | None  # beside a GGUF file
     chats: bool  # whether it has a chat template
     base: Path | None = None  # the GGUF file that a GGUF adapter goes with
-    survival: Survival | None = None  # of a LoRA run's tuning, in a merged and rounded GGUF file
+    survival: MergeFidelity | None = None  # of a LoRA run's tuning, in a merged and rounded GGUF file
     loader: str | None = None  # the class that opens a Hugging Face folder
 
 
@@ -65,15 +65,15 @@ def _check(request: Request, out: Path) -> None:
         raise InputError(f"{out} already exists. It was left as it is.\nRemove it, or choose another --out.")
 
 
-def _require_room(saved: Saved, request: Request, memory: int | None) -> None:
+def _require_memory(saved: ModelFiles, request: Request, memory: int | None) -> None:
     largest = max(4 * math.prod(sides) for sides in saved.config.shape.block_matrices)
     whole = (
         largest // 4 * saved.config.ternary if request.format == "hf" else 2 * largest * saved.config.stores_transposed
     )
-    whole += 4 * largest if saved.config.foreign else 0  # some matrices are reordered whole
+    whole += 4 * largest if saved.config.uses_transformers else 0  # some matrices are reordered whole
     whole += work_bytes(build_model(saved.config), factorizes=False) // 4
     vocabulary = 900 * saved.config.shape.vocab * (request.format == "gguf")
-    needed = floor_bytes(saved.config.shape.width) + _WORK_BYTES + whole + vocabulary
+    needed = baseline_rss_bytes(saved.config.shape.width) + _WORK_BYTES + whole + vocabulary
     if needed > (budget := Budget.of(memory)).limit:
         raise budget.refusal(needed, "export on another machine")
 
@@ -108,7 +108,7 @@ def _write_modelfile(out: Path, text: str) -> Path:
     return path
 
 
-def _require_in_llama_cpp(saved: Saved) -> None:
+def _require_in_llama_cpp(saved: ModelFiles) -> None:
     try:
         gguf_families.metadata_of(saved.config)
         gguf_layout.placed_tensors(saved.config, build_model(saved.config.standard).weights)
@@ -120,7 +120,7 @@ def _require_in_llama_cpp(saved: Saved) -> None:
         ) from None
 
 
-def _require_runnable(saved: Saved, request: Request) -> None:
+def _require_runnable(saved: ModelFiles, request: Request) -> None:
     """By the program that the format is for."""
     config = saved.config
     own = "Use it through Shoestring."
@@ -136,7 +136,7 @@ def _require_runnable(saved: Saved, request: Request) -> None:
         raise InputError(
             f"GGUF is written only for decoders that write text, and {saved.name} is none.\nUse --format hf."
         )
-    if request.format == "gguf" and config.foreign:
+    if request.format == "gguf" and config.uses_transformers:
         _require_in_llama_cpp(saved)
     if request.adapter and not config.lora:
         raise InputError(f"{saved.name} was not trained with --lora, so it has no adapter.\nLeave out --adapter.")
@@ -144,21 +144,21 @@ def _require_runnable(saved: Saved, request: Request) -> None:
         raise InputError("a classifier's new head is no part of an adapter.\nLeave out --adapter to merge it.")
 
 
-def _chats(saved: Saved) -> bool:
+def _chats(saved: ModelFiles) -> bool:
     return bool(saved.tokenizer.config.get("chat_template"))
 
 
-def _export_gguf(saved: Saved, request: Request, out: Path) -> Exported:
+def _export_gguf(saved: ModelFiles, request: Request, out: Path) -> Exported:
     quant = gguf_types.choose_quant(saved.config, request.quant)
-    text = modelfile(f"./{out.name}", saved.tokenizer, saved.config.unwindowed_reach)
+    text = modelfile(f"./{out.name}", saved.tokenizer, saved.config.unwindowed_seq_len)
     with _publishing(out) as partial:
         gguf.write_gguf(partial, saved, quant, out.stem)
     return Exported(out, quant, _write_modelfile(out, text), _chats(saved))
 
 
-def _export_gguf_adapter(saved: Saved, request: Request, out: Path) -> Exported:
+def _export_gguf_adapter(saved: ModelFiles, request: Request, out: Path) -> Exported:
     quant = request.quant or "f32"
-    name = str(saved.facts["base"])
+    name = str(saved.metadata["base"])
     if not saved.config.ggml_types:  # the user has yet to export or download it
         base = out.with_name(f"{out.stem}-base.gguf")
         source = f"./{base.name}"
@@ -168,13 +168,13 @@ def _export_gguf_adapter(saved: Saved, request: Request, out: Path) -> Exported:
     else:
         base = Path(name) if os.path.isfile(name) else saved.files[0].absolute()
         source = str(base)
-    text = modelfile(source, saved.tokenizer, saved.config.unwindowed_reach, adapter=f"./{out.name}")
+    text = modelfile(source, saved.tokenizer, saved.config.unwindowed_seq_len, adapter=f"./{out.name}")
     with _publishing(out) as partial:
         gguf_adapter.write_adapter(partial, saved, quant, out.stem)
     return Exported(out, quant, _write_modelfile(out, text), _chats(saved), base)
 
 
-def _export_hf(saved: Saved, request: Request, out: Path) -> Exported:
+def _export_hf(saved: ModelFiles, request: Request, out: Path) -> Exported:
     quant = request.quant or "f32"
     parameters = build_model(saved.config.standard).parameters
     with _publishing(out) as partial:
@@ -205,7 +205,7 @@ def export_model(
         gguf_file.library()
     chosen = None if checkpoint is None else str(checkpoint)
     with computing(settings.threads), open_saved(os.fspath(model), chosen) as saved:
-        _require_room(saved, request, settings.memory)
+        _require_memory(saved, request, settings.memory)
         _require_runnable(saved, request)
         if request.format == "hf":
             return _export_hf(saved, request, path)
@@ -213,5 +213,5 @@ def export_model(
             return _export_gguf_adapter(saved, request, path)
         exported = _export_gguf(saved, request, path)
         if saved.config.lora and exported.quant in gguf_types.LOSSY:
-            return replace(exported, survival=measure_survival(saved, path, settings))
+            return replace(exported, survival=measure_merge_fidelity(saved, path, settings))
         return exported

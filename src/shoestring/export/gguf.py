@@ -22,10 +22,10 @@ from shoestring.models.config import ModelConfig
 from shoestring.models.gguf.file import GgufFile, GgufTensor, read_gguf
 from shoestring.models.gguf.weights import is_permuted, read_vector
 from shoestring.models.native.rope import Rope
-from shoestring.models.saved import Saved
+from shoestring.models.saved import ModelFiles
 from shoestring.nn.ternary import round_groups
 from shoestring.nn.weights import Weight
-from shoestring.settings.randomness import derive_seed
+from shoestring.randomness import derive_seed
 from shoestring.settings.units import counted
 
 # Of a GGUF base's metadata, these describe the old file and not the model.
@@ -63,7 +63,7 @@ def _add_rope(writer: Any, config: ModelConfig) -> Tensor | None:
 
 def _add_sizes(writer: Any, config: ModelConfig) -> Tensor | None:
     shape = config.shape
-    writer.add_context_length(config.unwindowed_reach)
+    writer.add_context_length(config.unwindowed_seq_len)
     writer.add_embedding_length(shape.width)
     writer.add_block_count(shape.layers)
     writer.add_feed_forward_length(shape.ff)
@@ -128,7 +128,7 @@ def _on_the_same_grid(blocks: Iterator[Tensor], stored: GgufTensor) -> Iterator[
 
 def _own_tensors(tensors: Tensors, config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...], Iterator[Tensor]]]:
     """Their names and shapes in the file, and their rows."""
-    if config.foreign:
+    if config.uses_transformers:
         for placed in gguf_layout.placed_tensors(config, tensors.weights):
             yield placed.name, placed.shape, placed.blocks(tensors)
         return
@@ -147,7 +147,7 @@ def _entry(
     return Entry(name, shape, kind, (encoded(block, kind, name) for block in blocks))
 
 
-def _add_foreign_sizes(writer: Any, config: ModelConfig, tensors: Tensors) -> None:
+def _add_hf_sizes(writer: Any, config: ModelConfig, tensors: Tensors) -> None:
     metadata = gguf_families.metadata_of(config)
     for placed in gguf_layout.placed_tensors(config, tensors.weights):
         if placed.name == "blk.0.ffn_down.weight":  # LFM2 derives its width from that in its config
@@ -171,7 +171,7 @@ def _report_fallbacks(entries: list[Entry], quant: str, config: ModelConfig) -> 
         )
 
 
-def write_gguf(path: Path, saved: Saved, quant: str, name: str) -> None:
+def write_gguf(path: Path, saved: ModelFiles, quant: str, name: str) -> None:
     gguf = library()
     config = saved.config
     writer = gguf.GGUFWriter(path, architecture(config))
@@ -182,8 +182,8 @@ def write_gguf(path: Path, saved: Saved, quant: str, name: str) -> None:
     with contextlib.closing(Tensors(saved)) as tensors:
         if base:
             vectors = {_ROPE_FACTORS: _carry_metadata(writer, base)}
-        elif config.foreign:
-            _add_foreign_sizes(writer, config, tensors)
+        elif config.uses_transformers:
+            _add_hf_sizes(writer, config, tensors)
             vectors = {**gguf_layout.rope_factors(config)}
         else:
             vectors = {_ROPE_FACTORS: _add_sizes(writer, config)}

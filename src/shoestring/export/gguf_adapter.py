@@ -15,7 +15,7 @@ from shoestring.export.gguf_types import QUANTS
 from shoestring.export.tensors import Tensors
 from shoestring.models.config import ModelConfig
 from shoestring.models.gguf.weights import is_permuted
-from shoestring.models.saved import Saved
+from shoestring.models.saved import ModelFiles
 from shoestring.nn.lora import adapter_names
 from shoestring.nn.weights import Weight
 
@@ -27,7 +27,7 @@ def _values(tensors: Tensors, factor: Weight, kind: str, index: Any) -> Iterator
 
 
 def _placed(tensors: Tensors, config: ModelConfig) -> Iterator[Placed]:
-    if config.foreign:
+    if config.uses_transformers:
         yield from placed_tensors(config, tensors.weights)
         return
     for matrix in tensors.weights:
@@ -37,7 +37,7 @@ def _placed(tensors: Tensors, config: ModelConfig) -> Iterator[Placed]:
         yield Placed(name, (matrix,), rows)
 
 
-def write_adapter(path: Path, saved: Saved, quant: str, name: str) -> None:
+def write_adapter(path: Path, saved: ModelFiles, quant: str, name: str) -> None:
     config = saved.config
     assert config.lora
     kind = QUANTS[quant]

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoestring.data.readers.files import need
 from shoestring.export.gguf_families import FAMILIES
 from shoestring.export.tensors import rounded
+from shoestring.extras import need
 from shoestring.kernels.frozen import ggml_quantize
 from shoestring.models.config import ModelConfig
 from shoestring.system.files import sync
@@ -34,7 +34,7 @@ def library() -> Any:
 
 
 def architecture(config: ModelConfig) -> str:
-    if config.foreign:
+    if config.uses_transformers:
         return FAMILIES[config.family][0]
     return "llama" if config.family == "mistral" else config.family
 

@@ -15,12 +15,12 @@ from torch import Tensor
 from shoestring.data.hub import COMPANION_FILES, CONFIG, INDEX, SINGLE
 from shoestring.data.sampling.masking import encoder_roles, framing_json
 from shoestring.data.tokenizers.tokenizer import Tokenizer
-from shoestring.export.foreign import adapter_of, as_published
+from shoestring.export.hf_names import adapter_of, as_published
 from shoestring.export.tensors import Contents, Tensors, rounded
 from shoestring.kernels.buffers import empty
 from shoestring.models.config import ModelConfig
 from shoestring.models.hf_config import COMPANIONS, to_hf_config
-from shoestring.models.saved import Saved
+from shoestring.models.saved import ModelFiles
 from shoestring.nn.weights import Weight
 from shoestring.runs.folder import is_run
 from shoestring.store.tensor_files import Spec, TensorWriter, read_header
@@ -42,7 +42,7 @@ def special_tokens(tokenizer: Tokenizer) -> dict[str, str]:
     )
 
 
-def _write_tokenizer(folder: Path, saved: Saved) -> dict[str, Any]:
+def _write_tokenizer(folder: Path, saved: ModelFiles) -> dict[str, Any]:
     """Return the ids that belong in a model's config."""
     tokenizer = saved.tokenizer
     names = special_tokens(saved.tokenizer)
@@ -76,7 +76,9 @@ def _write_tokenizer(folder: Path, saved: Saved) -> dict[str, Any]:
         )
     # A decoder's classifier finds the last token by it. RoBERTa counts its positions from its own.
     needs_pad = (saved.config.labels or saved.config.is_encoder) and saved.config.family != "roberta"
-    if saved.config.foreign:  # its config has ids of its own, perhaps in a part of it, and the model may use them
+    if (
+        saved.config.uses_transformers
+    ):  # its config has ids of its own, perhaps in a part of it, and the model may use them
         return {"pad_token_id": pad} if needs_pad and (saved.config.source or {}).get("pad_token_id") is None else {}
     return ids | ({"pad_token_id": pad} if needs_pad else {})
 
@@ -108,10 +110,12 @@ def _own(tensors: Tensors, dtype: torch.dtype, packed: bool) -> Iterator[Content
             yield [replace(weight.spec, dtype=dtype)], blocks
 
 
-def write_weights(path: Path, saved: Saved, dtype: torch.dtype = torch.float32, *, packed: bool = False) -> str:
+def write_weights(path: Path, saved: ModelFiles, dtype: torch.dtype = torch.float32, *, packed: bool = False) -> str:
     """Return the file's checksum."""
     with contextlib.closing(Tensors(saved)) as tensors:
-        found = list(as_published(saved, tensors, dtype) if saved.config.foreign else _own(tensors, dtype, packed))
+        found = list(
+            as_published(saved, tensors, dtype) if saved.config.uses_transformers else _own(tensors, dtype, packed)
+        )
         writer = TensorWriter([spec for specs, _ in found for spec in specs], lambda _: path)
         contents = (blocks for _, blocks in found)
         for block in itertools.chain.from_iterable(contents):
@@ -134,7 +138,7 @@ def _link_weights(folder: Path, files: list[Path]) -> None:
         write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
 
 
-def write_run_model(folder: Path, saved: Saved) -> dict[str, str]:
+def write_run_model(folder: Path, saved: ModelFiles) -> dict[str, str]:
     """Links to the checkpoint, unless adapters must be merged or factors multiplied out.
 
     8-bit latent weights, which no other tool reads, become packed ternary ones.
@@ -161,7 +165,7 @@ def write_run_model(folder: Path, saved: Saved) -> dict[str, str]:
     return checksums
 
 
-def write_model(folder: Path, saved: Saved, quant: str) -> None:
+def write_model(folder: Path, saved: ModelFiles, quant: str) -> None:
     packed = saved.config.ternary
     if packed and any(rows % 4 for rows in (saved.config.shape.ff, *(r for r, _ in saved.config.shape.block_matrices))):
         log.warning("Four rows are packed together, and this model's do not divide by four: its weights stay floats.")
@@ -174,7 +178,7 @@ def write_model(folder: Path, saved: Saved, quant: str) -> None:
 
 def _is_plain_decoder(config: ModelConfig) -> bool:
     """Whether it is what `AutoModelForCausalLM` opens."""
-    if not config.foreign:
+    if not config.uses_transformers:
         return config.generates
     from shoestring.models.hf.config import is_multimodal
 
@@ -190,7 +194,7 @@ def loader(config: ModelConfig, *, adapter: bool) -> str:
     return f"transformers.AutoModelFor{tasks[config.objective]}"
 
 
-def _own_adapter(saved: Saved, tensors: Tensors) -> tuple[list[Contents], dict[str, Any]]:
+def _own_adapter(saved: ModelFiles, tensors: Tensors) -> tuple[list[Contents], dict[str, Any]]:
     """Its tensors, and what its config says of their places."""
     places: dict[str, Any] = {"target_modules": sorted({each.spec.name.split(".")[-3] for each in tensors.adapters})}
     if saved.config.lora and (layers := saved.config.lora.layers):
@@ -198,10 +202,10 @@ def _own_adapter(saved: Saved, tensors: Tensors) -> tuple[list[Contents], dict[s
     return [([weight.spec], tensors.blocks(weight)) for weight in tensors.adapters], places
 
 
-def write_adapter(folder: Path, saved: Saved, quant: str) -> None:
+def write_adapter(folder: Path, saved: ModelFiles, quant: str) -> None:
     assert saved.config.lora
     with contextlib.closing(Tensors(saved)) as tensors:
-        contents, places = (adapter_of if saved.config.foreign else _own_adapter)(saved, tensors)
+        contents, places = (adapter_of if saved.config.uses_transformers else _own_adapter)(saved, tensors)
         specs = [Spec(f"base_model.model.{spec.name}", spec.shape, TYPES[quant]) for (spec,), _ in contents]
         writer = TensorWriter(specs, lambda _: folder / "adapter_model.safetensors")
         for (spec,), blocks in contents:
@@ -209,12 +213,12 @@ def write_adapter(folder: Path, saved: Saved, quant: str) -> None:
                 writer.append(rounded(block, TYPES[quant], spec.name))
     sync(writer.path)
     _write_tokenizer(folder, saved)
-    base = Path(saved.facts["base"])
+    base = Path(saved.metadata["base"])
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if _is_plain_decoder(saved.config) else None,
-        "base_model_name_or_path": str(base / "model") if is_run(base) else saved.facts["base"],
-        "revision": saved.facts["commit"],
+        "base_model_name_or_path": str(base / "model") if is_run(base) else saved.metadata["base"],
+        "revision": saved.metadata["commit"],
         "r": saved.config.lora.rank,
         "lora_alpha": saved.config.lora.alpha,
         **places,

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from shoestring.errors import InputError
 from shoestring.kernels.buffers import empty
-from shoestring.kernels.ternary import ternarize
+from shoestring.kernels.products.ternary import ternarize
 from shoestring.models.build import build_model
 from shoestring.models.loading import adopt_weights
-from shoestring.models.saved import Saved
+from shoestring.models.saved import ModelFiles
 from shoestring.nn.lora import adapter_names
 from shoestring.nn.low_rank import Factored
 from shoestring.nn.ternary import ternary_scale
@@ -33,7 +33,7 @@ def rounded(block: Tensor, dtype: torch.dtype, name: str) -> Tensor:
 
 
 class Tensors:
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, saved: ModelFiles) -> None:
         self._config = saved.config
         self._store = Store()
         model = build_model(replace(saved.config, ggml_types={}))  # a GGUF base is read as floats

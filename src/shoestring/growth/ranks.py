@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from shoestring.growth import factors
+from shoestring.growth.factors import RANK_AXES, Triple
 from shoestring.growth.snapshot import ASLEEP_MARK, Snapshot
 from shoestring.models.stage import Model
-from shoestring.nn import factors
-from shoestring.nn.factors import RANK_AXES, Triple
 from shoestring.nn.low_rank import Factored
-from shoestring.optim.procedure import Procedure
+from shoestring.optim.param_updater import ParamUpdater
 from shoestring.planning.plan import Job
-from shoestring.settings.form import Factors
-from shoestring.settings.randomness import derive_seed
+from shoestring.randomness import derive_seed
+from shoestring.settings.growth.model_shape import Factors
 from shoestring.store.tensor_files import Spec
 
 
@@ -94,7 +94,7 @@ class Review:
 
 
 @dataclass
-class Tally:
+class RankReport:
     ranks: dict[str, int] = field(default_factory=dict)
     slept: int = 0
     revived: int = 0
@@ -105,19 +105,19 @@ class Tally:
 class _Matrix:
     def __init__(self, snapshot: Snapshot, each: Factored, job: Job) -> None:
         self._snapshot = snapshot
-        self._procedures = [job.procedures[weight] for weight in each.triple]
+        self._param_updaters = [job.param_updaters[weight] for weight in each.triple]
         self._names = [weight.spec.name for weight in each.triple]
 
     def awake(self) -> Directions:
         moments = {
-            (part, procedure.slots[slot].name): rows(procedure.spec.rows)
-            for part, procedure in enumerate(self._procedures)
-            for slot, rows in self._snapshot.moments(procedure)
-            if len(procedure.slots[slot].shape) > RANK_AXES[part]  # one number for each row of U is no direction's
+            (part, param_updater.slots[slot].name): rows(param_updater.spec.rows)
+            for part, param_updater in enumerate(self._param_updaters)
+            for slot, rows in self._snapshot.moments(param_updater)
+            if len(param_updater.slots[slot].shape) > RANK_AXES[part]  # one number for each row of U is no direction's
         }
         return Directions(Triple(*map(self._snapshot.whole, self._names)), moments)
 
-    def take_sleepers(self, like: Directions) -> Directions:
+    def take_pruned(self, like: Directions) -> Directions:
         snapshot = self._snapshot
         if self._names[0] + ASLEEP_MARK not in snapshot.tensors:
             return like.take([])
@@ -132,12 +132,12 @@ class _Matrix:
         return like.take([]).join(Directions(Triple(*map(take, self._names)), moments))
 
     def store(self, awake: Directions, asleep: Directions, state_bits: int) -> None:
-        for part, (old, values) in enumerate(zip(self._procedures, awake.triple, strict=True)):
-            procedure = Procedure(old.rule, replace(old.spec, shape=tuple(values.shape)), state_bits)
-            self._snapshot.set(procedure.spec, values)
-            for number, slot in enumerate(procedure.slots):
+        for part, (old, values) in enumerate(zip(self._param_updaters, awake.triple, strict=True)):
+            param_updater = ParamUpdater(old.rule, replace(old.spec, shape=tuple(values.shape)), state_bits)
+            self._snapshot.set(param_updater.spec, values)
+            for number, slot in enumerate(param_updater.slots):
                 if (moment := awake.moments.get((part, slot.name))) is not None:
-                    self._snapshot.set_moment(procedure, number, lambda r, m=moment: m[r.start : r.stop])  # type: ignore[misc]
+                    self._snapshot.set_moment(param_updater, number, lambda r, m=moment: m[r.start : r.stop])  # type: ignore[misc]
         named = dict(zip(self._names, asleep.triple, strict=True))
         named |= {f"{self._names[part]}@{slot}": moment for (part, slot), moment in asleep.moments.items()}
         for name, tensor in named.items() if len(asleep) else ():
@@ -156,13 +156,13 @@ def _extended(awake: Directions, asleep: Directions, count: int, seed: int) -> t
     )
 
 
-def review(snapshot: Snapshot, job: Job, asked: Review, step: int, check: Callable[[], None]) -> Tally:
-    tally = Tally()
+def review(snapshot: Snapshot, job: Job, asked: Review, step: int, check: Callable[[], None]) -> RankReport:
+    tally = RankReport()
     for each in job.model.factored:
         check()
         spec = each.matrix.spec
         matrix = _Matrix(snapshot, each, job)
-        asleep = matrix.take_sleepers(awake := matrix.awake())
+        asleep = matrix.take_pruned(awake := matrix.awake())
         more = asked.target.rank_of(spec.name, spec.shape) - len(awake)
         if len(awake) < asked.flat_up_to and factors.is_flat(awake.triple):
             more = min(2 * len(awake), asked.flat_up_to, *spec.shape) - len(awake)
@@ -178,7 +178,7 @@ def review(snapshot: Snapshot, job: Job, asked: Review, step: int, check: Callab
         elif more < 0:
             tally.dropped += len(awake) - (kept := max(1, len(awake) + more))
             awake = awake.take(range(kept))
-        matrix.store(awake, asleep.join(tired), job.updating.state_bits)
+        matrix.store(awake, asleep.join(tired), job.optimizer_config.state_bits)
         tally.ranks[spec.name] = len(awake)
         tally.slept = tally.slept + len(tired)
     return tally

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shoestring.kernels import coded
 from shoestring.kernels.buffers import host_empty
-from shoestring.kernels.narrow import widened
-from shoestring.optim.procedure import Procedure
+from shoestring.kernels.optimizer import state_8bit
+from shoestring.kernels.optimizer.fp8 import widened
+from shoestring.optim.param_updater import ParamUpdater
 from shoestring.planning.sharing import RESIDUAL_MARK
 from shoestring.store.tensor_files import Source, Spec, Stored, TensorWriter
 
@@ -40,22 +40,22 @@ class Snapshot:
     def whole(self, name: str) -> Tensor:
         return widened(read(self.tensors[name]))
 
-    def moments(self, procedure: Procedure) -> Iterator[tuple[int, Rows]]:
+    def moments(self, param_updater: ParamUpdater) -> Iterator[tuple[int, Rows]]:
         """Each slot that the weight has state for, by its number, however it is stored."""
-        for slot, spec in enumerate(procedure.state):
+        for slot, spec in enumerate(param_updater.state):
             if spec.name in self.tensors:
-                yield slot, self._decoding(procedure, slot) if spec.dtype == torch.int8 else self.rows_of(spec.name)
+                yield slot, self._decoding(param_updater, slot) if spec.dtype == torch.int8 else self.rows_of(spec.name)
 
-    def _decoding(self, procedure: Procedure, slot: int) -> Rows:
-        source = self.tensors[procedure.state[slot].name]
-        signed = procedure.slots[slot].code == "signed"
+    def _decoding(self, param_updater: ParamUpdater, slot: int) -> Rows:
+        source = self.tensors[param_updater.state[slot].name]
+        signed = param_updater.slots[slot].code == "signed"
 
         def decode(rows: range) -> Tensor:
-            result = host_empty(len(rows), *procedure.spec.shape[1:])
-            for number, part in enumerate(procedure.parts):
+            result = host_empty(len(rows), *param_updater.spec.shape[1:])
+            for number, part in enumerate(param_updater.parts):
                 if (start := max(rows.start, part.start)) < (stop := min(rows.stop, part.stop)):
                     data = read(source, range(number, number + 1))
-                    values = coded.decode(data, (len(part), *result.shape[1:]), signed=signed)
+                    values = state_8bit.decode(data, (len(part), *result.shape[1:]), signed=signed)
                     result[start - rows.start : stop - rows.start] = values[start - part.start : stop - part.start]
             return result
 
@@ -71,16 +71,16 @@ class Snapshot:
     def set(self, spec: Spec, values: Rows | Tensor) -> None:
         self._write(spec, [values] if isinstance(values, Tensor) else map(values, spec.tiles))
 
-    def set_moment(self, procedure: Procedure, slot: int, values: Rows) -> None:
-        spec = procedure.state[slot]
-        signed = procedure.slots[slot].code == "signed"
+    def set_moment(self, param_updater: ParamUpdater, slot: int, values: Rows) -> None:
+        spec = param_updater.state[slot]
+        signed = param_updater.slots[slot].code == "signed"
 
         def encode(part: range) -> Tensor:
             data = torch.zeros(1, spec.shape[1], dtype=torch.int8)
-            coded.encode(values(part).contiguous(), data, signed=signed)
+            state_8bit.encode(values(part).contiguous(), data, signed=signed)
             return data
 
-        self._write(spec, map(encode, procedure.parts) if spec.dtype == torch.int8 else map(values, spec.tiles))
+        self._write(spec, map(encode, param_updater.parts) if spec.dtype == torch.int8 else map(values, spec.tiles))
 
     def rename(self, new_name: Callable[[str], str]) -> None:
         self.tensors = {
@@ -93,5 +93,5 @@ class Snapshot:
         self.tensors = {name: source for name, source in self.tensors.items() if RESIDUAL_MARK not in name}
 
     @property
-    def sleepers(self) -> list[Source]:
+    def pruned_directions(self) -> list[Source]:
         return [self.tensors[name] for name in sorted(self.tensors) if name.endswith(ASLEEP_MARK)]

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shoestring.engine.passes import Passes
-from shoestring.inference.replay import Replayer, can_replay
+from shoestring.engine.runner import ModelRunner
+from shoestring.inference.decode_graph import DecodeGraph, can_replay
 from shoestring.inference.sampling import Sampling, sampler
 from shoestring.kernels.buffers import POOL
 from shoestring.models.kv_cache import BatchCache
 from shoestring.models.stage import Context
-from shoestring.settings.randomness import derive_seed
+from shoestring.randomness import derive_seed
 
 MOST_SLOTS = 64  # no head's chunk is smaller
 _PASS_TOKENS = 512
@@ -55,25 +55,27 @@ def shared_length(prompts: Collection[list[int]]) -> int:
     return next((index for index in range(most) if first[index] != last[index]), most)
 
 
-def is_worth_replaying(passes: Passes) -> bool:
+def is_worth_replaying(runner: ModelRunner) -> bool:
     """Only with packed weights does filling a pass up change no bit."""
-    return can_replay(passes) and passes.model.is_packed and passes.model.width <= _WIDEST_REPLAYED
+    return can_replay(runner) and runner.model.is_packed and runner.model.width <= _WIDEST_REPLAYED
 
 
 class BatchGenerator:
-    def __init__(self, passes: Passes, vocab: int, slots: int, prefix: list[int], *, replays: bool = False) -> None:
+    def __init__(
+        self, runner: ModelRunner, vocab: int, slots: int, prefix: list[int], *, replays: bool = False
+    ) -> None:
         """Every prompt begins with `prefix`, and is shorter than `passes.seq`."""
-        if not passes.model.has_kv_cache:
+        if not runner.model.has_kv_cache:
             slots = 1
-        self._passes = passes
-        passes.weight_cache.is_batch_invariant = True
+        self._runner = runner
+        runner.weight_cache.is_batch_invariant = True
         self._vocab = vocab
         self._slots = slots
         self._free: list[int] = []  # slots
         self._shared = len(prefix)
-        self._replayer = Replayer(passes) if replays else None
-        self._pass_tokens = max(slots, min(_PASS_TOKENS, passes.plan.micro_batch * passes.seq))
-        self._cache = BatchCache(slots, passes.seq, len(prefix), self._pass_tokens)
+        self._replayer = DecodeGraph(runner) if replays else None
+        self._pass_tokens = max(slots, min(_PASS_TOKENS, runner.plan.micro_batch * runner.seq))
+        self._cache = BatchCache(slots, runner.seq, len(prefix), self._pass_tokens)
         for start in range(0, len(prefix), self._pass_tokens):
             ids = prefix[start : start + self._pass_tokens]
             self._body(ids, [0 for _ in ids], list(range(start, start + len(ids))))
@@ -81,11 +83,11 @@ class BatchGenerator:
     def _context(self, slots: list[int], positions: list[int]) -> Context:
         POOL.next_batch()
         self._cache.expect(torch.tensor(slots))
-        return Context(self._passes.weight_cache, torch.tensor(positions), self._passes.seq, self._cache)
+        return Context(self._runner.weight_cache, torch.tensor(positions), self._runner.seq, self._cache)
 
     def _body(self, ids: list[int], slots: list[int], positions: list[int]) -> tuple[Tensor, Context]:
         context = self._context(slots, positions)
-        return self._passes.continued(torch.tensor(ids), context), context
+        return self._runner.continued(torch.tensor(ids), context), context
 
     def _replay(self, sequences: list[_Sequence], size: int) -> Iterator[tuple[_Sequence, Tensor]]:
         """As `_advance`, for sequences with one new token each. The last is repeated to fill the pass."""
@@ -119,8 +121,8 @@ class BatchGenerator:
                 ready.append((sequence, len(ids) - 1))
         x_TD, context = self._body(ids, slots, positions)
         if ready:
-            head = range(self._passes.body.stop, self._passes.body.stop + 1)
-            logits = self._passes.through(head, x_TD[[row for _, row in ready]], context)[:, : self._vocab].cpu()
+            head = range(self._runner.body.stop, self._runner.body.stop + 1)
+            logits = self._runner.run_stages(head, x_TD[[row for _, row in ready]], context)[:, : self._vocab].cpu()
             yield from zip((sequence for sequence, _ in ready), logits, strict=True)
 
     def _branch(self, sequence: _Sequence, ids: list[int], generators: dict[int, torch.Generator]) -> _Sequence:
@@ -180,7 +182,7 @@ class BatchGenerator:
                         yield Generated(key, written, token)
                         continue
                     written.append(token)
-                    is_full = len(written) == sampling.max_tokens or len(sequence.ids) >= self._passes.seq
+                    is_full = len(written) == sampling.max_tokens or len(sequence.ids) >= self._runner.seq
                     if is_full or is_enough(key, written):
                         yield Generated(key, written, None)
                     else:

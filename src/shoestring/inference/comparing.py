@@ -12,9 +12,9 @@ from shoestring.data.chat.turns import taught_turns
 from shoestring.data.readers.records import BadRecord, Conversation, Labelled
 from shoestring.inference.answering import generate_all
 from shoestring.inference.likelihood import Continued, score_continuations
-from shoestring.inference.loading import Opened, packed_if_faster
+from shoestring.inference.loading import LoadedModel, packed_if_faster
 from shoestring.inference.sampling import Sampling
-from shoestring.models.saved import Saved
+from shoestring.models.saved import ModelFiles
 from shoestring.settings.schema import Settings
 
 _ROOM_TO_ANSWER = 1.5  # times the expected answer's tokens, and a few more; a longer answer is cut
@@ -57,16 +57,16 @@ def general_examples(chat: Chat) -> list[Continued]:
     return [Continued(ids[: taught.index(True)], ids[taught.index(True) :]) for ids, taught in examples]
 
 
-def ask(saved: Saved, settings: Settings, examples: Sequence[Example], progress: OnProgress, task: str) -> Asked:
+def ask(saved: ModelFiles, settings: Settings, examples: Sequence[Example], progress: OnProgress, task: str) -> Asked:
     chat = Chat(saved.tokenizer)
     general = general_examples(chat)
     lengths = [len(each.prompt) + each.most_tokens for each in examples] + [len(a) + len(b) for a, b in general]
-    seq = min(max(lengths), saved.config.reach)
+    seq = min(max(lengths), saved.config.max_seq_len)
     answers = ["" for _ in examples]
     with contextlib.ExitStack() as stack:
         progress(task, 0, len(examples))
-        opened = Opened(packed_if_faster(saved, None), Settings(memory=settings.memory, seq=seq), None, stack)
-        log_prob = sum(score.log_prob for score in score_continuations(opened.passes, general))
+        opened = LoadedModel(packed_if_faster(saved, None), Settings(memory=settings.memory, seq=seq), None, stack)
+        log_prob = sum(score.log_prob for score in score_continuations(opened.runner, general))
         if examples:
             prompts = {index: example.prompt for index, example in enumerate(examples)}
             sampling = Sampling(temperature=0, max_tokens=seq)

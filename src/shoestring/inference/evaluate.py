@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from shoestring.data.sampling.batches import Batch
 from shoestring.data.tokenizers.tokenizer import Tokenizer
-from shoestring.engine.passes import Passes
+from shoestring.engine.runner import ModelRunner
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class Scorer(Protocol):
     def loss(self, batch: Batch, *, step: int | None = None) -> float: ...
 
 
-def accuracy(passes: Passes, batches: Iterable[Batch]) -> Evaluation:
+def accuracy(runner: ModelRunner, batches: Iterable[Batch]) -> Evaluation:
     nats = 0.0
     right = 0
     texts = 0
     for batch in batches:
-        logits = passes.logits(batch)
+        logits = runner.logits(batch)
         labels = torch.from_numpy(batch.targets)
         nats += float(functional.cross_entropy(logits.double(), labels, reduction="sum"))
         right = right + int((logits.argmax(1) == labels).sum())
@@ -46,13 +46,13 @@ def accuracy(passes: Passes, batches: Iterable[Batch]) -> Evaluation:
     return Evaluation(nats / texts, math.exp(min(nats / texts, 700)), None, texts, right / texts)
 
 
-def evaluate_pairs(passes: Passes, batches: Iterable[Batch], tokenizer: Tokenizer) -> Evaluation:
+def evaluate_pairs(runner: ModelRunner, batches: Iterable[Batch], tokenizer: Tokenizer) -> Evaluation:
     """How often the chosen answer is the likelier, as a whole and for each of its bytes. The loss is the chosen's."""
     nats = 0.0
     tokens = size = right = right_by_length = pairs = 0
     for batch in batches:
         samples = Batch(sample for pair in batch for sample in (pair, pair.other) if sample)
-        log_probs_P2 = passes.sequence_log_probs(samples).view(-1, 2)
+        log_probs_P2 = runner.sequence_log_probs(samples).view(-1, 2)
         sizes_P2 = torch.tensor([tokenizer.byte_counts[Batch([each]).targets].sum() for each in samples]).view(-1, 2)
         right += int((log_probs_P2.diff() < 0).sum())
         right_by_length += int(((log_probs_P2 / sizes_P2.clamp(min=1)).diff() < 0).sum())
@@ -63,12 +63,12 @@ def evaluate_pairs(passes: Passes, batches: Iterable[Batch], tokenizer: Tokenize
     return evaluation_of(nats, tokens, size, right / pairs, right_by_length / pairs)
 
 
-def evaluate(passes: Scorer, batches: Iterable[Batch], tokenizer: Tokenizer, step: int | None = None) -> Evaluation:
+def evaluate(runner: Scorer, batches: Iterable[Batch], tokenizer: Tokenizer, step: int | None = None) -> Evaluation:
     nats = 0.0
     tokens = 0
     size = 0
     for batch in batches:
-        nats += passes.loss(batch, step=step)
+        nats += runner.loss(batch, step=step)
         tokens += len(batch.targets)
         size += int(tokenizer.byte_counts[batch.targets].sum())
     return evaluation_of(nats, tokens, size)

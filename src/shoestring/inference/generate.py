@@ -11,9 +11,9 @@ from torch import Tensor
 
 from shoestring.data.sampling.batches import Batch
 from shoestring.data.tokenizers.tokenizer import Tokenizer
-from shoestring.engine.passes import Passes
+from shoestring.engine.runner import ModelRunner
+from shoestring.inference.decode_graph import DecodeGraph
 from shoestring.inference.long_context import WindowCache
-from shoestring.inference.replay import Replayer
 from shoestring.inference.sampling import Sampling, sample
 from shoestring.models.kv_cache import KVCache
 from shoestring.models.stage import Context
@@ -28,7 +28,7 @@ class Continuation:
 
     def __init__(
         self,
-        passes: Passes,
+        runner: ModelRunner,
         vocab: int,
         seq: int | None = None,
         cache: WindowCache | None = None,
@@ -36,21 +36,21 @@ class Continuation:
         replays: bool = False,
     ) -> None:
         """With a `cache` of that kind, the sequence may have any length."""
-        self._passes = passes
+        self._runner = runner
         self._vocab = vocab
-        self._seq = seq or passes.seq
+        self._seq = seq or runner.seq
         self._known = list[int]()
         self._cache = cache or KVCache(self._seq)
         self._limit = sys.maxsize if cache else self._seq
         self._chunk = cache.window.chunk if cache else _PREFILL
-        self._replayer = Replayer(passes) if replays else None
+        self._replayer = DecodeGraph(runner) if replays else None
 
     def _context(self, first: int, count: int) -> Context:
-        return Context(self._passes.weight_cache, torch.arange(first, first + count), self._seq, self._cache)
+        return Context(self._runner.weight_cache, torch.arange(first, first + count), self._seq, self._cache)
 
     def _body(self, ids_T: Tensor, first: int) -> tuple[Tensor, Context]:
         context = self._context(first, len(ids_T))
-        return self._passes.continued(ids_T, context), context
+        return self._runner.continued(ids_T, context), context
 
     @torch.no_grad()
     def loss(self, batch: Batch, *, step: int | None = None) -> float:
@@ -60,7 +60,7 @@ class Continuation:
         for ids_S, targets_S in (map(torch.from_numpy, each[:2]) for each in batch):
             for first in range(0, len(ids_S), self._chunk):
                 x, context = self._body(ids_S[first : first + self._chunk], first)
-                nats += self._passes.model.head.loss(x, targets_S[first : first + self._chunk], context)
+                nats += self._runner.model.head.loss(x, targets_S[first : first + self._chunk], context)
                 context.weight_cache.release()
         return nats
 
@@ -73,8 +73,8 @@ class Continuation:
         else:
             for first in range(start, len(ids), self._chunk):
                 x, _ = self._body(torch.tensor(ids[first : first + self._chunk]), first)
-            head = self._passes.body.stop
-            logits = self._passes.through(range(head, head + 1), x[-1:], self._context(len(ids) - 1, 1))
+            head = self._runner.body.stop
+            logits = self._runner.run_stages(range(head, head + 1), x[-1:], self._context(len(ids) - 1, 1))
         self._known = ids
         return logits[0, : self._vocab].cpu()  # the embedding may have rows that no token uses
 

@@ -10,7 +10,7 @@ from shoestring.data import OnProgress
 from shoestring.data.questions import MultipleChoice
 from shoestring.data.sampling.batches import IGNORED, Batch, Sample
 from shoestring.data.tokenizers.tokenizer import Tokenizer
-from shoestring.engine.passes import Passes
+from shoestring.engine.runner import ModelRunner
 from shoestring.errors import InputError
 from shoestring.inference.evaluate import Evaluation, evaluation_of
 
@@ -36,17 +36,19 @@ def _sample(pair: Continued, seq: int) -> Sample:
 
 @torch.no_grad()
 def score_continuations(
-    passes: Passes, pairs: Sequence[Continued], progress: OnProgress = lambda *_: None
+    runner: ModelRunner, pairs: Sequence[Continued], progress: OnProgress = lambda *_: None
 ) -> list[Likelihood]:
     """A context that several have in common is computed once."""
-    samples = [_sample(pair, passes.seq) for pair in pairs]
+    samples = [_sample(pair, runner.seq) for pair in pairs]
     found = {id(sample): Likelihood(0.0, True) for sample in samples}
     batch = Batch(sample for sample, pair in zip(samples, pairs, strict=True) if pair.ids)
     done = 0
-    for packed in batch.packed(passes.plan.micro_batch * passes.seq, share_prefixes=True):
+    for packed in batch.packed(runner.plan.micro_batch * runner.seq, share_prefixes=True):
         progress("Scoring", done, len(batch))
-        for part in passes.at_head(Batch(packed.samples), None):
-            log_probs_T, is_missed_T = passes.model.head.judge(part.hidden_states_TD, part.targets_T, part.context)
+        for part in runner.at_head(Batch(packed.samples), None):
+            log_probs_T, is_missed_T = runner.model.head.score_targets(
+                part.hidden_states_TD, part.targets_T, part.context
+            )
             sums = zip(part.by_sample(log_probs_T).tolist(), part.by_sample(is_missed_T.float()).tolist(), strict=True)
             for sample, (log_prob, missed) in zip(part.packed.samples, sums, strict=True):
                 found[id(sample)] = Likelihood(log_prob, not missed)
@@ -55,7 +57,7 @@ def score_continuations(
 
 
 def evaluate_choices(
-    passes: Passes, tokenizer: Tokenizer, questions: Sequence[MultipleChoice], progress: OnProgress
+    runner: ModelRunner, tokenizer: Tokenizer, questions: Sequence[MultipleChoice], progress: OnProgress
 ) -> Evaluation:
     """Each choice as the continuation of "Question: ...\\nAnswer:", as lm-eval asks. The loss is the right ones'."""
     pairs = []
@@ -63,12 +65,12 @@ def evaluate_choices(
         prompt = question.prompt
         context, *wholes = tokenizer.encode_all([prompt, *(f"{prompt} {choice}" for choice in question.choices)])
         pairs += [Continued(tokenizer.start + context, whole[len(context) :]) for whole in wholes]
-        if (longest := len(tokenizer.start) + max(map(len, wholes)) - 1) > passes.seq:
+        if (longest := len(tokenizer.start) + max(map(len, wholes)) - 1) > runner.seq:
             raise InputError(
-                f"{question.place}: the question has {longest:,} tokens, and the model takes {passes.seq:,}.\n"
+                f"{question.place}: the question has {longest:,} tokens, and the model takes {runner.seq:,}.\n"
                 "Shorten it, or raise --seq."
             )
-    log_probs = np.array([score.log_prob for score in score_continuations(passes, pairs, progress)])
+    log_probs = np.array([score.log_prob for score in score_continuations(runner, pairs, progress)])
     right = right_by_length = first = 0
     nats = 0.0
     right_ids: list[int] = []

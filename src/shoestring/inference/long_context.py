@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoestring.kernels.attention import Heads, rotate
 from shoestring.kernels.buffers import empty
+from shoestring.kernels.mixers.attention import Heads, rotate
 from shoestring.models.config import ModelConfig
 from shoestring.models.kv_cache import attend_last
 from shoestring.store.store import Store
@@ -62,7 +62,7 @@ class _Layer:
 
 
 class WindowCache:
-    foreign = None
+    hf_state = None
 
     def __init__(self, window: Window, store: Store, near_bytes: int, *, peeks: bool) -> None:
         """Pages stay in RAM until they take `near_bytes`.

@@ -12,7 +12,7 @@ from typing import Any, Self
 from shoestring.data import OnProgress
 from shoestring.data.chat.template import Chat
 from shoestring.data.questions import MultipleChoice, as_multiple_choice, opens_with_multiple_choice
-from shoestring.data.readers.options import Reading
+from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.pairs import holds_only_pairs, holds_pairs
 from shoestring.data.readers.reading import pieces
 from shoestring.data.readers.records import BadRecord, Message
@@ -20,16 +20,16 @@ from shoestring.data.readers.sources import find_sources
 from shoestring.data.sampling.batches import Batch, Samples, evaluation_batches, spread_indices
 from shoestring.data.sampling.codecs import report_all_cuts
 from shoestring.data.sampling.labels import Framing
-from shoestring.data.survey import Piece, Survey
-from shoestring.engine.passes import Passes
+from shoestring.data.scan import DatasetScan, TextChunk
+from shoestring.engine.runner import ModelRunner
 from shoestring.errors import InputError
 from shoestring.inference.answering import questions_for
 from shoestring.inference.evaluate import Evaluation, accuracy, evaluate, evaluate_pairs
 from shoestring.inference.generate import Continuation, as_text
 from shoestring.inference.likelihood import evaluate_choices
-from shoestring.inference.loading import Opened, packed_if_faster
+from shoestring.inference.loading import LoadedModel, packed_if_faster
 from shoestring.inference.predict import Prediction, predict, texts_of
-from shoestring.inference.samples import survey_of, tokenized
+from shoestring.inference.samples import scan_dataset, tokenized
 from shoestring.inference.sampling import Sampling
 from shoestring.kernels.buffers import POOL
 from shoestring.kernels.library import announce_reference
@@ -68,24 +68,24 @@ class LanguageModel:
             saved = stack.enter_context(open_saved(name, checkpoint))
             if only_writes or settings.base_bits:
                 saved = packed_if_faster(saved, settings.base_bits, least_parameters=_WORTH_PACKING)
-            self._opened = Opened(saved, settings, window, stack)
-            self._passes = self._opened.passes
+            self._opened = LoadedModel(saved, settings, window, stack)
+            self._runner = self._opened.runner
             self._config = saved.config
             self._caches = stack.enter_context(contextlib.ExitStack())
             self._close = weakref.finalize(self, stack.pop_all().close)
         self._tokenizer = saved.tokenizer
-        self._trained_with = saved.facts.get("settings", Settings())
+        self._trained_with = saved.metadata.get("settings", Settings())
         self._chat: Chat | None = None
         self._spare: Continuation | None = None  # of the last reply, whose cache the next one can use
         self.step = saved.step
 
     @contextlib.contextmanager
-    def _computing(self) -> Iterator[Passes]:
+    def _computing(self) -> Iterator[ModelRunner]:
         if not self._close.alive:
             raise InputError("this model has been closed.\nLoad it again.")
         with computing(self._threads):
-            POOL.set_limit(self._passes.plan.pool_bytes)
-            yield self._passes
+            POOL.set_limit(self._runner.plan.pool_bytes)
+            yield self._runner
 
     def _require(self, objective: str) -> None:
         uses = {"causal": "generate or chat", "classify": "predict", "masked": "eval, or train --objective classify"}
@@ -100,11 +100,11 @@ class LanguageModel:
     def _new_continuation(self) -> Continuation:
         self._forget()
         cache = self._caches.enter_context(self._opened.cache(peeks=True))
-        return Continuation(self._passes, self._tokenizer.size, cache=cache, replays=self._opened.can_replay)
+        return Continuation(self._runner, self._tokenizer.size, cache=cache, replays=self._opened.can_replay)
 
     def _encode(self, text: str) -> list[int]:
         """In pieces, as tokenizing takes some hundred bytes a character."""
-        parts = (Piece(part, False, number == 0, False) for number, part in enumerate(pieces([text])))
+        parts = (TextChunk(part, False, number == 0, False) for number, part in enumerate(pieces([text])))
         return [index for part in parts for index in self._tokenizer.encode_pieces([part])[0]]
 
     def stream(
@@ -158,7 +158,7 @@ class LanguageModel:
         if len(messages) < whole:
             log.warning(
                 "The model takes %d tokens, so it no longer sees the first %d turns.",
-                self._passes.seq,
+                self._runner.seq,
                 whole - len(messages),
             )
         return ids
@@ -177,7 +177,7 @@ class LanguageModel:
                 log.warning("This model was not trained on conversations, and may not answer like an assistant.")
             self._chat = Chat(self._tokenizer)
         room = (
-            sys.maxsize if self._opened.window else self._passes.seq - min(sampling.max_tokens, self._passes.seq // 4)
+            sys.maxsize if self._opened.window else self._runner.seq - min(sampling.max_tokens, self._runner.seq // 4)
         )
         return self._reply(self._chat_prompt(self._chat, turns, room), sampling, self._chat.stop_ids)
 
@@ -208,9 +208,9 @@ class LanguageModel:
             raise InputError("--system has no effect on this model, which holds no conversations.\nLeave it out.")
         config = self._config
         if config.generates and not settings.system and (questions := self._multiple_choice(settings)):
-            with self._computing() as passes:
+            with self._computing() as runner:
                 self._forget()
-                return evaluate_choices(passes, self._tokenizer, questions, self._progress)
+                return evaluate_choices(runner, self._tokenizer, questions, self._progress)
         if not (config.generates and holds_pairs(settings, "test")) or self._opened.window:
             return self._evaluate(settings)
         preferred = self._evaluate(settings.changed(objective="dpo"))
@@ -221,25 +221,25 @@ class LanguageModel:
 
     def _evaluate(self, settings: Settings) -> Evaluation:
         config = self._config
-        survey = self._survey(settings, labelled=bool(config.labels))
+        scan = self._scan(settings, labelled=bool(config.labels))
         self._progress("Tokenizing", 0, 0)
         with (
-            self._computing() as passes,
-            tokenized(survey, settings, config, self._tokenizer, self._opened.seq) as files,
+            self._computing() as runner,
+            tokenized(scan, settings, config, self._tokenizer, self._opened.seq) as files,
         ):
             self._forget()
             report_all_cuts(files, self._opened.seq, "evaluation")
             batches = self._batches(files, settings.eval_tokens)
             if config.labels:
-                return accuracy(passes, batches)
+                return accuracy(runner, batches)
             if settings.objective:
-                return evaluate_pairs(passes, batches, self._tokenizer)
+                return evaluate_pairs(runner, batches, self._tokenizer)
             with self._opened.cache(peeks=False) as cache:
-                return evaluate(Continuation(passes, 0, cache=cache) if cache else passes, batches, self._tokenizer)
+                return evaluate(Continuation(runner, 0, cache=cache) if cache else runner, batches, self._tokenizer)
 
     def _multiple_choice(self, settings: Settings) -> list[MultipleChoice]:
         """The questions, if that is what the data holds."""
-        reading = Reading.of(settings)
+        reading = ReaderOptions.of(settings)
         if self._opened.window or not opens_with_multiple_choice(
             find_sources(settings.data or (), split="test"), reading
         ):
@@ -257,13 +257,13 @@ class LanguageModel:
             return [found[index] for index in spread_indices(len(found), settings.eval_tokens // tokens_each)]
         return found
 
-    def _survey(self, settings: Settings, *, labelled: bool) -> Survey:
-        return survey_of(settings, settings.columns or self._trained_with.columns, self._progress, labelled=labelled)
+    def _scan(self, settings: Settings, *, labelled: bool) -> DatasetScan:
+        return scan_dataset(settings, settings.columns or self._trained_with.columns, self._progress, labelled=labelled)
 
     def _predictions(self, texts: Iterable[str]) -> Iterator[Prediction]:
-        framing = Framing(self._tokenizer, self._opened.seq, frames_input=self._config.frames_input)
-        with self._computing() as passes:
-            yield from predict(passes, self._tokenizer, framing, self._config.labels, texts)
+        framing = Framing(self._tokenizer, self._opened.seq, add_special_tokens=self._config.add_special_tokens)
+        with self._computing() as runner:
+            yield from predict(runner, self._tokenizer, framing, self._config.labels, texts)
 
     def predict(self, texts: Iterable[str]) -> list[Prediction]:
         """A classifier's label for each text."""
@@ -281,12 +281,12 @@ class LanguageModel:
         self._require("classify")
         if not (settings := Settings.parse({"data": data, "columns": columns, "skip_bad": skip_bad})).data:
             raise InputError("there is nothing to label.\nName files or folders.")
-        return self._predictions(texts_of(self._survey(settings, labelled=False)))
+        return self._predictions(texts_of(self._scan(settings, labelled=False)))
 
     def _batches(self, files: list[Samples], limit: int | None) -> Iterator[Batch]:
         total = sum(file.tokens for file in files)
         done = 0
-        room = self._passes.plan.micro_batch * self._passes.seq
+        room = self._runner.plan.micro_batch * self._runner.seq
         for batch in evaluation_batches(files, max(1, room // max(file.longest for file in files)), limit):
             self._progress("Evaluating", done, min(total, limit or total))
             yield batch

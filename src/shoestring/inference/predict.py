@@ -9,9 +9,9 @@ from shoestring.data.readers.files import LONGEST_RECORD
 from shoestring.data.readers.records import Conversation
 from shoestring.data.sampling.batches import Batch
 from shoestring.data.sampling.labels import Framing
-from shoestring.data.survey import Survey
+from shoestring.data.scan import DatasetScan
 from shoestring.data.tokenizers.tokenizer import Tokenizer
-from shoestring.engine.passes import Passes
+from shoestring.engine.runner import ModelRunner
 from shoestring.errors import InputError
 from shoestring.settings.units import counted
 
@@ -36,24 +36,24 @@ def _lines(chunks: Iterable[str]) -> Iterator[str]:
     yield rest
 
 
-def texts_of(survey: Survey) -> Iterator[str]:
+def texts_of(scan: DatasetScan) -> Iterator[str]:
     """Each record's text, and each line of a plain file that is not blank."""
-    for document in survey.documents():
+    for document in scan.documents():
         if isinstance(document, Conversation):
             raise InputError(f"{document.place} is a conversation.\nName the text to label: --columns text=NAME.")
         yield from [document] if isinstance(document, str) else filter(str.strip, _lines(document))
 
 
 def predict(
-    passes: Passes, tokenizer: Tokenizer, framing: Framing, labels: Sequence[str], texts: Iterable[str]
+    runner: ModelRunner, tokenizer: Tokenizer, framing: Framing, labels: Sequence[str], texts: Iterable[str]
 ) -> Iterator[Prediction]:
     remaining = iter(texts)
     cut = 0
     while group := list(itertools.islice(remaining, _AT_ONCE)):
         # No token is that long, and tokenizing takes some hundred bytes a character.
-        ids = tokenizer.encode_all([text[: 64 * (framing.room + 1)] for text in group])
-        cut += sum(len(each) > framing.room for each in ids)
-        chances, numbers = passes.logits(Batch(framing.sample(each, 0) for each in ids)).softmax(1).max(1)
+        ids = tokenizer.encode_all([text[: 64 * (framing.max_text_tokens + 1)] for text in group])
+        cut += sum(len(each) > framing.max_text_tokens for each in ids)
+        chances, numbers = runner.logits(Batch(framing.sample(each, 0) for each in ids)).softmax(1).max(1)
         yield from map(Prediction, group, (labels[number] for number in numbers.tolist()), chances.tolist())
     if cut:
-        log.warning("%s judged by the first %d tokens alone.", counted(cut, "long text"), framing.room)
+        log.warning("%s judged by the first %d tokens alone.", counted(cut, "long text"), framing.max_text_tokens)

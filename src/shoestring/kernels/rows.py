@@ -9,7 +9,7 @@ from torch import Tensor
 from shoestring.kernels import row_references
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.library import Kernel, is_native, require_shape
-from shoestring.kernels.ternary import Quantized, quantize
+from shoestring.kernels.products.ternary import Quantized, quantize
 
 _RMS_NORM = Kernel("rms_norm", "v FFnnxFxBF")
 _RMS_NORM_BACKWARD = Kernel("rms_norm_backward", "v FFFFnnxnFF")

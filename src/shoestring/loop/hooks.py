@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from shoestring.distributed.compression import compressor_for
-from shoestring.settings.randomness import derive_seed
-from shoestring.settings.recipe import compressing_of
+from shoestring.randomness import derive_seed
+from shoestring.settings.recipe import compression_config_of
 from shoestring.settings.schema import Settings
 
 
@@ -25,11 +25,11 @@ class GradientCompression:
         rank: int | None = None,
         seed: int = 0,
     ) -> None:
-        compressing = compressing_of(
+        compression_config = compression_config_of(
             Settings.parse({"compression": kind, "compression_share": share, "compression_rank": rank})
         )
-        assert compressing is not None
-        self._compressor = compressor_for(compressing)
+        assert compression_config is not None
+        self._compressor = compressor_for(compression_config)
         self._group = model.process_group
         self._seed = seed
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in model.module.named_parameters()}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from shoestring.data.sampling.batches import shuffled
-from shoestring.data.survey import holdout_key
+from shoestring.data.scan import holdout_key
 
 
 class Sampler:

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from shoestring.errors import InputError
 from shoestring.models.config import ModelConfig
+from shoestring.models.layer_factory import LayerFactory
 from shoestring.models.native.bert import bert_stages
 from shoestring.models.native.gpt2 import gpt2_stages
 from shoestring.models.native.llama import llama_stages
-from shoestring.models.parts import Parts
 from shoestring.models.stage import Model
 
 _FAMILIES = {"gpt2": gpt2_stages, "bert": bert_stages, "roberta": bert_stages}
 
 
-def _native_model(parts: Parts) -> Model:
+def _native_model(parts: LayerFactory) -> Model:
     config = parts.config
     shape = config.shape
     body, head = _FAMILIES.get(config.family, llama_stages)(parts)
@@ -29,10 +29,10 @@ def _native_model(parts: Parts) -> Model:
     )
 
 
-def _foreign_model(parts: Parts) -> Model:
-    from shoestring.models.hf.build import foreign_model
+def _hf_model(parts: LayerFactory) -> Model:
+    from shoestring.models.hf.build import hf_model
 
-    return foreign_model(parts)
+    return hf_model(parts)
 
 
 def asks_for_dropout(config: ModelConfig) -> bool:
@@ -47,8 +47,8 @@ def build_model(
     std: float = 0.02,
     prefix: str = "",
 ) -> Model:
-    parts = Parts(config, precision, ramp, weight_bits, std, prefix)
-    model = _foreign_model(parts) if config.foreign else _native_model(parts)
+    parts = LayerFactory(config, precision, ramp, weight_bits, std, prefix)
+    model = _hf_model(parts) if config.uses_transformers else _native_model(parts)
     if config.lora and (unknown := [name for name in config.lora.targets if name not in parts.matrix_names]):
         raise InputError(
             f"--lora-targets names {unknown[0]!r}, and the model has no such matrix.\n"
@@ -57,4 +57,6 @@ def build_model(
     if config.lora and not model.trained and not prefix:
         raise InputError(f"a {config.family} model has no nn.Linear for --lora to adapt.\nLeave out --lora.")
     # Sharing changes the order of sums, and runs on a float base must resume to the bits that they always had.
-    return model.sharing_prefixes() if config.foreign or (config.is_packed and not config.is_encoder) else model
+    return (
+        model.sharing_prefixes() if config.uses_transformers or (config.is_packed and not config.is_encoder) else model
+    )

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from shoestring.errors import InputError
 from shoestring.models.native.rope import Rope
-from shoestring.settings.form import Factors, ModelShape
+from shoestring.settings.growth.model_shape import Factors, ModelShape
 from shoestring.settings.presets import Shape
 from shoestring.settings.recipe import Lora
 from shoestring.settings.schema import Objective
@@ -36,7 +36,7 @@ class ModelConfig:
     full_layers: frozenset[int] = frozenset()  # those that have no window
     dropouts: Dropouts = field(default_factory=Dropouts)
     applies_dropout: bool = False
-    foreign: Literal["decoder", "encoder"] | None = (
+    hf_kind: Literal["decoder", "encoder"] | None = (
         None  # if it is of no family of ours, and runs in transformers' code
     )
     lora: Lora | None = None
@@ -52,23 +52,27 @@ class ModelConfig:
     source: Mapping[str, Any] | None = field(default=None, compare=False)  # a published model's config.json
 
     @property
-    def reach(self) -> int:
+    def uses_transformers(self) -> bool:
+        return self.hf_kind is not None
+
+    @property
+    def max_seq_len(self) -> int:
         """Tokens that it was made for, and that it can be run on."""
         return min(self.context, self.limit or self.context)
 
     @property
-    def unwindowed_reach(self) -> int:
+    def unwindowed_seq_len(self) -> int:
         """The same for code that lets every token see all before it."""
-        return min(self.reach, self.window or self.reach)
+        return min(self.max_seq_len, self.window or self.max_seq_len)
 
     @property
     def needs_base(self) -> bool:
         """Whether a checkpoint may lack some of the model: frozen weights, buffers, or a vision tower."""
-        return bool(self.lora or self.foreign)
+        return bool(self.lora or self.uses_transformers)
 
     @property
     def is_encoder(self) -> bool:
-        return self.foreign == "encoder" if self.foreign else self.family in ("bert", "roberta")
+        return self.hf_kind == "encoder" if self.uses_transformers else self.family in ("bert", "roberta")
 
     @property
     def generates(self) -> bool:
@@ -76,14 +80,14 @@ class ModelConfig:
         return self.objective == "causal"
 
     @property
-    def frames_input(self) -> bool:
+    def add_special_tokens(self) -> bool:
         """Whether it expects a text between two special tokens, such as [CLS] and [SEP]."""
         return self.is_encoder
 
     @property
     def stores_transposed(self) -> bool:
         """Whether the files hold its blocks' matrices as [inputs, outputs]."""
-        return self.family == "gpt2" and not self.foreign
+        return self.family == "gpt2" and not self.uses_transformers
 
     @property
     def is_packed(self) -> bool:
@@ -99,7 +103,7 @@ class ModelConfig:
     def standard(self) -> Self:
         return replace(self, lora=None, factors=None, base_bits=32, ggml_types={})
 
-    def in_form(self, form: ModelShape) -> Self:
+    def with_shape(self, form: ModelShape) -> Self:
         return replace(self, shape=form.shape, eps=form.eps, factors=form.factors)
 
     def for_seq(self, seq: int) -> Self:

@@ -12,10 +12,10 @@ from torch import Tensor
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import total
 from shoestring.kernels.rows import cross_entropy
-from shoestring.models.parts import Parts
+from shoestring.models.layer_factory import LayerFactory
 from shoestring.models.stage import Context, Cost, Head, LossOnLogits
 from shoestring.nn.layers import Tape, dropped
-from shoestring.nn.linear import Linear, LinearBytes, Saved
+from shoestring.nn.linear import Linear, LinearBytes, SavedInput
 from shoestring.nn.norms import Norm
 from shoestring.nn.weights import Weight
 
@@ -78,7 +78,7 @@ class LogitHead(Head):
     def forward(self, x_TD: Tensor, context: Context) -> Tensor:
         return self.linear(self.features(x_TD, context), context.weight_cache)
 
-    def _chunks(self, h_TD: Tensor, targets_T: Tensor, chunk: int) -> Iterator[tuple[Tensor, Saved]]:
+    def _chunks(self, h_TD: Tensor, targets_T: Tensor, chunk: int) -> Iterator[tuple[Tensor, SavedInput]]:
         """Only the supervised tokens: a prompt needs no logits."""
         supervised = (targets_T >= 0).nonzero()[:, 0]
         for start in range(0, len(supervised), chunk):
@@ -107,7 +107,7 @@ class LogitHead(Head):
         return log_probs_T
 
     @torch.no_grad()
-    def judge(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    def score_targets(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         log_probs_T = x_TD.new_zeros(len(x_TD))
         is_missed_T = torch.zeros_like(log_probs_T, dtype=torch.bool)
         for tokens_C, logits_CV in self._logits(x_TD, targets_T, context):
@@ -149,7 +149,7 @@ def gathered(h_TD: Tensor, tokens_C: Tensor) -> Tensor:
     return torch.index_select(h_TD, 0, tokens_C, out=empty(len(tokens_C), h_TD.shape[1]))
 
 
-def decoder_head(parts: Parts, norm: Norm, embedding: Weight) -> LogitHead:
+def decoder_head(parts: LayerFactory, norm: Norm, embedding: Weight) -> LogitHead:
     config = parts.config
     if config.objective == "classify":
         return LogitHead(norm, parts.dense([parts.table("score", len(config.labels))]))

@@ -84,7 +84,7 @@ def _label_values(config: ModelConfig) -> dict[str, Any]:
     return {"id2label": dict(enumerate(config.labels)), "label2id": {n: i for i, n in enumerate(config.labels)}}
 
 
-def _foreign_values(config: ModelConfig) -> dict[str, Any]:
+def _hf_values(config: ModelConfig) -> dict[str, Any]:
     from shoestring.models.hf.config import architecture
 
     values = _carried(config.source or {}) | _label_values(config) | {"architectures": [architecture(config)]}
@@ -93,8 +93,8 @@ def _foreign_values(config: ModelConfig) -> dict[str, Any]:
 
 def to_hf_config(config: ModelConfig, *, dtype: str = "float32", packed: bool = False) -> dict[str, Any]:
     """Unless `packed`, a ternary model holds float weights, which transformers rounds exactly as training did."""
-    if config.foreign:
-        return _foreign_values(config) | {"dtype": dtype}
+    if config.uses_transformers:
+        return _hf_values(config) | {"dtype": dtype}
     if config.source is None and config.is_encoder:
         values = {
             key: getattr(config.shape, name)
@@ -306,7 +306,7 @@ def _native(source: Mapping[str, Any]) -> ModelConfig:
     return config
 
 
-def _native_or_foreign(source: Mapping[str, Any], where: object) -> ModelConfig:
+def _native_or_hf(source: Mapping[str, Any], where: object) -> ModelConfig:
     try:
         return _native(source)
     except _Unsupported as error:
@@ -321,7 +321,7 @@ def _native_or_foreign(source: Mapping[str, Any], where: object) -> ModelConfig:
 def from_hf_config(source: Mapping[str, Any], where: object) -> ModelConfig:
     """Refuses by name whatever would change the result and is not implemented."""
     try:
-        return replace(_native_or_foreign(source, where), ggml_types=dict(source.get(GGML_TYPES, {})))
+        return replace(_native_or_hf(source, where), ggml_types=dict(source.get(GGML_TYPES, {})))
     except _Unsupported as error:
         key, found, known = error.args
         raise InputError(

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoestring.kernels.attention import Heads, split_and_rotate
 from shoestring.kernels.buffers import empty
-from shoestring.kernels.cached_attention import cached_attention
 from shoestring.kernels.library import is_native
+from shoestring.kernels.mixers.attention import Heads, split_and_rotate
+from shoestring.kernels.mixers.cached_attention import cached_attention
 
 
 class Cache(Protocol):
-    foreign: Any  # what a model without our attention keeps of its one sequence
+    hf_state: Any  # what a model without our attention keeps of its one sequence
 
     def attend(self, layer: Hashable, qkv_TJ: Tensor, positions_T: Tensor, rotation: Tensor, heads: Heads, /) -> Tensor:
         """Take in tokens at these positions, in place of any that were there, and return their attention."""
@@ -32,7 +32,7 @@ class KVCache:
     """For one sequence."""
 
     def __init__(self, capacity: int) -> None:
-        self.foreign: Any = None
+        self.hf_state: Any = None
         self._capacity = capacity
         self._layers: dict[Hashable, Tensor] = {}
         self._offset = torch.zeros(1, dtype=torch.int64)
@@ -56,7 +56,7 @@ class BatchCache:
 
     def __init__(self, slots: int, capacity: int, shared: int, most_tokens: int) -> None:
         """`capacity` is a whole sequence's length, and `most_tokens` that of a pass."""
-        self.foreign: Any = None
+        self.hf_state: Any = None
         self._shared = shared
         self._slot_rows = capacity - shared
         self._rows = shared + slots * self._slot_rows

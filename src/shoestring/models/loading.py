@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from shoestring.errors import InputError
-from shoestring.kernels.narrow import FLOAT8
+from shoestring.kernels.optimizer.fp8 import FLOAT8
 from shoestring.models.config import ModelConfig
 from shoestring.models.gguf.file import is_gguf, read_gguf
 from shoestring.models.gguf.weights import gguf_sources
-from shoestring.models.parts import HEADS
+from shoestring.models.layer_factory import HEADS
 from shoestring.nn.weights import Weight
 from shoestring.runs.checkpoints import MANIFEST, WEIGHTS
 from shoestring.store.store import Store
@@ -141,7 +141,7 @@ def published_files(files: Iterable[Path]) -> list[Path]:
     return [file for file in files if not (file.name.startswith(WEIGHTS) and (file.parent / MANIFEST).exists())]
 
 
-def _foreign_sources(
+def _hf_sources(
     weights: Iterable[Weight], files: list[Path], config: ModelConfig, where: object, *, may_lack_head: bool
 ) -> dict[str, Source]:
     """A checkpoint has our own names and shapes, and wins over the published files."""
@@ -180,8 +180,8 @@ def weight_sources(
         others = [weight for weight in weights if weight.spec.name not in sources]  # adapters, or a new head
         other_files = [file for file in files if file not in gguf_files]
         return sources | weight_sources(others, other_files, config, where, may_lack_head=may_lack_head)
-    if config.foreign:
-        return _foreign_sources(weights, files, config, where, may_lack_head=may_lack_head)
+    if config.uses_transformers:
+        return _hf_sources(weights, files, config, where, may_lack_head=may_lack_head)
     found = tensors_in(files)
     if may_lack_head:
         weights = (w for w in weights if not w.spec.name.startswith(HEADS) or found.keys() & _spellings(w.spec.name))

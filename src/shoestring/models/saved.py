@@ -20,31 +20,35 @@ from shoestring.models.hf_config import COMPANIONS, encoder_config, from_hf_conf
 from shoestring.models.loading import has_own_head
 from shoestring.runs.checkpoints import WEIGHTS
 from shoestring.runs.folder import RunFolder, is_run, lost_record
-from shoestring.settings.form import ModelShape
-from shoestring.settings.recipe import Recipe, Trained, resolve_recipe
+from shoestring.settings.growth.model_shape import ModelShape
+from shoestring.settings.recipe import BaseModelInfo, Recipe, resolve_recipe
 from shoestring.system.files import read_json
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Saved:
+class ModelFiles:
     name: str
     config: ModelConfig
     tokenizer: Tokenizer
     files: list[Path]
     step: int | None = None
-    facts: Mapping[str, Any] = field(default_factory=dict)  # of a run, for its model card
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # of a run, for its model card
     base_checksums: Mapping[str, str] = field(default_factory=dict)  # of a LoRA run's first files, its base's
     weight_bits: int = 32  # of a run
 
     @property
     def is_as_published(self) -> bool:
         """Whether its files are those that transformers expects."""
-        return self.config.is_standard and self.weight_bits > 8 and not (self.config.foreign and self.step is not None)
+        return (
+            self.config.is_standard
+            and self.weight_bits > 8
+            and not (self.config.uses_transformers and self.step is not None)
+        )
 
     @property
-    def without_adapters(self) -> "Saved":
+    def without_adapters(self) -> "ModelFiles":
         return replace(self, config=replace(self.config, lora=None), files=self.files[: len(self.base_checksums)])
 
 
@@ -65,17 +69,17 @@ def recipe_config(recipe: Recipe, base: ModelConfig | None, labels: Sequence[str
     return replace(config, ternary=recipe.ternary, lora=recipe.lora, objective=recipe.objective, labels=tuple(labels))
 
 
-def trained_model(config: ModelConfig) -> Trained:
+def trained_model(config: ModelConfig) -> BaseModelInfo:
     is_plain = not (config.fully_ternary or config.hadamard)
-    return Trained(
+    return BaseModelInfo(
         config.shape,
         config.ternary,
-        config.reach,
+        config.max_seq_len,
         config.is_encoder,
         config.objective,
         is_plain,
         is_gguf=bool(config.ggml_types),
-        foreign_family=config.family if config.foreign else None,
+        hf_family=config.family if config.uses_transformers else None,
     )
 
 
@@ -86,7 +90,7 @@ def run_config(folder: RunFolder, step: int | None = None) -> ModelConfig:
         folder.settings(), data_bytes=0, tokenizer_size=None, base=trained_model(base) if base else None
     )
     config = recipe_config(recipe, base, folder.record().labels)
-    return config.in_form(ModelShape.from_json(form)) if (form := folder.checkpoints.form(step)) else config
+    return config.with_shape(ModelShape.from_json(form)) if (form := folder.checkpoints.form(step)) else config
 
 
 def locate(name: str, commit: str | None = None) -> Path:
@@ -170,23 +174,23 @@ def warn_if_worse(losses: Mapping[int, float], step: int) -> None:
         )
 
 
-def of_run(folder: RunFolder, step: int, files: list[Path], tokenizer: Tokenizer) -> Saved:
+def of_run(folder: RunFolder, step: int, files: list[Path], tokenizer: Tokenizer) -> ModelFiles:
     """`files` are the weights of that step's checkpoint."""
     config = run_config(folder, step)
     base = folder.record().base
     settings = folder.settings()
-    facts: dict[str, Any] = {"base": base and base.name, "commit": base and base.commit, "settings": settings}
-    facts["val_loss"] = folder.metrics.val_losses().get(step)
+    metadata: dict[str, Any] = {"base": base and base.name, "commit": base and base.commit, "settings": settings}
+    metadata["val_loss"] = folder.metrics.val_losses().get(step)
     base_files = folder.base_files() if config.needs_base else []
     checksums = base.files if base and config.lora else {}
     weight_bits = settings.weight_bits or 32
-    return Saved(str(folder.path), config, tokenizer, base_files + files, step, facts, checksums, weight_bits)
+    return ModelFiles(str(folder.path), config, tokenizer, base_files + files, step, metadata, checksums, weight_bits)
 
 
 @contextlib.contextmanager
 def open_saved(
     name: str, checkpoint: str | None = None, commit: str | None = None, *, quiet: bool = False
-) -> Iterator[Saved]:
+) -> Iterator[ModelFiles]:
     """The files stay in place meanwhile, even if the run is still training."""
     path = locate(name, commit)
     if not is_run(path):
@@ -200,7 +204,7 @@ def open_saved(
             if in_ollama := ollama.find(name):
                 for remark in ollama.remarks(name, in_ollama, "chat_template" in tokenizer.config):
                     log.info("%s", remark)
-            yield Saved(name, config, tokenizer, list(read_gguf(path).parts))
+            yield ModelFiles(name, config, tokenizer, list(read_gguf(path).parts))
             return
         files = [path / file for file in hub.weight_files(path)]
         if missing := [file.name for file in files if not file.exists()]:
@@ -208,7 +212,7 @@ def open_saved(
                 f"{name} has no {missing[0]}.\n"
                 "Give a model in safetensors. Pickled weights (.bin) are never read, as they can run code."
             )
-        yield Saved(name, config, tokenizer, files)
+        yield ModelFiles(name, config, tokenizer, files)
         return
     folder = RunFolder.existing(path)
     checkpoint = checkpoint or folder.default_checkpoint()

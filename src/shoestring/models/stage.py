@@ -17,7 +17,7 @@ from shoestring.models.kv_cache import Cache
 from shoestring.models.load_balancing import Balance, Balancing
 from shoestring.nn.low_rank import Factored, FactoredLinear
 from shoestring.nn.weights import Weight, WeightCache
-from shoestring.settings.randomness import derive_seed
+from shoestring.randomness import derive_seed
 
 _SMALL_TENSORS = 200_000  # bytes in one stage's pass, for each thread
 
@@ -32,7 +32,7 @@ class Context:
     """What a stage is given beside its input."""
 
     weight_cache: WeightCache
-    positions_T: Tensor  # of each token in its sample; `Packed` says how samples lie end to end
+    positions_T: Tensor  # of each token in its sample; `PackedBatch` says how samples lie end to end
     seq: int  # no position reaches this
     cache: Cache | None = None  # the keys and values of earlier tokens, when generating
     dtype: torch.dtype = torch.float32  # of attention, where it is PyTorch's
@@ -102,7 +102,7 @@ class Head(Stage):
         """Return [T]: the log-probability of each target, and 0 where there is none."""
 
     @abstractmethod
-    def judge(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    def score_targets(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """Return `log_probs`, and [T]: whether another token is likelier than the target."""
 
     @abstractmethod

@@ -5,8 +5,8 @@ import threading
 import time
 from collections.abc import Sequence
 
-from shoestring.data.readers.files import need
 from shoestring.errors import InputError
+from shoestring.extras import need
 from shoestring.runs.events import redacted
 
 log = logging.getLogger(__name__)

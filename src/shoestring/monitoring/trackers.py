@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shoestring.data.readers.files import need
+from shoestring.extras import need
 from shoestring.runs.events import redacted
 from shoestring.runs.metrics import Row
 

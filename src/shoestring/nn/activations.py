@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shoestring.kernels.buffers import empty
-from shoestring.kernels.ternary import TINY, quantize, round_rows
+from shoestring.kernels.products.ternary import TINY, quantize, round_rows
 
 _BLOCK = 64
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoestring.kernels import attention as attention_kernels
 from shoestring.kernels import rows as row_kernels
-from shoestring.kernels.attention import Heads
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import here
 from shoestring.kernels.dropout import Dropout, drop
+from shoestring.kernels.mixers import attention as attention_kernels
+from shoestring.kernels.mixers.attention import Heads
 from shoestring.nn.linear import PrequantizedInput
 from shoestring.nn.packed import unpacked_rows
 from shoestring.nn.weights import Weight, WeightCache

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shoestring.kernels.arithmetic import FLOAT, Arithmetic
 from shoestring.kernels.buffers import empty
+from shoestring.kernels.products.arithmetic import FLOAT, Arithmetic
 from shoestring.nn.weights import Weight, WeightCache
 
-Saved = tuple[Tensor, ...]
+SavedInput = tuple[Tensor, ...]
 
 
 @dataclass
@@ -23,9 +23,9 @@ class PrequantizedInput:
     """Lets the layer before a linear hand it rows that are already rounded to int8, and never write out the floats."""
 
     floor: float  # of a row's scale
-    saved: Saved | None = None
+    saved: SavedInput | None = None
 
-    def fill(self, saved: Saved, shape: Sequence[int]) -> Tensor:
+    def fill(self, saved: SavedInput, shape: Sequence[int]) -> Tensor:
         """Return a tensor without memory, to take the floats' place in the graph."""
         self.saved = saved
         return saved[1].new_zeros(()).expand(*shape)
@@ -73,7 +73,7 @@ class Linear(nn.Module, ABC):
     def memory(self, tokens: int) -> LinearBytes: ...
 
     @abstractmethod
-    def prepare(self, x_TK: Tensor) -> Saved:
+    def prepare(self, x_TK: Tensor) -> SavedInput:
         """The input in the form that both passes use."""
 
     def prequantized(self) -> PrequantizedInput | None:
@@ -81,16 +81,18 @@ class Linear(nn.Module, ABC):
         return None
 
     @abstractmethod
-    def forward(self, saved: Saved, weight_cache: WeightCache) -> Tensor: ...
+    def forward(self, saved: SavedInput, weight_cache: WeightCache) -> Tensor: ...
 
-    def forward_onto(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
+    def forward_onto(self, saved: SavedInput, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
         return self.forward(saved, weight_cache).add_(onto_TN)
 
     @abstractmethod
-    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
+    def backward(self, saved: SavedInput, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
         """Hand the weights' gradients to the weight cache, and return the input's."""
 
-    def backward_from_logits(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache, _scale: float) -> Tensor:
+    def backward_from_logits(
+        self, saved: SavedInput, dy_TN: Tensor, weight_cache: WeightCache, _scale: float
+    ) -> Tensor:
         """`backward`, for a dy that is `scale` times (softmax - one-hot), and so nearly sparse."""
         return self.backward(saved, dy_TN, weight_cache)
 
@@ -114,7 +116,7 @@ LinearKind = Callable[[Sequence[Weight]], Linear]
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, _x_TK: Tensor, onto_TN: Tensor | None, saved: Saved, linear: Linear, weight_cache: WeightCache
+        ctx: Any, _x_TK: Tensor, onto_TN: Tensor | None, saved: SavedInput, linear: Linear, weight_cache: WeightCache
     ) -> Tensor:
         ctx.save_for_backward(*saved)
         ctx.linear = linear
@@ -181,13 +183,15 @@ class DenseLinear(Linear):
             weight_cache.cached((weight.spec.name, rows, transposed, arithmetic), make) if arithmetic.packs else make()
         )
 
-    def prepare(self, x_TK: Tensor) -> Saved:
+    def prepare(self, x_TK: Tensor) -> SavedInput:
         return (x_TK,)
 
-    def forward(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
+    def forward(self, saved: SavedInput, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
         return self.forward_into(saved, weight_cache, empty(len(saved[0]), self.outputs), onto_TN)
 
-    def forward_into(self, saved: Saved, weight_cache: WeightCache, y_TN: Tensor, onto_TN: Tensor | None) -> Tensor:
+    def forward_into(
+        self, saved: SavedInput, weight_cache: WeightCache, y_TN: Tensor, onto_TN: Tensor | None
+    ) -> Tensor:
         for weight, rows, columns in self.tiles():
             onto = None if onto_TN is None else onto_TN[:, columns]
             w = self._right(self.arithmetic, weight, rows, weight_cache, transposed=True)
@@ -195,10 +199,10 @@ class DenseLinear(Linear):
             del w  # before the next tile's is made
         return y_TN
 
-    def forward_onto(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
+    def forward_onto(self, saved: SavedInput, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
         return self.forward(saved, weight_cache, onto_TN)
 
-    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
+    def backward(self, saved: SavedInput, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
         def right(weight: Weight, rows: range, _: slice) -> Any:
             return self._right(self.arithmetic.backward, weight, rows, weight_cache, transposed=False)
 
@@ -212,7 +216,7 @@ class TransposedLinear(DenseLinear):
     def sides(matrix: Weight) -> tuple[int, ...]:
         return matrix.spec.shape[::-1]
 
-    def forward(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
+    def forward(self, saved: SavedInput, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
         (weight,) = self.matrices
         y_TN = empty(len(saved[0]), self.outputs)
         for rows in weight.spec.tiles:
@@ -223,7 +227,7 @@ class TransposedLinear(DenseLinear):
             )
         return y_TN
 
-    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
+    def backward(self, saved: SavedInput, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
         (weight,) = self.matrices
         dx_TK = empty(*saved[0].shape)
         backward = self.arithmetic.backward
@@ -260,7 +264,7 @@ class Extended(Linear):
     def memory(self, tokens: int) -> LinearBytes:
         return self.inner.memory(tokens)
 
-    def prepare(self, x_TK: Tensor) -> Saved:
+    def prepare(self, x_TK: Tensor) -> SavedInput:
         return self.inner.prepare(x_TK)
 
 
@@ -269,17 +273,17 @@ class Biased(Extended):
         super().__init__(inner, biases)
         self._biases = [(bias, columns) for bias, (_, columns) in zip(biases, inner.columns(), strict=True)]
 
-    def forward(self, saved: Saved, weight_cache: WeightCache) -> Tensor:
+    def forward(self, saved: SavedInput, weight_cache: WeightCache) -> Tensor:
         y_TN = self.inner.forward(saved, weight_cache)
         for bias, columns in self._biases:
             y_TN[:, columns].add_(weight_cache.value(bias, bias.spec.rows))
         return y_TN
 
-    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
+    def backward(self, saved: SavedInput, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
         self._add_bias_gradients(dy_TN, weight_cache)
         return self.inner.backward(saved, dy_TN, weight_cache)
 
-    def backward_from_logits(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache, scale: float) -> Tensor:
+    def backward_from_logits(self, saved: SavedInput, dy_TN: Tensor, weight_cache: WeightCache, scale: float) -> Tensor:
         self._add_bias_gradients(dy_TN, weight_cache)
         return self.inner.backward_from_logits(saved, dy_TN, weight_cache, scale)
 
@@ -300,16 +304,16 @@ class SoftCapped(Extended):
         inner = self.inner.memory(tokens)
         return inner._replace(work=inner.work + 4 * tokens * self.outputs)
 
-    def prepare(self, x_TK: Tensor) -> Saved:
+    def prepare(self, x_TK: Tensor) -> SavedInput:
         return *self.inner.prepare(x_TK), x_TK.new_empty(0)
 
-    def forward(self, saved: Saved, weight_cache: WeightCache) -> Tensor:
+    def forward(self, saved: SavedInput, weight_cache: WeightCache) -> Tensor:
         y_TN = self.inner.forward(saved[:-1], weight_cache).div_(self._cap).tanh_()
         saved[-1].data = torch.square(y_TN, out=empty(*y_TN.shape)).neg_().add_(1)
         return y_TN.mul_(self._cap)
 
-    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
+    def backward(self, saved: SavedInput, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
         return self.inner.backward(saved[:-1], saved[-1].mul_(dy_TN), weight_cache)
 
-    def backward_from_logits(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache, scale: float) -> Tensor:
+    def backward_from_logits(self, saved: SavedInput, dy_TN: Tensor, weight_cache: WeightCache, scale: float) -> Tensor:
         return self.inner.backward_from_logits(saved[:-1], saved[-1].mul_(dy_TN), weight_cache, scale)

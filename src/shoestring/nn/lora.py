@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from shoestring.nn.linear import DenseLinear, Extended, Linear, LinearBytes, Saved
+from shoestring.nn.linear import DenseLinear, Extended, Linear, LinearBytes, SavedInput
 from shoestring.nn.weights import Weight, WeightCache
 from shoestring.settings.recipe import Lora
 from shoestring.store.tensor_files import Spec
@@ -54,16 +54,16 @@ class LoraLinear(Extended):
         inner = self.inner.memory(tokens)
         return inner._replace(work=max(inner.work, 4 * tokens * (widest + 2 * self._rank)))
 
-    def _narrow(self, adapter: _Adapter, saved: Saved, weight_cache: WeightCache) -> Saved:
+    def _narrow(self, adapter: _Adapter, saved: SavedInput, weight_cache: WeightCache) -> SavedInput:
         return (adapter.down.forward(saved, weight_cache).mul_(self._scale),)
 
-    def forward(self, saved: Saved, weight_cache: WeightCache) -> Tensor:
+    def forward(self, saved: SavedInput, weight_cache: WeightCache) -> Tensor:
         y_TN = self.inner.forward(saved, weight_cache)
         for adapter in self._adapters:
             y_TN[:, adapter.columns].add_(adapter.up.forward(self._narrow(adapter, saved, weight_cache), weight_cache))
         return y_TN
 
-    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
+    def backward(self, saved: SavedInput, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
         dx_TK = self.inner.backward(saved, dy_TN, weight_cache)
         for adapter in self._adapters:
             dh_TR = adapter.up.backward(

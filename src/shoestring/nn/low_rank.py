@@ -9,16 +9,20 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from shoestring.kernels import sparse
-from shoestring.kernels.arithmetic import Arithmetic
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import here
-from shoestring.nn.factors import spreads
-from shoestring.nn.linear import DenseLinear, Linear, LinearBytes, Saved
+from shoestring.kernels.products import sparse
+from shoestring.kernels.products.arithmetic import Arithmetic
+from shoestring.nn.linear import DenseLinear, Linear, LinearBytes, SavedInput
 from shoestring.nn.weights import Weight, WeightCache
-from shoestring.settings.form import Factors
-from shoestring.settings.randomness import derive_seed
+from shoestring.randomness import derive_seed
+from shoestring.settings.growth.model_shape import Factors
 from shoestring.store.tensor_files import Spec
+
+
+def initial_scales(outputs: int, inputs: int, rank: int, std: float) -> tuple[float, float, float]:
+    """U's and V's for directions of unit length, and the S with which their product has entries of that spread."""
+    return outputs**-0.5, std * (outputs * inputs / rank) ** 0.5, inputs**-0.5
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Factored:
         (outputs, inputs) = matrix.spec.shape
         module = matrix.spec.name.removesuffix(".weight")
         rank = factors.rank_of(matrix.spec.name, matrix.spec.shape)
-        u_std, size, v_std = spreads(outputs, inputs, rank, matrix.std)
+        u_std, size, v_std = initial_scales(outputs, inputs, rank, matrix.std)
         count = sparse.entries_per_row(inputs, factors.sparse)
         return cls(
             matrix,
@@ -88,7 +92,7 @@ class FactoredLinear(Linear):
         cached = sum(part.cached for part in parts)
         return LinearBytes(4 * tokens * self.inputs, work + scratch, 0, places, cached, 6 * places)
 
-    def prepare(self, x_TK: Tensor) -> Saved:
+    def prepare(self, x_TK: Tensor) -> SavedInput:
         return (x_TK,)
 
     def _scales(self, weight_cache: WeightCache) -> Tensor:
@@ -98,7 +102,7 @@ class FactoredLinear(Linear):
     def _places(each: Factored, weight_cache: WeightCache) -> Tensor:
         return weight_cache.derived((each, "places"), lambda: here(each.places()))
 
-    def forward(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
+    def forward(self, saved: SavedInput, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
         h_TR = self._down.forward(saved, weight_cache).mul_(self._scales(weight_cache))
         y_TN = empty(len(saved[0]), self.outputs)
         for each, up, narrow, wide in self._each:
@@ -112,10 +116,10 @@ class FactoredLinear(Linear):
                 sparse.add_product(saved[0], self._places(each, weight_cache)[span], values_NM, y_TN[:, wide][:, span])
         return y_TN
 
-    def forward_onto(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
+    def forward_onto(self, saved: SavedInput, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
         return self.forward(saved, weight_cache, onto_TN)
 
-    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
+    def backward(self, saved: SavedInput, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
         h_TR = self._down.forward(saved, weight_cache)
         s_R = self._scales(weight_cache)
         g_TR = torch.mul(h_TR, s_R, out=empty(*h_TR.shape))  # each part gives way to its gradient

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoestring.kernels.attention import Heads
 from shoestring.kernels.buffers import empty
+from shoestring.kernels.mixers.attention import Heads
 from shoestring.kernels.rows import rms_norm, rms_norm_backward, rounded_rms_norm
 from shoestring.nn.linear import PrequantizedInput
 from shoestring.nn.weights import Weight, WeightCache

@@ -19,7 +19,7 @@ from shoestring.kernels.frozen import rows as stored_rows
 from shoestring.kernels.frozen.packed import Rounded, Thin
 from shoestring.kernels.frozen.references import padded
 from shoestring.kernels.library import is_native
-from shoestring.nn.linear import Extended, Linear, LinearBytes, Saved
+from shoestring.nn.linear import Extended, Linear, LinearBytes, SavedInput
 from shoestring.nn.lora import adapter_weights
 from shoestring.nn.weights import Weight, WeightCache
 from shoestring.settings.recipe import Lora
@@ -36,7 +36,7 @@ def _no_thin(_matrix: Weight, _rows: range) -> None:
     return None
 
 
-def _rounded(saved: Saved) -> Rounded:
+def _rounded(saved: SavedInput) -> Rounded:
     return Rounded(*saved[:2])
 
 
@@ -59,7 +59,7 @@ class PackedLinear(Linear):
         saved = packed.rounded_bytes(tokens, self.inputs) + 4 * tokens
         return LinearBytes(saved, work, 0, 0, cached=sum(copies), unpooled=unpooled)
 
-    def prepare(self, x_TK: Tensor) -> Saved:
+    def prepare(self, x_TK: Tensor) -> SavedInput:
         x_TK = x_TK.contiguous()
         rounded = packed.round_inputs(x_TK)
         return (*rounded, x_TK) if len(x_TK) <= _FEW_TOKENS else rounded
@@ -76,7 +76,7 @@ class PackedLinear(Linear):
         return pack() if weight_cache.keeps_derived else weight_cache.cached((matrix.spec.name, rows), pack)
 
     def forward(
-        self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor | None = None, thin_of: ThinOf = _no_thin
+        self, saved: SavedInput, weight_cache: WeightCache, onto_TN: Tensor | None = None, thin_of: ThinOf = _no_thin
     ) -> Tensor:
         x = _rounded(saved)
         y_TN = empty(len(x.scales_T), self.outputs)
@@ -97,10 +97,12 @@ class PackedLinear(Linear):
                 packed.forward(x, self._packed_tile(matrix, rows, weight_cache), y_TR, onto_TR, thin)
         return y_TN
 
-    def forward_onto(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
+    def forward_onto(self, saved: SavedInput, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
         return self.forward(saved, weight_cache, onto_TN.contiguous())
 
-    def backward(self, _saved: Saved, dy_TN: Tensor, weight_cache: WeightCache, thin_of: ThinOf = _no_thin) -> Tensor:
+    def backward(
+        self, _saved: SavedInput, dy_TN: Tensor, weight_cache: WeightCache, thin_of: ThinOf = _no_thin
+    ) -> Tensor:
         dx_TW = empty(len(dy_TN), padded(self.inputs))
         for matrix, rows, columns in self._tiles:
             packed.backward(
@@ -112,7 +114,9 @@ class PackedLinear(Linear):
             )
         return packed.unrotate(dx_TW, self.inputs)
 
-    def backward_from_logits(self, _saved: Saved, dy_TN: Tensor, weight_cache: WeightCache, scale: float) -> Tensor:
+    def backward_from_logits(
+        self, _saved: SavedInput, dy_TN: Tensor, weight_cache: WeightCache, scale: float
+    ) -> Tensor:
         (matrix,) = self.matrices
         kind = _kind(matrix)
         dx_TW = empty(len(dy_TN), stored_rows.stored_width(kind, self.inputs)).zero_()
@@ -192,7 +196,7 @@ class PackedLoraLinear(Extended):
         packed.forward(x, factors.down_packed_JB, h_TJ)
         return h_TJ
 
-    def forward(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
+    def forward(self, saved: SavedInput, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
         factors = self._factors(weight_cache)
         h_TJ = self._narrow(_rounded(saved), factors)
 
@@ -203,10 +207,10 @@ class PackedLoraLinear(Extended):
 
         return self.inner.forward(saved, weight_cache, onto_TN, thin_of)
 
-    def forward_onto(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
+    def forward_onto(self, saved: SavedInput, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
         return self.forward(saved, weight_cache, onto_TN.contiguous())
 
-    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
+    def backward(self, saved: SavedInput, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
         x = _rounded(saved)
         factors = self._factors(weight_cache)
         h_TJ = self._narrow(x, factors)

@@ -12,11 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoestring.kernels import blocked, hadamard, ternary
-from shoestring.kernels.arithmetic import Arithmetic, IntegerArithmetic
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.library import is_native
-from shoestring.nn.linear import DenseLinear, Extended, Linear, LinearBytes, PrequantizedInput, Saved, float_gradients
+from shoestring.kernels.products import blocked, hadamard, ternary
+from shoestring.kernels.products.arithmetic import Arithmetic, IntegerArithmetic
+from shoestring.nn.linear import (
+    DenseLinear,
+    Extended,
+    Linear,
+    LinearBytes,
+    PrequantizedInput,
+    SavedInput,
+    float_gradients,
+)
 from shoestring.nn.weights import Weight, WeightCache
 
 FLOOR = 1e-5  # of both scales
@@ -82,7 +90,7 @@ class TernaryLinear(Linear):
     def _rounded(self, weight_cache: WeightCache) -> tuple[Tensor, Tensor]:
         return weight_cache.derived((self, "codes"), lambda: self._round(weight_cache))
 
-    def _pack(self, weight_cache: WeightCache) -> tuple[ternary.Packed, Tensor]:
+    def _pack(self, weight_cache: WeightCache) -> tuple[ternary.TernaryMatrix, Tensor]:
         """The codes themselves are kept only if a backward pass follows."""
         codes_NK, scales = (
             self._rounded(weight_cache)
@@ -91,7 +99,7 @@ class TernaryLinear(Linear):
         )
         return ternary.pack(codes_NK, groups=self._groups), scales
 
-    def prepare(self, x_TK: Tensor) -> Saved:
+    def prepare(self, x_TK: Tensor) -> SavedInput:
         if self.rounding == PLAIN:
             return ternary.quantize(x_TK, floor=FLOOR)
         return hadamard.rounded(x_TK, turned=self.rounding.turned, bits=self.rounding.bits, floor=FLOOR)
@@ -99,11 +107,11 @@ class TernaryLinear(Linear):
     def prequantized(self) -> PrequantizedInput | None:
         return PrequantizedInput(FLOOR) if self.rounding == PLAIN else None
 
-    def forward(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
+    def forward(self, saved: SavedInput, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
         packed, scales = weight_cache.derived((self, "packed"), lambda: self._pack(weight_cache))
         return ternary.product(ternary.Quantized(*saved), packed, scales, onto_TN)
 
-    def forward_onto(self, saved: Saved, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
+    def forward_onto(self, saved: SavedInput, weight_cache: WeightCache, onto_TN: Tensor) -> Tensor:
         return self.forward(saved, weight_cache, onto_TN)
 
     def _as_floats(self, weight: Weight, rows: range, columns: slice, weight_cache: WeightCache) -> Any:
@@ -133,7 +141,7 @@ class TernaryLinear(Linear):
         packed = weight_cache.derived((self, "transposed"), lambda: ternary.pack(codes_NK, transposed=True))
         return ternary.product(ternary.quantize(dy_TN, floor=ternary.TINY, scales_K=scales_N), packed)
 
-    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
+    def backward(self, saved: SavedInput, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
         dx_TK = self._gradients(ternary.Quantized(*saved), dy_TN, weight_cache)
         return hadamard.transform(dx_TK) if self.rounding.turned else dx_TK
 
@@ -196,15 +204,15 @@ class BlendedLinear(Extended):
         work = max(own.work, dense.work + x_bytes) + x_bytes + 4 * tokens * self.outputs
         return own._replace(saved=own.saved + x_bytes, work=work, cached=dense.cached)
 
-    def prepare(self, x_TK: Tensor) -> Saved:
+    def prepare(self, x_TK: Tensor) -> SavedInput:
         return (x_TK, *self.inner.prepare(x_TK))
 
-    def forward(self, saved: Saved, weight_cache: WeightCache) -> Tensor:
+    def forward(self, saved: SavedInput, weight_cache: WeightCache) -> Tensor:
         y_TN = self.inner.forward(saved[1:], weight_cache)
         share = self._share(weight_cache)
         return y_TN if share == 1 else y_TN.lerp_(self._dense.forward(saved[:1], weight_cache), 1 - share)
 
-    def backward(self, saved: Saved, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
+    def backward(self, saved: SavedInput, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
         if (share := self._share(weight_cache)) == 1:
             return self.inner.backward(saved[1:], dy_TN, weight_cache)
         part_TN = empty(*dy_TN.shape)

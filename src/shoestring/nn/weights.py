@@ -13,9 +13,9 @@ from torch import Tensor
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import fill_normal
 from shoestring.kernels.frozen import packed
-from shoestring.kernels.narrow import FLOAT8, encode_int4, int4_row_bytes, round_into, widened
-from shoestring.kernels.update import square_sum
-from shoestring.settings.randomness import derive_seed
+from shoestring.kernels.optimizer.fp8 import FLOAT8, encode_int4, int4_row_bytes, round_into, widened
+from shoestring.kernels.optimizer.update import square_sum
+from shoestring.randomness import derive_seed
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Spec
 

@@ -9,7 +9,7 @@ from shoestring.objectives.objective import HeadInput, Objective
 
 
 class CrossEntropy(Objective):
-    def learn(self, head: Head, micro_batch: HeadInput, scale: float) -> tuple[float, Tensor]:
+    def loss_and_grad(self, head: Head, micro_batch: HeadInput, scale: float) -> tuple[float, Tensor]:
         targets_T = micro_batch.targets_T
 
         def loss_on_logits(logits_CV: Tensor, tokens_C: Tensor) -> float:

@@ -62,7 +62,7 @@ class Distillation(Objective):
         cross_entropy(soft_CV, targets_C, scale)
         return soft_CV
 
-    def learn(self, head: Head, micro_batch: HeadInput, scale: float) -> tuple[float, Tensor]:
+    def loss_and_grad(self, head: Head, micro_batch: HeadInput, scale: float) -> tuple[float, Tensor]:
         teacher_hidden_TD = micro_batch.auxiliary_TD
         assert teacher_hidden_TD is not None
         vocab = min(head.outputs, self._teacher_head.outputs)  # either model may have rows that no token uses

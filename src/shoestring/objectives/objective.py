@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from shoestring.data.sampling.batches import Batch, Packed, Sample
+from shoestring.data.sampling.batches import Batch, PackedBatch, Sample
 from shoestring.models.stage import Context, Cost, Head, Stage
 from shoestring.nn.weights import Weight
 
@@ -20,7 +20,7 @@ class HeadInput:
     hidden_states_TD: Tensor
     targets_T: Tensor
     context: Context
-    packed: Packed
+    packed: PackedBatch
     auxiliary_TD: Tensor | None = None  # the output of the objective's `auxiliary_stages`
     measures: dict[str, float] = field(default_factory=dict)  # the step's sums, by the objective's `measure_names`
 
@@ -67,14 +67,14 @@ class Objective(ABC):
     """A loss to train on.
 
     The loop calls `prepare`, in the leading process. The step runs `auxiliary_stages` and the model's body on the
-    result, and calls `learn`.
+    result, and calls `loss_and_grad`.
     """
 
     group_size = 1  # so many consecutive samples stay together, on one process and in one micro-batch
     auxiliary_stages: Sequence[Stage] = ()  # a frozen model's body, which reads the same tokens
     auxiliary_width = 0  # of its output
-    head_weights: Sequence[Weight] = ()  # what `learn` reads beside the head's own weights
-    measure_names: Sequence[str] = ()  # `learn` adds these up, and they are logged as means, like the loss
+    head_weights: Sequence[Weight] = ()  # what `loss_and_grad` reads beside the head's own weights
+    measure_names: Sequence[str] = ()  # `loss_and_grad` adds these up, and they are logged as means, like the loss
     has_steady_loss = True  # so that a spike means trouble
     preparing_work = 0.0  # beside a step's own, as a share of that
 
@@ -91,9 +91,9 @@ class Objective(ABC):
         return len(batch.targets)
 
     def head_cost(self, head: Head, sequences: int, seq: int) -> Cost:
-        """What `learn` needs."""
+        """What `loss_and_grad` needs."""
         return head.cost(sequences, seq)
 
     @abstractmethod
-    def learn(self, head: Head, micro_batch: HeadInput, scale: float) -> tuple[float, Tensor]:
+    def loss_and_grad(self, head: Head, micro_batch: HeadInput, scale: float) -> tuple[float, Tensor]:
         """Return the summed loss, and `scale` times its gradient with respect to the hidden states."""

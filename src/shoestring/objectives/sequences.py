@@ -65,7 +65,7 @@ class SequenceObjective(Objective):
         log_probs_T = head.log_probs(micro_batch.hidden_states_TD, micro_batch.targets_T, micro_batch.context)
         return float(self._summed_loss(log_probs_T.cpu().double(), micro_batch))
 
-    def learn(self, head: Head, micro_batch: HeadInput, scale: float) -> tuple[float, Tensor]:
+    def loss_and_grad(self, head: Head, micro_batch: HeadInput, scale: float) -> tuple[float, Tensor]:
         x_TD = micro_batch.hidden_states_TD
         targets_T = micro_batch.targets_T
         context = micro_batch.context

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import fill_normal, here
-from shoestring.kernels.update import square_sum
+from shoestring.kernels.optimizer.update import square_sum
 from shoestring.optim.rule import Sides, Slot, Update
 from shoestring.optim.rules import WithMoments
-from shoestring.settings.randomness import derive_seed
+from shoestring.randomness import derive_seed
 
 _SHARED = 1024  # projected values with one second moment
 _GROWTH = 1.01  # the most by which an update's norm may exceed the last one's

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from shoestring.kernels.arithmetic import FLOAT, Arithmetic
-from shoestring.kernels.update import adamw, nesterov, orthogonalise
+from shoestring.kernels.optimizer.update import adamw, nesterov, orthogonalise
+from shoestring.kernels.products.arithmetic import FLOAT, Arithmetic
 from shoestring.optim.rule import Rule, Sides, Slot, Update
 from shoestring.settings.recipe import newton_schulz_flops
 

@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from shoestring.kernels.buffers import empty
 from shoestring.optim import low_rank, rules
-from shoestring.optim.procedure import Procedure
+from shoestring.optim.param_updater import ParamUpdater
 from shoestring.optim.rule import Rule, Update
 from shoestring.store.tensor_files import Spec
 
@@ -94,38 +94,41 @@ class _Optimizer(torch.optim.Optimizer):
             value.nbytes for state in self.state.values() for value in state.values() if isinstance(value, Tensor)
         )
 
-    def _procedure(self, name: str, parameter: Tensor, group: Group) -> Procedure:
+    def _param_updater(self, name: str, parameter: Tensor, group: Group) -> ParamUpdater:
         rule = rules.AdamW() if self._why_adamw(name, parameter, group) else self._rule
         fields = {field.name for field in dataclasses.fields(rule)}  # type: ignore[arg-type]
         rule = dataclasses.replace(rule, **{key: group[key] for key in fields & group.keys()})  # type: ignore[type-var]
         sides = (len(parameter), parameter[0].numel()) if parameter.ndim > 1 else (parameter.numel(),)
-        return Procedure(rule, Spec(name, sides, parameter.dtype), group["state_bits"])
+        return ParamUpdater(rule, Spec(name, sides, parameter.dtype), group["state_bits"])
 
     def _update(self, name: str, parameter: Tensor, gradient: Tensor, group: Group) -> None:
         state = self.state[parameter]
         whole = parameter
         parameter = _local(parameter)
-        procedure = self._procedure(name, parameter, group)
-        if procedure.rule.is_whole and parameter.shape != whole.shape:
+        param_updater = self._param_updater(name, parameter, group)
+        if param_updater.rule.is_whole and parameter.shape != whole.shape:
             raise TypeError(f"{type(self).__name__} needs whole matrices, and {name} is sharded; use AdamW or AdamMini")
-        slots = [spec.name.rpartition("@")[2] for spec in procedure.state]
+        slots = [spec.name.rpartition("@")[2] for spec in param_updater.state]
         if not state:
             state.update(
-                {s: torch.zeros(spec.shape, dtype=spec.dtype) for s, spec in zip(slots, procedure.state, strict=True)},
+                {
+                    s: torch.zeros(spec.shape, dtype=spec.dtype)
+                    for s, spec in zip(slots, param_updater.state, strict=True)
+                },
                 step=0,
             )
-        if {s: (spec.shape, spec.dtype) for s, spec in zip(slots, procedure.state, strict=True)} != {
+        if {s: (spec.shape, spec.dtype) for s, spec in zip(slots, param_updater.state, strict=True)} != {
             key: (value.shape, value.dtype) for key, value in state.items() if key != "step"
         }:
             raise ValueError(f"the state of {name} was made by another rule, rank or state_bits")
         state["step"] += 1
         update = Update(state["step"], float(group["lr"]), group["weight_decay"], 1.0, group["seed"])
-        values = parameter.detach().cpu().contiguous().view(procedure.spec.shape)
+        values = parameter.detach().cpu().contiguous().view(param_updater.spec.shape)
         gradients = gradient.to_dense().reshape(values.shape)
-        for part, rows in enumerate(procedure.parts):
+        for part, rows in enumerate(param_updater.parts):
             own = empty(len(rows), *values.shape[1:]).copy_(gradients[rows.start : rows.stop])
-            held = [state[s][r.start : r.stop] for s, (_, r) in zip(slots, procedure.state_rows(part), strict=True)]
-            procedure.apply(part, values[rows.start : rows.stop], own, held, update)
+            held = [state[s][r.start : r.stop] for s, (_, r) in zip(slots, param_updater.state_rows(part), strict=True)]
+            param_updater.apply(part, values[rows.start : rows.stop], own, held, update)
         if values.data_ptr() != parameter.data_ptr():
             parameter.copy_(values.view(parameter.shape))
         torch.autograd.graph.increment_version(parameter)  # the kernels write behind autograd's back

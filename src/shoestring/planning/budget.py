@@ -23,7 +23,7 @@ def affordable_threads(memory: int) -> int:
     return max(_MANY_THREADS, memory // (10 * _BLAS_BYTES))
 
 
-def floor_bytes(width: int, *, is_packed: bool = False) -> int:
+def baseline_rss_bytes(width: int, *, is_packed: bool = False) -> int:
     """What the process needs beside its tensors: its size now, and room to grow as it starts computing.
 
     Measured: 20 to 30 MB of torch's code and Python's objects, more for larger and more varied shapes; and for

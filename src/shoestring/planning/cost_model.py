@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoestring.kernels.narrow import FLOAT8
+from shoestring.kernels.optimizer.fp8 import FLOAT8
 from shoestring.planning.plan import Job, Plan, auxiliary_name, hidden_states_name, input_name
 from shoestring.store.disk import family
 from shoestring.store.tensor_files import TILE_BYTES
@@ -116,10 +116,10 @@ class CostModel:
             seen.update(own)
             own = [*filter(self.job.sharing.updates, own)]
             update = (
-                sum(self.job.procedures[w].rule.flops(w.spec.shape) for w in own),
+                sum(self.job.param_updaters[w].rule.flops(w.spec.shape) for w in own),
                 4 * sum(math.prod(w.spec.shape) for w in own),
             )
-            passes = (
+            runner = (
                 c.linear_flops,
                 c.out_proj_flops,
                 c.float_flops,
@@ -128,7 +128,7 @@ class CostModel:
                 c.derived + c.cached // 2,
             )
             frozen = sum(w.spec.nbytes for w in weights if w.frozen) / sum(w.spec.nbytes for w in weights)
-            rows.append((*passes, *update, frozen))
+            rows.append((*runner, *update, frozen))
         return np.array(rows, float).T
 
     def _list_items(self) -> list[_Item]:
@@ -163,8 +163,10 @@ class CostModel:
 
     def _update_bytes(self, stage: int) -> tuple[int, int]:
         """The most that one part of an update reads, and that its rule needs beside."""
-        procedures = [self.job.procedures[w] for w in self.job.stage_weights[stage] if not w.frozen]
-        return max((p.read_bytes for p in procedures), default=0), max((p.work_bytes for p in procedures), default=0)
+        param_updaters = [self.job.param_updaters[w] for w in self.job.stage_weights[stage] if not w.frozen]
+        return max((p.read_bytes for p in param_updaters), default=0), max(
+            (p.work_bytes for p in param_updaters), default=0
+        )
 
     def _coding_bytes(self, stage: int) -> int:
         """The float32 copies of a narrow tile and of its gradient, and what coding the stage's input takes.
@@ -215,7 +217,7 @@ class CostModel:
 
     @property
     def unpooled(self) -> int:
-        rules = (p.rule.unpooled_bytes(p.spec.shape) for p in self.job.procedures.values())
+        rules = (p.rule.unpooled_bytes(p.spec.shape) for p in self.job.param_updaters.values())
         batch = 64 * self.job.batch * self.job.seq
         return max(*(cost.unpooled for cost in self._costs), *rules) + batch + self.job.sharing.work_bytes
 
@@ -276,8 +278,8 @@ class CostModel:
             total += compute_S.sum() + checksum_s + (1 + wear) * disk_s - hidden_s
         return float(total)
 
-    def plan(self, choice: Choice, resident: int, floor: int, host_room: int | None = None) -> Plan:
-        """With `host_room`, the resident items are on a GPU, and RAM has that many bytes for the others."""
+    def plan(self, choice: Choice, resident: int, baseline_rss: int, host_bytes: int | None = None) -> Plan:
+        """With `host_bytes`, the resident items are on a GPU, and RAM has that many bytes for the others."""
         pooled = dict.fromkeys(("weights", "optimizer state", "gradients", "activations"), 0)
         for item in self._items[:resident]:
             pooled[_POOLED_AS.get(item.purpose, item.purpose)] += item.size
@@ -288,15 +290,15 @@ class CostModel:
         away = self._items[resident : self.count(choice.recomputed)]
         pinned = list[_Item]()
         on_device = dict[str, int]()
-        unpooled = floor + self.unpooled
-        if host_room is not None:
+        unpooled = baseline_rss + self.unpooled
+        if host_bytes is not None:
             used = np.cumsum([STAGING_BYTES, *(1 << (item.size - 1).bit_length() for item in away)])  # as torch rounds
-            count = int((used[1:] <= host_room).sum())
+            count = int((used[1:] <= host_bytes).sum())
             pinned = away[:count]
             away = away[count:]
             on_device = pooled | {"disk buffers": 0, "torch's own": self.unpooled}
             pooled = {"pinned tensors": int(used[count]) - STAGING_BYTES, "disk buffers": STAGING_BYTES}
-            unpooled = floor
+            unpooled = baseline_rss
             choice = choice._replace(window=min(choice.window, STAGING_BYTES // 4))
         written = [item.size for item in away if item.purpose != "frozen"]
         return Plan(

@@ -69,7 +69,7 @@ def is_out_of_memory(error: RuntimeError) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
 
 
-def room(device_memory: int | None) -> int:
+def free_device_bytes(device_memory: int | None) -> int:
     """For tensors."""
     return int((1 - _RESERVE) * min(free_bytes(), device_memory or free_bytes()))
 

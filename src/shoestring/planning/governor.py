@@ -5,7 +5,7 @@ import logging
 from shoestring.errors import ShoestringError
 from shoestring.kernels.buffers import POOL
 from shoestring.planning.plan import Job, Plan
-from shoestring.planning.planner import fastest_within, least_room
+from shoestring.planning.planner import fastest_within, min_tensor_bytes
 from shoestring.settings.units import format_size
 from shoestring.system import machine
 
@@ -22,9 +22,9 @@ class Governor:
         self._first = plan
         self._plan = plan
         self._limit = limit
-        self._least = least_room(job, plan.micro_batch)
+        self._least = min_tensor_bytes(job, plan.micro_batch)
         self._plenty = 0  # steps with room to spare
-        self._room = 0  # that was last planned for
+        self._available = 0  # that was last planned for
         self._reported_overrun = 0
         POOL.take_overrun()  # what came before the plan does not count
 
@@ -41,24 +41,24 @@ class Governor:
             return None
         self._report_overrun()
         resident = machine.resident_bytes()
-        floor = resident - POOL.mapped + _SLACK
+        baseline_rss = resident - POOL.mapped + _SLACK
         spare = machine.spare_bytes()
-        room = max(min(self._limit, spare) - floor, self._least)
+        available = max(min(self._limit, spare) - baseline_rss, self._least)
         using, wanted = (sum(plan.pooled.values()) for plan in (self._plan, self._first))
-        self._plenty = self._plenty + 1 if using < wanted and room >= min(wanted, 1.25 * using) else 0
-        if (using <= room and self._plenty < _PATIENCE) or room == self._room:
+        self._plenty = self._plenty + 1 if using < wanted and available >= min(wanted, 1.25 * using) else 0
+        if (using <= available and self._plenty < _PATIENCE) or available == self._available:
             return None
         self._plenty = 0
-        self._room = room
+        self._available = available
         POOL.set_limit(0)  # planning takes memory too
-        candidate = fastest_within(self._job, max(int(0.95 * room), self._least), self._first.micro_batch)
+        candidate = fastest_within(self._job, max(int(0.95 * available), self._least), self._first.micro_batch)
         POOL.set_limit(self._plan.pool_bytes)
         POOL.take_overrun()
         assert candidate is not None
-        plan = self._first if room >= wanted else candidate.plan(floor)
+        plan = self._first if available >= wanted else candidate.plan(baseline_rss)
         if plan.pooled == self._plan.pooled:
             return None
-        if using > room:
+        if using > available:
             cause = "The machine is short of memory" if spare < self._limit else "The process is near its budget"
             log.warning("%s: going on in %s, which is slower.", cause, format_size(plan.peak_bytes))
         else:
@@ -72,13 +72,13 @@ class Governor:
         job = self._job
         using = sum(plan.on_device.values()) or sum(plan.pooled.values())
         for micro_batch in (plan.micro_batch, -(-plan.micro_batch // 2)):
-            if (room := max(int(0.75 * using), least_room(job, micro_batch))) < 0.99 * using:
-                candidate = fastest_within(job, room, micro_batch)
+            if (available := max(int(0.75 * using), min_tensor_bytes(job, micro_batch))) < 0.99 * using:
+                candidate = fastest_within(job, available, micro_batch)
                 assert candidate is not None
-                host_room = self._limit - plan.unpooled if plan.on_device else None
-                self._first = self._plan = candidate._replace(host_room=host_room).plan(plan.unpooled)
-                self._least = least_room(job, micro_batch)
+                host_bytes = self._limit - plan.unpooled if plan.on_device else None
+                self._first = self._plan = candidate._replace(host_bytes=host_bytes).plan(plan.unpooled)
+                self._least = min_tensor_bytes(job, micro_batch)
                 message = "Out of memory: taking the step again in %s, with a micro-batch of %d."
-                log.warning(message, format_size(room), micro_batch)
+                log.warning(message, format_size(available), micro_batch)
                 return self._plan
         raise ShoestringError("even the leanest plan ran out of memory.\nClose other programs, or add --device cpu.")

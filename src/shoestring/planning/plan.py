@@ -6,17 +6,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from shoestring.kernels.arithmetic import ARITHMETICS
 from shoestring.kernels.library import is_native
+from shoestring.kernels.products.arithmetic import ARITHMETICS
 from shoestring.models.stage import Model, Stage
 from shoestring.nn.activations import InputCodec
 from shoestring.nn.weights import Weight
 from shoestring.objectives.cross_entropy import CrossEntropy
 from shoestring.objectives.objective import Objective
-from shoestring.optim.procedure import Procedure, rule_for
+from shoestring.optim.param_updater import ParamUpdater, rule_for
 from shoestring.planning.sharing import Sharing, World
 from shoestring.runs.checkpoints import STATE, WEIGHTS
-from shoestring.settings.recipe import Updating
+from shoestring.settings.recipe import OptimizerConfig
 from shoestring.store.tensor_files import Spec
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ FROZEN_OUTPUTS = "frozen layers' output"  # among a plan's purposes
 @dataclass(frozen=True)
 class Job:
     model: Model
-    updating: Updating
+    optimizer_config: OptimizerConfig
     batch: int
     seq: int  # no sample is longer
     fill: float = 1.0  # the mean length of a sample, as a share of that
@@ -93,11 +93,14 @@ class Job:
         return -(-self.batch // self.world.size)
 
     @functools.cached_property
-    def procedures(self) -> dict[Weight, Procedure]:
+    def param_updaters(self) -> dict[Weight, ParamUpdater]:
         """Of the weights that are trained."""
-        bits = self.updating.state_bits
+        bits = self.optimizer_config.state_bits
         arithmetic = ARITHMETICS[self.model.precision]
-        return {w: Procedure(rule_for(self.updating, w.role, arithmetic), w.spec, bits) for w in self.model.trained}
+        return {
+            w: ParamUpdater(rule_for(self.optimizer_config, w.role, arithmetic), w.spec, bits)
+            for w in self.model.trained
+        }
 
     @property
     def flops_per_token(self) -> float:
@@ -118,7 +121,7 @@ class Job:
         if weight.frozen:
             return []
         residuals = self.sharing.residuals(weight)
-        own = self.procedures[weight].state if self.sharing.updates(weight) else []
+        own = self.param_updaters[weight].state if self.sharing.updates(weight) else []
         return own + residuals + (self.sharing.outer_state(weight) or [*map(Sharing.pending, residuals)])
 
     @functools.cached_property
@@ -128,8 +131,8 @@ class Job:
 
     def _copies(self, rank: int) -> Iterator[tuple[Spec, Spec]]:
         """The leader's go by their plain names."""
-        for weight, procedure in self.procedures.items() if self.sharing.sync_every and rank else ():
-            for spec in (weight.spec, *procedure.state):
+        for weight, param_updater in self.param_updaters.items() if self.sharing.sync_every and rank else ():
+            for spec in (weight.spec, *param_updater.state):
                 yield self.sharing.copy_at(spec, rank), spec
 
     @functools.cached_property
@@ -137,9 +140,9 @@ class Job:
         """The state that a checkpoint has, and the places of the processes that keep each tensor of it."""
         holders = dict[Spec, tuple[int, ...]]()
         everyone = tuple(range(self.world.size))
-        for weight, procedure in self.procedures.items():
+        for weight, param_updater in self.param_updaters.items():
             owner = self.sharing.owners.get(weight)
-            holders |= dict.fromkeys(procedure.state, everyone if owner is None else (owner,))
+            holders |= dict.fromkeys(param_updater.state, everyone if owner is None else (owner,))
             holders |= {spec: (rank,) for rank in everyone for spec in self.sharing.residuals(weight, rank)}
             holders |= dict.fromkeys(self.sharing.outer_state(weight), everyone)
         return holders | {copy: (rank,) for rank in everyone for copy, _ in self._copies(rank)}

@@ -25,14 +25,14 @@ class Candidate(NamedTuple):
     cost_model: CostModel
     choice: Choice
     resident: int
-    host_room: int | None = None  # for a GPU
+    host_bytes: int | None = None  # for a GPU
     frozen_output_bytes: int = 0
 
     def step_s(self, rates: Rates, wear: float = 0.0) -> float:
         return self.cost_model.step_s(self.choice, self.resident, rates, wear=wear)
 
-    def plan(self, floor: int) -> Plan:
-        plan = self.cost_model.plan(self.choice, self.resident, floor, self.host_room)
+    def plan(self, baseline_rss: int) -> Plan:
+        plan = self.cost_model.plan(self.choice, self.resident, baseline_rss, self.host_bytes)
         if self.frozen_output_bytes:
             return replace(plan, pooled={**plan.pooled, FROZEN_OUTPUTS: self.frozen_output_bytes})
         return plan
@@ -50,7 +50,7 @@ def _micro_batches(job: Job) -> Iterator[int]:
     yield 1
 
 
-def _choices(cost_model: CostModel, room: int) -> Iterator[Choice]:
+def _choices(cost_model: CostModel, available: int) -> Iterator[Choice]:
     job = cost_model.job
     body = len(job.stages) - 1
     limits = sorted({0, *map(int, cost_model.weight_bytes_S)}, reverse=True)
@@ -58,7 +58,7 @@ def _choices(cost_model: CostModel, room: int) -> Iterator[Choice]:
     # Adapters' gradients are small, so it costs next to nothing to come back to them for each micro-batch.
     depth_first = job.model.is_packed and HERE.is_cpu and not job.model.balancing
     in_ram = (Choice(recomputed, limits[0], 0, depth_first) for recomputed in range(least, body + 1))
-    if best_in_ram := next((choice for choice in in_ram if cost_model.pooled_P(choice)[-1] <= room), None):
+    if best_in_ram := next((choice for choice in in_ram if cost_model.pooled_P(choice)[-1] <= available), None):
         yield best_in_ram
         if best_in_ram.recomputed == least:
             return
@@ -68,11 +68,11 @@ def _choices(cost_model: CostModel, room: int) -> Iterator[Choice]:
     yield from itertools.starmap(Choice, itertools.product(recompute_counts, limits, _WINDOWS))
 
 
-def _fastest(cost_model: CostModel, room: int) -> tuple[float, Candidate] | None:
+def _fastest(cost_model: CostModel, available: int) -> tuple[float, Candidate] | None:
     best = None
-    room = room - cost_model.unpooled
-    for choice in _choices(cost_model, room):
-        if (fitting := np.flatnonzero(cost_model.pooled_P(choice) <= room)).size:
+    available = available - cost_model.unpooled
+    for choice in _choices(cost_model, available):
+        if (fitting := np.flatnonzero(cost_model.pooled_P(choice) <= available)).size:
             candidate = Candidate(cost_model, choice, int(fitting[-1]))
             seconds = candidate.step_s(Rates() if HERE.is_cpu else GPU_RATES, _WEAR)
             if best is None or seconds < best[0]:
@@ -80,13 +80,13 @@ def _fastest(cost_model: CostModel, room: int) -> tuple[float, Candidate] | None
     return best
 
 
-def fastest_within(job: Job, room: int, micro_batch: int | None) -> Candidate | None:
-    """`room` is the budget less the process's floor. None if nothing fits."""
+def fastest_within(job: Job, available: int, micro_batch: int | None) -> Candidate | None:
+    """`available` is the budget less the process's floor. None if nothing fits."""
     best = None
-    if room < least_room(job, micro_batch):
+    if available < min_tensor_bytes(job, micro_batch):
         return None
     for size in [min(micro_batch, job.own_batch)] if micro_batch else dict.fromkeys(_micro_batches(job)):
-        found = _fastest(CostModel(job, size), room)
+        found = _fastest(CostModel(job, size), available)
         # The micro-batch changes rounding, so a smaller one must be clearly faster.
         if found and (best is None or found[0] < 0.95 * best[0]):
             best = found
@@ -96,17 +96,17 @@ def fastest_within(job: Job, room: int, micro_batch: int | None) -> Candidate | 
         return None
     candidate = best[1]
     plan = candidate.plan(0)
-    if job.frozen_output_bytes and not plan.on_disk and plan.peak_bytes + job.frozen_output_bytes <= room:
+    if job.frozen_output_bytes and not plan.on_disk and plan.peak_bytes + job.frozen_output_bytes <= available:
         return candidate._replace(frozen_output_bytes=job.frozen_output_bytes)
     return candidate
 
 
-def least_room(job: Job, micro_batch: int | None) -> int:
+def min_tensor_bytes(job: Job, micro_batch: int | None) -> int:
     cost_model = CostModel(job, min(micro_batch or 1, job.own_batch))
     return int(cost_model.pooled_P(Choice(len(job.stages) - 1, 0, 0)).min()) + cost_model.unpooled
 
 
-def plan_inference(model: Model, seq: int, limit: int, floor: int, *, windowed: bool = False) -> Plan:
+def plan_inference(model: Model, seq: int, limit: int, baseline_rss: int, *, windowed: bool = False) -> Plan:
     """For evaluating and generating: as many weights in RAM as fit. If none do, its peak is past the limit."""
     specs = sorted((weight.spec for weight in model.weights), key=lambda spec: spec.nbytes)
     linears = (part for stage in model.stages for part in stage.modules() if isinstance(part, TernaryLinear))
@@ -114,7 +114,7 @@ def plan_inference(model: Model, seq: int, limit: int, floor: int, *, windowed: 
     buffers = {"disk buffers": 2 * max(spec.tile_bytes for spec in specs)}
     for sequences in (1 if windowed else max(1, _MICRO_TOKENS // seq), 1):
         costs = [stage.cost(sequences, seq) for stage in model.stages]
-        unpooled = floor + max(cost.unpooled for cost in costs)
+        unpooled = baseline_rss + max(cost.unpooled for cost in costs)
         pooled = {
             "KV cache": 0 if windowed else model.cache_bytes(seq),
             "one stage at work": max(cost.kept - cost.outside + cost.work + cost.derived for cost in costs),

@@ -5,9 +5,9 @@ import logging
 import torch
 
 from shoestring.errors import InputError
-from shoestring.kernels.arithmetic import ARITHMETICS, FLOAT
 from shoestring.kernels.device import HERE
 from shoestring.kernels.library import is_native, kernel
+from shoestring.kernels.products.arithmetic import ARITHMETICS, FLOAT
 from shoestring.planning import devices
 from shoestring.planning.rates import product_rate
 

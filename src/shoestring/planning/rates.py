@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 
-from shoestring.kernels.arithmetic import FLOAT, Arithmetic
-from shoestring.kernels.attention import Heads, attention, attention_backward, rotation_table
 from shoestring.kernels.buffers import POOL, empty
 from shoestring.kernels.device import HERE, fill_normal, here
 from shoestring.kernels.frozen import packed
 from shoestring.kernels.library import Kernel, is_native
-from shoestring.models.parts import Parts
+from shoestring.kernels.mixers.attention import Heads, attention, attention_backward, rotation_table
+from shoestring.kernels.products.arithmetic import FLOAT, Arithmetic
+from shoestring.models.layer_factory import LayerFactory
 from shoestring.nn.linear import Linear, LinearKind
 from shoestring.nn.packed import PackedLinear, PackedLoraLinear
 from shoestring.nn.weights import Packing, Weight, WeightCache
@@ -147,7 +147,7 @@ def disk_rate(folder: Path, shape: Shape, patience: float) -> float:
         return 2 * len(names) * sample.nbytes / seconds_per_call(there_and_back, 0)
 
 
-def measure_rates(parts: Parts, tokens: int, seq: int, disk: Path | None, patience: float) -> Rates:
+def measure_rates(parts: LayerFactory, tokens: int, seq: int, disk: Path | None, patience: float) -> Rates:
     """`tokens` is the micro-batch's size, and `patience` is in seconds.
 
     `disk`, if the plan needs one, is a folder to create, fill and remove.

@@ -15,13 +15,13 @@ import tomlkit
 from filelock import FileLock, Timeout
 
 from shoestring.errors import InputError
+from shoestring.randomness import derive_seed
 from shoestring.runs import formats
 from shoestring.runs.checkpoints import Checkpoints
 from shoestring.runs.events import Events, redacted
 from shoestring.runs.metrics import Metrics
 from shoestring.runs.record import KIND, FileRecord, ModelRecord, RunRecord, parse_record
 from shoestring.runs.stored import Damaged
-from shoestring.settings.randomness import derive_seed
 from shoestring.system.files import PARTIAL, read_json, without_length_limit, write_json, write_text
 from shoestring.system.uncached import checksum
 

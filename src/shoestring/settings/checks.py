@@ -1,7 +1,7 @@
 """Settings that do not go together."""
 
 from shoestring.errors import InputError
-from shoestring.settings.recipe import Recipe, Trained, is_tuning
+from shoestring.settings.recipe import BaseModelInfo, Recipe, is_tuning
 from shoestring.settings.schema import LENGTHS, Settings, flag
 from shoestring.settings.units import counted, parse_columns, parse_weights
 
@@ -60,13 +60,13 @@ def _check_latent_bits(recipe: Recipe) -> None:
         raise InputError("--weight-bits 8 cannot be combined with factors or growth.\nUse --weight-bits 16.")
 
 
-def _check_foreign(settings: Settings, family: str) -> None:
+def _check_hf_model(settings: Settings, family: str) -> None:
     for name in ("ternary", "factor_rank", "grow", "activation_bits"):
         if getattr(settings, name) not in (None, False, 32):
             raise InputError(f"{flag(name)} is not implemented for a {family} model.\nLeave it out.")
 
 
-def check_kind(settings: Settings, recipe: Recipe, base: Trained | None) -> None:
+def check_kind(settings: Settings, recipe: Recipe, base: BaseModelInfo | None) -> None:
     """Refuse what a kind of model or an objective cannot do."""
     if recipe.objective == "masked" and recipe.generates:
         raise InputError(
@@ -78,8 +78,8 @@ def check_kind(settings: Settings, recipe: Recipe, base: Trained | None) -> None
         raise InputError("--dropout has no effect from scratch, or with preferences and rewards.\nLeave it out.")
     if recipe.weight_bits == 8:
         _check_latent_bits(recipe)
-    if base and base.foreign_family:
-        _check_foreign(settings, base.foreign_family)
+    if base and base.hf_family:
+        _check_hf_model(settings, base.hf_family)
     elif not recipe.generates:
         _check_encoder(settings, recipe)
     for name in ("teacher", "probe", "system"):

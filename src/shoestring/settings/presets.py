@@ -59,7 +59,7 @@ class Preset:
     batch: int
     seq: int
     generates: bool = True  # it predicts the next token
-    frames_input: bool = False  # it wants [CLS] and [SEP] around a text
+    add_special_tokens: bool = False  # it wants [CLS] and [SEP] around a text
 
     @property
     def is_encoder(self) -> bool:
@@ -67,7 +67,7 @@ class Preset:
 
 
 def _encoder(shape: Shape, *, batch: int, seq: int) -> Preset:
-    return Preset(shape, batch, seq, generates=False, frames_input=True)
+    return Preset(shape, batch, seq, generates=False, add_special_tokens=True)
 
 
 PRESETS = {

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from shoestring.errors import InputError
 from shoestring.settings.feedback import Feedback, feedback_kind, feedback_of, head_objective
-from shoestring.settings.form import ModelShape
-from shoestring.settings.growth import parse_growth
+from shoestring.settings.growth.events import parse_growth
+from shoestring.settings.growth.model_shape import ModelShape
+from shoestring.settings.growth.reshaping import Reshaping, reshaping_of
 from shoestring.settings.presets import PRESETS, Preset, Shape, preset_for
-from shoestring.settings.reshaping import Reshaping, reshaping_of
 from shoestring.settings.schema import Compression, Objective, Optimizer, Settings, flag
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class Lora(NamedTuple):
     layers: int | None = None  # only the last so many blocks have adapters
 
 
-class Updating(NamedTuple):
+class OptimizerConfig(NamedTuple):
     """The optimizer, and the options that shape its state."""
 
     optimizer: Optimizer
@@ -40,7 +40,7 @@ class Updating(NamedTuple):
     momentum: float | None = None  # None for each rule's own
 
 
-class Compressing(NamedTuple):
+class CompressionConfig(NamedTuple):
     """How gradients are compressed between processes."""
 
     kind: Compression
@@ -48,21 +48,21 @@ class Compressing(NamedTuple):
     rank: int | None = None
 
 
-class Trained(NamedTuple):
+class BaseModelInfo(NamedTuple):
     """What the recipe must know of a model that is to be fine-tuned."""
 
     shape: Shape
     ternary: bool
     context: int
-    frames_input: bool = False  # it wants [CLS] and [SEP] around a text
+    add_special_tokens: bool = False  # it wants [CLS] and [SEP] around a text
     objective: Objective = "causal"
     is_plain: bool = True  # neither fully ternary nor with the Hadamard transform
     is_gguf: bool = False
-    foreign_family: str | None = None  # if it runs in transformers' code
+    hf_family: str | None = None  # if it runs in transformers' code
 
     @property
     def generates(self) -> bool:
-        return not self.frames_input
+        return not self.add_special_tokens
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Recipe:
     ternary: bool
     batch: int
     seq: int
-    updating: Updating
+    optimizer_config: OptimizerConfig
     clip: float = 1.0
     seed: int = 0
     is_tuning: bool = False
@@ -82,11 +82,11 @@ class Recipe:
     lora: Lora | None = None
     weight_bits: int = 32
     activation_bits: int = 32
-    compressing: Compressing | None = None
+    compression_config: CompressionConfig | None = None
     init_std: float = 0.02
     reshaping: Reshaping = field(default_factory=Reshaping)
     generates: bool = True  # the architecture can predict the next token, whatever this run's objective
-    frames_input: bool = False  # the model wants [CLS] and [SEP] around a text
+    add_special_tokens: bool = False  # the model wants [CLS] and [SEP] around a text
     objective: Objective = "causal"
     fully_ternary: bool = False  # this and the next are for a run from scratch; a trained model has its own
     hadamard: int = 0
@@ -121,19 +121,19 @@ class Recipe:
 
     @property
     def optimizer(self) -> Optimizer:
-        return self.updating.optimizer
+        return self.optimizer_config.optimizer
 
     def as_settings(self) -> dict[str, Any]:
         """The resolved values, as a run saves them."""
         names = ("model", "ternary", "batch", "seq", "optimizer", "clip", "seed", "objective")
         values = {name: getattr(self, name) for name in (*names, "weight_bits", "activation_bits")}
-        values["state_bits"] = self.updating.state_bits
-        values["optimizer_rank"] = self.updating.rank
-        values["momentum"] = self.updating.momentum
-        if self.compressing:
-            values["compression"] = self.compressing.kind
-            values["compression_share"] = self.compressing.share
-            values["compression_rank"] = self.compressing.rank
+        values["state_bits"] = self.optimizer_config.state_bits
+        values["optimizer_rank"] = self.optimizer_config.rank
+        values["momentum"] = self.optimizer_config.momentum
+        if self.compression_config:
+            values["compression"] = self.compression_config.kind
+            values["compression_share"] = self.compression_config.share
+            values["compression_rank"] = self.compression_config.rank
         values |= self.reshaping.as_settings()
         if self.feedback:
             values |= self.feedback.as_settings()
@@ -177,16 +177,16 @@ def lora_of(settings: Settings) -> Lora | None:
     return Lora(settings.lora, alpha, targets, settings.lora_layers)
 
 
-def updating_of(settings: Settings, optimizer: Optimizer, shape: Shape) -> Updating:
+def optimizer_config_of(settings: Settings, optimizer: Optimizer, shape: Shape) -> OptimizerConfig:
     if settings.optimizer_rank and optimizer not in _RANKED:
         raise InputError(f"--optimizer-rank has no effect on {optimizer}.\nUse {', '.join(_RANKED)}, or leave it out.")
     if settings.error_feedback and optimizer != "galore-mini":
         raise InputError(f"--error-feedback has no effect on {optimizer}.\nUse galore-mini, or leave it out.")
     rank = default(settings.optimizer_rank, max(1, shape.width // 4)) if optimizer in _RANKED else None
-    return Updating(optimizer, rank, bool(settings.error_feedback), settings.state_bits or 32, settings.momentum)
+    return OptimizerConfig(optimizer, rank, bool(settings.error_feedback), settings.state_bits or 32, settings.momentum)
 
 
-def compressing_of(settings: Settings) -> Compressing | None:
+def compression_config_of(settings: Settings) -> CompressionConfig | None:
     kind = settings.compression or ("2-bit" if settings.sync_every else None)
     for name, kinds in (("compression_share", list(_COMPRESSION_SHARES)), ("compression_rank", ["powersgd"])):
         if getattr(settings, name) and kind not in kinds:
@@ -195,7 +195,7 @@ def compressing_of(settings: Settings) -> Compressing | None:
         return None
     share = settings.compression_share or _COMPRESSION_SHARES.get(kind)
     rank = default(settings.compression_rank, 8) if kind == "powersgd" else None
-    return Compressing(kind, share, rank)
+    return CompressionConfig(kind, share, rank)
 
 
 def _scratch_shape(settings: Settings, preset: Preset, tokenizer_size: int | None) -> Shape:
@@ -206,7 +206,7 @@ def _scratch_shape(settings: Settings, preset: Preset, tokenizer_size: int | Non
         changes.setdefault("kv_heads", settings.heads)
     shape = replace(preset.shape, **changes)
     # The 256 bytes and the end token, and two more to frame and mask a text.
-    needed = tokenizer_size or (259 if preset.frames_input else 257)
+    needed = tokenizer_size or (259 if preset.add_special_tokens else 257)
     if shape.vocab < needed:
         raise InputError(
             f"--vocab {shape.vocab} is too small: the tokenizer needs {needed:,} tokens.\nRaise it, or leave it out."
@@ -241,10 +241,10 @@ def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | Non
         bool(settings.ternary or settings.fully_ternary or settings.hadamard),
         batch,
         seq,
-        updating_of(settings, optimizer, shape),
+        optimizer_config_of(settings, optimizer, shape),
         init_std=std,
         generates=preset.generates,
-        frames_input=preset.frames_input,
+        add_special_tokens=preset.add_special_tokens,
         objective=head_objective(settings) or ("causal" if preset.generates else "masked"),
         fully_ternary=bool(settings.fully_ternary),
         hadamard=settings.hadamard or 0,
@@ -254,12 +254,12 @@ def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | Non
 def with_default_momentum(recipe: Recipe) -> Recipe:
     """For a new run. Muon's usual 0.95 is from far larger batches; docs/benchmarks.md has the runs behind this."""
     is_small = recipe.optimizer == "muon" and not recipe.is_tuning and recipe.batch * recipe.seq <= _SMALL_BATCH_TOKENS
-    if not is_small or recipe.updating.momentum is not None:
+    if not is_small or recipe.optimizer_config.momentum is not None:
         return recipe
-    return replace(recipe, updating=recipe.updating._replace(momentum=_SMALL_BATCH_MOMENTUM))
+    return replace(recipe, optimizer_config=recipe.optimizer_config._replace(momentum=_SMALL_BATCH_MOMENTUM))
 
 
-def _check_base(settings: Settings, base: Trained, *, ternary: bool) -> None:
+def _check_base(settings: Settings, base: BaseModelInfo, *, ternary: bool) -> None:
     model = settings.model
     own = (*SHAPE_SETTINGS, "tokenizer", "init_std", "fully_ternary", "hadamard")
     fixed = [flag(name) for name in own if getattr(settings, name)]
@@ -285,7 +285,7 @@ def _check_base(settings: Settings, base: Trained, *, ternary: bool) -> None:
         )
 
 
-def _tuning(settings: Settings, base: Trained) -> Recipe:
+def _tuning(settings: Settings, base: BaseModelInfo) -> Recipe:
     ternary = default(settings.ternary, base.ternary)
     _check_base(settings, base, ternary=ternary)
     return Recipe(
@@ -294,7 +294,7 @@ def _tuning(settings: Settings, base: Trained) -> Recipe:
         ternary=ternary,
         batch=default(settings.batch, _GRPO_PROMPTS if feedback_kind(settings) == "grpo" else _TUNING_BATCH),
         seq=default(settings.seq, min(base.context, _TUNING_SEQ)),
-        updating=updating_of(settings, settings.optimizer or "adamw", base.shape),
+        optimizer_config=optimizer_config_of(settings, settings.optimizer or "adamw", base.shape),
         is_tuning=True,
         blends=ternary and not base.ternary,
         lora=lora_of(settings),
@@ -302,13 +302,13 @@ def _tuning(settings: Settings, base: Trained) -> Recipe:
         base_is_gguf=base.is_gguf,
         dropout=bool(settings.dropout),
         generates=base.generates,
-        frames_input=base.frames_input,
+        add_special_tokens=base.add_special_tokens,
         objective=head_objective(settings) or base.objective,
     )
 
 
 def resolve_recipe(
-    settings: Settings, *, data_bytes: int, tokenizer_size: int | None, base: Trained | None = None
+    settings: Settings, *, data_bytes: int, tokenizer_size: int | None, base: BaseModelInfo | None = None
 ) -> Recipe:
     """`tokenizer_size` is None while the tokenizer is still to be trained."""
     recipe = _tuning(settings, base) if base else _from_scratch(settings, data_bytes, tokenizer_size)
@@ -321,6 +321,6 @@ def resolve_recipe(
     if settings.ternary_ramp is not None and not recipe.blends:
         raise InputError("--ternary-ramp has an effect only with --ternary on a float --model.\nLeave it out.")
     reshaping = reshaping_of(settings, recipe.shape, recipe.optimizer, ternary=recipe.ternary, is_tuning=bool(base))
-    recipe = replace(recipe, compressing=compressing_of(settings), reshaping=reshaping)
+    recipe = replace(recipe, compression_config=compression_config_of(settings), reshaping=reshaping)
     plain = ("clip", "seed", "weight_bits", "activation_bits", "sync_every")
     return replace(recipe, **{name: value for name, value in settings.given().items() if name in plain})

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from shoestring.errors import InputError
-from shoestring.settings.growth import parse_growth
+from shoestring.settings.growth.events import parse_growth
 from shoestring.settings.presets import PRESETS
 from shoestring.settings.rewards import parse_reward, require_named_code
 from shoestring.settings.units import parse_columns, parse_count, parse_weights

@@ -14,7 +14,7 @@ import xxhash
 from torch import Tensor
 
 from shoestring.errors import InputError
-from shoestring.kernels.narrow import FLOAT8, FLOAT8_VALUES
+from shoestring.kernels.optimizer.fp8 import FLOAT8, FLOAT8_VALUES
 from shoestring.system.uncached import ALIGNMENT, read_into, write_at
 
 TILE_BYTES = 16 * 2**20

@@ -47,7 +47,7 @@ def _container_limits(membership: Path, root: Path) -> Iterator[tuple[int, int]]
                     yield int((folder / limit).read_text()), used
 
 
-def container_room(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> int | None:
+def container_free_bytes(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> int | None:
     """Bytes left under the tightest limit."""
     return min((limit - used for limit, used in _container_limits(membership, root)), default=None)
 
@@ -60,7 +60,7 @@ def container_limit(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> in
 def free_bytes() -> int:
     """What more this process could take without swapping or being killed."""
     available = psutil.virtual_memory().available
-    room = container_room()
+    room = container_free_bytes()
     return available if room is None else min(available, room)
 
 

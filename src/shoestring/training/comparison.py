@@ -9,17 +9,17 @@ from dataclasses import replace
 
 from shoestring.data import OnProgress
 from shoestring.data.chat.template import Chat
-from shoestring.data.readers.options import Reading
+from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.records import Conversation
 from shoestring.data.readers.sources import find_sources
 from shoestring.data.sampling.batches import spread_indices
 from shoestring.data.sampling.corpus import Texts
-from shoestring.data.survey import Part
+from shoestring.data.scan import Part
 from shoestring.errors import InputError
 from shoestring.inference.batched import MOST_SLOTS, shared_length
 from shoestring.inference.comparing import Example, ask
 from shoestring.inference.scores import is_right, scores
-from shoestring.models.saved import Saved, base_config, open_saved
+from shoestring.models.saved import ModelFiles, base_config, open_saved
 from shoestring.planning.execution import computing
 from shoestring.runs.comparison import FORGETTING, Answer, Comparison, read_comparison
 from shoestring.runs.folder import RunFolder
@@ -51,7 +51,7 @@ def can_compare(folder: RunFolder) -> bool:
 def _texts(folder: RunFolder, progress: OnProgress) -> Texts:
     settings = folder.settings()
     record = folder.record()
-    reading = replace(Reading.of(settings), run_format=record.format)
+    reading = replace(ReaderOptions.of(settings), run_format=record.format)
     with without_remarks():
         texts = read_texts(find_sources(settings.data or (), record.format), settings, reading, progress)
     if texts.fingerprint != record.data_fingerprint:
@@ -75,10 +75,10 @@ def _examples(texts: Texts, chat: Chat, seq: int, most: int | None, *, held_out:
     return [example for each in conversations if (example := Example.of(each, chat, seq, is_held_out=held_out))], total
 
 
-def _base(folder: RunFolder, tuned: Saved) -> Saved:
+def _base(folder: RunFolder, tuned: ModelFiles) -> ModelFiles:
     if tuned.config.lora:
         return tuned.without_adapters
-    return Saved(folder.base_record().name, base_config(folder), tuned.tokenizer, folder.base_files())
+    return ModelFiles(folder.base_record().name, base_config(folder), tuned.tokenizer, folder.base_files())
 
 
 def compare(
@@ -93,7 +93,7 @@ def compare(
     with computing(settings.threads), open_saved(str(folder.path), quiet=True) as tuned:
         assert tuned.step is not None
         chat = Chat(tuned.tokenizer)
-        seq = min(folder.settings().seq or tuned.config.reach, base_config(folder).reach)
+        seq = min(folder.settings().seq or tuned.config.max_seq_len, base_config(folder).max_seq_len)
         examples, total = _examples(texts, chat, seq, most, held_out=True)
         if not (is_held_out := total >= _FEWEST_HELD_OUT):
             taught, total = _examples(texts, chat, seq, most or MOST_TAUGHT, held_out=False)
@@ -131,8 +131,8 @@ def _work(examples: Sequence[Example]) -> float:
         return 2 * _LOADING
     shared = shared_length([example.prompt for example in examples])
     tokens = sum(len(example.prompt) - shared + example.most_tokens for example in examples)
-    passes = max(example.most_tokens for example in examples) * -(-len(examples) // MOST_SLOTS)
-    return 2 * (_LOADING + shared + tokens + _PASS * passes)
+    runner = max(example.most_tokens for example in examples) * -(-len(examples) // MOST_SLOTS)
+    return 2 * (_LOADING + shared + tokens + _PASS * runner)
 
 
 def _computed_share(examples: Sequence[Example], batch: int) -> float:

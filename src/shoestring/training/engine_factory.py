@@ -63,9 +63,9 @@ class EngineFactory:
         tensors = snapshot.tensors
         self.carried = {}
         tighten_allocator()
-        if snapshot.sleepers:
+        if snapshot.pruned_directions:
             self._scratch.mkdir(parents=True, exist_ok=True)
-            specs = [source.spec for source in snapshot.sleepers]
+            specs = [source.spec for source in snapshot.pruned_directions]
             path = self._scratch / ASLEEP
             self.carried[path] = write_together(snapshot.stored, specs, path)
         self._store = (store := Store(self._scratch))

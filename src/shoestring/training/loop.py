@@ -16,7 +16,7 @@ from shoestring.runs.metrics import Row
 from shoestring.settings.schedule import Schedule
 from shoestring.system import machine
 from shoestring.system.signals import StopRequest
-from shoestring.training.by_heart import once_learned
+from shoestring.training.early_stopping import once_learned
 from shoestring.training.feedback.policy import RunPolicy
 from shoestring.training.monitor import RunMonitor
 from shoestring.training.observer import Observer
@@ -74,11 +74,11 @@ class Loop:
             try:
                 if self._progress.step == self._origin:
                     self._policy.compute_reference(self._observer.progress)
-                self._look_after()  # a stop may have come between a step and its evaluation
+                self._maybe_eval_and_save()  # a stop may have come between a step and its evaluation
                 while self._progress.step < self._last_step and not self._is_out_of_time():
                     self._reshape()
                     if self._step():
-                        self._look_after()
+                        self._maybe_eval_and_save()
             except (Interrupted, InputError) as error:
                 if not stop.forced:
                     self._saver.save(self._progress)
@@ -88,7 +88,7 @@ class Loop:
                 raise
             self._saver.save(self._progress)
             if self._progress.step == self._schedule.steps:
-                self._saver.ship(self._progress.step)
+                self._saver.save_final_model(self._progress.step)
             else:
                 settings = self._run.settings
                 is_at_stop = self._progress.step >= self._last_step
@@ -116,14 +116,14 @@ class Loop:
             position += recipe.batch
         records = run.data.dataset.batch(position, recipe.batch, recipe.seed)
         self._policy.step = step
-        batch, measures = self._with_room(lambda: run.engine.objective.prepare(records, self._policy))
+        batch, measures = self._retrying_oom(lambda: run.engine.objective.prepare(records, self._policy))
         lr = self._schedule.lr_at(step) * self._schedule.rewarming(step, run.form.grew_at)
-        outcome = self._with_room(lambda: run.engine.gradients(batch, step)) if batch else Outcome(0.0, 0.0)
+        outcome = self._retrying_oom(lambda: run.engine.gradients(batch, step)) if batch else Outcome(0.0, 0.0)
         # While rounding is blended in, the loss is meant to rise, and the steps to get faster.
         if step <= (self._schedule.ramp or 0) or not run.engine.objective.has_steady_loss:
             self._watchdog.expect_change()
         if alarm := self._watchdog.check_loss(*outcome):
-            self._heed(alarm, step, position)
+            self._handle_alarm(alarm, step, position)
         if not outcome.is_finite:  # it is tried again, in case the fault was the machine's
             return False
         updates = before.updates + bool(batch)
@@ -132,7 +132,7 @@ class Loop:
         tokens = before.tokens + batch.tokens
         step_s = time.perf_counter() - began
         self._progress = Progress(
-            step, tokens, position + recipe.batch, updates, run.engine.loss_scale, run.setup.recorded_form
+            step, tokens, position + recipe.batch, updates, run.engine.loss_scale, run.setup.recorded_shape
         )
         self._record(
             tokens=tokens,
@@ -147,10 +147,10 @@ class Loop:
         )
         self._turns_s.append(step_s)
         for alarm in self._other_alarms(step_s, batch.tokens or 1):
-            self._heed(alarm, step)
+            self._handle_alarm(alarm, step)
         return True
 
-    def _with_room(self, work: Callable[[], T]) -> T:
+    def _retrying_oom(self, work: Callable[[], T]) -> T:
         """Work that changes nothing if it fails, tried in ever leaner plans."""
         while True:
             try:
@@ -167,7 +167,7 @@ class Loop:
         disk = self._watchdog.check_disk(self._run.folder.path, 2 * self._saver.needed_bytes + _SPARE_DISK)
         return filter(None, (speed, disk, mirror.check() if mirror else None))
 
-    def _heed(self, alarm: Alarm, step: int, position: int | None = None) -> None:
+    def _handle_alarm(self, alarm: Alarm, step: int, position: int | None = None) -> None:
         """`position` is that of the batch, if it may be to blame."""
         self._monitor.raise_alarm(step, alarm)
         if position is not None and self._run.settings.rollback and self._can_skip(position):
@@ -215,7 +215,7 @@ class Loop:
             self._monitor.note(self._progress.step, event, f"{cause}, so it ends at step {schedule.steps}")
             self._observer.length_changed(schedule.steps)
 
-    def _look_after(self) -> None:
+    def _maybe_eval_and_save(self) -> None:
         self._review_length()
         if self._evaluation_is_due():
             self._evaluate()
@@ -244,7 +244,7 @@ class Loop:
         step = self._progress.step
         began = time.monotonic()
         self._policy.step = step
-        scores = self._with_room(lambda: validate(run, self._policy, step))
+        scores = self._retrying_oom(lambda: validate(run, self._policy, step))
         if not math.isfinite(loss := scores["val_loss"]):
             self._monitor.raise_alarm(step, Alarm("non-finite", f"the validation loss is {loss}"))
             raise ShoestringError(

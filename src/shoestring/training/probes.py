@@ -22,6 +22,6 @@ def probe(
         stops = tokenizer.stop_ids
         if chats:
             ids = Chat(tokenizer).prompt([{"role": "user", "content": prompt}])
-        seq = min(config.reach, len(ids) + _GREEDY.max_tokens)
+        seq = min(config.max_seq_len, len(ids) + _GREEDY.max_tokens)
         tokens = Continuation(engine, tokenizer.size, seq).tokens(ids, _GREEDY, stops)
         yield "".join(as_text(tokenizer, ids, tokens))

@@ -15,12 +15,12 @@ from shoestring.data.sampling.batches import IGNORED, Batch, Sample
 from shoestring.engine.step import Engine
 from shoestring.errors import InputError
 from shoestring.growth import growing, ranks
-from shoestring.growth.ranks import Review, Tally
+from shoestring.growth.ranks import RankReport, Review
 from shoestring.growth.snapshot import Snapshot
 from shoestring.kernels.device import CPU, using
 from shoestring.runs.checkpoints import Progress
-from shoestring.settings.form import ModelShape
-from shoestring.settings.reshaping import with_rank
+from shoestring.settings.growth.model_shape import ModelShape
+from shoestring.settings.growth.reshaping import with_rank
 from shoestring.training.engine_factory import checkpoint_sources
 from shoestring.training.factorizing import factorize
 from shoestring.training.run import Run
@@ -80,47 +80,47 @@ def _logits(engine: Engine, batch: Batch) -> Tensor:
     return engine.logits(Batch([Sample(ids_S, np.where(np.arange(len(ids_S))[::-1] < _COMPARED, 0, IGNORED))]))
 
 
-def _reshape(snapshot: Snapshot, run: Run, change: Change, step: int) -> tuple[ModelShape, Tally]:
+def _reshape(snapshot: Snapshot, run: Run, change: Change, step: int) -> tuple[ModelShape, RankReport]:
     setup = run.setup
     old = run.form
     new = change.grown
     check = run.engine_factory.stop.check
     if change.review:
-        tally = ranks.review(snapshot, setup.job, change.review, step, check)
+        stats = ranks.review(snapshot, setup.job, change.review, step, check)
         factors = change.review.target
         sides = {each.matrix.spec.name: each.matrix.spec.shape for each in setup.job.model.factored}
-        if any(factors.rank_of(name, sides[name]) != rank for name, rank in tally.ranks.items()):
-            factors = replace(factors, ranks=tuple(tally.ranks.items()))
-        return replace(old, factors=factors, grew_at=step if tally.made + tally.revived else old.grew_at), tally
+        if any(factors.rank_of(name, sides[name]) != rank for name, rank in stats.ranks.items()):
+            factors = replace(factors, ranks=tuple(stats.ranks.items()))
+        return replace(old, factors=factors, grew_at=step if stats.made + stats.revived else old.grew_at), stats
     if new.shape != old.shape:
-        larger = setup.in_form(new if old.factors else replace(new, factors=None))
+        larger = setup.with_shape(new if old.factors else replace(new, factors=None))
         growing.grow(snapshot, setup.job, larger.job, (old.shape, new.shape), step, check)
     if new.factors and not old.factors:
-        factorize(snapshot, setup.in_form(new), run.folder, step, check)
-    return new, Tally()
+        factorize(snapshot, setup.with_shape(new), run.folder, step, check)
+    return new, RankReport()
 
 
-def _made(run: Run, change: Change, progress: Progress) -> tuple[Run, Tally]:
+def _made(run: Run, change: Change, progress: Progress) -> tuple[Run, RankReport]:
     if not change.review:
-        run.setup.in_form(change.grown).fit(run.floor, factorizes=not run.form.factors)
+        run.setup.with_shape(change.grown).fit(run.baseline_rss, factorizes=not run.form.factors)
     with run.folder.checkpoints.reading(progress.step) as checkpoint, using(CPU):
         snapshot = run.engine_factory.snapshot(checkpoint_sources(checkpoint, run.setup.job_config))
-        form, tally = _reshape(snapshot, run, change, progress.step)
+        form, stats = _reshape(snapshot, run, change, progress.step)
     if form != run.form or (change.review and change.review.refactors):
         snapshot.drop_residuals()
-    setup = run.setup.in_form(form)
+    setup = run.setup.with_shape(form)
     engine = run.engine_factory.engine(
-        setup.job_config, setup.fit(run.floor).plan(run.floor), snapshot, progress.loss_scale
+        setup.job_config, setup.fit(run.baseline_rss).plan(run.baseline_rss), snapshot, progress.loss_scale
     )
-    return replace(run, setup=setup, engine=engine), tally
+    return replace(run, setup=setup, engine=engine), stats
 
 
-def _account(change: Change, form: ModelShape, tally: Tally) -> str:
+def _account(change: Change, form: ModelShape, stats: RankReport) -> str:
     counts: Mapping[str, int] = {
-        "new": tally.made,
-        "revived": tally.revived,
-        "put to sleep": tally.slept,
-        "dropped": tally.dropped,
+        "new": stats.made,
+        "revived": stats.revived,
+        "put to sleep": stats.slept,
+        "dropped": stats.dropped,
     }
     directions = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
     parts = [(f"now {form}" if directions or not change.review else ""), directions and f"directions: {directions}"]
@@ -136,7 +136,7 @@ def reshaped(run: Run, change: Change, progress: Progress, note: Callable[[int, 
     nats = run.engine.loss(batch, step=step) if change.review and change.review.sleeps else 0.0
     while True:
         try:
-            new, tally = _made(run, change, progress)
+            new, stats = _made(run, change, progress)
         except InputError as refusal:
             if not change.is_adaptive:
                 raise
@@ -144,12 +144,12 @@ def reshaped(run: Run, change: Change, progress: Progress, note: Callable[[int, 
             note(step, "declined", f"there is no room to grow: {str(refusal).splitlines()[0]}")
             change = change_due(run, step) or Change(run.form)
             continue
-        harm = (new.engine.loss(batch, step=step) - nats) / len(batch.targets) if tally.slept else 0.0
+        harm = (new.engine.loss(batch, step=step) - nats) / len(batch.targets) if stats.slept else 0.0
         if not (change.review and harm > _HARM):
             break
-        note(step, "undone", f"without {tally.slept:,} directions the loss rose by {harm:.3f}, so they stay")
+        note(step, "undone", f"without {stats.slept:,} directions the loss rose by {harm:.3f}, so they stay")
         change = replace(change, review=replace(change.review, sleeps=False))
-    account = _account(change, new.setup.form, tally)
+    account = _account(change, new.setup.form, stats)
     if account and (change.review or change.grown != run.form):
         moved = float((_logits(new.engine, batch) - logits).abs().max())
         parameters = f"{new.setup.job.model.parameters:,} parameters"

@@ -17,12 +17,12 @@ from shoestring.runs import formats
 from shoestring.runs.checkpoints import STATE, WEIGHTS, Checkpoint, Progress
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.record import Origin
-from shoestring.settings.form import ModelShape
-from shoestring.settings.recipe import Recipe, updating_of
+from shoestring.settings.growth.model_shape import ModelShape
+from shoestring.settings.recipe import Recipe, optimizer_config_of
 from shoestring.settings.schema import Settings
 from shoestring.store.tensor_files import Source
 from shoestring.system.signals import StopRequest
-from shoestring.training.by_heart import with_defaults_for_few
+from shoestring.training.early_stopping import with_defaults_for_few
 from shoestring.training.engine_factory import EngineFactory, checkpoint_sources
 from shoestring.training.estimate.forecast import Forecast, make_forecast
 from shoestring.training.estimate.trial import timed_step
@@ -50,7 +50,7 @@ class Run:
     engine: Engine
     start: Progress
     engine_factory: EngineFactory
-    floor: int  # bytes; as the process was measured before the first step
+    baseline_rss: int  # bytes; as the process was measured before the first step
     rewards: Rewards | None
 
     @property
@@ -82,7 +82,7 @@ def _branch(setup: RunSetup, parent: RunFolder, data: Prepared, start: Progress)
         setup.settings.mix,
     ):
         start = replace(start, samples=0)
-    if updating_of(before, before.optimizer or "adamw", setup.recipe.shape) != setup.recipe.updating:
+    if optimizer_config_of(before, before.optimizer or "adamw", setup.recipe.shape) != setup.recipe.optimizer_config:
         log.info("The optimizer is another, so its state starts from zero.")
         start = replace(start, updates=0)
     if before.ternary != setup.recipe.ternary:
@@ -166,15 +166,15 @@ def open_run(
         setup = replace(make_setup(given, folder, process_group), began=began)
         rewards = Rewards(setup.settings.reward) if setup.settings.reward else None
         scratch = folder.scratch(setup.settings)
-        floor, preparing = setup.floors()
-        setup.refuse_early(floor, preparing)
+        baseline_rss, preparing = setup.baseline_and_peak_rss()
+        setup.refuse_early(baseline_rss, preparing)
         cache = Path(setup.settings.cache).expanduser() if setup.settings.cache else folder.cache
         data = prepare_data(setup, folder if folder.has_started else None, cache, observer)
         setup = with_defaults_for_few(setup.for_data(data.dataset, data.labels), data)
         observer.progress("Checking", 0, 0)
         checkpoint = _starting_point(setup, folder, data)
         start = checkpoint.progress if checkpoint else Progress()
-        setup = setup.at(start.form).for_all_phases(setup.floor())
+        setup = setup.at(start.form).for_all_phases(setup.baseline_rss())
         schedule = settle_schedule(
             setup, folder, data.dataset, start, lambda phase: timed_step(phase, data.dataset, scratch, stop.check)
         )
@@ -186,8 +186,8 @@ def open_run(
             base_files = folder.base_files() if setup.base and (setup.config.needs_base or not checkpoint) else []
         teacher = teacher_sources(setup.teacher, folder, setup.recipe.teacher_bits) if setup.teacher else {}
         base_tensors = _base_tensors(setup, folder, base_files, observer, stop)
-        floor = setup.floor()
-        forecast = make_forecast(setup, schedule, floor, folder, start.step, probe=scratch, patience=0.2)
+        baseline_rss = setup.baseline_rss()
+        forecast = make_forecast(setup, schedule, baseline_rss, folder, start.step, probe=scratch, patience=0.2)
         settings = resolved_settings(setup, folder, forecast, data)
 
         folder.checkpoints.clear_after(start.step)
@@ -203,4 +203,4 @@ def open_run(
         snapshot = _snapshot(setup, folder, engine_factory, base_tensors, checkpoint)
         engine = engine_factory.engine(setup.job_config, forecast.plan, snapshot, start.loss_scale)
         setup = setup.with_micro_batch(forecast.plan.micro_batch)
-        yield Run(folder, setup, settings, forecast, data, engine, start, engine_factory, floor, rewards)
+        yield Run(folder, setup, settings, forecast, data, engine, start, engine_factory, baseline_rss, rewards)

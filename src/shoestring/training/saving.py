@@ -103,7 +103,7 @@ class Saver:
         is_by_heart = bool(losses) and statistics.fmean(losses[-_RECENT_STEPS:]) < _BY_HEART
         return is_by_heart or not run.data.tokenizer.sampling
 
-    def ship(self, step: int) -> None:
+    def save_final_model(self, step: int) -> None:
         """Write `model/`, and mark the run finished."""
         folder = self._run.folder
         if folder.default_checkpoint() == "best":

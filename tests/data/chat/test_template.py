@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from published import CHATML, byte_level_tokenizer, sentencepiece_tokenizer
 
 from shoestring import InputError
-from shoestring.data.chat.examples import ChatCodec, report_cuts
+from shoestring.data.chat.examples import ChatPreprocessor, report_cuts
 from shoestring.data.chat.template import Chat
 from shoestring.data.readers.records import BadRecord, Conversation
 from shoestring.data.sampling.batches import IGNORED
 from shoestring.data.sampling.token_files import write_token_files
-from shoestring.data.survey import Piece
+from shoestring.data.scan import TextChunk
 from shoestring.data.tokenizers.saved import model_tokenizer
 
 INSTRUCT = (
@@ -141,8 +141,8 @@ def test_a_template_cannot_reach_outside_its_sandbox(tmp_path):
 
 def test_examples_that_do_not_fit_are_cut_or_left_out_aloud(tokenizers, tmp_path, caplog):
     def examples(*conversations):
-        codec = ChatCodec(Chat(tokenizers["chatml"][0]), 64, skip_bad=False)
-        pieces = (("a", Piece("", False, True, True, Conversation(turns(*texts)))) for texts in conversations)
+        codec = ChatPreprocessor(Chat(tokenizers["chatml"][0]), 64, skip_bad=False)
+        pieces = (("a", TextChunk("", False, True, True, Conversation(turns(*texts)))) for texts in conversations)
         write_token_files(tmp_path, ["a"], pieces, codec)
         return codec.open(tmp_path / "a")
 

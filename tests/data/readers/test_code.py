@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import TINY, survey
+from support import TINY, scan
 
 import shoestring
 from shoestring.data.readers.programs import program
@@ -23,7 +23,7 @@ CODE = st.lists(st.sampled_from([*" \t\n\r_.(=é\u0301\x00\u2028", "  ", "Ab", "
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    found = survey("synthetic://code")
+    found = scan("synthetic://code")
     return train_bpe(found.pieces(), found.characters, 600, "code")
 
 
@@ -87,4 +87,4 @@ def test_a_source_tree_loses_what_git_ignores_and_binaries_and_copies(command, t
     assert (skipped.pop("ignored by .gitignore"), skipped.pop("a copy of another file")) == (4, 1)
     assert [count for reason, count in skipped.items() if reason != "hidden"] == [1]
     (tmp_path / "build/.gitignore").write_text("*\n")
-    assert survey(tmp_path / "build").characters == len(files["build/b.py"])
+    assert scan(tmp_path / "build").characters == len(files["build/b.py"])

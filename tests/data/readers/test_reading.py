@@ -4,7 +4,7 @@ import logging
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import prose, survey
+from support import prose, scan
 
 from shoestring import InputError
 from shoestring.data.readers import reading as readers
@@ -14,7 +14,7 @@ TEXT = "Le cœur a ses raisons, que la raison ne connaît point.\n\n“C’est d
 
 def documents(*paths, held_out=None, **options):
     found = []
-    for piece in survey(*paths, hold_out=held_out is not None, **options).pieces():
+    for piece in scan(*paths, hold_out=held_out is not None, **options).pieces():
         if piece.held_out == bool(held_out):
             found += [""] * piece.starts
             found[-1] += piece.text
@@ -32,7 +32,7 @@ def write(path, content):
 def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, caplog, encoding, newline):
     saved = write(tmp_path / "saved.txt", TEXT.replace("\n", newline).encode(encoding))
     assert documents(saved) == [TEXT]
-    assert survey(saved).fingerprint == survey(write(tmp_path / "clean.txt", TEXT)).fingerprint
+    assert scan(saved).fingerprint == scan(write(tmp_path / "clean.txt", TEXT)).fingerprint
     assert ("reading it as cp1252" in caplog.text) == (encoding == "cp1252")
 
 
@@ -84,7 +84,7 @@ def test_text_that_only_looks_like_json_stays_text(tmp_path):
 )
 def test_a_broken_file_is_refused_with_its_place_and_cause(tmp_path, name, content, message):
     with pytest.raises(InputError, match=f"{name}.*{message}"):
-        survey(write(tmp_path / name, content))
+        scan(write(tmp_path / name, content))
 
 
 def test_a_folder_gives_its_text_and_names_what_it_skips(tmp_path, caplog, trained):

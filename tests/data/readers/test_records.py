@@ -16,7 +16,7 @@ import pytest
 import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
-from support import survey
+from support import scan
 
 from shoestring import InputError
 
@@ -37,7 +37,7 @@ EXPECTED = [exchange(*pair) for pair in PAIRS]
 
 
 def read(path, **settings):
-    documents = survey(path, **settings).documents()
+    documents = scan(path, **settings).documents()
     return [found if isinstance(found, str) else found.messages for found in documents]
 
 
@@ -101,7 +101,7 @@ SAVED = {
 def test_a_file_as_people_save_it_gives_the_records_of_a_clean_one(tmp_path, name):
     path = saved(tmp_path, name, SAVED[name])
     assert read(path) == EXPECTED
-    assert survey(path).fingerprint == survey(saved(tmp_path, "clean.jsonl", jsonl(ROWS))).fingerprint
+    assert scan(path).fingerprint == scan(saved(tmp_path, "clean.jsonl", jsonl(ROWS))).fingerprint
 
 
 cells = st.text('ab ,;\t"\n|é=', min_size=1, max_size=12).filter(str.strip)
@@ -284,7 +284,7 @@ def test_what_is_not_used_is_said(tmp_path, caplog, monkeypatch):
 def test_the_same_question_is_never_on_both_sides(tmp_path):
     rows = [(f"Question {n % 300}" if n < 300 else f" question  {n % 300}", f"answer {n}") for n in range(900)]
     sides = {False: set(), True: set()}
-    for piece in survey(saved(tmp_path, "a.csv", table(rows))).pieces():
+    for piece in scan(saved(tmp_path, "a.csv", table(rows))).pieces():
         sides[piece.held_out].add(piece.conversation.messages[0]["content"].split()[1])
     assert 5 < len(sides[True]) < 30
     assert not sides[True] & sides[False]

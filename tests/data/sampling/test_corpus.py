@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import prose, snapshot, survey
+from support import prose, scan, snapshot
 
 from shoestring import InputError
 from shoestring.data.readers import reading as readers
 from shoestring.data.sampling import corpus, token_files
 from shoestring.data.sampling.batches import evaluation_batches, permuted, sample_at
-from shoestring.data.sampling.token_files import TextCodec
-from shoestring.data.survey import Part
+from shoestring.data.sampling.token_files import TextPreprocessor
+from shoestring.data.scan import Part
 from shoestring.data.tokenizers.tokenizer import bytes_tokenizer
 
 BYTES = bytes_tokenizer()
@@ -32,8 +32,8 @@ def letters(tmp_path, monkeypatch):
 
 
 def open_corpus(data, cache, progress=lambda *_: None):
-    texts = corpus.Texts(survey(data), None)
-    return corpus.Corpus(cache, texts.fingerprint, Part(), TextCodec(BYTES, 100), lambda: texts, progress)
+    texts = corpus.Texts(scan(data), None)
+    return corpus.Corpus(cache, texts.fingerprint, Part(), TextPreprocessor(BYTES, 100), lambda: texts, progress)
 
 
 def samples(shards, positions, seed=0):
@@ -78,7 +78,7 @@ def test_tokenizing_goes_on_where_it_was_cut_off(letters, tmp_path, monkeypatch)
 def test_the_cache_is_reused_and_repaired(letters, tmp_path):
     first = open_corpus(letters, tmp_path / "cache")
     before = snapshot(first.folder)
-    fingerprint, codec = survey(letters).fingerprint, TextCodec(BYTES, 100)
+    fingerprint, codec = scan(letters).fingerprint, TextPreprocessor(BYTES, 100)
     corpus.Corpus(tmp_path / "cache", fingerprint, Part(), codec, lambda: pytest.fail("read again"), lambda *_: None)
     first.shards[0].path.write_bytes(before[first.shards[0].path][::-1])
     assert snapshot(open_corpus(letters, tmp_path / "cache").folder) == before
@@ -91,7 +91,7 @@ def test_the_order_is_a_permutation(size, key):
 
 def counting_file(path, start, stop):
     np.arange(start, stop, dtype="<u2").tofile(path)
-    return TextCodec(BYTES, 10).open(path)
+    return TextPreprocessor(BYTES, 10).open(path)
 
 
 def test_each_epoch_predicts_every_token_once_in_a_new_order(tmp_path):
@@ -115,7 +115,7 @@ def test_evaluation_covers_every_token_or_spreads_its_limit(tmp_path):
 
 def test_data_that_changes_while_it_is_read_is_noticed(tmp_path):
     (tmp_path / "a.txt").write_text(prose(500))
-    found = survey(tmp_path / "a.txt")
+    found = scan(tmp_path / "a.txt")
     (tmp_path / "a.txt").write_text(prose(600))
     with pytest.raises(InputError, match="changed while it was being read"):
         list(found.pieces())

@@ -8,7 +8,7 @@ from support import prose
 
 from shoestring import InputError
 from shoestring.data.readers.reading import pieces
-from shoestring.data.survey import Piece
+from shoestring.data.scan import TextChunk
 from shoestring.data.tokenizers.saved import given_tokenizer
 from shoestring.data.tokenizers.tokenizer import bytes_tokenizer, train_bpe
 
@@ -16,7 +16,7 @@ THAI = "ที่นี่ "
 
 
 def as_pieces(text):
-    return [Piece(part, False, index == 0, False) for index, part in enumerate(pieces([text]))]
+    return [TextChunk(part, False, index == 0, False) for index, part in enumerate(pieces([text]))]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def test_combining_marks_stay_with_their_letters(bpe):
 
 
 def test_held_out_text_does_not_shape_the_tokenizer():
-    seen, unseen = Piece("alpha beta " * 50, False, True, True), Piece("zzz " * 500, True, True, True)
+    seen, unseen = TextChunk("alpha beta " * 50, False, True, True), TextChunk("zzz " * 500, True, True, True)
     assert train_bpe([seen, unseen], 2550, vocab=300).json == train_bpe([seen], 550, vocab=300).json
 
 

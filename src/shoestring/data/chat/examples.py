@@ -10,7 +10,7 @@ import numpy as np
 from shoestring.data.chat.template import Chat
 from shoestring.data.readers.records import BadRecord, Conversation
 from shoestring.data.sampling.batches import IGNORED, Sample, Samples, spread_indices
-from shoestring.data.survey import Piece
+from shoestring.data.scan import TextChunk
 from shoestring.errors import InputError
 from shoestring.settings.units import counted
 
@@ -21,7 +21,7 @@ _SCAN = 2**18  # tokens looked through at once
 log = logging.getLogger(__name__)
 
 
-class ChatCodec:
+class ChatPreprocessor:
     def __init__(self, chat: Chat, seq: int, *, skip_bad: bool) -> None:
         self._chat = chat
         self._seq = seq
@@ -37,7 +37,7 @@ class ChatCodec:
             words[-1] |= LAST
         return words
 
-    def encode(self, pieces: Sequence[Piece]) -> Iterable[list[int]]:
+    def encode(self, pieces: Sequence[TextChunk]) -> Iterable[list[int]]:
         for piece in pieces:
             assert piece.conversation
             try:
@@ -53,7 +53,7 @@ class ChatCodec:
         return Examples(path, self._seq)
 
 
-def scan(path: Path) -> np.ndarray:
+def example_bounds(path: Path) -> np.ndarray:
     """For each example: where it starts, where its first taught token is, and where it stops."""
     stops = [np.zeros(1, np.int64)]
     taught = [np.zeros(0, np.int64)]
@@ -79,7 +79,7 @@ class Examples:
     def __init__(self, path: Path, seq: int) -> None:
         self.path = path
         self._seq = seq
-        starts, firsts, stops = scan(path)
+        starts, firsts, stops = example_bounds(path)
         lengths = stops - starts - 1
         usable = firsts - starts <= seq
         self.samples = int(usable.sum())
@@ -97,7 +97,7 @@ class Examples:
         return map(self.sample, spread_indices(self.samples, round(share * self.samples)))
 
     def locate(self) -> np.ndarray:
-        starts, firsts, stops = scan(self.path)
+        starts, firsts, stops = example_bounds(self.path)
         return np.stack([starts, np.minimum(stops - starts, self._seq + 1)])[:, firsts - starts <= self._seq]
 
 

@@ -6,15 +6,16 @@ from typing import Any
 
 from shoestring.data.chat.values import without_nulls
 from shoestring.data.readers.containers import Row
-from shoestring.data.readers.files import need, open_bytes
-from shoestring.data.readers.options import BYTES_PER_CHARACTER, Reading
+from shoestring.data.readers.files import open_bytes
+from shoestring.data.readers.options import BYTES_PER_CHARACTER, ReaderOptions
 from shoestring.data.readers.tables import find_header, library_errors, unknown_columns
+from shoestring.extras import need
 
 _BATCH_ROWS = 32
 _BATCH_BYTES = 2**20
 
 
-def _used_columns(path: str, names: tuple[str, ...], reading: Reading) -> list[str]:
+def _used_columns(path: str, names: tuple[str, ...], reading: ReaderOptions) -> list[str]:
     if find_header(path, [("schema", names)], reading) is None or not (layout := reading.recognise(names)):
         raise unknown_columns(path, [names], reading)
     if not reading.needs_answers:
@@ -22,7 +23,9 @@ def _used_columns(path: str, names: tuple[str, ...], reading: Reading) -> list[s
     return list(dict.fromkeys([*layout.keys.values(), *layout.doubtful]))
 
 
-def _rows(path: str, kind: str, batches: Iterator[Any], names: tuple[str, ...], reading: Reading) -> Iterator[Row]:
+def _rows(
+    path: str, kind: str, batches: Iterator[Any], names: tuple[str, ...], reading: ReaderOptions
+) -> Iterator[Row]:
     numbers = itertools.count(1)
     while True:
         with library_errors(path, kind):
@@ -33,14 +36,14 @@ def _rows(path: str, kind: str, batches: Iterator[Any], names: tuple[str, ...], 
         for start in range(0, len(batch), max(height, 1)):
             part = batch.slice(start, height)
             places = [f"row {next(numbers)}" for _ in range(len(part))]
-            reading.require_room(BYTES_PER_CHARACTER * part.nbytes, f"{path}, {places[0]}")
+            reading.require_memory(BYTES_PER_CHARACTER * part.nbytes, f"{path}, {places[0]}")
             with library_errors(path, kind):
                 rows = part.to_pylist()
             for place, row in zip(places, rows, strict=True):
                 yield place, dict.fromkeys(names) | (without_nulls(row) if reading.is_current else row)
 
 
-def parquet_rows(path: str, reading: Reading) -> Iterator[Row]:
+def parquet_rows(path: str, reading: ReaderOptions) -> Iterator[Row]:
     parquet = need("pyarrow.parquet", f"reading {path}")
     with open_bytes(path) as file:
         with library_errors(path, "Parquet"):
@@ -51,7 +54,7 @@ def parquet_rows(path: str, reading: Reading) -> Iterator[Row]:
     need("pyarrow", "").default_memory_pool().release_unused()
 
 
-def arrow_rows(path: str, reading: Reading) -> Iterator[Row]:
+def arrow_rows(path: str, reading: ReaderOptions) -> Iterator[Row]:
     """A stream, as `save_to_disk` writes it, or a Feather file."""
     arrow = need("pyarrow", f"reading {path}")
     with open_bytes(path) as file:

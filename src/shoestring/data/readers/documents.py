@@ -9,9 +9,10 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from shoestring.data.readers.files import need, open_bytes, stamp
+from shoestring.data.readers.files import open_bytes, stamp
 from shoestring.data.readers.records import NotData
 from shoestring.errors import InputError
+from shoestring.extras import need
 from shoestring.settings.units import counted
 
 Format = Literal["pdf", "docx", "html"]

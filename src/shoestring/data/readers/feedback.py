@@ -10,7 +10,7 @@ from typing import Any
 from shoestring.data.chat.values import is_blank
 from shoestring.data.readers.conversations import VERDICT, Row, says_bad
 from shoestring.data.readers.layouts import Columns, Layout, choose_keys, keys_by_name, recognise
-from shoestring.data.readers.records import BadRecord, Conversation, Judged, LeftOut, Message, Prompt, Record
+from shoestring.data.readers.records import BadRecord, Conversation, LeftOut, Message, PreferenceExample, Prompt, Record
 
 _UNANSWERED = "\0"  # stands in for the answer while a row is read
 _ABOUT_THE_ANSWER = ("mask", "last only", "chosen", "rejected")
@@ -74,7 +74,7 @@ class PairLayout(Layout):
             raise BadRecord("the two conversations differ before their last answer", "Give both the same prompt.")
         if better == worse:
             raise LeftOut("pairs whose two answers are the same")
-        return Judged(better, chosen.tools, remarks=chosen.remarks, rejected=worse)
+        return PreferenceExample(better, chosen.tools, remarks=chosen.remarks, rejected=worse)
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class RatedLayout(Layout):
             found = f'"{keys[0]}" is {verdicts[0]!r}' if verdicts else "nothing says whether the answer is good"
             raise BadRecord(found, 'Give "label" as true or false.')
         is_good = not any(map(says_bad, verdicts))
-        return Judged(
+        return PreferenceExample(
             _last_answer_only(conversation), conversation.tools, remarks=conversation.remarks, is_good=is_good
         )
 

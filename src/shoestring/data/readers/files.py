@@ -2,42 +2,25 @@
 
 import contextlib
 import gzip
-import importlib
 import io
 import os
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import ModuleType
 from typing import IO, Any, cast
 
 from shoestring.data.readers import programs
 from shoestring.errors import InputError
+from shoestring.extras import need
 
 LONGEST_RECORD = 8 * 2**20  # characters
 PACKINGS = (".gz", ".zst", ".zstd")
 _GZIP, _ZSTD = b"\x1f\x8b", (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd starts with a skippable frame
 _REMOTE_BLOCK = 2**21
-_PACKAGES = {"docx": "python-docx", "bs4": "beautifulsoup4"}  # by the modules that are named otherwise
 
 
 def is_url(path: str) -> bool:
     return "://" in path
-
-
-class MissingLibrary(InputError):
-    def __init__(self, purpose: str, package: str) -> None:
-        super().__init__(f"{purpose} needs the {package} package.\nInstall it: pip install {package}")
-        self.package = package
-
-
-def need(module: str, purpose: str) -> ModuleType:
-    """Import one of the optional libraries."""
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        package = module.partition(".")[0]
-        raise MissingLibrary(purpose, _PACKAGES.get(package, package)) from None
 
 
 @contextlib.contextmanager

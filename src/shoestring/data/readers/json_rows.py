@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from shoestring.data.chat.values import Number
 from shoestring.data.readers.containers import Row
 from shoestring.data.readers.files import LONGEST_RECORD, TextFile
-from shoestring.data.readers.options import Reading
-from shoestring.data.readers.records import BadRecord, Tally
+from shoestring.data.readers.options import ReaderOptions
+from shoestring.data.readers.records import BadRecord, ReadStats
 from shoestring.data.readers.splits import split_named
 from shoestring.errors import InputError
 
@@ -54,7 +54,7 @@ def _wraps_records(text: str, at: int, is_record: Callable[[object], bool]) -> b
 class _Stream:
     """A window on a file's text, which grows to hold the value at its start."""
 
-    def __init__(self, file: TextFile, reading: Reading) -> None:
+    def __init__(self, file: TextFile, reading: ReaderOptions) -> None:
         self._path = file.path
         self._reading = reading
         self._chunks = file.chunks(_CHUNK)
@@ -123,11 +123,11 @@ class _Stream:
     def _read_more_of(self, error: json.JSONDecodeError) -> bool:
         """The commas of a long string are no values."""
         in_string = len(self.text) - error.pos if error.msg.startswith("Unterminated") else 0
-        self._reading.require_room_to_parse(self.text, self.at, len(self.text) - in_string, self.place, ",[{")
+        self._reading.require_memory_to_parse(self.text, self.at, len(self.text) - in_string, self.place, ",[{")
         return self.read_more()
 
 
-def _wrapped_rows(stream: _Stream, tally: Tally, is_record: Callable[[object], bool]) -> Iterator[Row]:
+def _wrapped_rows(stream: _Stream, stats: ReadStats, is_record: Callable[[object], bool]) -> Iterator[Row]:
     """The records in the lists of an object, whose opening brace has been passed."""
     while True:
         stream.look_ahead(_LOOK_AHEAD)
@@ -149,7 +149,7 @@ def _wrapped_rows(stream: _Stream, tally: Tally, is_record: Callable[[object], b
             if is_wanted:
                 yield place, row
             else:
-                tally.skip(f"in the list {key[1]}", stream.place)
+                stats.skip(f"in the list {key[1]}", stream.place)
 
 
 def _array_rows(stream: _Stream) -> Iterator[Row]:
@@ -162,7 +162,7 @@ def _array_rows(stream: _Stream) -> Iterator[Row]:
 
 
 def json_rows(
-    file: TextFile, reading: Reading, tally: Tally, is_record: Callable[[object], bool] | None = None
+    file: TextFile, reading: ReaderOptions, stats: ReadStats, is_record: Callable[[object], bool] | None = None
 ) -> Iterator[Row]:
     """With `is_record`, the file may be an object that wraps its records."""
     stream = _Stream(file, reading)
@@ -175,7 +175,7 @@ def json_rows(
         if not is_conversation and stream.skip("["):
             yield from _array_rows(stream)
         elif is_record and is_wrapped and stream.skip("{"):
-            yield from _wrapped_rows(stream, tally, is_record)
+            yield from _wrapped_rows(stream, stats, is_record)
         else:
             yield f"line {stream.line}", stream.value(in_array=False)
         stream.look_ahead(1)

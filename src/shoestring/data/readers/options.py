@@ -19,17 +19,17 @@ BYTES_PER_TOKENIZED_CHARACTER = 200  # a conversation is tokenized whole
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReaderOptions:
     columns: Columns = ()
     skip_bad: bool = False
     run_format: int = formats.RUN  # a run reads as the release that began it did
-    room: int | None = None  # bytes of the budget that one record may take
+    memory_limit: int | None = None  # bytes of the budget that one record may take
     needs_answers: bool = True  # without, questions alone will do, and every column is read
     feedback: FeedbackKind | None = None  # for which the records are read
     keeps_markup: bool = False  # HTML is learned as code, not as the text that it shows
 
     @classmethod
-    def of(cls, settings: Settings, *, labelled: bool = False) -> "Reading":
+    def of(cls, settings: Settings, *, labelled: bool = False) -> "ReaderOptions":
         columns = parse_columns(settings.columns) if settings.columns else ()
         if labelled and "label" not in dict(columns):
             columns += (FIND_LABEL,)
@@ -71,17 +71,18 @@ class Reading:
     def answer_key(self) -> str:
         return dict(self.columns).get("response", "response")
 
-    def require_room(self, needed: int, place: str) -> None:
+    def require_memory(self, needed: int, place: str) -> None:
         """It is no bad record to be skipped, as a budget must not change what is learned."""
-        if self.room is not None and needed > self.room:
+        if self.memory_limit is not None and needed > self.memory_limit:
             raise InputError(
                 f"{place}: the record needs about {format_size(needed)} of memory, and the budget has "
-                f"{format_size(self.room)} for it.\nShorten it, remove keys that are not needed, or raise --memory."
+                f"{format_size(self.memory_limit)} for it.\n"
+                "Shorten it, remove keys that are not needed, or raise --memory."
             )
 
-    def require_room_to_parse(self, text: str, start: int, values_stop: int, place: str, separators: str) -> None:
+    def require_memory_to_parse(self, text: str, start: int, values_stop: int, place: str, separators: str) -> None:
         """For the text from `start` on. Up to `values_stop`, it has a value for each of those characters."""
         characters = len(text) - start
-        if self.room is not None and characters * (BYTES_PER_CHARACTER + BYTES_PER_VALUE) > self.room:
+        if self.memory_limit is not None and characters * (BYTES_PER_CHARACTER + BYTES_PER_VALUE) > self.memory_limit:
             values = sum(text.count(separator, start, values_stop) for separator in separators)
-            self.require_room(BYTES_PER_CHARACTER * characters + BYTES_PER_VALUE * values, place)
+            self.require_memory(BYTES_PER_CHARACTER * characters + BYTES_PER_VALUE * values, place)

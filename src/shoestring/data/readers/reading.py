@@ -14,10 +14,10 @@ from shoestring.data.readers import documents
 from shoestring.data.readers.arrow import arrow_rows, parquet_rows
 from shoestring.data.readers.containers import Row, is_collection, unpacked
 from shoestring.data.readers.encoding import UTF8, binary, declared_encoding, guess_encoding
-from shoestring.data.readers.files import PACKINGS, MissingLibrary, TextFile, is_compressed, is_url, need, open_bytes
+from shoestring.data.readers.files import PACKINGS, TextFile, is_compressed, is_url, open_bytes
 from shoestring.data.readers.json_rows import json_rows
 from shoestring.data.readers.layouts import Layout
-from shoestring.data.readers.options import BYTES_PER_TOKENIZED_CHARACTER, Reading
+from shoestring.data.readers.options import BYTES_PER_TOKENIZED_CHARACTER, ReaderOptions
 from shoestring.data.readers.records import (
     MOST_LABELS,
     BadRecord,
@@ -25,11 +25,12 @@ from shoestring.data.readers.records import (
     Labelled,
     LeftOut,
     NotData,
+    ReadStats,
     Record,
-    Tally,
 )
 from shoestring.data.readers.tables import csv_rows, xlsx_rows
 from shoestring.errors import InputError
+from shoestring.extras import MissingLibrary, need
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -94,11 +95,11 @@ def load_libraries(paths: Sequence[str]) -> None:
                 need(_LIBRARIES[suffix], path)
 
 
-def layout_of(row: object, reading: Reading) -> Layout | None:
+def layout_of(row: object, reading: ReaderOptions) -> Layout | None:
     if not isinstance(row, dict):
         return None
     if reading.text_only:
-        return Reading(run_format=1).recognise(tuple(key for key in row if key.strip().lower() == "text"))
+        return ReaderOptions(run_format=1).recognise(tuple(key for key in row if key.strip().lower() == "text"))
     # Where records of several layouts were merged, each has the keys of the others, set to null.
     filled = tuple(key for key, value in row.items() if value is not None)
     if "label" in dict(reading.columns):  # a null there is a missing label
@@ -106,9 +107,9 @@ def layout_of(row: object, reading: Reading) -> Layout | None:
     return reading.recognise(filled) or reading.recognise(tuple(row))
 
 
-def _json_rows(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Row]:
+def _json_rows(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iterator[Row]:
     if not reading.is_current:
-        return json_rows(file, reading, tally)
+        return json_rows(file, reading, stats)
 
     def is_record(row: object) -> bool:
         try:
@@ -116,15 +117,15 @@ def _json_rows(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Row]:
         except BadRecord:
             return True
 
-    rows = json_rows(file, reading, tally, is_record)
+    rows = json_rows(file, reading, stats, is_record)
     return itertools.chain.from_iterable(unpacked(place, row, is_record) for place, row in rows)
 
 
-def _opens_with_a_record(file: DataFile, reading: Reading) -> bool:
+def _opens_with_a_record(file: DataFile, reading: ReaderOptions) -> bool:
     try:
         return bool(
             _OPENING.match(next(file.text(), ""))
-            and layout_of(next(_json_rows(file, reading, Tally()), ("", None))[1], reading)
+            and layout_of(next(_json_rows(file, reading, ReadStats()), ("", None))[1], reading)
         )
     except BadRecord:
         return True
@@ -132,14 +133,14 @@ def _opens_with_a_record(file: DataFile, reading: Reading) -> bool:
         return False  # prose or code that happens to open with a brace
 
 
-def identify(path: str, reading: Reading, *, named: bool, encoding: str | None = None) -> DataFile:
+def identify(path: str, reading: ReaderOptions, *, named: bool, encoding: str | None = None) -> DataFile:
     """Decided by the content, with the extension only to say what a file that fails was meant to be."""
     with open_bytes(path) as opened:
         head = opened.read(8192)
         suffix = _suffix(path)
     document = documents.format_of(suffix, head) if reading.is_current else None
     if document and not (document == "html" and reading.keeps_markup):
-        reading.require_room(documents.memory_bytes(path, document), path)
+        reading.require_memory(documents.memory_bytes(path, document), path)
         return DataFile(path, "", "text", document)
     kind = next((kind for magic, kind in _BY_MAGIC.items() if head.startswith(magic)), None)
     if reading.is_current and head.startswith(_ARROW_MAGIC.get(suffix, ())):
@@ -162,7 +163,7 @@ def identify(path: str, reading: Reading, *, named: bool, encoding: str | None =
     return replace(file, kind="csv") if named and reading.columns and _has_columns(file, reading) else file
 
 
-def decoded(path: str, read: Callable[[DataFile], T], reading: Reading, *, named: bool) -> T:
+def decoded(path: str, read: Callable[[DataFile], T], reading: ReaderOptions, *, named: bool) -> T:
     """What `read` makes of the whole file. One that is not UTF-8 is read again in its likely encoding."""
     try:
         try:
@@ -181,27 +182,27 @@ def decoded(path: str, read: Callable[[DataFile], T], reading: Reading, *, named
     return found
 
 
-def _has_columns(file: DataFile, reading: Reading) -> bool:
+def _has_columns(file: DataFile, reading: ReaderOptions) -> bool:
     """Excel saves "Unicode text" as a table named .txt."""
     with contextlib.suppress(InputError):
-        layout = layout_of(next(csv_rows(file, reading, Tally()), ("", None))[1], reading)
+        layout = layout_of(next(csv_rows(file, reading, ReadStats()), ("", None))[1], reading)
         return bool(layout and layout.is_given)
     return False
 
 
-def rows_of(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Row]:
+def rows_of(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iterator[Row]:
     if file.kind == "json":
-        return _json_rows(file, reading, tally)
+        return _json_rows(file, reading, stats)
     if file.kind == "csv":
-        return csv_rows(file, reading, tally)
+        return csv_rows(file, reading, stats)
     if file.kind == "xlsx":
-        return xlsx_rows(file.path, reading, tally)
+        return xlsx_rows(file.path, reading, stats)
     return arrow_rows(file.path, reading) if file.kind == "arrow" else parquet_rows(file.path, reading)
 
 
-def notice_markers(text: str, place: str, tally: Tally) -> None:
+def notice_markers(text: str, place: str, stats: ReadStats) -> None:
     if marker := _TEMPLATE_MARKER.search(text):
-        tally.remark(
+        stats.remark(
             f"the text already has a chat template's markers, such as {marker[0]}. They are learned as plain "
             'characters, not as the model\'s own tokens. Give the turns instead: {"messages": [{"role": ..., '
             '"content": ...}]}, or name them with --columns',
@@ -209,18 +210,18 @@ def notice_markers(text: str, place: str, tally: Tally) -> None:
         )
 
 
-def _notice(record: Record, place: str, reading: Reading, tally: Tally) -> None:
+def _notice(record: Record, place: str, reading: ReaderOptions, stats: ReadStats) -> None:
     if isinstance(record, str):
-        notice_markers(record, place, tally)
+        notice_markers(record, place, stats)
         return
-    reading.require_room(BYTES_PER_TOKENIZED_CHARACTER * len(record.as_json()), place)
-    notice_markers(record.text, place, tally)
-    tally.has_reasoning |= any("reasoning" in message for message in record.messages)
+    reading.require_memory(BYTES_PER_TOKENIZED_CHARACTER * len(record.as_json()), place)
+    notice_markers(record.text, place, stats)
+    stats.has_reasoning |= any("reasoning" in message for message in record.messages)
     for remark in record.remarks:
-        tally.remark(remark, place)
+        stats.remark(remark, place)
 
 
-def understand(row: object, reading: Reading) -> tuple[Layout, Record]:
+def understand(row: object, reading: ReaderOptions) -> tuple[Layout, Record]:
     if isinstance(row, BadRecord):
         raise row
     if (layout := layout_of(row, reading)) is None:
@@ -237,37 +238,37 @@ def understand(row: object, reading: Reading) -> tuple[Layout, Record]:
     return layout, record
 
 
-def records(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Record]:
-    for place, row in rows_of(file, reading, tally):
+def records(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iterator[Record]:
+    for place, row in rows_of(file, reading, stats):
         place = f"{file.path}, {place}"
         try:
             layout, record = understand(row, reading)
         except LeftOut as left_out:
-            tally.skip(f"{LEFT_OUT}: {left_out}", place)
+            stats.skip(f"{LEFT_OUT}: {left_out}", place)
             continue
         except BadRecord as bad:
             if not reading.skip_bad:
                 raise bad.at(place) from None
-            tally.skip(BAD, f"{place}: {bad.cause}")
+            stats.skip(BAD, f"{place}: {bad.cause}")
             continue
-        tally.used_columns |= layout.is_given
-        _notice(record, place, reading, tally)
+        stats.used_columns |= layout.is_given
+        _notice(record, place, reading, stats)
         if isinstance(record, Conversation):
             record = replace(record, place=place)
         elif not record.strip():
-            tally.skip("without text", place)
+            stats.skip("without text", place)
             continue
-        if isinstance(record, Labelled) and len(tally.labels) <= MOST_LABELS:
-            tally.labels.add(record.label)
-        has_room = len(tally.layouts) < 8 or layout.description in tally.layouts
-        tally.layouts[layout.description if has_room else "others"] += 1
+        if isinstance(record, Labelled) and len(stats.labels) <= MOST_LABELS:
+            stats.labels.add(record.label)
+        has_room = len(stats.layouts) < 8 or layout.description in stats.layouts
+        stats.layouts[layout.description if has_room else "others"] += 1
         yield record
 
 
-def opens_with_a_conversation(path: str, reading: Reading) -> bool:
+def opens_with_a_conversation(path: str, reading: ReaderOptions) -> bool:
     try:
         file = identify(path, reading, named=False)
-        return file.kind != "text" and isinstance(next(records(file, reading, Tally()), None), Conversation)
+        return file.kind != "text" and isinstance(next(records(file, reading, ReadStats()), None), Conversation)
     except (NotData, MissingLibrary):
         return False
     except UnicodeError:  # only a whole reading finds the encoding

@@ -57,7 +57,7 @@ class Labelled(Conversation):
 
 
 @dataclass(frozen=True)
-class Judged(Conversation):
+class PreferenceExample(Conversation):
     """A conversation whose last answer is good or bad, or is the better one of a pair."""
 
     is_good: bool = True
@@ -112,7 +112,7 @@ class NotData(InputError):
 
 
 @dataclass
-class Tally:
+class ReadStats:
     """What was noticed while reading, to be reported."""
 
     layouts: Counter[str] = field(default_factory=Counter)  # records read, by how they were understood
@@ -133,7 +133,7 @@ class Tally:
             self.remarks[remark] += 1
             self.examples.setdefault(remark, example)
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "ReadStats") -> None:
         self.layouts += other.layouts
         self.skipped += other.skipped
         self.documents += other.documents

@@ -10,10 +10,11 @@ from typing import IO, Any
 
 from shoestring.data.readers.cells import displayed
 from shoestring.data.readers.containers import Row
-from shoestring.data.readers.files import LONGEST_RECORD, TextFile, need, open_bytes
-from shoestring.data.readers.options import Reading
-from shoestring.data.readers.records import BadRecord, NotData, Tally
+from shoestring.data.readers.files import LONGEST_RECORD, TextFile, open_bytes
+from shoestring.data.readers.options import ReaderOptions
+from shoestring.data.readers.records import BadRecord, NotData, ReadStats
 from shoestring.errors import InputError
+from shoestring.extras import need
 
 Cells = Sequence[str | BadRecord]
 Line = tuple[str, Cells | BadRecord]  # with its place
@@ -32,7 +33,7 @@ def _names(cells: Cells | BadRecord) -> tuple[str, ...]:
     return tuple(names)
 
 
-def find_header(path: str, head: list[Line], reading: Reading) -> int | None:
+def find_header(path: str, head: list[Line], reading: ReaderOptions) -> int | None:
     """Which of the first lines is the header. A title that happens to be "Text" loses to a wider one below."""
     found = []
     widest = 0
@@ -50,7 +51,7 @@ def find_header(path: str, head: list[Line], reading: Reading) -> int | None:
     return -max(found)[2] if found else None
 
 
-def unknown_columns(path: str, candidates: Iterable[tuple[str, ...]], reading: Reading) -> NotData:
+def unknown_columns(path: str, candidates: Iterable[tuple[str, ...]], reading: ReaderOptions) -> NotData:
     names = [name[:40] for name in max(candidates, key=len, default=()) if name]
     if not names:
         return NotData(path, "empty", "Give a file with text in it.")
@@ -58,16 +59,16 @@ def unknown_columns(path: str, candidates: Iterable[tuple[str, ...]], reading: R
     return NotData(path, "no columns that look like a text, or a question and an answer", fix, verb="has")
 
 
-def _rows(path: str, lines: Iterator[Line], header_index: int, tally: Tally) -> Iterator[Row]:
+def _rows(path: str, lines: Iterator[Line], header_index: int, stats: ReadStats) -> Iterator[Row]:
     for place, cells in itertools.islice(lines, header_index):
         if _names(cells):
-            tally.skip("above the header", f"{path}, {place}")
+            stats.skip("above the header", f"{path}, {place}")
     header = _names(next(lines)[1])
     for place, cells in lines:
         if isinstance(cells, BadRecord):
             yield place, cells
         elif (names := _names(cells)) == header:
-            tally.skip("the header again", f"{path}, {place}")
+            stats.skip("the header again", f"{path}, {place}")
         elif len(names) > len(header):
             cause = f"the row has {len(names)} cells, and the header {len(header)}"
             yield place, BadRecord(cause, "Give each column a name, and quote any cell that holds the separator.")
@@ -75,18 +76,18 @@ def _rows(path: str, lines: Iterator[Line], header_index: int, tally: Tally) -> 
             yield place, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
 
 
-def _bounded_lines(file: IO[str], path: str, reading: Reading, delimiter: str) -> Iterator[str]:
+def _bounded_lines(file: IO[str], path: str, reading: ReaderOptions, delimiter: str) -> Iterator[str]:
     for number in itertools.count(1):
         if len(line := file.readline(LONGEST_RECORD + 1)) > LONGEST_RECORD:
             raise InputError(f"{path}, line {number}: it is longer than {LONGEST_RECORD:,} characters.\nSplit it.")
         if not line:
             return
-        reading.require_room_to_parse(line, 0, len(line), f"{path}, line {number}", delimiter)
+        reading.require_memory_to_parse(line, 0, len(line), f"{path}, line {number}", delimiter)
         yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
 def _csv_lines(
-    file: TextFile, reading: Reading, delimiter: str, *, padded: bool, quoted: bool = True
+    file: TextFile, reading: ReaderOptions, delimiter: str, *, padded: bool, quoted: bool = True
 ) -> Iterator[Line]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
     with file.open() as text:
@@ -116,7 +117,7 @@ def _holds_rows(cells: Cells, delimiter: str, width: int) -> bool:
     return len(lines) > 1 and width > 1 and all(line.count(delimiter) == width - 1 for line in lines)
 
 
-def _has_bare_quotes(file: TextFile, reading: Reading, header_index: int, width: int) -> bool:
+def _has_bare_quotes(file: TextFile, reading: ReaderOptions, header_index: int, width: int) -> bool:
     """Many TSV files quote nothing. There a quote is text, and every line is a row."""
 
     def rows(*, quoted: bool) -> Iterator[Cells | BadRecord]:
@@ -135,15 +136,15 @@ def _has_bare_quotes(file: TextFile, reading: Reading, header_index: int, width:
     )
 
 
-def _noticing_quotes(lines: Iterator[Line], delimiter: str, width: int, path: str, tally: Tally) -> Iterator[Line]:
+def _noticing_quotes(lines: Iterator[Line], delimiter: str, width: int, path: str, stats: ReadStats) -> Iterator[Line]:
     for place, cells in lines:
         if not isinstance(cells, BadRecord) and _holds_rows(cells, delimiter, width):
             remark = 'a quote joins lines that look like rows of their own. If they are, write each quote in them as ""'
-            tally.remark(remark, f"{path}, {place}")
+            stats.remark(remark, f"{path}, {place}")
         yield place, cells
 
 
-def csv_rows(file: TextFile, reading: Reading, tally: Tally) -> Iterator[Row]:
+def csv_rows(file: TextFile, reading: ReaderOptions, stats: ReadStats) -> Iterator[Row]:
     """The separator is the one that gives the widest header that can be understood."""
     known = list[tuple[int, int, str, int]]()
     seen = list[tuple[str, ...]]()
@@ -162,7 +163,7 @@ def csv_rows(file: TextFile, reading: Reading, tally: Tally) -> Iterator[Row]:
     padded = isinstance(header, BadRecord) or any(str(name).startswith(" ") for name in header[1:])
     is_bare = reading.is_current and delimiter == "\t" and _has_bare_quotes(file, reading, index, width)
     lines = _csv_lines(file, reading, delimiter, padded=padded, quoted=not is_bare)
-    yield from _rows(file.path, _noticing_quotes(lines, delimiter, width, file.path, tally), index, tally)
+    yield from _rows(file.path, _noticing_quotes(lines, delimiter, width, file.path, stats), index, stats)
 
 
 @contextlib.contextmanager
@@ -188,7 +189,7 @@ def _sheet_lines(path: str, sheet: Any) -> Iterator[Line]:
         yield line
 
 
-def xlsx_rows(path: str, reading: Reading, tally: Tally) -> Iterator[Row]:
+def xlsx_rows(path: str, reading: ReaderOptions, stats: ReadStats) -> Iterator[Row]:
     """Every visible sheet that has a header that can be understood."""
     with open_bytes(path) as file:
         with library_errors(path, "a workbook"):
@@ -203,12 +204,12 @@ def xlsx_rows(path: str, reading: Reading, tally: Tally) -> Iterator[Row]:
         for sheet in book.worksheets:
             head = list(itertools.islice(lines := _sheet_lines(path, sheet), _TITLE_ROWS))
             if sheet.sheet_state != "visible":
-                tally.skip(f"the hidden sheet {sheet.title}", path)
+                stats.skip(f"the hidden sheet {sheet.title}", path)
             elif (index := find_header(path, head, reading)) is not None:
                 any_read = True
-                yield from _rows(path, itertools.chain(head, lines), index, tally)
+                yield from _rows(path, itertools.chain(head, lines), index, stats)
             elif filled := [_names(cells) for _, cells in head if _names(cells)]:
                 seen += filled
-                tally.skip(f"the sheet {sheet.title}, whose columns are not understood", path)
+                stats.skip(f"the sheet {sheet.title}, whose columns are not understood", path)
         if not any_read:
             raise unknown_columns(path, seen, reading)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import xxhash
 
-from shoestring.settings.randomness import derive_seed
+from shoestring.randomness import derive_seed
 
 IGNORED = -1
 
@@ -37,7 +37,7 @@ class Sample(NamedTuple):
         return cls(window[:-1].astype(np.int64), window[1:].astype(np.int64))
 
 
-class Packed(NamedTuple):
+class PackedBatch(NamedTuple):
     """A micro-batch: samples end to end, with no padding.
 
     A sample that begins with the same tokens as the one before it may leave them out. Its positions then start at
@@ -51,7 +51,7 @@ class Packed(NamedTuple):
     shared: tuple[int, ...]  # for each sample, how many of its first tokens are left out
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], *, share_prefixes: bool = False) -> "Packed":
+    def of(cls, samples: Sequence[Sample], *, share_prefixes: bool = False) -> "PackedBatch":
         shared = _shared_lengths(samples) if share_prefixes else [0 for _ in samples]
         pairs = list(zip(samples, shared, strict=True))
         return cls(
@@ -115,7 +115,7 @@ class Batch(tuple[Sample, ...]):
 
     def packed(
         self, most_tokens: int, *, most_samples: int | None = None, group_size: int = 1, share_prefixes: bool = False
-    ) -> Iterator[Packed]:
+    ) -> Iterator[PackedBatch]:
         """Micro-batches of at most that many tokens. Each `group_size` consecutive samples stay in one of them.
 
         They keep the samples' order, unless prefixes are shared: sorting brings those that begin alike together.
@@ -130,13 +130,13 @@ class Batch(tuple[Sample, ...]):
                 len(samples) == most_samples or tokens + _added_tokens(samples, group, share_prefixes) > most_tokens
             )
             if samples and is_full:
-                yield Packed.of(samples, share_prefixes=share_prefixes)
+                yield PackedBatch.of(samples, share_prefixes=share_prefixes)
                 samples = []
                 tokens = 0
             tokens += _added_tokens(samples, group, share_prefixes)
             samples += group
         if samples:
-            yield Packed.of(samples, share_prefixes=share_prefixes)
+            yield PackedBatch.of(samples, share_prefixes=share_prefixes)
 
 
 def _added_tokens(samples: Sequence[Sample], group: Sequence[Sample], share_prefixes: bool) -> int:

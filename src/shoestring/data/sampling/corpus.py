@@ -15,12 +15,12 @@ from filelock import FileLock
 from shoestring.data import OnProgress
 from shoestring.data.readers.sources import CACHE_TAG
 from shoestring.data.sampling.batches import Samples
-from shoestring.data.sampling.token_files import Codec, write_token_files
-from shoestring.data.survey import Part, Piece, Survey
+from shoestring.data.sampling.token_files import Preprocessor, write_token_files
+from shoestring.data.scan import DatasetScan, Part, TextChunk
 from shoestring.data.tokenizers.tokenizer import Tokenizer, read_tokenizer, train_bpe
 from shoestring.errors import InputError
+from shoestring.randomness import derive_seed
 from shoestring.runs import formats
-from shoestring.settings.randomness import derive_seed
 from shoestring.settings.schema import HELD_OUT
 from shoestring.system.files import read_json, without_length_limit, write_json, write_text
 from shoestring.system.uncached import checksum
@@ -32,8 +32,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Texts:
-    train: Survey
-    val: Survey | None  # None when validation is held out of `train`
+    train: DatasetScan
+    val: DatasetScan | None  # None when validation is held out of `train`
     share: float = HELD_OUT  # that is then held out
 
     @property
@@ -83,7 +83,13 @@ class Corpus:
     """One part of the data."""
 
     def __init__(
-        self, cache: Path, fingerprint: str, part: Part, codec: Codec, texts: Callable[[], Texts], progress: OnProgress
+        self,
+        cache: Path,
+        fingerprint: str,
+        part: Part,
+        codec: Preprocessor,
+        texts: Callable[[], Texts],
+        progress: OnProgress,
     ) -> None:
         """`texts` is called only if something is missing from the cache."""
         self.folder = _entry(cache, "tokens", fingerprint, *codec.labels, *([] if part == Part() else part))
@@ -138,7 +144,7 @@ class Corpus:
             log.warning("%s is damaged or gone; tokenizing it again.", path)
         return sound
 
-    def _deal(self, texts: Texts, shards: int, wanted: list[str]) -> Iterator[tuple[str, Piece]]:
+    def _deal(self, texts: Texts, shards: int, wanted: list[str]) -> Iterator[tuple[str, TextChunk]]:
         names = set(wanted)
         dealt = 0
         read = 0

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
-from shoestring.data.chat.examples import LAST, TAUGHT, WORD, ChatCodec, Examples, as_sample, scan
+from shoestring.data.chat.examples import LAST, TAUGHT, WORD, ChatPreprocessor, Examples, as_sample, example_bounds
 from shoestring.data.chat.template import Chat
-from shoestring.data.readers.records import Conversation, Judged, Prompt
+from shoestring.data.readers.records import Conversation, PreferenceExample, Prompt
 from shoestring.data.sampling.batches import IGNORED, Sample, Signal
 from shoestring.settings.feedback import Feedback
 
@@ -27,7 +27,7 @@ def _as_example(values: Iterable[int]) -> list[int]:
     return [*first, last | TAUGHT | LAST]
 
 
-class FeedbackCodec(ChatCodec):
+class PreferencePreprocessor(ChatPreprocessor):
     def __init__(self, chat: Chat, seq: int, feedback: Feedback, *, skip_bad: bool) -> None:
         super().__init__(chat, seq, skip_bad=skip_bad)
         self._feedback = feedback
@@ -38,7 +38,7 @@ class FeedbackCodec(ChatCodec):
             record = json.dumps(json.loads(conversation.as_json()) | {"place": conversation.place})
             prompt = self._chat.prompt(conversation.messages, conversation.tools)
             return _as_example([*prompt, 0]) + _as_example(record.encode())
-        assert isinstance(conversation, Judged)
+        assert isinstance(conversation, PreferenceExample)
         first = super().words(conversation)
         if conversation.rejected is None:
             return first + _as_example([conversation.is_good])
@@ -54,7 +54,7 @@ class FeedbackCodec(ChatCodec):
 @functools.lru_cache(maxsize=16)  # of the shards in use
 def _bounds(file: "_Records") -> np.ndarray:
     """For each record that is usable: where it starts, where its second example does, and where it stops."""
-    starts, firsts, stops = scan(file.path)
+    starts, firsts, stops = example_bounds(file.path)
     return np.stack([starts[::2], starts[1::2], stops[1::2]])[:, (firsts - starts)[::2] <= file.seq]
 
 
@@ -62,7 +62,7 @@ class _Records(Examples):
     def __init__(self, path: Path, seq: int, *, are_both_sequences: bool = False) -> None:
         self.path = path
         self.seq = seq
-        starts, firsts, stops = scan(path)
+        starts, firsts, stops = example_bounds(path)
         usable = (firsts - starts)[::2] <= seq
         lengths_R2 = (stops - starts - 1).reshape(-1, 2)[:, : 1 + are_both_sequences]
         self.lengths_R = np.minimum(lengths_R2[usable], seq).sum(1)

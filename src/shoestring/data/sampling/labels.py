@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from shoestring.data.chat.examples import LAST, TAUGHT, WORD, scan
+from shoestring.data.chat.examples import LAST, TAUGHT, WORD, example_bounds
 from shoestring.data.readers.records import BadRecord, Labelled
 from shoestring.data.sampling.batches import IGNORED, Sample, Samples, spread_indices
 from shoestring.data.sampling.masking import frame_of
-from shoestring.data.survey import Piece
+from shoestring.data.scan import TextChunk
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.settings.units import counted
@@ -23,21 +23,21 @@ log = logging.getLogger(__name__)
 class Framing:
     """An encoder is read at its first token, and a decoder at its last."""
 
-    def __init__(self, tokenizer: Tokenizer, seq: int, *, frames_input: bool) -> None:
-        self._ends = [[index] for index in frame_of(tokenizer)] if frames_input else [tokenizer.start, []]
-        self._read_at = 0 if frames_input else -1
-        self._blank = [] if frames_input else [tokenizer.end_id]
+    def __init__(self, tokenizer: Tokenizer, seq: int, *, add_special_tokens: bool) -> None:
+        self._ends = [[index] for index in frame_of(tokenizer)] if add_special_tokens else [tokenizer.start, []]
+        self._read_at = 0 if add_special_tokens else -1
+        self._blank = [] if add_special_tokens else [tokenizer.end_id]
         self.extra = sum(map(len, self._ends))
-        self.room = max(1, seq - self.extra)
+        self.max_text_tokens = max(1, seq - self.extra)
 
     def sample(self, ids: Sequence[int], label: int) -> Sample:
-        ids_S = np.array([*self._ends[0], *(ids[: self.room] or self._blank), *self._ends[1]], np.int64)
+        ids_S = np.array([*self._ends[0], *(ids[: self.max_text_tokens] or self._blank), *self._ends[1]], np.int64)
         targets_S = np.full_like(ids_S, IGNORED)
         targets_S[self._read_at] = label
         return Sample(ids_S, targets_S)
 
 
-class LabelCodec:
+class LabelPreprocessor:
     def __init__(self, tokenizer: Tokenizer, names: Sequence[str], framing: Framing, *, skip_bad: bool) -> None:
         self._tokenizer = tokenizer
         self._framing = framing
@@ -46,7 +46,7 @@ class LabelCodec:
         self.dtype: np.dtype[np.unsignedinteger] = WORD
         self.labels: tuple[object, ...] = (tokenizer.fingerprint, "labels", list(names), skip_bad)
 
-    def encode(self, pieces: Sequence[Piece]) -> Iterable[list[int]]:
+    def encode(self, pieces: Sequence[TextChunk]) -> Iterable[list[int]]:
         for piece, ids in zip(pieces, self._tokenizer.encode_all([piece.text for piece in pieces]), strict=True):
             record = piece.conversation
             assert record
@@ -72,12 +72,12 @@ class LabelledTexts:
     def __init__(self, path: Path, framing: Framing) -> None:
         self.path = path
         self._framing = framing
-        starts, labels, _ = scan(path)
-        lengths = np.clip(labels - starts, 1, framing.room) + framing.extra
+        starts, labels, _ = example_bounds(path)
+        lengths = np.clip(labels - starts, 1, framing.max_text_tokens) + framing.extra
         self.samples = len(starts)
         self.tokens = int(lengths.sum())
         self.longest = int(lengths.max(initial=0))
-        self.cut = int((labels - starts > framing.room).sum())
+        self.cut = int((labels - starts > framing.max_text_tokens).sum())
 
     def sample(self, index: int, key: int = 0) -> Sample:
         start, _, stop = map(int, _index(self)[:, index])
@@ -90,7 +90,7 @@ class LabelledTexts:
 
 @functools.lru_cache(maxsize=16)
 def _index(file: LabelledTexts) -> np.ndarray:
-    return scan(file.path)
+    return example_bounds(file.path)
 
 
 def report_label_cuts(files: Sequence[Samples], seq: int, purpose: str) -> None:

@@ -8,10 +8,10 @@ import numpy as np
 import tokenizers
 
 from shoestring.data.sampling.batches import IGNORED, Sample
-from shoestring.data.sampling.token_files import TextCodec, TextTokens
+from shoestring.data.sampling.token_files import TextPreprocessor, TextTokens
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
-from shoestring.settings.randomness import derive_seed
+from shoestring.randomness import derive_seed
 
 _USUAL = {
     "cls_token": ("[CLS]", "<s>"),
@@ -62,7 +62,7 @@ def framing_json(tokenizer: Tokenizer) -> str:
     return str(backend.to_str())
 
 
-class MaskedCodec(TextCodec):
+class MaskedPreprocessor(TextPreprocessor):
     """The file is that of any text. Masks are drawn as it is read."""
 
     def open(self, path: Path) -> "MaskedTokens":  # type: ignore[override]

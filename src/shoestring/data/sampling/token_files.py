@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from shoestring.data.sampling.batches import Sample, Samples, spread_indices
-from shoestring.data.survey import Piece
+from shoestring.data.scan import TextChunk
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.system.files import read_json, sync, write_json
 
@@ -17,25 +17,25 @@ _GROUP = 64 * 1024  # characters tokenized at once; the tokenizer needs some hun
 _JOURNAL_EVERY = 3.0  # seconds
 
 
-class Codec(Protocol):
+class Preprocessor(Protocol):
     """How pieces of data become a file of tokens, and that file samples."""
 
     dtype: np.dtype[np.unsignedinteger]
     labels: tuple[object, ...]  # all that the file's content depends on, beside the data
 
-    def encode(self, pieces: Sequence[Piece]) -> Iterable[list[int]]: ...
+    def encode(self, pieces: Sequence[TextChunk]) -> Iterable[list[int]]: ...
 
     def open(self, path: Path) -> Samples: ...
 
 
-class TextCodec:
+class TextPreprocessor:
     def __init__(self, tokenizer: Tokenizer, seq: int) -> None:
         self._tokenizer = tokenizer
         self._seq = seq
         self.dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
         self.labels: tuple[object, ...] = (tokenizer.fingerprint,)
 
-    def encode(self, pieces: Sequence[Piece]) -> Iterable[list[int]]:
+    def encode(self, pieces: Sequence[TextChunk]) -> Iterable[list[int]]:
         start = self._tokenizer.start
         end = [self._tokenizer.end_id]
         for piece, ids in zip(pieces, self._tokenizer.encode_pieces(pieces), strict=True):
@@ -71,7 +71,7 @@ class TextTokens:
             yield Sample.of(self.read(index * seq - 1, min(seq, self.tokens - index * seq) + 1))
 
 
-def _groups(pieces: Iterable[tuple[str, Piece]]) -> Iterator[list[tuple[str, Piece]]]:
+def _groups(pieces: Iterable[tuple[str, TextChunk]]) -> Iterator[list[tuple[str, TextChunk]]]:
     group = []
     size = 0
     for name, piece in pieces:
@@ -85,7 +85,9 @@ def _groups(pieces: Iterable[tuple[str, Piece]]) -> Iterator[list[tuple[str, Pie
         yield group
 
 
-def write_token_files(folder: Path, names: Sequence[str], pieces: Iterable[tuple[str, Piece]], codec: Codec) -> None:
+def write_token_files(
+    folder: Path, names: Sequence[str], pieces: Iterable[tuple[str, TextChunk]], codec: Preprocessor
+) -> None:
     """Tokenize each piece into the file that it is paired with, from where an earlier call was cut off."""
     journal_path = folder / "journal.json"
     paths = [folder / name for name in names]

@@ -12,7 +12,7 @@ import tokenizers
 import xxhash
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from shoestring.data.survey import Piece
+from shoestring.data.scan import TextChunk
 from shoestring.errors import InputError
 from shoestring.system.files import read_json
 
@@ -91,7 +91,7 @@ class Tokenizer:
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def encode_pieces(self, pieces: Sequence[Piece]) -> list[list[int]]:
+    def encode_pieces(self, pieces: Sequence[TextChunk]) -> list[list[int]]:
         if not self._adds_space:
             return self.encode_all([piece.text for piece in pieces])
         return self.encode_all([piece.text if piece.starts else piece.text.removeprefix(" ") for piece in pieces])
@@ -175,7 +175,7 @@ def training_bytes(vocab: int, data_bytes: int) -> int:
     return 40_000_000 + 150 * min(_word_limit(vocab), data_bytes)
 
 
-def _sample(pieces: Iterable[Piece], characters: int, vocab: int) -> Iterator[str]:
+def _sample(pieces: Iterable[TextChunk], characters: int, vocab: int) -> Iterator[str]:
     """Training text from all over the data. The trainer's memory grows with distinct words, so they are capped."""
     share = min(max(2_000_000, 400 * vocab), 12_000_000) / characters
     keyed = ((xxhash.xxh3_64_intdigest(p.text.encode()), p.text.encode()) for p in pieces if not p.held_out)
@@ -190,7 +190,7 @@ def _sample(pieces: Iterable[Piece], characters: int, vocab: int) -> Iterator[st
         yield _LONG_RUN.sub(r"\g<0>0", text.decode())  # a digit ends a word; merging is quadratic in its length
 
 
-def train_bpe(pieces: Iterable[Piece], characters: int, vocab: int, kind: str = "bpe") -> Tokenizer:
+def train_bpe(pieces: Iterable[TextChunk], characters: int, vocab: int, kind: str = "bpe") -> Tokenizer:
     backend = _byte_level(models.BPE(), TRAINED[kind])
     trainer = trainers.BpeTrainer(
         vocab_size=vocab,

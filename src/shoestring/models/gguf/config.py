@@ -165,7 +165,7 @@ def _hf_values(file: GgufFile, architecture: str) -> dict[str, Any]:
 
 def _expected_shapes(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
     """Of every weight, by transformers' name."""
-    if config.foreign:
+    if config.uses_transformers:
         yield from ((weight.spec.name, weight.shape) for weight in build_model(config).weights)
         return
     shape = config.shape

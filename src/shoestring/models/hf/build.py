@@ -7,9 +7,9 @@ from shoestring.models.head import LogitHead
 from shoestring.models.hf.config import staging_of
 from shoestring.models.hf.generating import WholeBody
 from shoestring.models.hf.skeleton import Described
-from shoestring.models.hf.stages import Components, ForeignStage
+from shoestring.models.hf.stages import Components, HFStage
 from shoestring.models.hf.trial.staging import Staging
-from shoestring.models.parts import EXPERTS, Parts
+from shoestring.models.layer_factory import EXPERTS, LayerFactory
 from shoestring.models.stage import Model
 from shoestring.nn.linear import Biased, Linear, SoftCapped
 from shoestring.nn.weights import Weight
@@ -20,7 +20,7 @@ def is_of_head(staging: Staging, name: str) -> bool:
     return not name.startswith(f"{staging.skeleton.model.base_model_prefix}.") or ".pooler." in name
 
 
-def _weight(parts: Parts, staging: Staging, name: str, described: Described) -> Weight:
+def _weight(parts: LayerFactory, staging: Staging, name: str, described: Described) -> Weight:
     shape = described.shape
     options = {"is_head": is_of_head(staging, name), "is_buffer": described.frozen}
     if len(shape) < 2:
@@ -31,7 +31,7 @@ def _weight(parts: Parts, staging: Staging, name: str, described: Described) -> 
     return parts.packed(weight) if described.kind == "table" and shape[0] >= parts.config.shape.vocab else weight
 
 
-def _linear(parts: Parts, name: str, described: Described, weight: Weight) -> Linear:
+def _linear(parts: LayerFactory, name: str, described: Described, weight: Weight) -> Linear:
     if described.kind == "table":
         return parts.dense([weight])
     module, _, target = name.removesuffix(".weight").rpartition(".")
@@ -39,7 +39,7 @@ def _linear(parts: Parts, name: str, described: Described, weight: Weight) -> Li
     return parts.adapted(parts.block_linear([weight]), module, {target: weight})
 
 
-def foreign_model(parts: Parts) -> Model:
+def hf_model(parts: LayerFactory) -> Model:
     config = parts.config
     staging = staging_of(config)
     described = staging.skeleton.described
@@ -52,7 +52,7 @@ def foreign_model(parts: Parts) -> Model:
     components = Components(weights, linears)
     head = Biased(linears[form.matrix], [weights[form.bias]]) if form.bias else linears[form.matrix]
     drops = config.applies_dropout and staging.has_dropout
-    body = [ForeignStage(staging, span, components, drops=drops) for span in staging.spans]
+    body = [HFStage(staging, span, components, drops=drops) for span in staging.spans]
     is_plain = all(stage.shares_prefixes for stage in body) and len(set(staging.widths)) == 1
     return Model(
         body,

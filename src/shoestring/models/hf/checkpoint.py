@@ -24,7 +24,7 @@ _JOINING = ((("Concatenate", 0),),)
 _SPLITTING = ((("Chunk", 0),), (("Split", 0),))
 
 
-class Run(NamedTuple):
+class Slice(NamedTuple):
     """Values that follow each other both in a file's tensor and in a weight."""
 
     stored: Stored
@@ -91,7 +91,7 @@ def _by_owner(skeleton: Skeleton, found: Mapping[str, Stored]) -> Iterator[tuple
             start += count
 
 
-def runs_in(skeleton: Skeleton, found: Mapping[str, Stored]) -> list[Run]:
+def runs_in(skeleton: Skeleton, found: Mapping[str, Stored]) -> list[Slice]:
     parts = defaultdict(list)
     for name, described in skeleton.described.items():
         parts[described.owner].append(name)
@@ -103,13 +103,13 @@ def runs_in(skeleton: Skeleton, found: Mapping[str, Stored]) -> list[Run]:
             offset = skeleton.described[name].offset
             first = max(start, offset)
             stop = min(start + count, offset + size)
-            runs.append(Run(stored, stored_start + first - start, name, first - offset, stop - first))
+            runs.append(Slice(stored, stored_start + first - start, name, first - offset, stop - first))
     return runs
 
 
-def whole_weights(skeleton: Skeleton, runs: Iterable[Run]) -> dict[str, list[Run]]:
+def whole_weights(skeleton: Skeleton, runs: Iterable[Slice]) -> dict[str, list[Slice]]:
     """Those of which the files have every value. Of tied tensors, the first copy counts."""
-    by_start: defaultdict[str, dict[int, Run]] = defaultdict(dict)
+    by_start: defaultdict[str, dict[int, Slice]] = defaultdict(dict)
     for run in sorted(runs, key=lambda run: run.stored.spec.name != run.weight):
         by_start[run.weight].setdefault(run.weight_start, run)
     return {
@@ -119,7 +119,7 @@ def whole_weights(skeleton: Skeleton, runs: Iterable[Run]) -> dict[str, list[Run
     }
 
 
-def _read_values(runs: Iterable[Run], start: int, into: Tensor) -> None:
+def _read_values(runs: Iterable[Slice], start: int, into: Tensor) -> None:
     for run in runs:
         first = max(start, run.weight_start)
         stop = min(start + len(into), run.weight_start + run.length)
@@ -130,7 +130,7 @@ def _read_values(runs: Iterable[Run], start: int, into: Tensor) -> None:
             flat.read(range(first + shift, stop + shift), into[first - start : stop - start])
 
 
-def reader(skeleton: Skeleton, name: str, runs: list[Run]) -> Reader:
+def reader(skeleton: Skeleton, name: str, runs: list[Slice]) -> Reader:
     """Of float32."""
     described = skeleton.described[name]
 

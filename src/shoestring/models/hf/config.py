@@ -173,7 +173,7 @@ def read_config(source: Mapping[str, Any], labels: tuple[str, ...], where: objec
         family=family,
         objective="classify" if labels else "masked" if is_encoder else "causal",
         labels=labels,
-        foreign="encoder" if is_encoder else "decoder",
+        hf_kind="encoder" if is_encoder else "decoder",
         source=source,
     )
     staging = staging_of(config, where)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from shoestring.models.hf.call import Call
-from shoestring.models.hf.rows import Layout, rows_of
-from shoestring.models.hf.stages import Components, ForeignStage
+from shoestring.models.hf.rows import BatchLayout, rows_of
+from shoestring.models.hf.stages import Components, HFStage
 from shoestring.models.hf.trial.staging import Staging, continue_with, new_cache
 from shoestring.models.stage import Context
 
@@ -22,7 +22,7 @@ class _History:
 class WholeBody:
     def __init__(self, staging: Staging, components: Components) -> None:
         self._staging = staging
-        self._stage = ForeignStage(staging, staging.whole, components, drops=False)
+        self._stage = HFStage(staging, staging.whole, components, drops=False)
 
     @torch.no_grad()
     def __call__(self, ids_T: Tensor, context: Context) -> Tensor:
@@ -30,18 +30,18 @@ class WholeBody:
         if staging.cache.is_ours:
             return self._stage.forward(ids_T, context)
         assert context.cache
-        known: _History = context.cache.foreign or _History()
+        known: _History = context.cache.hf_state or _History()
         start = int(context.positions_T[0])
         ids = known.ids[:start] + ids_T.tolist()
         is_continued = bool(known.arguments) and start == len(known.ids)  # a recurrent state cannot go back
         arguments = known.arguments
         if not is_continued:
             arguments = new_cache(staging.skeleton) if staging.cache.is_usable else {}
-        context.cache.foreign = _History(known.ids[:start])  # in case this is interrupted
+        context.cache.hf_state = _History(known.ids[:start])  # in case this is interrupted
         new_T = ids_T if is_continued else torch.tensor(ids)
-        layout = Layout.PADDED if staging.whole.layout is Layout.PACKED else staging.whole.layout
+        layout = BatchLayout.PADDED if staging.whole.layout is BatchLayout.PACKED else staging.whole.layout
         rows = next(rows_of(torch.arange(len(new_T)), layout))
         call = Call(self._stage.values(context), rows, live=frozenset(staging.whole.weights))
         y_TD = continue_with(staging.skeleton, call, new_T, arguments)
-        context.cache.foreign = _History(ids, arguments)
+        context.cache.hf_state = _History(ids, arguments)
         return y_TD[-len(ids_T) :] * staging.head.scale

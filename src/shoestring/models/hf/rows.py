@@ -10,7 +10,7 @@ from torch import Tensor
 from shoestring.kernels.device import here
 
 
-class Layout(enum.Enum):
+class BatchLayout(enum.Enum):
     """The fastest first. A stage takes the first in which it computes what transformers does."""
 
     PACKED = "end to end in one row, with our attention and recurrences"
@@ -22,7 +22,7 @@ class Layout(enum.Enum):
 class Rows:
     """The tokens of one call of the model."""
 
-    layout: Layout
+    layout: BatchLayout
     tokens: slice  # of the micro-batch
     positions_T: Tensor
     shape: tuple[int, int]
@@ -42,19 +42,19 @@ class Rows:
 
     def model_inputs(self, ids_T: Tensor, pad_id: int) -> dict[str, Tensor]:
         inputs = {"input_ids": self.spread(ids_T, pad_id), "attention_mask": self.spread(torch.ones_like(ids_T))}
-        if self.layout is Layout.PACKED:
+        if self.layout is BatchLayout.PACKED:
             inputs["position_ids"] = self.positions_T[None].clone()
         return {name: here(value) for name, value in inputs.items()}
 
 
-def rows_of(positions_T: Tensor, layout: Layout) -> Iterator[Rows]:
+def rows_of(positions_T: Tensor, layout: BatchLayout) -> Iterator[Rows]:
     everything = slice(0, len(positions_T))
-    if layout is Layout.PACKED:
+    if layout is BatchLayout.PACKED:
         yield Rows(layout, everything, positions_T, (1, len(positions_T)))
         return
     samples_T = (positions_T == 0).cumsum(0) - 1
     lengths = samples_T.bincount().tolist()
-    if layout is Layout.SINGLE:
+    if layout is BatchLayout.SINGLE:
         start = 0
         for length in lengths:
             tokens = slice(start, start := start + length)

@@ -23,7 +23,7 @@ from shoestring.kernels.device import HERE
 from shoestring.kernels.library import is_native
 from shoestring.models.hf.call import CURRENT, HEAD, Call, CannotRun, Reached, current
 from shoestring.models.hf.layers import attention, dropout, experts, recurrences
-from shoestring.models.hf.rows import Layout
+from shoestring.models.hf.rows import BatchLayout
 
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate|router\.\w+)$")
 _THIN = 32  # a matrix with one side so many times the other is not worth rounding
@@ -301,11 +301,13 @@ class Skeleton:
         """Return the hidden states at the call's stop, or the model's own output if it has none."""
         layout = call.rows.layout
         for config, own in self._implementations:
-            config._attn_implementation_internal = attention.IMPLEMENTATION if layout is Layout.PACKED else own
+            config._attn_implementation_internal = attention.IMPLEMENTATION if layout is BatchLayout.PACKED else own
         inputs: dict[str, Any] = call.rows.model_inputs(ids_T, self.pad_id)
         with contextlib.ExitStack() as stack:
             stack.callback(CURRENT.reset, CURRENT.set(call))
-            stack.enter_context(recurrences.replacing(self._code, native=is_native() and layout is not Layout.SINGLE))
+            stack.enter_context(
+                recurrences.replacing(self._code, native=is_native() and layout is not BatchLayout.SINGLE)
+            )
             if drops:
                 seed = 0 if call.dropout_seeds_T is None else int(call.dropout_seeds_T[0]) % 2**32
                 stack.enter_context(dropout.dropping(self.dropping_modules, seed))

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from shoestring.kernels.attention import Heads
+from shoestring.kernels.mixers.attention import Heads
 from shoestring.models.hf.call import HEAD, TOKENS, Call, CannotRun, Values
-from shoestring.models.hf.rows import Layout, Rows, rows_of
+from shoestring.models.hf.rows import BatchLayout, Rows, rows_of
 from shoestring.models.hf.skeleton import Skeleton
 from shoestring.models.kv_cache import Cache
 
@@ -17,7 +17,7 @@ from shoestring.models.kv_cache import Cache
 class Span:
     start: int
     stop: int
-    layout: Layout
+    layout: BatchLayout
     weights: tuple[str, ...]  # those that count, in the order of their use
     input_shape: tuple[int, ...] = ()  # of one token's hidden states
     overwrites_input: bool = False

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoestring.kernels.attention import scratch_floats
 from shoestring.kernels.library import is_native
+from shoestring.kernels.mixers.attention import scratch_floats
 from shoestring.models.hf.call import HEAD, TOKENS
-from shoestring.models.hf.rows import Layout
+from shoestring.models.hf.rows import BatchLayout
 from shoestring.models.hf.skeleton import Skeleton, without_numbers
 from shoestring.models.hf.spans import Span, Tokens, run_span
 from shoestring.models.hf.trial import measuring
 from shoestring.models.hf.trial.staging import Staging
 from shoestring.models.stage import Context, Cost, Stage
 from shoestring.nn.layers import Tape, lookup
-from shoestring.nn.linear import Linear, PrequantizedInput, Saved
+from shoestring.nn.linear import Linear, PrequantizedInput, SavedInput
 from shoestring.nn.weights import Weight, WeightCache
 
 _HEAP_BYTES = 48_000_000  # for the code of its operations, and what its small tensors leave in the heap
@@ -42,7 +42,7 @@ class StoredValues:
     components: Components
     weight_cache: WeightCache
     leaves: dict[str, Tensor] = field(default_factory=dict)  # the weights that were handed over whole
-    _rounded: tuple[Tensor, Saved] | None = None  # the last input of a packed matrix
+    _rounded: tuple[Tensor, SavedInput] | None = None  # the last input of a packed matrix
 
     def parameter(self, name: str) -> Tensor:
         if name not in self.leaves:
@@ -73,7 +73,7 @@ class _Differentiated(torch.autograd.Function):
     """The model's graph is inside this one node, so that its backward pass reaches every weight."""
 
     @staticmethod
-    def forward(ctx: Any, _anchor: Tensor, x: Tensor, stage: "ForeignStage", context: Context) -> Tensor:
+    def forward(ctx: Any, _anchor: Tensor, x: Tensor, stage: "HFStage", context: Context) -> Tensor:
         ctx.leaf = x.detach().requires_grad_(x.is_floating_point())
         ctx.values = stage.values(context)
         with torch.enable_grad():
@@ -112,7 +112,7 @@ def _likeness(skeleton: Skeleton, span: Span) -> object:
     return span.layout, span.stop - span.start, span.input_shape, weights
 
 
-class ForeignStage(Stage):
+class HFStage(Stage):
     def __init__(self, staging: Staging, span: Span, components: Components, *, drops: bool) -> None:
         super().__init__()
         self._staging = staging
@@ -120,7 +120,7 @@ class ForeignStage(Stage):
         self._components = components
         self._drops = drops
         self.weights = tuple(weight for name in span.weights for weight in components.weights_of(name))
-        self.pads = span.layout is not Layout.PACKED
+        self.pads = span.layout is not BatchLayout.PACKED
         self.shares_prefixes = span.attends_only
 
     def values(self, context: Context) -> StoredValues:

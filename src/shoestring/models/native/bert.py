@@ -4,10 +4,10 @@ import functools
 
 import torch
 
-from shoestring.kernels.attention import Heads
+from shoestring.kernels.mixers.attention import Heads
 from shoestring.models.head import LogitHead, Transform
+from shoestring.models.layer_factory import LayerFactory
 from shoestring.models.native.blocks import MLP, Attention, Embedding, with_dropouts
-from shoestring.models.parts import Parts
 from shoestring.models.stage import Head, Stage
 from shoestring.nn.layers import gelu
 from shoestring.nn.norms import Norm
@@ -21,7 +21,7 @@ _TOKEN_HEADS = {
 _LABEL_HEADS = {"bert": ("bert.pooler.dense", "classifier"), "roberta": ("classifier.dense", "classifier.out_proj")}
 
 
-def _head(parts: Parts, norm: Norm, embedding: Weight) -> Head:
+def _head(parts: LayerFactory, norm: Norm, embedding: Weight) -> Head:
     config = parts.config
     width = parts.config.shape.width
     if config.objective == "classify":
@@ -40,7 +40,7 @@ def _head(parts: Parts, norm: Norm, embedding: Weight) -> Head:
     )
 
 
-def bert_stages(parts: Parts) -> tuple[list[Stage], Head]:
+def bert_stages(parts: LayerFactory) -> tuple[list[Stage], Head]:
     config = parts.config
     shape = parts.config.shape
     width = parts.config.shape.width

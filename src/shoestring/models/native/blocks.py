@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from shoestring.kernels.attention import Heads, scratch_floats
 from shoestring.kernels.library import is_native
+from shoestring.kernels.mixers.attention import Heads, scratch_floats
 from shoestring.models.config import Dropouts
 from shoestring.models.native.rope import Rope, rotation
 from shoestring.models.stage import Context, Cost, Stage

@@ -3,15 +3,15 @@
 import functools
 
 from shoestring.errors import InputError
-from shoestring.kernels.attention import Heads
+from shoestring.kernels.mixers.attention import Heads
 from shoestring.models.head import decoder_head
+from shoestring.models.layer_factory import LayerFactory
 from shoestring.models.native.blocks import MLP, Attention, Embedding, with_dropouts
-from shoestring.models.parts import Parts
 from shoestring.models.stage import Head, Stage
 from shoestring.nn.layers import gelu
 
 
-def gpt2_stages(parts: Parts) -> tuple[list[Stage], Head]:
+def gpt2_stages(parts: LayerFactory) -> tuple[list[Stage], Head]:
     config = parts.config
     shape = parts.config.shape
     width = parts.config.shape.width

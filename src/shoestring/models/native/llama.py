@@ -1,14 +1,14 @@
 """Llama and its kin (SmolLM2, Mistral, Qwen2, Qwen3), with the tensor names that transformers uses."""
 
-from shoestring.kernels.attention import Heads
+from shoestring.kernels.mixers.attention import Heads
 from shoestring.models.head import decoder_head
+from shoestring.models.layer_factory import LayerFactory
 from shoestring.models.native.blocks import MLP, Attention, Embedding, with_dropouts
-from shoestring.models.parts import Parts
 from shoestring.models.stage import Head, Stage
 from shoestring.nn.layers import swiglu
 
 
-def llama_stages(parts: Parts) -> tuple[list[Stage], Head]:
+def llama_stages(parts: LayerFactory) -> tuple[list[Stage], Head]:
     config = parts.config
     shape = parts.config.shape
     heads = Heads(shape.heads, shape.kv_heads, shape.head_size)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shoestring.kernels.attention import rotation_table
+from shoestring.kernels.mixers.attention import rotation_table
 
 
 @dataclass(frozen=True)

@@ -58,16 +58,16 @@ def benchmark(given: Settings, seconds: float, observer: Observer | None = None)
                 f"steps of --objective {setup.recipe.feedback.kind} cannot be tried without the trained model.\n"
                 "Use `plan`, or time a run with --stop-at 3."
             )
-        floor, preparing = setup.floors()
-        setup.fit(floor, preparing=preparing)
+        baseline_rss, preparing = setup.baseline_and_peak_rss()
+        setup.fit(baseline_rss, preparing=preparing)
         cache = Path(setup.settings.cache).expanduser() if setup.settings.cache else folder / "cache"
         data = prepare_data(setup, started, cache, observer or Observer())
         setup = setup.for_data(data.dataset, data.labels)
         dataset = data.dataset
         peak = float_peak(0.4)
-        floor = setup.floor()
+        baseline_rss = setup.baseline_rss()
         rows = list[dict[str, float]]()
-        plan = setup.fit(floor).plan(floor)
+        plan = setup.fit(baseline_rss).plan(baseline_rss)
         with trial_steps(setup, plan, dataset, folder / "scratch") as steps:
             for row in itertools.islice(steps, warming_steps(plan), None):
                 rows.append(row)
@@ -94,7 +94,7 @@ def benchmark(given: Settings, seconds: float, observer: Observer | None = None)
             "micro_batch": plan.micro_batch,
             "threads": torch.get_num_threads(),
             "recompute": plan.recomputed == len(plan.held) - 1,
-            "budget_bytes": setup.room.budget.limit,
+            "budget_bytes": setup.memory.budget.limit,
         }
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shoestring.kernels.library import is_native
-from shoestring.settings.recipe import Lora, Updating
+from shoestring.settings.recipe import Lora, OptimizerConfig
 from shoestring.training.setup.run_setup import RunSetup
 
 _LORA = Lora(16, 32.0, ())
@@ -23,8 +23,8 @@ def on_a_packed_base(setup: RunSetup) -> tuple[str, RunSetup] | None:
     if not (recipe.is_tuning and config.generates and is_plain and is_native()) or setup.earlier:
         return None
     lora = recipe.lora or _LORA
-    updating = recipe.updating if recipe.lora else Updating("adamw")
-    recipe = replace(recipe, lora=lora, base_bits=8, weight_bits=32, updating=updating)
+    optimizer_config = recipe.optimizer_config if recipe.lora else OptimizerConfig("adamw")
+    recipe = replace(recipe, lora=lora, base_bits=8, weight_bits=32, optimizer_config=optimizer_config)
     changed = setup.changed(recipe=recipe, config=replace(config, lora=lora, base_bits=8))
     flags = "--base-bits 8" if setup.recipe.lora else f"--lora {lora.rank}"
     return flags, replace(changed, settings=setup.settings.changed(micro_batch=None))

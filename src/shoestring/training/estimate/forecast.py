@@ -10,7 +10,7 @@ from pathlib import Path
 from shoestring.errors import InputError
 from shoestring.kernels.library import kernel
 from shoestring.models.build import build_model
-from shoestring.models.parts import Parts
+from shoestring.models.layer_factory import LayerFactory
 from shoestring.planning import devices
 from shoestring.planning.cost_model import Rates
 from shoestring.planning.plan import Job, Plan
@@ -87,7 +87,7 @@ def unlinked_bytes(job: Job, plan: Plan, folder: RunFolder, settings: Settings) 
 def _disk_needs(setup: RunSetup, job: Job, plan: Plan, folder: RunFolder) -> dict[Path, int]:
     """The least that the run needs on each disk, to train and to save once."""
     scratch = folder.scratch(setup.settings)
-    is_merged = (setup.config.foreign or not setup.config.is_standard) and not setup.config.ggml_types
+    is_merged = (setup.config.uses_transformers or not setup.config.is_standard) and not setup.config.ggml_types
     merged = 4 * build_model(setup.config.standard).parameters if is_merged else 0  # for `model/`
     own = unlinked_bytes(job, plan, folder, setup.settings) + merged
     changed = 0 if setup.recipe.reshaping.is_static else sum(spec.nbytes for spec in job.checkpoint_specs)
@@ -100,13 +100,14 @@ def _free_disk(path: Path) -> int:
     return shutil.disk_usage(existing_parent(path)).free
 
 
-def _fit_disk(setup: RunSetup, plan: Plan, floor: int, folder: RunFolder) -> tuple[int, int]:
+def _fit_disk(setup: RunSetup, plan: Plan, baseline_rss: int, folder: RunFolder) -> tuple[int, int]:
     """Return the bytes needed at most, and how many checkpoints to keep."""
 
     def fits(job: Job) -> bool:
-        found = setup.room.fastest(job, floor, setup.settings.micro_batch)
+        found = setup.memory.fastest(job, baseline_rss, setup.settings.micro_batch)
         return bool(
-            found and all(n <= _free_disk(p) for p, n in _disk_needs(setup, job, found.plan(floor), folder).items())
+            found
+            and all(n <= _free_disk(p) for p, n in _disk_needs(setup, job, found.plan(baseline_rss), folder).items())
         )
 
     needs = _disk_needs(setup, setup.job, plan, folder)
@@ -121,11 +122,11 @@ def _fit_disk(setup: RunSetup, plan: Plan, floor: int, folder: RunFolder) -> tup
             )
     checkpoint = sum(spec.nbytes for spec in setup.job.checkpoint_specs)
     best = setup.settings.eval_every != 0
-    room = (_free_disk(folder.path) - needs[folder.path]) // checkpoint + saved - best
-    keep = setup.settings.keep or max(1, min(_KEEP, room))
+    memory = (_free_disk(folder.path) - needs[folder.path]) // checkpoint + saved - best
+    keep = setup.settings.keep or max(1, min(_KEEP, memory))
     if setup.settings.save_every == 0 and not best:  # the one save comes last, and nothing is rewritten after it
         return sum(needs.values()), keep
-    if keep > room:
+    if keep > memory:
         log.warning(
             "The disk lacks room for %d checkpoints of %s; a later save may fail.",
             keep + best,
@@ -145,35 +146,42 @@ def _warn_of_wear(forecast: Forecast) -> None:
         )
 
 
-def measure_step(setup: RunSetup, floor: int, probe: Path, patience: float) -> float:
+def measure_step(setup: RunSetup, baseline_rss: int, probe: Path, patience: float) -> float:
     """Seconds. It measures the disk in a folder `probe` of its own, and each kind of work for about `patience`."""
-    candidate = setup.fit(floor)
+    candidate = setup.fit(baseline_rss)
     job = setup.job
-    plan = candidate.plan(floor)
-    parts = Parts(setup.config, setup.job_config.precision)
+    plan = candidate.plan(baseline_rss)
+    parts = LayerFactory(setup.config, setup.job_config.precision)
     disk = probe if plan.on_disk else None
     step_s = candidate.step_s(measure_rates(parts, plan.micro_batch * job.seq, job.seq, disk, patience))
     return job.sharing.sent_bytes / setup.network_rate + (1 + job.objective.preparing_work) * step_s
 
 
-def _much_faster(setup: RunSetup, floor: int, steps: int, step_s: float, probe: Path) -> Faster | None:
+def _much_faster(setup: RunSetup, baseline_rss: int, steps: int, step_s: float, probe: Path) -> Faster | None:
     if steps * step_s < _WORTH_ADVICE_S or (found := on_a_packed_base(setup)) is None:
         return None
     flags, other = found
-    if not other.room.holds(other.job, floor, None):
+    if not other.memory.holds(other.job, baseline_rss, None):
         return None
-    other_s = measure_step(other, floor, probe, 0.1)
+    other_s = measure_step(other, baseline_rss, probe, 0.1)
     return Faster(flags, steps * other_s) if _MUCH_FASTER * other_s <= step_s else None
 
 
 def make_forecast(
-    setup: RunSetup, schedule: Schedule, floor: int, folder: RunFolder, first_step: int, *, probe: Path, patience: float
+    setup: RunSetup,
+    schedule: Schedule,
+    baseline_rss: int,
+    folder: RunFolder,
+    first_step: int,
+    *,
+    probe: Path,
+    patience: float,
 ) -> Forecast:
     setup = setup.for_steps(schedule.steps)
     recipe = setup.recipe
-    candidate = setup.fit(floor)
-    phases = Phases(setup, floor).of(first_step, schedule.steps)
-    plan = candidate.plan(floor)
+    candidate = setup.fit(baseline_rss)
+    phases = Phases(setup, baseline_rss).of(first_step, schedule.steps)
+    plan = candidate.plan(baseline_rss)
     scratch = existing_parent(folder.scratch(setup.settings))
     largest = max(phases, key=lambda phase: phase.setup.job.model.parameters)
     if (largest.plan.on_disk or setup.settings.scratch) and not (scratch.is_dir() and os.access(scratch, os.W_OK)):
@@ -182,9 +190,9 @@ def make_forecast(
         log.warning("%s is held in RAM, so moving tensors there frees none. Give --scratch on a disk.", scratch)
     steps = schedule.steps - first_step
     disk_bytes, keep = (
-        _fit_disk(largest.setup, largest.plan, floor, folder) if steps else (0, setup.settings.keep or _KEEP)
+        _fit_disk(largest.setup, largest.plan, baseline_rss, folder) if steps else (0, setup.settings.keep or _KEEP)
     )
-    step_s = measure_step(setup, floor, probe, min(patience, steps * candidate.step_s(Rates()) / 100))
+    step_s = measure_step(setup, baseline_rss, probe, min(patience, steps * candidate.step_s(Rates()) / 100))
     every = default(setup.settings.save_every, DEFAULT_SAVE_EVERY)
     save_s = max(parse_duration(every), step_s) if isinstance(every, str) else (every or schedule.steps) * step_s
     saved = unlinked_bytes(largest.setup.job, largest.plan, folder, setup.settings)
@@ -198,7 +206,7 @@ def make_forecast(
         precision=setup.job_config.precision,
         device=devices.name(),
         processes=setup.job.world.size,
-        budget_bytes=setup.room.budget.limit,
+        budget_bytes=setup.memory.budget.limit,
         disk_bytes=disk_bytes,
         keep=keep,
         parameters=setup.job.model.parameters,
@@ -207,7 +215,7 @@ def make_forecast(
         step_s=step_s,
         disk_writes_per_day_bytes=int(per_day),
         phases=phases,
-        faster=_much_faster(setup, floor, steps, step_s, probe),
+        faster=_much_faster(setup, baseline_rss, steps, step_s, probe),
     )
     _warn_of_wear(forecast)
     return forecast

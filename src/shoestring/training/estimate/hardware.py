@@ -9,8 +9,8 @@ import psutil
 import torch
 
 from shoestring.kernels import library
-from shoestring.kernels.arithmetic import ARITHMETICS
 from shoestring.kernels.buffers import POOL
+from shoestring.kernels.products.arithmetic import ARITHMETICS
 from shoestring.planning import devices, rates
 from shoestring.planning.precision import cpu_features, fastest_precision, has_bf16
 from shoestring.settings.presets import PRESETS

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from shoestring.planning.cost_model import Rates
 from shoestring.planning.plan import Plan
-from shoestring.settings.form import ModelShape
+from shoestring.settings.growth.model_shape import ModelShape
 from shoestring.training.setup.run_setup import RunSetup
 
 _ALIKE = 0.2  # a log ratio of costs that the noise of timing would drown
@@ -22,15 +22,15 @@ class Phase:
 
 
 class Phases:
-    def __init__(self, setup: RunSetup, floor: int) -> None:
+    def __init__(self, setup: RunSetup, baseline_rss: int) -> None:
         self._setup = setup
-        self._floor = floor
+        self._baseline_rss = baseline_rss
         self._known = dict[ModelShape, tuple[RunSetup, Plan, float]]()
 
     def _planned(self, form: ModelShape) -> tuple[RunSetup, Plan, float]:
         if (key := ModelShape(form.shape, 0.0, form.factors)) not in self._known:
-            candidate = (setup := self._setup.in_form(form)).fit(self._floor)
-            self._known[key] = setup, candidate.plan(self._floor), candidate.step_s(Rates())
+            candidate = (setup := self._setup.with_shape(form)).fit(self._baseline_rss)
+            self._known[key] = setup, candidate.plan(self._baseline_rss), candidate.step_s(Rates())
         return self._known[key]
 
     def of(self, start: int, steps: int) -> list[Phase]:

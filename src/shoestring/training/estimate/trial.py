@@ -61,10 +61,10 @@ def timed_step(setup: RunSetup, dataset: Dataset, scratch: Path, check: Callable
 
     A run that keeps time needs no trial, as it times its own steps.
     """
-    floor = setup.floor()
-    plan = setup.fit(floor).plan(floor)
+    baseline_rss = setup.baseline_rss()
+    plan = setup.fit(baseline_rss).plan(baseline_rss)
     allowed_s = _TRIAL_SHARE * parse_duration(str(setup.settings.time))
-    forecast_s = measure_step(setup, floor, scratch, min(0.3, allowed_s / 100))
+    forecast_s = measure_step(setup, baseline_rss, scratch, min(0.3, allowed_s / 100))
     allowed_s = min(allowed_s, _LONGEST_TRIAL_S)
     fewest = warming_steps(plan) + 3  # whose median one stall does not move
     is_slow = fewest * forecast_s > max(allowed_s, _ALWAYS_TRIED_S)

@@ -18,7 +18,7 @@ from shoestring.kernels.buffers import POOL
 from shoestring.objectives.grpo import SLOTS_A_SEQUENCE
 from shoestring.objectives.objective import Answered
 from shoestring.objectives.sequences import SequenceObjective
-from shoestring.settings.randomness import derive_seed
+from shoestring.randomness import derive_seed
 from shoestring.training.feedback.reference import Reference
 from shoestring.training.run import Run
 

@@ -93,7 +93,7 @@ def base_sources(
     weights = [w for w in model.weights if w not in unfit]
     is_new_work = config.objective != base.config.objective
     sources = weight_sources(
-        weights, files, for_this_work, base.name, may_lack_head=is_new_work or config.frames_input or bool(unfit)
+        weights, files, for_this_work, base.name, may_lack_head=is_new_work or config.add_special_tokens or bool(unfit)
     )
     return sources, [weight.spec.name for weight in model.weights if weight.spec.name not in sources]
 

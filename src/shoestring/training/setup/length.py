@@ -42,7 +42,7 @@ def _steps_in_time(setup: RunSetup, start: int, step_s: Callable[[RunSetup], flo
     seconds = stepping_seconds(setup)
     if setup.recipe.reshaping.is_static:
         return max(1, int(seconds // first_s))
-    return Phases(setup, setup.floor()).steps_in(seconds, start, first_s, step_s)
+    return Phases(setup, setup.baseline_rss()).steps_in(seconds, start, first_s, step_s)
 
 
 def resolve_steps(

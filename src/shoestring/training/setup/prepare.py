@@ -11,14 +11,14 @@ from typing import Any
 from shoestring.data.chat.adapting import adapt_template
 from shoestring.data.chat.format_2 import Format2Chat
 from shoestring.data.chat.template import Chat
-from shoestring.data.readers.options import Reading
+from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.records import MOST_LABELS, BadRecord
 from shoestring.data.readers.sources import find_sources
 from shoestring.data.sampling.codecs import Task, report_all_cuts, require_labels
 from shoestring.data.sampling.corpus import Corpus, Texts, cached_bpe
 from shoestring.data.sampling.dataset import Dataset
 from shoestring.data.sampling.masking import with_encoder_tokens
-from shoestring.data.survey import Part
+from shoestring.data.scan import Part
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.runs import formats
@@ -97,7 +97,7 @@ def _say_what_is_held_out(dataset: Dataset, share: float) -> None:
 
 def _labels(texts: Texts, setup: RunSetup) -> tuple[str, ...]:
     """A classifier that is fine-tuned keeps its own, unless the data has others."""
-    found = texts.train.tally.labels
+    found = texts.train.stats.labels
     own = setup.base.config.labels if setup.base else ()
     require_labels(not found or texts.train.size(Part()))
     if found <= set(own):
@@ -111,7 +111,7 @@ def _labels(texts: Texts, setup: RunSetup) -> tuple[str, ...]:
 
 
 @without_remarks()
-def _is_read_otherwise_now(texts: Texts, setup: RunSetup, reading: Reading, tokenizer: Tokenizer) -> bool:
+def _is_read_otherwise_now(texts: Texts, setup: RunSetup, reading: ReaderOptions, tokenizer: Tokenizer) -> bool:
     """Whether a new run on an older run's data would get other tokens, as far as its first conversations show."""
     settings = setup.settings
     try:
@@ -138,8 +138,10 @@ def prepare_data(setup: RunSetup, started: RunFolder | None, cache: Path, observ
     seq = setup.recipe.seq
     record = started.record() if started else None
     recipe = setup.recipe
-    reading = Reading.of(settings, labelled=recipe.objective == "classify")
-    reading = replace(reading, run_format=record.format if record else formats.RUN, room=setup.room_for_a_record())
+    reading = ReaderOptions.of(settings, labelled=recipe.objective == "classify")
+    reading = replace(
+        reading, run_format=record.format if record else formats.RUN, memory_limit=setup.record_memory_limit()
+    )
 
     is_new_tuning = recipe.is_tuning and not started
 
@@ -170,13 +172,13 @@ def prepare_data(setup: RunSetup, started: RunFolder | None, cache: Path, observ
         parts = texts().parts(range(len(mix)) if mix else [None])
     labels = setup.config.labels if setup.earlier or not setup.config.labels else _labels(texts(), setup)
     if (tokenizer := setup.tokenizer) is None:
-        vocab = recipe.shape.vocab - 2 if setup.config.frames_input else recipe.shape.vocab
+        vocab = recipe.shape.vocab - 2 if setup.config.add_special_tokens else recipe.shape.vocab
         tokenizer = cached_bpe(cache, texts(), vocab, observer.progress, settings.tokenizer or "bpe")
-        tokenizer = with_encoder_tokens(tokenizer) if setup.config.frames_input else tokenizer
-    task = Task(recipe.objective, setup.config.frames_input, labels, seq, reading.run_format, recipe.feedback)
+        tokenizer = with_encoder_tokens(tokenizer) if setup.config.add_special_tokens else tokenizer
+    task = Task(recipe.objective, setup.config.add_special_tokens, labels, seq, reading.run_format, recipe.feedback)
     has_chats = any(part.is_chat for part in parts)
     if has_chats and not labels and not started and not settings.keep_template:
-        adapt_template(tokenizer, has_reasoning=texts().train.tally.has_reasoning, is_head_frozen=bool(recipe.lora))
+        adapt_template(tokenizer, has_reasoning=texts().train.stats.has_reasoning, is_head_frozen=bool(recipe.lora))
     is_comparable = reading.run_format == 2 and setup.sources and not is_large
     if is_comparable and _is_read_otherwise_now(texts(), setup, reading, tokenizer):
         log.warning(

@@ -19,8 +19,8 @@ from shoestring.distributed.job_config import JobConfig
 from shoestring.distributed.process_group import ProcessGroup
 from shoestring.errors import InputError
 from shoestring.growth import ranks
-from shoestring.kernels.arithmetic import ARITHMETICS
 from shoestring.kernels.library import announce_reference, is_native
+from shoestring.kernels.products.arithmetic import ARITHMETICS
 from shoestring.mirror import mirror
 from shoestring.models.build import asks_for_dropout
 from shoestring.models.config import ModelConfig
@@ -37,7 +37,7 @@ from shoestring.runs import formats
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.checks import check_consistent, check_kind
 from shoestring.settings.feedback import feedback_kind, head_objective
-from shoestring.settings.form import ModelShape
+from shoestring.settings.growth.model_shape import ModelShape
 from shoestring.settings.presets import PRESETS, preset_for
 from shoestring.settings.recipe import (
     SHAPE_SETTINGS,
@@ -73,9 +73,9 @@ class RunSetup:
     tokenizer: Tokenizer | None  # None if it is still to be trained
     base: Base | None  # the model that is fine-tuned
     teacher: Base | None
-    room: MemoryBudget
+    memory: MemoryBudget
     network_rate: float  # bytes a second
-    first_form: ModelShape
+    initial_shape: ModelShape
     form: ModelShape  # the one that `job_config` is in
     epoch_samples: int = 0  # once the data is prepared
     enough_loss: float | None = None  # for a new run's schedule
@@ -113,78 +113,80 @@ class RunSetup:
         is_revisited = (steps - 1) * self.recipe.batch >= self.epoch_samples and not self.recipe.feedback
         return self.changed(revisited_samples=self.epoch_samples) if is_revisited else self
 
-    def in_form(self, form: ModelShape) -> "RunSetup":
-        return self if form == self.form else replace(self.changed(config=self.config.in_form(form)), form=form)
+    def with_shape(self, form: ModelShape) -> "RunSetup":
+        return self if form == self.form else replace(self.changed(config=self.config.with_shape(form)), form=form)
 
     def at(self, recorded: dict[str, Any] | None) -> "RunSetup":
         """In a checkpoint's form."""
-        return self.in_form(ModelShape.from_json(recorded) if recorded else self.first_form)
+        return self.with_shape(ModelShape.from_json(recorded) if recorded else self.initial_shape)
 
     @property
-    def recorded_form(self) -> dict[str, Any] | None:
-        return self.form.as_json() if self.form.factors or self.form != self.first_form else None
+    def recorded_shape(self) -> dict[str, Any] | None:
+        return self.form.as_json() if self.form.factors or self.form != self.initial_shape else None
 
     def with_micro_batch(self, size: int) -> "RunSetup":
         return replace(self, settings=self.settings.changed(micro_batch=size))
 
-    def for_all_phases(self, floor: int, *, preparing: int = 0) -> "RunSetup":
+    def for_all_phases(self, baseline_rss: int, *, preparing: int = 0) -> "RunSetup":
         """Refuse the run unless every scheduled form fits. If there are several, choose one micro-batch for all."""
         forms = self.recipe.reshaping.extremes(self.form)
         is_from_dense = not self.form.factors or (self.base is not None and not self.earlier)
         sizes = [
-            self.in_form(form).fit(floor, preparing=preparing, factorizes=is_from_dense).cost_model.micro_batch
+            self.with_shape(form)
+            .fit(baseline_rss, preparing=preparing, factorizes=is_from_dense)
+            .cost_model.micro_batch
             for form in reversed(forms)
         ]
         return self if forms == [self.form] else self.with_micro_batch(min(sizes))
 
-    def refuse_early(self, floor: int, preparing: int) -> None:
+    def refuse_early(self, baseline_rss: int, preparing: int) -> None:
         """Before the data is read. A recorded micro-batch is of the run's samples, which may be far below --seq."""
         setup = self.with_micro_batch(1) if self.earlier else self
-        setup.for_all_phases(floor, preparing=preparing)
+        setup.for_all_phases(baseline_rss, preparing=preparing)
 
     def choices_where(self, holds: Callable[[Job], bool]) -> str:
         """The flags of the leaner recipes whose jobs would do."""
         return smaller_recipes(self.recipe, lambda recipe: holds(self.changed(recipe=recipe).job))
 
-    def fit(self, floor: int, *, preparing: int = 0, factorizes: bool = False) -> Candidate:
+    def fit(self, baseline_rss: int, *, preparing: int = 0, factorizes: bool = False) -> Candidate:
         """The fastest way within the budget. `preparing` is the peak before training begins."""
         if factorizes or not self.recipe.reshaping.is_static:
-            preparing = max(preparing, floor + ranks.work_bytes(self.job.model, factorizes=factorizes))
+            preparing = max(preparing, baseline_rss + ranks.work_bytes(self.job.model, factorizes=factorizes))
         micro_batch = self.settings.micro_batch
-        can_prepare = preparing <= self.room.budget.limit
-        if floor not in self._fastest:
-            self._fastest[floor] = self.room.fastest(self.job, floor, micro_batch)
-        candidate = self._fastest[floor]
+        can_prepare = preparing <= self.memory.budget.limit
+        if baseline_rss not in self._fastest:
+            self._fastest[baseline_rss] = self.memory.fastest(self.job, baseline_rss, micro_batch)
+        candidate = self._fastest[baseline_rss]
         if candidate is None or not can_prepare:
             smaller = "lower --micro-batch" if (micro_batch or 1) > 1 else "train a smaller --model or --seq"
-            smaller += f" (this is for {self.form}, after a change)" if self.form != self.first_form else ""
-            choices = can_prepare and self.choices_where(lambda job: self.room.holds(job, floor, micro_batch))
+            smaller += f" (this is for {self.form}, after a change)" if self.form != self.initial_shape else ""
+            choices = can_prepare and self.choices_where(lambda job: self.memory.holds(job, baseline_rss, micro_batch))
             smaller += f". It would also fit with {choices}" if choices else ""
-            raise self.room.refusal(self.job, floor, micro_batch, smaller, preparing)
+            raise self.memory.refusal(self.job, baseline_rss, micro_batch, smaller, preparing)
         return candidate
 
-    def floor(self) -> int:
+    def baseline_rss(self) -> int:
         """The process's own, with what the mirror and a tracker will take as they work."""
         tracker = trackers.MEMORY_BYTES.get(self.settings.track or "", 0)
         reshaping = self.recipe.reshaping
         width = max(self.form.shape.width, *(growth.width for growth in reshaping.growths), 0)
         changing = _RESHAPING_BYTES * bool(not reshaping.is_static or (self.base and reshaping.factors))
-        own = self.room.floor(width, is_packed=self.config.is_packed)
+        own = self.memory.baseline_rss(width, is_packed=self.config.is_packed)
         return own + mirror.MEMORY_BYTES * bool(self.settings.mirror) + tracker + changing
 
-    def room_for_a_record(self) -> int:
+    def record_memory_limit(self) -> int:
         """While the data is read, nothing else is in memory."""
-        return max(TOKENIZING_BYTES // 2, self.room.budget.limit - machine.resident_bytes() - TOKENIZING_BYTES // 2)
+        return max(TOKENIZING_BYTES // 2, self.memory.budget.limit - machine.resident_bytes() - TOKENIZING_BYTES // 2)
 
-    def floors(self) -> tuple[int, int]:
+    def baseline_and_peak_rss(self) -> tuple[int, int]:
         """Forecast the floor once the data is prepared, and the peak while it is."""
         shape = self.recipe.shape
-        floor = self.floor()
+        baseline_rss = self.baseline_rss()
         before = machine.resident_bytes()
         if self.tokenizer:
-            return floor + LEFT_BY_TOKENIZING, before + TOKENIZING_BYTES
+            return baseline_rss + LEFT_BY_TOKENIZING, before + TOKENIZING_BYTES
         tokenizer = 450 * min(shape.vocab, self.data_bytes // 20)
-        return floor + LEFT_BY_TOKENIZING + tokenizer, before + training_bytes(shape.vocab, self.data_bytes)
+        return baseline_rss + LEFT_BY_TOKENIZING + tokenizer, before + training_bytes(shape.vocab, self.data_bytes)
 
 
 def _fitted(tokenizer: Tokenizer | None, settings: Settings) -> Tokenizer | None:
@@ -258,7 +260,7 @@ def _check_processes(recipe: Recipe, count: int, *, is_new: bool) -> None:
         )
     if recipe.weight_bits == 8 and count > 1:
         raise InputError("--weight-bits 8 is not implemented for several processes.\nStart one, or use 16.")
-    if recipe.compressing and count == 1 and is_new:
+    if recipe.compression_config and count == 1 and is_new:
         name = "--sync-every" if recipe.sync_every else "--compression"
         raise InputError(f"{name} has no effect in one process.\nStart several with torchrun, or leave it out.")
 
@@ -318,7 +320,7 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
         labels = ("", "")  # until the data is read
     config = recipe_config(recipe, base.config if base else None, labels)
     form = ModelShape(config.shape, config.eps, recipe.reshaping.first_factors)
-    config = replace(config.in_form(form), base_bits=recipe.base_bits)
+    config = replace(config.with_shape(form), base_bits=recipe.base_bits)
     announce_reference()
     precision = _precision(settings, recipe, earlier)
     ramp = default(settings.ternary_ramp, 1) * recipe.blends
@@ -333,7 +335,7 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
         recomputes=bool(settings.recompute),
         world=world,
     )
-    if config.foreign and world.size > 1 and job_config.job.model.balancing:
+    if config.uses_transformers and world.size > 1 and job_config.job.model.balancing:
         raise InputError(
             "the routers' loss, which the model's config asks for, cannot be shared between processes.\n"
             "Start one process, or set output_router_logits to false."
@@ -348,7 +350,7 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
     keeps_time = not earlier and can_keep_time(settings, recipe)
     if keeps_time:
         settings = settings.changed(schedule="wsd", cooldown=_TIMED_COOLDOWN)
-    room = MemoryBudget.of(settings, process_group.neighbours if process_group else 1)
+    memory = MemoryBudget.of(settings, process_group.neighbours if process_group else 1)
     rate = process_group.rate if process_group else math.inf
     setup = RunSetup(
         settings,
@@ -359,7 +361,7 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
         tokenizer,
         base,
         teacher,
-        room,
+        memory,
         rate,
         form,
         form,

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from shoestring.settings.recipe import Recipe, Updating
+from shoestring.settings.recipe import OptimizerConfig, Recipe
 
 _NARROWINGS: dict[str, Callable[[Recipe], Recipe]] = {
-    "--state-bits 8": lambda recipe: replace(recipe, updating=recipe.updating._replace(state_bits=8)),
+    "--state-bits 8": lambda recipe: replace(recipe, optimizer_config=recipe.optimizer_config._replace(state_bits=8)),
     "--weight-bits 16": lambda recipe: replace(recipe, weight_bits=16),
     "--activation-bits 8": lambda recipe: replace(recipe, activation_bits=8),
 }
@@ -27,12 +27,14 @@ def _smaller(recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
         if optimizer != recipe.optimizer:
             yield (
                 f"--optimizer {optimizer}",
-                replace(recipe, updating=Updating(optimizer, state_bits=recipe.updating.state_bits)),
+                replace(
+                    recipe, optimizer_config=OptimizerConfig(optimizer, state_bits=recipe.optimizer_config.state_bits)
+                ),
             )
     if flags and recipe.optimizer != "apollo-mini":
         yield (
             " ".join([*flags, "--optimizer apollo-mini"]),
-            replace(together, updating=Updating("apollo-mini", state_bits=8)),
+            replace(together, optimizer_config=OptimizerConfig("apollo-mini", state_bits=8)),
         )
 
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from shoestring.data import OnProgress
 from shoestring.data.readers.files import stamp
-from shoestring.data.readers.options import Reading
+from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.sources import Source, find_sources, validation_sources
 from shoestring.data.sampling.corpus import Texts
-from shoestring.data.survey import Survey
-from shoestring.settings.randomness import derive_seed
+from shoestring.data.scan import DatasetScan
+from shoestring.randomness import derive_seed
 from shoestring.settings.recipe import default
 from shoestring.settings.schema import HELD_OUT, Settings
 
@@ -28,13 +28,13 @@ def without_remarks() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _validation_sources(sources: list[Source], settings: Settings, reading: Reading) -> list[Source]:
+def _validation_sources(sources: list[Source], settings: Settings, reading: ReaderOptions) -> list[Source]:
     if settings.val:
         return find_sources(settings.val, reading.run_format, "validation")
     return validation_sources(sources)
 
 
-def data_stamp(sources: list[Source], settings: Settings, reading: Reading) -> str | None:
+def data_stamp(sources: list[Source], settings: Settings, reading: ReaderOptions) -> str | None:
     """It changes with any file's name, size or time, and with how they are read. None if a server gives no ETag."""
     both = (sources, _validation_sources(sources, settings, reading))
     stamps = [[[(path, stamp(path)) for path in source.paths] for source in each] for each in both]
@@ -44,13 +44,18 @@ def data_stamp(sources: list[Source], settings: Settings, reading: Reading) -> s
 
 
 def read_texts(
-    sources: list[Source], settings: Settings, reading: Reading, progress: OnProgress, *, is_new_tuning: bool = False
+    sources: list[Source],
+    settings: Settings,
+    reading: ReaderOptions,
+    progress: OnProgress,
+    *,
+    is_new_tuning: bool = False,
 ) -> Texts:
     """With a share of 0, validation is on the examples that are learned."""
-    survey = functools.partial(Survey, reading=reading, progress=progress, hold_out=False)
+    scan = functools.partial(DatasetScan, reading=reading, progress=progress, hold_out=False)
     val_sources = _validation_sources(sources, settings, reading)
-    val = survey(val_sources) if val_sources else None
-    train = survey(sources)
+    val = scan(val_sources) if val_sources else None
+    train = scan(sources)
     train.require_columns_used(*filter(None, [val]))
     if val:
         if settings.hold_out is not None:

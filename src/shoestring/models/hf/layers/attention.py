@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from shoestring.kernels.attention import Heads, rotation_table
 from shoestring.kernels.buffers import empty
+from shoestring.kernels.mixers.attention import Heads, rotation_table
 from shoestring.models.hf.call import CannotRun, current
 from shoestring.nn.layers import attention
 

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.activations import ACT2FN
 
-from shoestring.kernels.convolution import convolve, convolve_backward
-from shoestring.kernels.recurrence import Steps, recur, recur_backward
+from shoestring.kernels.mixers.convolution import convolve, convolve_backward
+from shoestring.kernels.mixers.recurrence import Steps, recur, recur_backward
 from shoestring.models.hf.call import CannotRun, current
-from shoestring.models.hf.rows import Layout
+from shoestring.models.hf.rows import BatchLayout
 
 _LEAST_GROUPS = 8  # the backward kernel has a job for each
 
@@ -26,7 +26,7 @@ _LEAST_GROUPS = 8  # the backward kernel has a job for each
 def _positions(rows: int, length: int) -> Tensor:
     call = current()
     call.recurs = True
-    return call.rows.positions_T if call.rows.layout is Layout.PACKED else torch.arange(length).repeat(rows)
+    return call.rows.positions_T if call.rows.layout is BatchLayout.PACKED else torch.arange(length).repeat(rows)
 
 
 def _flat(x_BS: Tensor) -> Tensor:

@@ -16,9 +16,9 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from shoestring.kernels.attention import Heads
 from shoestring.kernels.buffers import Pool, allocating_from, empty
 from shoestring.kernels.device import HERE
+from shoestring.kernels.mixers.attention import Heads
 from shoestring.models.hf.call import TOKENS
 from shoestring.models.hf.skeleton import Skeleton
 from shoestring.models.hf.spans import Span, Tokens, run_span

@@ -17,7 +17,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from shoestring.models.hf.call import HEAD, NOWHERE, TOKENS, Call, CannotRun, Trace
 from shoestring.models.hf.layers import routers
-from shoestring.models.hf.rows import Layout, rows_of
+from shoestring.models.hf.rows import BatchLayout, rows_of
 from shoestring.models.hf.skeleton import ReadsMatrix, Skeleton, without_numbers
 from shoestring.models.hf.spans import Result, Span, Tokens, by_token, run_span
 from shoestring.models.hf.trial import measuring
@@ -113,7 +113,7 @@ class _Trial:
         self._called: list[str] = []
         self._extras: tuple[str, ...] = ()  # that the last stage needed
 
-    def _call(self, length: int, layout: Layout = Layout.SINGLE, **options: Any) -> Call:
+    def _call(self, length: int, layout: BatchLayout = BatchLayout.SINGLE, **options: Any) -> Call:
         return Call(self._values, next(rows_of(torch.arange(length), layout)), **options)
 
     def _traced(self, ids_T: Tensor, logits_in_place: float | None = None) -> tuple[Trace, Tensor]:
@@ -144,7 +144,7 @@ class _Trial:
             self._uses += trace.uses[: trace.uses_before_it]
         for cut in first.hidden_states:
             with contextlib.suppress(CannotRun):
-                pairs = zip(traces, rows_of(self._tokens.positions_T, Layout.SINGLE), strict=True)
+                pairs = zip(traces, rows_of(self._tokens.positions_T, BatchLayout.SINGLE), strict=True)
                 self._states[cut] = torch.cat([by_token(trace.hidden_states[cut], rows, cut) for trace, rows in pairs])
                 self._shapes[cut] = tuple(first.hidden_states[cut].shape[2:])
         if HEAD not in self._states:
@@ -194,13 +194,13 @@ class _Trial:
         with _trying():
             result = run_span(self._skeleton, span, self._values, x, tokens or self._tokens)
             if _is_close(result.y, self._states[span.stop]):
-                attends_only = span.layout is Layout.PACKED and not result.recurs
+                attends_only = span.layout is BatchLayout.PACKED and not result.recurs
                 return replace(span, overwrites_input=result.overwrote_input, attends_only=attends_only), result
         return None
 
     def _fastest(self, start: int, stop: int, extras: Iterable[str]) -> Span | None:
         weights = tuple(dict.fromkeys([*extras, *self._used(start, stop)]))
-        for layout in Layout if weights else ():
+        for layout in BatchLayout if weights else ():
             if found := self._run(Span(start, stop, layout, weights, self._shapes[start])):
                 return found[0]
         return None
@@ -232,7 +232,7 @@ class _Trial:
         return spans
 
     def whole(self, spans: list[Span], *, drops: bool = False) -> tuple[Span, Result] | None:
-        layouts = list(Layout)
+        layouts = list(BatchLayout)
         layout = max((span.layout for span in spans), key=layouts.index)
         weights = tuple(dict.fromkeys(name for span in spans for name in span.weights))
         return self._run(Span(TOKENS, HEAD, layout, weights), replace(self._tokens, drops=drops))
@@ -246,7 +246,7 @@ class _Trial:
         with _trying():
             cache = new_cache(self._skeleton)
             parts = self._samples[1].split([2, 1, 9, 1])
-            layout = Layout.PADDED if whole.layout is Layout.PACKED else whole.layout
+            layout = BatchLayout.PADDED if whole.layout is BatchLayout.PACKED else whole.layout
             outputs = []
             sizes = []
             for ids_T in parts:

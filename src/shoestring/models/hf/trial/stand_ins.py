@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shoestring.kernels.device import here
 from shoestring.models.hf.skeleton import Skeleton
-from shoestring.settings.randomness import derive_seed
+from shoestring.randomness import derive_seed
 
 _DRAWN = 1009  # values, which a larger weight repeats
 _KEPT = 2**14  # a weight with more values is made anew at each use

@@ -1,0 +1,35 @@
+"""Passes that take one new token of each sequence, replayed from a graph."""
+
+from torch import Tensor
+
+from shoestring.engine.runner import ModelRunner
+from shoestring.kernels.graph import Graph
+from shoestring.kernels.library import is_native
+from shoestring.models.stage import Context
+
+
+def can_replay(runner: ModelRunner) -> bool:
+    return is_native() and not runner.plan.on_disk and not runner.model.whole_body
+
+
+class DecodeGraph:
+    """The weights and the cache must stay as and where they are. It keeps the graph of the last number of tokens."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
+        self._recorded: tuple[Graph, Tensor, Tensor] | None = None  # with its hidden states and positions
+
+    def logits(self, ids_T: Tensor, context: Context) -> Tensor:
+        """Valid until the next call. The embedding stays out of the graph, as it looks at its ids."""
+        runner = self._runner
+        x_TD = runner.run_stages(runner.body[:1], ids_T, context)
+        if self._recorded is None or len(self._recorded[1]) != len(x_TD):
+            self._recorded = None  # its memory goes first
+            rest = range(runner.body.start + 1, runner.body.stop + 1)
+            self._recorded = Graph(lambda: runner.run_stages(rest, x_TD, context)), x_TD, context.positions_T
+        else:
+            graph, recorded_TD, positions_T = self._recorded
+            recorded_TD.copy_(x_TD)
+            positions_T.copy_(context.positions_T)
+            graph.replay()
+        return self._recorded[0].output

@@ -1,0 +1,1 @@
+"""The kernels that mix tokens: attention, recurrences and the short convolution."""

@@ -1,0 +1,1 @@
+"""The settings of factors and growth."""
