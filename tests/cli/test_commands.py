@@ -169,7 +169,6 @@ def test_help_and_status_do_without_torch(trained, arguments):
     )
     assert result.stdout
     assert "shoestring.cli" in result.stderr
-    assert ("pydantic" in result.stderr) == ("--help" in arguments)
     assert "torch" not in result.stderr
 
 

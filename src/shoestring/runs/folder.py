@@ -25,7 +25,7 @@ from shoestring.runs.stored import Damaged
 from shoestring.system.files import PARTIAL, read_json, without_length_limit, write_json, write_text
 from shoestring.system.uncached import checksum
 
-if TYPE_CHECKING:  # pydantic takes as long to load as all the rest of `status`
+if TYPE_CHECKING:
     from shoestring.settings.schema import Settings
 
 _RECORD = "run.json"
