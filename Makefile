@@ -36,7 +36,7 @@ test-arm: $(INSTALLED)
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -q -m gpu
-	$(BIN)/python benchmarks/gpu_speed.py
+	$(BIN)/python -m benchmarks.speed.gpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -5,9 +5,9 @@ import copy
 import pytest
 import torch
 import transformers
-from launching import together
-from published import FAQ, publish, write_faq
 from support import TINY, assert_same_run, flags, metrics, tensors_in
+from support.launching import together
+from support.published import FAQ, publish, write_faq
 
 from shoestring.data.sampling.batches import shuffled
 from shoestring.distributed.local_steps import FADING_SHARE, OUTER_LR, OUTER_MOMENTUM

@@ -10,10 +10,10 @@ import time
 from dataclasses import replace
 
 import pytest
-from hosts import two_hosts
-from launching import exit_codes, start_commands, together
-from published import FAQ, publish, write_faq
 from support import TINY, assert_same_run, flags, job_of, learned, metrics, slowly, tensors_in, wait_for_a_step
+from support.hosts import two_hosts
+from support.launching import exit_codes, start_commands, together
+from support.published import FAQ, publish, write_faq
 
 import shoestring
 from shoestring.models.config import ModelConfig

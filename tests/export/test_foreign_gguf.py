@@ -1,9 +1,9 @@
 """GGUF files of models outside our own families, run by llama.cpp itself."""
 
-import llama_cpp
 import pytest
-from foreign import publish_hf_model
-from published import write_faq
+from support import llama_cpp
+from support.hf_models import publish_hf_model
+from support.published import write_faq
 
 import shoestring
 

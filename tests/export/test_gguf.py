@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from published import publish, write_faq
 from support import TINY, tensors_in
+from support.published import publish, write_faq
 
 import shoestring
 

@@ -8,9 +8,9 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
-from published import opened, our_logits, their_logits
 from safetensors.torch import load_file
 from support import TINY, all_on_disk, assert_same_bits, prose, snapshot, tensors_in
+from support.published import opened, our_logits, their_logits
 
 import shoestring
 from shoestring.export.tensors import Tensors

@@ -1,10 +1,9 @@
 """Exports, run by llama.cpp itself."""
 
 import gguf
-import llama_cpp
 import pytest
-from published import FAQ, VARIANTS, byte_level_tokenizer, publish, sentencepiece_tokenizer, write_faq
-from support import TINY, prose
+from support import TINY, llama_cpp, prose
+from support.published import FAQ, VARIANTS, byte_level_tokenizer, publish, sentencepiece_tokenizer, write_faq
 
 import shoestring
 

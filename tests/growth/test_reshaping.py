@@ -8,8 +8,6 @@ import signal
 
 import pytest
 import torch
-from launching import together
-from published import opened, our_logits, publish, their_logits
 from safetensors.torch import load_file
 from support import (
     TINY,
@@ -23,6 +21,8 @@ from support import (
     snapshot,
     tensors_in,
 )
+from support.launching import together
+from support.published import opened, our_logits, publish, their_logits
 
 import shoestring
 from shoestring import InputError

@@ -6,8 +6,8 @@ import json
 import openpyxl
 import pandas as pd
 import pytest
-from published import FAQ, asking, publish, transformers_reply, write_faq
 from support import prose
+from support.published import FAQ, asking, publish, transformers_reply, write_faq
 
 import shoestring
 from shoestring.inference import answering, batched, journal

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from published import publish, write_faq
 from support import TINY, prose
+from support.published import publish, write_faq
 
 import shoestring
 from shoestring import InputError

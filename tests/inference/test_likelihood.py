@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 import transformers
-from published import publish, their_logits
 from support import prose
+from support.published import publish, their_logits
 
 import shoestring
 

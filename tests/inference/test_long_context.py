@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from published import publish, their_logits
 from support import prose
+from support.published import publish, their_logits
 
 import shoestring
 from shoestring import InputError

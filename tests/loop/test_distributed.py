@@ -1,8 +1,8 @@
 """The compressors, the layers and the optimizers in a user's own loop on two processes."""
 
 import pytest
-import ranks
-from launching import exit_codes, start_all
+from support import ranks
+from support.launching import exit_codes, start_all
 
 
 def in_two(function):

@@ -12,8 +12,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from published import byte_level_tokenizer, publish
 from support import assert_same_bits, prose, tensors_in
+from support.published import byte_level_tokenizer, publish
 from torch import nn
 
 from shoestring import InputError, loop, optim

@@ -12,8 +12,8 @@ from unittest import mock
 import fsspec
 import huggingface_hub
 import pytest
-from published import publish, write_faq
 from support import TINY, assert_same_run, events, flags, forked, snapshot, wait_for_a_step
+from support.published import publish, write_faq
 
 import shoestring
 from shoestring import InputError, MirrorError

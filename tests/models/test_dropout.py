@@ -4,9 +4,9 @@ from unittest import mock
 
 import pytest
 import torch
-from published import publish, write_faq
 from support import learned, slowly
-from tiny_models import our_engine, random_batch, tiny_model
+from support.published import publish, write_faq
+from support.tiny_models import our_engine, random_batch, tiny_model
 
 import shoestring
 from shoestring.planning.cost_model import Choice, CostModel

@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from launching import together
-from published import byte_level_tokenizer, our_logits, publish, their_logits
 from support import (
     TINY,
     all_on_disk,
@@ -22,6 +20,8 @@ from support import (
     stored,
     tensors_in,
 )
+from support.launching import together
+from support.published import byte_level_tokenizer, our_logits, publish, their_logits
 
 import shoestring
 from shoestring import InputError

@@ -6,9 +6,9 @@ import numpy as np
 import peft
 import pytest
 import torch
-from published import VARIANTS, asking, opened, our_logits, publish, their_logits, transformers_reply
 from safetensors.torch import load_file, save_file
 from support import assert_same_bits, random_batch, started_engine, stored
+from support.published import VARIANTS, asking, opened, our_logits, publish, their_logits, transformers_reply
 
 import shoestring
 from shoestring import InputError

@@ -5,17 +5,17 @@ import math
 import subprocess
 import sys
 
-import all_architectures
 import peft
 import pytest
 import torch
 import transformers
-from foreign import publish_hf_model, reopened
-from published import FAQ, asking, byte_level_tokenizer, transformers_reply, write_faq
 from support import all_on_disk, assert_same_run, forked, learned, slowly, tensors_in, wait_for_a_step
-from tiny_models import differences, our_engine, random_batch, tiny_model
+from support.hf_models import publish_hf_model, reopened
+from support.published import FAQ, asking, byte_level_tokenizer, transformers_reply, write_faq
+from support.tiny_models import differences, our_engine, random_batch, tiny_model
 
 import shoestring
+from benchmarks.quality import all_architectures
 from shoestring import InputError, cli
 from shoestring.data.sampling.batches import Batch, Sample
 from shoestring.data.sampling.masking import frame_of

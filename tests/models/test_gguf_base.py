@@ -10,8 +10,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from published import FAQ, VARIANTS, asking, opened, our_logits, publish, their_logits, write_faq
 from support import all_on_disk, assert_same_run, prose, tensors_in
+from support.published import FAQ, VARIANTS, asking, opened, our_logits, publish, their_logits, write_faq
 
 import shoestring
 from shoestring.errors import InputError

@@ -7,13 +7,12 @@ import subprocess
 import sys
 import threading
 
-import llama_cpp
 import pytest
 import torch
 import transformers
-from published import asking, opened, our_logits, their_logits, transformers_reply, write_faq
-from support import flags, prose, slowly
-from weigh import shoestring as weighed
+from support import flags, llama_cpp, prose, slowly
+from support.published import asking, opened, our_logits, their_logits, transformers_reply, write_faq
+from support.weigh import shoestring as weighed
 
 import shoestring
 

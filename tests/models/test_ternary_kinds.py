@@ -4,8 +4,8 @@ import gguf
 import pytest
 import torch
 import transformers
-from published import our_logits
 from support import TINY, all_on_disk, assert_same_run, job_of, random_batch, slowly, started_engine, stored, tensors_in
+from support.published import our_logits
 
 import shoestring
 from shoestring import InputError

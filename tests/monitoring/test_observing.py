@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from matplotlib import image
-from published import FAQ, write_faq
 from support import TINY, all_on_disk, assert_same_run, events, flags, metrics
+from support.published import FAQ, write_faq
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import shoestring

@@ -6,8 +6,8 @@ import numpy as np
 import peft
 import pytest
 import torch
-from published import publish
 from support import assert_same_bits, stored
+from support.published import publish
 from torch.nn import functional
 
 from shoestring.data.sampling.batches import IGNORED, Batch, Sample

@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 import trl
-from published import CHATML, FAQ, asking, byte_level_tokenizer, opened, publish
 from support import metrics, stored, tensors_in
+from support.published import CHATML, FAQ, asking, byte_level_tokenizer, opened, publish
 
 import shoestring
 from shoestring.engine.step import Engine

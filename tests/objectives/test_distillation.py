@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 import torch
-from launching import together
-from published import publish
 from support import TINY, all_on_disk, assert_same_run, flags, metrics, random_batch, started_engine, stored, tensors_in
+from support.launching import together
+from support.published import publish
 from torch.nn import functional
 
 import shoestring

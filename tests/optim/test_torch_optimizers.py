@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 import transformers
-from published import publish
 from support import assert_same_bits
+from support.published import publish
 from torch import nn
 
 from shoestring import optim

@@ -8,8 +8,8 @@ import datasets
 import pandas as pd
 import pytest
 import torch
-from published import FAQ, asking, publish, transformers_reply, write_faq
 from support import assert_same_run, flags, metrics
+from support.published import FAQ, asking, publish, transformers_reply, write_faq
 
 import shoestring
 from shoestring import InputError

@@ -8,7 +8,7 @@ import sys
 import pyarrow.parquet
 import pytest
 from support import assert_same_run, flags, metrics, prose
-from weigh import shoestring
+from support.weigh import shoestring
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="weighs with getrusage")
 

@@ -4,9 +4,9 @@ import json
 from unittest import mock
 
 import pytest
-from pretend_gpu import pretended
-from published import publish, write_faq
 from support import TINY, assert_same_run, flags, metrics, random_batch, small_job, started_engine, stored, use_kernel
+from support.pretend_gpu import pretended
+from support.published import publish, write_faq
 
 import shoestring
 from shoestring.engine import step

@@ -7,8 +7,8 @@ import tomllib
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from published import FAQ, publish, write_faq
 from support import assert_same_run, events, flags, metrics
+from support.published import FAQ, publish, write_faq
 
 import shoestring
 from shoestring.runs.folder import RunFolder

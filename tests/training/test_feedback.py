@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 import torch
-from published import FAQ, asking, publish, write_faq
 from support import all_on_disk, assert_same_run, events, flags, learned, metrics, slowly, tensors_in
+from support.published import FAQ, asking, publish, write_faq
 
 import shoestring
 from shoestring import InputError

@@ -8,7 +8,8 @@ import peft
 import pytest
 import torch
 import transformers
-from published import (
+from support import TINY, all_on_disk, assert_same_run, flags, metrics, prose, snapshot, tensors_in
+from support.published import (
     FAQ,
     asking,
     byte_level_tokenizer,
@@ -19,7 +20,6 @@ from published import (
     transformers_reply,
     write_faq,
 )
-from support import TINY, all_on_disk, assert_same_run, flags, metrics, prose, snapshot, tensors_in
 
 import shoestring
 from shoestring import InputError

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from published import opened, our_logits, publish, their_logits, write_faq
 from safetensors.torch import save_file
 from support import TINY, all_on_disk, assert_same_run, flags, learned, metrics, slowly, tensors_in
+from support.published import opened, our_logits, publish, their_logits, write_faq
 
 import shoestring
 from shoestring.kernels.optimizer.fp8 import widened

@@ -5,9 +5,9 @@ import json
 import peft
 import pytest
 import torch
-from launching import together
-from published import FAQ, asking, opened, publish, their_logits, transformers_reply, write_faq
 from support import all_on_disk, assert_same_run, flags, metrics, slowly, use_kernel
+from support.launching import together
+from support.published import FAQ, asking, opened, publish, their_logits, transformers_reply, write_faq
 
 import shoestring
 from shoestring.kernels import library

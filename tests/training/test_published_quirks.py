@@ -8,7 +8,8 @@ import peft
 import pytest
 import torch
 import transformers
-from published import (
+from safetensors.torch import load_file, save_file
+from support.published import (
     FAQ,
     asking,
     opened,
@@ -19,7 +20,6 @@ from published import (
     transformers_reply,
     write_faq,
 )
-from safetensors.torch import load_file, save_file
 
 import shoestring
 

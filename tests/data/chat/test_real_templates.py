@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 import transformers
-from published import asking
+from support.published import asking
 
 from shoestring.data.chat.adapting import adapt_template
 from shoestring.data.chat.template import Chat

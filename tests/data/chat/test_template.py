@@ -6,7 +6,7 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from published import CHATML, byte_level_tokenizer, sentencepiece_tokenizer
+from support.published import CHATML, byte_level_tokenizer, sentencepiece_tokenizer
 
 from shoestring import InputError
 from shoestring.data.chat.examples import ChatPreprocessor, report_cuts

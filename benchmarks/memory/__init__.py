@@ -1,0 +1,1 @@
+"""What fits in a memory budget, and at what cost."""

@@ -1,0 +1,1 @@
+"""How fast Shoestring is, beside other programs."""

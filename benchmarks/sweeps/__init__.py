@@ -1,0 +1,1 @@
+"""The searches behind default settings. README.md has their logs."""
