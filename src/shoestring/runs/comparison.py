@@ -8,7 +8,7 @@ from shoestring.runs import formats
 from shoestring.runs.stored import Damaged, from_json
 from shoestring.system.files import read_json, write_json
 
-FORGETTING = 1.5  # nats of drift; docs/benchmarks.md has the drift of runs that were swept
+FORGETTING = 1.5  # nats of drift; benchmarks/sweeps/ has the drift of runs that were swept
 _FILE = "comparison.json"
 
 

@@ -252,7 +252,7 @@ def _from_scratch(settings: Settings, data_bytes: int, tokenizer_size: int | Non
 
 
 def with_default_momentum(recipe: Recipe) -> Recipe:
-    """For a new run. Muon's usual 0.95 is from far larger batches; docs/benchmarks.md has the runs behind this."""
+    """For a new run. Muon's usual 0.95 is from far larger batches; benchmarks/sweeps/ has the runs behind this."""
     is_small = recipe.optimizer == "muon" and not recipe.is_tuning and recipe.batch * recipe.seq <= _SMALL_BATCH_TOKENS
     if not is_small or recipe.optimizer_config.momentum is not None:
         return recipe

@@ -8,7 +8,7 @@ from shoestring.errors import InputError
 from shoestring.settings.recipe import Lora, Recipe, default
 from shoestring.settings.schema import LENGTHS, ScheduleKind, Settings
 
-# Peak rates at width 128, for dense and for ternary weights; docs/benchmarks.md has the sweep.
+# Peak rates at width 128, for dense and for ternary weights; benchmarks/sweeps/ has the sweep.
 _BASE_LR = {
     "adamw": (2e-3, 3e-3),
     "muon": (1e-2, 1.2e-2),
@@ -84,7 +84,7 @@ class Schedule:
 
 
 def _lora_lr(lora: Lora, width: int, objective: str) -> float:
-    """For a model that writes text, about ten times the full rate (Schulman 2025); docs/benchmarks.md has the sweep."""
+    """For a model that writes text, about ten times the full rate (Schulman 2025); benchmarks/sweeps/ has the sweep."""
     lr = min(1.2 / width, 0.003) * (32 / lora.alpha) ** 0.5 if objective == "causal" else 0.015 / width**0.5
     return float(lr)
 

@@ -15,7 +15,7 @@ from shoestring.settings.schema import LENGTHS
 from shoestring.training.setup.prepare import Prepared
 from shoestring.training.setup.run_setup import RunSetup
 
-# docs/benchmarks.md has the runs behind these.
+# benchmarks/sweeps/ has the runs behind these.
 _MOST_EPOCHS = 15
 _MOST_STEPS_AN_EPOCH = 20
 _WARMUP = 2
