@@ -24,6 +24,17 @@ add_library(shoestring_kernels MODULE csrc/cpu.cpp)
 target_compile_features(shoestring_kernels PRIVATE cxx_std_17)
 set_target_properties(shoestring_kernels PROPERTIES PREFIX "lib" CXX_VISIBILITY_PRESET hidden)
 
+# kernels/library.py computes the same hash, to notice a library that is older than the sources beside it.
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/*.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
+foreach(source IN LISTS sources)
+  file(READ "${source}" text)
+  string(APPEND all_text "${text}")
+endforeach()
+string(REPLACE "\r" "" all_text "${all_text}")
+string(SHA256 source_hash "${all_text}")
+set_source_files_properties(csrc/cpu.cpp PROPERTIES COMPILE_DEFINITIONS SOURCE_HASH="${source_hash}")
+
 if(MSVC)
   set(avx2_flags /arch:AVX2)
   set(avxvnni_flags /arch:AVX2)

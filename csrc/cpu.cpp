@@ -4,6 +4,8 @@
 #include "export.h"
 #include "threads.h"
 
+EXPORT const char* shoestring_source_hash() { return SOURCE_HASH; }  // CMakeLists.txt defines it
+
 // Takes either GOMP_parallel, or the three functions of LLVM's runtime.
 EXPORT void shoestring_use_openmp(decltype(OPENMP.gnu_parallel) gnu_parallel, decltype(OPENMP.fork_call) fork_call,
                                   decltype(OPENMP.thread_number) thread_number, decltype(OPENMP.push_threads) push_threads) {

@@ -94,7 +94,7 @@ def test_without_a_compiler_it_installs_and_says_so_once(repository, text_file, 
 def test_the_oldest_dependencies_that_we_allow(tmp_path):
     """All but torch, which would take gigabytes, and transformers, which our own families do without."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    required = [*project["dependencies"], *project["optional-dependencies"]["gguf"]]
+    required = project["dependencies"]
     oldest = [each.replace(">=", "==") for each in required if not each.startswith(("torch", "transformers"))]
     run(sys.executable, "-m", "pip", "install", "--quiet", "--target", tmp_path / "old", *oldest)
     path = os.pathsep.join(filter(None, [str(tmp_path / "old"), os.environ.get("PYTHONPATH")]))

@@ -12,13 +12,13 @@ from support.weigh import cpu_name, shoestring, step_rows
 
 from shoestring.data.hub import locate
 from shoestring.data.tokenizers.saved import model_tokenizer
-from shoestring.export.gguf_file import Entry, architecture, write_file
-from shoestring.export.gguf_layout import placed_tensors
-from shoestring.export.gguf_types import choose_type
-from shoestring.export.gguf_vocab import add_vocabulary
+from shoestring.export.gguf.file import Entry, write_file
+from shoestring.export.gguf.layout import placed_tensors
+from shoestring.export.gguf.quants import choose_type
+from shoestring.export.gguf.vocabulary import add_vocabulary
 from shoestring.kernels.frozen.ggml_quantize import quantize
 from shoestring.models.build import build_model
-from shoestring.models.gguf.weights import gguf_name
+from shoestring.models.gguf.names import architecture
 from shoestring.models.hf_config import from_hf_config
 
 MODELS = {
@@ -71,12 +71,11 @@ def write_model(path: Path, model: str, tokenizer: str) -> None:
     writer.add_head_count_kv(shape.kv_heads)
     writer.add_key_length(shape.head_size)
     writer.add_layer_norm_rms_eps(config.eps)
-    tensors = [(gguf_name(weight.spec.name), weight.shape) for weight in weights]
     if config.uses_transformers:
         writer.add_expert_count(EXPERTS["num_experts"])
         writer.add_expert_used_count(EXPERTS["num_experts_per_tok"])
         writer.add_expert_feed_forward_length(EXPERTS["moe_intermediate_size"])
-        tensors = [(placed.name, placed.shape) for placed in placed_tensors(config, weights)]
+    tensors = [(placed.name, placed.shape) for placed in placed_tensors(config, weights)]
     add_vocabulary(writer, model_tokenizer(locate(tokenizer, weights=False)), shape.vocab)
     chance = np.random.default_rng(0)
     entries = []

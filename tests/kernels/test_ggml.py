@@ -17,7 +17,6 @@ def test_any_bytes_dequantize_to_the_values_of_the_gguf_package(kernel, kind):
     block_weights, block_bytes = gguf.GGML_QUANT_SIZES[number]
     columns = 37 * block_weights
     blocks = np.random.default_rng(number).integers(-128, 128, (9, 37 * block_bytes), dtype=np.int8)
-    assert ggml.TYPES[kind].number == number
     assert ggml.row_bytes(kind, columns) == blocks.shape[1]
     want = expected(kind, blocks)
     got = ggml.dequantize(kind, torch.from_numpy(blocks), columns).numpy()
@@ -34,7 +33,7 @@ def test_every_float16_is_widened_exactly(kernel):
 
 
 def test_rows_of_the_wrong_length_are_refused():
-    with pytest.raises(ValueError, match="no whole number"):
+    with pytest.raises(ValueError, match="not a multiple"):
         ggml.row_bytes("Q4_K", 576)
     with pytest.raises(ValueError, match="expected shape"):
         ggml.dequantize("Q4_K", torch.zeros(2, 143, dtype=torch.int8), 256)

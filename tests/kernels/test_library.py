@@ -1,5 +1,6 @@
 import logging
 import platform
+import shutil
 from pathlib import Path
 
 import pytest
@@ -82,3 +83,17 @@ def test_the_pool_reuses_only_dead_blocks_and_returns_what_passes_its_limit():
     assert pool.mapped == 3 * 2**20
     pool.set_limit(0)
     assert pool.mapped == 0
+
+
+def test_a_library_built_from_other_sources_is_refused_with_the_command(tmp_path, monkeypatch):
+    load = library._library.__wrapped__
+    sources = shutil.copytree(Path(__file__).parents[2] / "csrc", tmp_path / "csrc")
+    monkeypatch.setattr(library, "_CHECKOUT", tmp_path)
+    for path in sources.iterdir():  # as git checks them out on Windows
+        path.write_bytes(path.read_bytes().replace(b"\r", b"").replace(b"\n", b"\r\n"))
+    assert load().shoestring_use_openmp
+    (sources / "rows.h").write_text("// changed")
+    with pytest.raises(InputError, match=r"built from other sources.*\n.*pip install --editable"):
+        load()
+    shutil.rmtree(sources)  # as in a wheel
+    assert load().shoestring_use_openmp

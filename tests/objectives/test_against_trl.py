@@ -107,7 +107,7 @@ def test_kto(base, tmp_path, all_good):
     trainer = trainer_of(trl.KTOTrainer, trl.KTOConfig, base, tmp_path, model, rows, 2, ref_model=opened(base))
     assert_same_step(trainer, row, gradients)
     assert row["distance"] == pytest.approx(trainer._metrics["train"]["kl"][0], rel=1e-3)
-    assert row["distance"] > 0 or not all_good
+    assert (row["distance"] > 0) == all_good  # with a bad answer the estimate is negative, and is clamped
 
 
 def test_grpo(base, tmp_path):

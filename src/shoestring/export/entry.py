@@ -15,10 +15,15 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator
 
 from shoestring.errors import DiskError, InputError
-from shoestring.export import gguf, gguf_adapter, gguf_families, gguf_file, gguf_layout, gguf_types, hf
-from shoestring.export.card import model_card
+from shoestring.export.gguf import adapter as gguf_adapter
+from shoestring.export.gguf import quants
+from shoestring.export.gguf.layout import placed_tensors
+from shoestring.export.gguf.metadata import NotInLlamaCpp, metadata_of
+from shoestring.export.gguf.model import write_gguf
+from shoestring.export.gguf.ollama import modelfile
+from shoestring.export.hf import model as hf
+from shoestring.export.hf.card import model_card
 from shoestring.export.merge_fidelity import MergeFidelity, measure_merge_fidelity
-from shoestring.export.ollama import modelfile
 from shoestring.growth.ranks import work_bytes
 from shoestring.models.build import build_model
 from shoestring.models.gguf import ollama
@@ -47,15 +52,20 @@ class Exported:
     modelfile: Path | None  # beside a GGUF file
     chats: bool  # whether it has a chat template
     base: Path | None = None  # the GGUF file that a GGUF adapter goes with
-    survival: MergeFidelity | None = None  # of a LoRA run's tuning, in a merged and rounded GGUF file
+    merge_fidelity: MergeFidelity | None = None  # of a LoRA run's tuning, in a merged and rounded GGUF file
     loader: str | None = None  # the class that opens a Hugging Face folder
+
+    @property
+    def survival(self) -> MergeFidelity | None:
+        """Another name for `merge_fidelity`."""
+        return self.merge_fidelity
 
 
 def _check(request: Request, out: Path) -> None:
     known: Collection[str] = hf.TYPES
     flags = f"--format {request.format}"
     if request.format == "gguf":
-        known = gguf_adapter.ADAPTER_QUANTS if request.adapter else gguf_types.QUANTS
+        known = gguf_adapter.ADAPTER_QUANTS if request.adapter else quants.QUANTS
         flags += " --adapter" if request.adapter else ""
     if request.quant and request.quant not in known:
         raise InputError(f"--quant cannot be {request.quant!r} with {flags}.\nGive {', '.join(known)}.")
@@ -110,9 +120,9 @@ def _write_modelfile(out: Path, text: str) -> Path:
 
 def _require_in_llama_cpp(saved: ModelFiles) -> None:
     try:
-        gguf_families.metadata_of(saved.config)
-        gguf_layout.placed_tensors(saved.config, build_model(saved.config.standard).weights)
-    except gguf_families.NotInLlamaCpp as option:
+        metadata_of(saved.config)
+        placed_tensors(saved.config, build_model(saved.config.standard).weights)
+    except NotInLlamaCpp as option:
         raise InputError(
             f"Shoestring writes no GGUF for a model with {option}. llama.cpp's own converter may:\n"
             f"  shoestring export {shlex.quote(saved.name)} --format hf --out exported\n"
@@ -149,10 +159,10 @@ def _chats(saved: ModelFiles) -> bool:
 
 
 def _export_gguf(saved: ModelFiles, request: Request, out: Path) -> Exported:
-    quant = gguf_types.choose_quant(saved.config, request.quant)
+    quant = quants.choose_quant(saved.config, request.quant)
     text = modelfile(f"./{out.name}", saved.tokenizer, saved.config.unwindowed_seq_len)
     with _publishing(out) as partial:
-        gguf.write_gguf(partial, saved, quant, out.stem)
+        write_gguf(partial, saved, quant, out.stem)
     return Exported(out, quant, _write_modelfile(out, text), _chats(saved))
 
 
@@ -201,8 +211,6 @@ def export_model(
     path = Path(request.out).expanduser()
     path = path if path.name not in ("", "..") else path.resolve()
     _check(request, path)
-    if request.format == "gguf":
-        gguf_file.library()
     chosen = None if checkpoint is None else str(checkpoint)
     with computing(settings.threads), open_saved(os.fspath(model), chosen) as saved:
         _require_memory(saved, request, settings.memory)
@@ -212,6 +220,6 @@ def export_model(
         if request.adapter:
             return _export_gguf_adapter(saved, request, path)
         exported = _export_gguf(saved, request, path)
-        if saved.config.lora and exported.quant in gguf_types.LOSSY:
-            return replace(exported, survival=measure_merge_fidelity(saved, path, settings))
+        if saved.config.lora and exported.quant in quants.LOSSY:
+            return replace(exported, merge_fidelity=measure_merge_fidelity(saved, path, settings))
         return exported

@@ -15,7 +15,7 @@ from shoestring.models.loading import adopt_weights
 from shoestring.models.saved import ModelFiles
 from shoestring.nn.lora import adapter_names
 from shoestring.nn.low_rank import Factored
-from shoestring.nn.ternary import ternary_scale
+from shoestring.nn.ternary import round_groups, ternary_scale
 from shoestring.nn.weights import Weight, WeightCache
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Spec
@@ -97,6 +97,15 @@ class Tensors:
         for block in self.blocks(matrix, multiple):
             ternarize(block, scale, codes := empty(*block.shape, dtype=torch.int8))
             yield codes
+
+    def effective_blocks(self, weight: Weight, multiple: int = 1) -> Iterator[Tensor]:
+        """As `blocks`, with ternary weights rounded as the forward pass rounds them."""
+        if self._config.fully_ternary and not weight.is_vector:
+            return map(round_groups, self.blocks(weight, multiple))
+        if self.is_ternary(weight):
+            scale = self.scale(weight)
+            return (codes.float().sub_(1).mul_(scale) for codes in self.codes(weight, scale, multiple))
+        return self.blocks(weight, multiple)
 
     def close(self) -> None:
         self._store.close()

@@ -2,8 +2,11 @@
 
 import ctypes
 import functools
+import hashlib
 import logging
 import os
+import shlex
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +24,7 @@ VARIABLE = "SHOESTRING_KERNEL"
 REFERENCE = "torch"
 # The first that runs is the default. The last two have only been emulated, so they must be asked for.
 _INSTRUCTION_SETS = ("avx512vnni", "avxvnni", "avx512", "avx2", "neon", "avx512amx", "neoni8mm")
+_CHECKOUT = Path(__file__).parents[3]
 _REINSTALL = "Install Shoestring again from a wheel, or with a C++ compiler; `pip install -v` shows why a build fails"
 
 # The letters of a `Kernel`'s signature. Capitals are tensors.
@@ -47,6 +51,19 @@ def has_threads() -> bool:
     return any(_openmp())
 
 
+def _require_fresh(library: ctypes.CDLL, path: Path) -> None:
+    """In a checkout, the library must have been built from today's csrc/. CMakeLists.txt computes the same hash."""
+    sources = sorted([*_CHECKOUT.glob("csrc/*.cpp"), *_CHECKOUT.glob("csrc/*.h")], key=str)
+    if _CHECKOUT / "csrc/ggml_blocks.h" not in sources:  # installed from a wheel
+        return
+    expected = hashlib.sha256(b"".join(map(Path.read_bytes, sources)).replace(b"\r", b"")).hexdigest()
+    built_from = getattr(library, "shoestring_source_hash", lambda: b"")
+    built_from.restype = ctypes.c_char_p  # type: ignore[union-attr]
+    if built_from().decode() != expected:
+        command = shlex.join([sys.executable, "-m", "pip", "install", "--editable", str(_CHECKOUT)])
+        raise InputError(f"{path} was built from other sources than {_CHECKOUT / 'csrc'}.\nBuild it again: {command}")
+
+
 @functools.cache
 def _library() -> ctypes.CDLL | str:
     """The library, or why there is none."""
@@ -56,6 +73,7 @@ def _library() -> ctypes.CDLL | str:
                 library = ctypes.CDLL(str(path))
             except OSError as error:
                 return f"the native kernels did not load ({error}). {_REINSTALL}"
+            _require_fresh(library, path)
             library.shoestring_use_openmp(*map(ctypes.c_void_p, _openmp()))
             return library
     return f"no native kernels were built at install time. {_REINSTALL}"

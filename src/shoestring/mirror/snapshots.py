@@ -3,13 +3,14 @@
 Every upload goes to a folder of its own, and counts only once its index is there. So none can harm another.
 """
 
+import contextlib
 import json
 import logging
 import os
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -77,29 +78,31 @@ class Snapshots:
             raise Damaged(f"{_INDEX} is altered") from None
         return dict(index)
 
+    @contextlib.contextmanager
+    def _staging(self) -> Iterator[Path]:
+        folder = self._local.folder / f"mirror{PARTIAL}"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
     def send(self, step: int, owner: str, facts: dict[str, Any], still_ours: Callable[[], None]) -> int:
         """`facts` are the run's id, its best step, and the checksums of its files in base/. Return the bytes sent."""
         folder = f"snapshots/step-{step:06}-{owner}"
-        staging = self._local.folder / f"mirror{PARTIAL}"
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir()
-        try:
-            with self._local.checkpoints.reading(step) as checkpoint:
-                present = [name for name in self._local.small_files if (self._local.folder / name).exists()]
-                small = {name: checksum(shutil.copyfile(self._local.folder / name, staging / name)) for name in present}
-                own = {**checkpoint.checksums, MANIFEST: checksum(checkpoint.path / MANIFEST)}
-                files = {
-                    f"{folder}/{name}": (checkpoint.path if name in own else staging) / name for name in own | small
-                }
-                known = self._remote.names("shoestring-base") if facts["base"] else []
-                for name, digest in facts["base"].items():  # large, and the same in every snapshot
-                    if f"shoestring-base/{digest}.done" not in known:
-                        self._remote.upload({f"shoestring-base/{digest}": self._local.folder / "base" / name})
-                        self._remote.write(f"shoestring-base/{digest}.done", name.encode())
-                self._remote.upload(files)
-                size = sum(path.stat().st_size for path in files.values())
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+        with self._staging() as staging, self._local.checkpoints.reading(step) as checkpoint:
+            present = [name for name in self._local.small_files if (self._local.folder / name).exists()]
+            small = {name: checksum(shutil.copyfile(self._local.folder / name, staging / name)) for name in present}
+            own = {**checkpoint.checksums, MANIFEST: checksum(checkpoint.path / MANIFEST)}
+            files = {f"{folder}/{name}": (checkpoint.path if name in own else staging) / name for name in own | small}
+            known = self._remote.names("shoestring-base") if facts["base"] else []
+            for name, digest in facts["base"].items():  # large, and the same in every snapshot
+                if f"shoestring-base/{digest}.done" not in known:
+                    self._remote.upload({f"shoestring-base/{digest}": self._local.folder / "base" / name})
+                    self._remote.write(f"shoestring-base/{digest}.done", name.encode())
+            self._remote.upload(files)
+            size = sum(path.stat().st_size for path in files.values())
         still_ours()
         index = {"format": formats.MIRROR, **facts, "checkpoint": own, "small": small}
         self._remote.write(f"{folder}/{_INDEX}", json.dumps(index, indent=1).encode())
@@ -127,10 +130,8 @@ class Snapshots:
         """Return its index. Nothing local changes until all of it has arrived sound."""
         index = self.index(snapshot)
         root = self._local.folder
-        staging = root / f"mirror{PARTIAL}"
-        shutil.rmtree(staging, ignore_errors=True)
-        (staging / "checkpoint").mkdir(parents=True)
-        try:
+        with self._staging() as staging:
+            (staging / "checkpoint").mkdir()
             for name, digest in index["checkpoint"].items():
                 self._download(f"{snapshot.folder}/{name}", staging / "checkpoint" / name, digest)
                 sync(staging / "checkpoint" / name)
@@ -151,8 +152,6 @@ class Snapshots:
             publish(staging / "checkpoint", checkpoints.path(snapshot.step))
             for name in small[-1:]:
                 publish(staging / name, root / name)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
         return index
 
     def catch_up(self, run_id: str | None, local_step: int, where: str) -> set[int]:
@@ -168,9 +167,7 @@ class Snapshots:
                 if snapshot.step > local_step:
                     best = self.fetch(snapshot, small_files=True)["best"]
                     log.info("Fetched step %d from %s.", snapshot.step, where)
-                    self._fetch_best(
-                        [s for s in whole if s.step == best and best not in self._local.checkpoints.steps()]
-                    )
+                    self._fetch_best(whole, best)
                 return {snapshot.step for snapshot in whole} - damaged
             except Damaged as cause:
                 log.warning("In the mirror, step %d is damaged: %s.", snapshot.step, cause)
@@ -181,8 +178,9 @@ class Snapshots:
             )
         return set()
 
-    def _fetch_best(self, snapshots: list[Snapshot]) -> None:
-        for snapshot in snapshots[:1]:
+    def _fetch_best(self, whole: list[Snapshot], step: int | None) -> None:
+        snapshot = next((each for each in whole if each.step == step), None)
+        if snapshot and step not in self._local.checkpoints.steps():
             try:
                 self.fetch(snapshot, small_files=False)
             except Damaged as cause:

@@ -74,7 +74,7 @@ class LayerFactory:
         rows, columns = weight.shape
         kind = self.config.ggml_types.get(weight.spec.name.removeprefix(self.prefix), packed.KIND)
         if self.config.base_bits == 4 and weight.role == "matrix":
-            kind = next((name for name in _FOUR_BIT_TYPES if columns % ggml.TYPES[name].block_weights == 0), kind)
+            kind = next((name for name in _FOUR_BIT_TYPES if columns % ggml.block_size(name) == 0), kind)
         spec = Spec(weight.spec.name, (rows, packed.row_bytes(kind, columns)), torch.int8)
         return replace(weight, spec=spec, packing=Packing(kind, columns))
 

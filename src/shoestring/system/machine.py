@@ -80,7 +80,4 @@ def is_in_ram(path: Path) -> bool:
         return False
     real = Path(os.path.realpath(path))
     mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
-    return bool(mounts) and max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype in (
-        "tmpfs",
-        "ramfs",
-    )
+    return bool(mounts) and max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype in ("tmpfs", "ramfs")

@@ -5,7 +5,7 @@ import shutil
 import statistics
 import time
 
-from shoestring.export.hf import write_run_model
+from shoestring.export.hf.model import write_run_model
 from shoestring.models.saved import of_run, warn_if_worse
 from shoestring.planning.cost_model import Rates
 from shoestring.runs.checkpoints import WEIGHTS, Progress

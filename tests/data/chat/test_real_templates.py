@@ -13,7 +13,7 @@ from shoestring.data.chat.adapting import adapt_template
 from shoestring.data.chat.template import Chat
 from shoestring.data.readers.records import BadRecord, Conversation
 from shoestring.data.tokenizers.tokenizer import END, Tokenizer, bytes_tokenizer
-from shoestring.export.ollama import modelfile
+from shoestring.export.gguf.ollama import modelfile
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 # Those of vision models take only lists of parts.

@@ -25,17 +25,17 @@ _ENOUGH_SURVIVED = 0.9
 log = logging.getLogger(__name__)
 
 
-def _report_survival(survival: "MergeFidelity") -> None:
+def _report_fidelity(fidelity: "MergeFidelity") -> None:
     losses = (
-        f"{survival.base:.3f} before tuning, {survival.tuned:.3f} with the adapter, {survival.merged:.3f} in this file"
+        f"{fidelity.base:.3f} before tuning, {fidelity.tuned:.3f} with the adapter, {fidelity.merged:.3f} in this file"
     )
-    if survival.share is None:
+    if fidelity.share is None:
         say(f"The loss on the run's examples is {losses}.")
         return
     say(
-        f"{max(survival.share, 0):.0%} of the tuning survived the rounding. The loss on the run's examples is {losses}."
+        f"{max(fidelity.share, 0):.0%} of the tuning survived the rounding. The loss on the run's examples is {losses}."
     )
-    if survival.share < _ENOUGH_SURVIVED:
+    if fidelity.share < _ENOUGH_SURVIVED:
         log.warning("To keep all of it, export with --adapter, or merge with a --quant of more bits.")
 
 
@@ -71,6 +71,6 @@ def export(
     if done.modelfile is None:
         say(f"Open it with: {done.loader}.from_pretrained({str(done.path)!r})")
         return
-    if done.survival:
-        _report_survival(done.survival)
+    if done.merge_fidelity:
+        _report_fidelity(done.merge_fidelity)
     _say_how_to_run(done, done.modelfile)

@@ -207,16 +207,11 @@ def _pack_q6_k(codes_BV: Tensor) -> list[Tensor]:
 
 
 class BlockType(NamedTuple):
-    values: int
     bits: int  # of a code
     scale_bytes: int
     round: Callable[[Tensor], tuple[Tensor, Tensor]]
     pack: Callable[[Tensor], list[Tensor]]
     scales_last: bool = False
-
-    @property
-    def nbytes(self) -> int:
-        return self.values * self.bits // 8 + self.scale_bytes
 
     def join(self, scales_BY: Tensor, codes_BV: Tensor) -> Tensor:
         if self.scales_last:
@@ -226,35 +221,36 @@ class BlockType(NamedTuple):
 
 _MARGIN = 2.0**-10
 BLOCK_TYPES = {
-    "Q4_0": BlockType(32, 4, 2, partial(_round_centered, half=8), _pack_q4_0),
-    "Q5_0": BlockType(32, 5, 2, partial(_round_centered, half=16), _pack_q5),
-    "Q5_1": BlockType(32, 5, 4, _round_q5_1, _pack_q5),
-    "Q8_0": BlockType(32, 8, 2, _round_q8_0, _pack_q8_0),
-    "Q4_K": BlockType(256, 4, 16, partial(_round_affine_k, top=15, search=_Search(14.0, 21)), _pack_q4_k),
-    "Q5_K": BlockType(256, 5, 16, partial(_round_affine_k, top=31, search=_Search(30.5, 16)), _pack_q5_k),
-    "Q6_K": BlockType(256, 6, 18, _round_q6_k, _pack_q6_k, scales_last=True),
+    "Q4_0": BlockType(4, 2, partial(_round_centered, half=8), _pack_q4_0),
+    "Q5_0": BlockType(5, 2, partial(_round_centered, half=16), _pack_q5),
+    "Q5_1": BlockType(5, 4, _round_q5_1, _pack_q5),
+    "Q8_0": BlockType(8, 2, _round_q8_0, _pack_q8_0),
+    "Q4_K": BlockType(4, 16, partial(_round_affine_k, top=15, search=_Search(14.0, 21)), _pack_q4_k),
+    "Q5_K": BlockType(5, 16, partial(_round_affine_k, top=31, search=_Search(30.5, 16)), _pack_q5_k),
+    "Q6_K": BlockType(6, 18, _round_q6_k, _pack_q6_k, scales_last=True),
 }
 
 
 def quantize(kind: str, w_RK: Tensor) -> Tensor:
     """Return the rows as a GGUF file holds them: int8 of shape [R, a row's bytes]. `w_RK` is float32, on the CPU."""
     block = BLOCK_TYPES[kind]
-    if w_RK.shape[1] % block.values:
-        raise ValueError(f"{kind} needs rows that divide by {block.values}, and these have {w_RK.shape[1]} values")
-    x_BV = w_RK.contiguous().view(-1, block.values)
-    blocks_BY = torch.empty(len(x_BV), block.nbytes, dtype=torch.uint8)
-    count = _VALUES_AT_ONCE // block.values
+    size = ggml.block_size(kind)
+    rows_RY = torch.empty(len(w_RK), ggml.row_bytes(kind, w_RK.shape[1]), dtype=torch.uint8)
+    x_BV = w_RK.contiguous().view(-1, size)
+    blocks_BY = rows_RY.view(len(x_BV), -1)
+    count = _VALUES_AT_ONCE // size
     for x, target in zip(x_BV.split(count), blocks_BY.split(count), strict=True):
         target.copy_(block.join(*block.round(x)))
-    return blocks_BY.view(len(w_RK), -1).view(torch.int8)
+    return rows_RY.view(torch.int8)
 
 
 def with_codes(kind: str, rows_RY: Tensor, codes_RK: Tensor) -> Tensor:
     """Return quantized rows with their scales kept and their codes replaced. The codes are uint8, counted from 0."""
     block = BLOCK_TYPES[kind]
-    blocks_BY = rows_RY.view(torch.uint8).view(-1, block.nbytes)
+    codes_BV = codes_RK.view(-1, ggml.block_size(kind))
+    blocks_BY = rows_RY.view(torch.uint8).view(len(codes_BV), -1)
     scales_BY = blocks_BY[:, -block.scale_bytes :] if block.scales_last else blocks_BY[:, : block.scale_bytes]
-    return block.join(scales_BY, codes_RK.view(-1, block.values)).view(rows_RY.shape).view(torch.int8)
+    return block.join(scales_BY, codes_BV).view(rows_RY.shape).view(torch.int8)
 
 
 def round_onto(kind: str, rows_RY: Tensor, w_RK: Tensor, generator: torch.Generator) -> Tensor:

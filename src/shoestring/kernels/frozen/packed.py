@@ -110,7 +110,7 @@ def pack_rows(kind: str, blocks_RB: Tensor, columns: int) -> Tensor:
     packed_RB = empty(rows, row_bytes(KIND, columns), dtype=torch.int8)
     if not is_native():
         return packed_RB.copy_(references.pack_rows(ggml.dequantize(kind, blocks_RB, columns)))
-    _PACK(ggml.TYPES[kind].number, blocks_RB, rows, columns, packed_RB, row_scratch(columns))
+    _PACK(ggml.TYPES[kind], blocks_RB, rows, columns, packed_RB, row_scratch(columns))
     return packed_RB
 
 

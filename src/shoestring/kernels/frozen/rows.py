@@ -44,7 +44,7 @@ def matvec(x_TK: Tensor, kind: str, rows_RB: Tensor, y_TR: Tensor) -> None:
         y_TR.copy_(x_TK @ ggml.dequantize(kind, rows_RB, columns).T)
         return
     scratch = packed.row_scratch(columns)
-    _MATVEC(x_TK, tokens, ggml.TYPES[kind].number, rows_RB, rows, columns, y_TR[0], y_TR.stride(0), scratch)
+    _MATVEC(x_TK, tokens, ggml.TYPES[kind], rows_RB, rows, columns, y_TR[0], y_TR.stride(0), scratch)
 
 
 def sparse_backward(g_TR: Tensor, kind: str, rows_RB: Tensor, threshold: float, dx_TW: Tensor) -> None:
@@ -59,6 +59,6 @@ def sparse_backward(g_TR: Tensor, kind: str, rows_RB: Tensor, threshold: float, 
         drawn_TR = drawn_TR.diff(dim=1, prepend=drawn_TR.new_zeros(tokens, 1))
         dx_TW.addmm_(drawn_TR.mul_(threshold).where(is_small_TR, g_TR), _stored_floats(kind, rows_RB, width))
         return
-    number = _PACKED_TYPE if kind == packed.KIND else ggml.TYPES[kind].number
+    number = _PACKED_TYPE if kind == packed.KIND else ggml.TYPES[kind]
     scratch = packed.row_scratch(width)
     _SPARSE_BACKWARD(g_TR[0], g_TR.stride(0), tokens, number, rows_RB, rows, width, threshold, dx_TW, scratch)

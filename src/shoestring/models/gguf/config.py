@@ -1,6 +1,5 @@
 """A GGUF file's metadata as the config.json and generation_config.json that transformers would have."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,12 @@ from shoestring.kernels.frozen import ggml
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
 from shoestring.models.gguf.file import GgufFile, damaged
-from shoestring.models.gguf.weights import gguf_name, read_vector, tensor_for
+from shoestring.models.gguf.names import ROPE_FACTORS, gguf_name
+from shoestring.models.gguf.weights import read_vector, tensor_for
 from shoestring.models.hf_config import GGML_TYPES, from_hf_config
 from shoestring.models.native.rope import Rope
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe")  # Mistral and SmolLM2 are "llama" in a GGUF file
-_ROPE_FACTORS = "rope_freqs.weight"
 _KEYS_AS_IN = "4.45.0"  # the version of transformers whose names for the keys are used here
 # Keys that change what llama.cpp computes and that have no counterpart here, with the values that change nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -41,7 +40,7 @@ def _architecture(file: GgufFile) -> str:
         raise InputError(f"{file.path} is an adapter without its model.\nGive the run, or a merged export.")
     if kind in ("mmproj", "projector", "imatrix"):
         raise InputError(f"{file.path} holds no language model: its type is {kind}.\nGive the model's main GGUF file.")
-    architecture = file.metadata.typed("general.architecture", str)
+    architecture = file.architecture
     if architecture not in ARCHITECTURES:
         raise _unsupported(file, f"the architecture {architecture!r}")
     for key, neutral in _NEUTRAL.items():
@@ -78,9 +77,9 @@ def _positive(file: GgufFile, key: str, default: float | None = None) -> float:
 
 def _llama3_scaling(file: GgufFile, theta: float, head_size: int) -> dict[str, Any]:
     """The file holds what each frequency is divided by. This finds the parameters that give those divisors."""
-    tensor = file.tensors[_ROPE_FACTORS]
+    tensor = file.tensors[ROPE_FACTORS]
     if tensor.shape != (head_size // 2,):
-        raise damaged(file.path, f"{_ROPE_FACTORS} has the shape {tensor.shape}")
+        raise damaged(file.path, f"{ROPE_FACTORS} has the shape {tensor.shape}")
     divisors = read_vector(tensor)
     factor = float(divisors.max())
     plain = Rope(theta).frequencies(head_size)
@@ -94,7 +93,7 @@ def _llama3_scaling(file: GgufFile, theta: float, head_size: int) -> dict[str, A
                 "low_freq_factor": rope.turns[0],
                 "high_freq_factor": rope.turns[1],
             }
-    raise _unsupported(file, f"a {_ROPE_FACTORS} that is not Llama 3's")
+    raise _unsupported(file, f"a {ROPE_FACTORS} that is not Llama 3's")
 
 
 def _rope_scaling(file: GgufFile, prefix: str, context: int) -> dict[str, Any] | None:
@@ -143,6 +142,10 @@ def _hf_values(file: GgufFile, architecture: str) -> dict[str, Any]:
         "rope_scaling": _rope_scaling(file, f"{architecture}.rope", context),
         "tie_word_embeddings": "output.weight" not in file.tensors,
     }
+    if values["num_hidden_layers"] > len(file.tensors):
+        raise damaged(
+            file.path, f"it claims {values['num_hidden_layers']:,} blocks, and has {len(file.tensors)} tensors"
+        )
     if heads % values["num_key_value_heads"]:
         raise damaged(file.path, f"its {heads} heads cannot share {values['num_key_value_heads']} key heads")
     if architecture != "qwen2":
@@ -163,47 +166,17 @@ def _hf_values(file: GgufFile, architecture: str) -> dict[str, Any]:
     return values
 
 
-def _expected_shapes(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """Of every weight, by transformers' name."""
-    if config.uses_transformers:
-        yield from ((weight.spec.name, weight.shape) for weight in build_model(config).weights)
-        return
-    shape = config.shape
-    width = shape.width
-    yield "model.embed_tokens.weight", (shape.vocab, width)
-    yield "model.norm.weight", (width,)
-    if not shape.tied:
-        yield "lm_head.weight", (shape.vocab, width)
-    modules: dict[str, tuple[int, ...]] = {
-        "input_layernorm": (width,),
-        "self_attn.q_proj": (shape.heads * shape.head_size, width),
-        "self_attn.k_proj": (shape.kv_heads * shape.head_size, width),
-        "self_attn.v_proj": (shape.kv_heads * shape.head_size, width),
-        "self_attn.o_proj": (width, shape.heads * shape.head_size),
-        "post_attention_layernorm": (width,),
-        "mlp.gate_proj": (shape.ff, width),
-        "mlp.up_proj": (shape.ff, width),
-        "mlp.down_proj": (width, shape.ff),
-    }
-    if config.family == "qwen3":
-        modules |= {"self_attn.q_norm": (shape.head_size,), "self_attn.k_norm": (shape.head_size,)}
-    for layer in range(shape.layers):
-        for module, sizes in modules.items():
-            yield f"model.layers.{layer}.{module}.weight", sizes
-            if module.rpartition(".")[2] in config.biased:
-                yield f"model.layers.{layer}.{module}.bias", sizes[:1]
-
-
 def _matrix_types(file: GgufFile, config: ModelConfig) -> dict[str, str]:
     """Also checks that the file has exactly the tensors that the config calls for."""
     types = {}
-    unused = set(file.tensors) - {_ROPE_FACTORS}
-    for name, shape in _expected_shapes(config):
+    unused = set(file.tensors) - {ROPE_FACTORS}
+    for weight in build_model(config).weights:
+        name = weight.spec.name
+        shape = weight.shape
         tensor = tensor_for(file, name)
         if tensor is None:
-            raise InputError(
-                f"{file.path} has no {gguf_name(name) or name}.\nGive a GGUF file that holds a whole model."
-            )
+            missing = gguf_name(name, file.architecture) or name
+            raise InputError(f"{file.path} has no {missing}.\nGive a GGUF file that holds a whole model.")
         if tensor.shape != shape:
             raise damaged(file.path, f"{tensor.name} has the shape {tensor.shape}, and its metadata calls for {shape}")
         unused -= {tensor.name, tensor.name.replace("gate_exps", "up_exps")}
@@ -220,8 +193,8 @@ def model_config(file: GgufFile) -> ModelConfig:
     values = _hf_values(file, architecture)
     float_config = from_hf_config(values, file.path)
     values[GGML_TYPES] = _matrix_types(file, float_config)
-    if _ROPE_FACTORS in file.tensors:
+    if ROPE_FACTORS in file.tensors:
         if values["rope_scaling"]:
-            raise _unsupported(file, f"both {_ROPE_FACTORS} and a rope scaling factor")
+            raise _unsupported(file, f"both {ROPE_FACTORS} and a rope scaling factor")
         values["rope_scaling"] = _llama3_scaling(file, values["rope_theta"], values["head_dim"])
     return from_hf_config(values, file.path)

@@ -8,12 +8,12 @@ import functools
 import itertools
 import math
 import re
-import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+import gguf
 import numpy as np
 from numpy.typing import NDArray
 
@@ -28,23 +28,10 @@ LONGEST_HEADER = 64 * 2**20  # bytes; a vocabulary of 256,000 tokens takes about
 MOST_ENTRIES = 2**14  # of metadata, and of tensors
 LONGEST_ARRAY = 2**21
 _LONGEST_NAME = 1024  # bytes
-_STRING = 8
-_ARRAY = 9
-_FLOAT32 = 6
-_NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_OTHER_TYPES = {
-    16: "IQ2_XXS",
-    17: "IQ2_XS",
-    18: "IQ3_XXS",
-    19: "IQ1_S",
-    21: "IQ3_S",
-    22: "IQ2_S",
-    29: "IQ1_M",
-    34: "TQ1_0",
-    35: "TQ2_0",
-    39: "MXFP4",
-}
-_TYPE_NAMES = _OTHER_TYPES | {each.number: name for name, each in ggml.TYPES.items()}
+_STRING = gguf.GGUFValueType.STRING
+_ARRAY = gguf.GGUFValueType.ARRAY
+_NUMBER_TYPES = {int(number): np.dtype(kind) for number, kind in gguf.GGUFReader.gguf_scalar_to_np.items()}
+_TYPE_NAMES = {int(kind): kind.name for kind in gguf.GGMLQuantizationType}
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf", re.DOTALL)
 
 
@@ -96,10 +83,10 @@ class _Cursor:
     def name(self) -> str:
         return self.read(self.count(8, _LONGEST_NAME, "bytes for a name")).decode(errors="backslashreplace")
 
-    def number_format(self, value_type: int) -> str:
-        if value_type not in _NUMBER_FORMATS:
+    def dtype(self, value_type: int) -> np.dtype[Any]:
+        if value_type not in _NUMBER_TYPES:
             raise damaged(self.path, f"it has metadata of the unknown type {value_type}")
-        return "<" + _NUMBER_FORMATS[value_type]
+        return _NUMBER_TYPES[value_type]
 
     def array_header(self) -> tuple[int, int]:
         """The type of its items, and their number."""
@@ -114,7 +101,7 @@ class _Cursor:
             for _ in range(count):
                 self.skip(self.integer(8))
         else:
-            self.skip(count * struct.calcsize(self.number_format(value_type)))
+            self.skip(count * self.dtype(value_type).itemsize)
 
     def value(self) -> Any:
         value_type = self.integer(4)
@@ -122,7 +109,7 @@ class _Cursor:
             return self.string()
         if value_type != _ARRAY:
             number = self._numbers(value_type, 1)[0]
-            if value_type == _FLOAT32:
+            if value_type == gguf.GGUFValueType.FLOAT32:
                 return float(str(number))  # 1e-05 as it was written, rather than 9.999999747378752e-06
             return number.item()
         item_type, count = self.array_header()
@@ -131,7 +118,7 @@ class _Cursor:
         return self._numbers(item_type, count).tolist()
 
     def _numbers(self, value_type: int, count: int) -> NDArray[Any]:
-        dtype = np.dtype(self.number_format(value_type))
+        dtype = self.dtype(value_type)
         return np.frombuffer(self.read(count * dtype.itemsize), dtype)
 
 
@@ -164,11 +151,11 @@ class Metadata(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._positions)
 
-    def types(self, key: str) -> tuple[int, int | None]:
-        """The number of the value's type, and for an array that of its items."""
+    def types(self, key: str) -> list[gguf.GGUFValueType]:
+        """The value's type, and for an array that of its items."""
         with _reading(self._path, self._positions[key]) as cursor:
-            value_type = cursor.integer(4)
-            return value_type, cursor.integer(4) if value_type == _ARRAY else None
+            value_type = gguf.GGUFValueType(cursor.integer(4))
+            return [value_type, gguf.GGUFValueType(cursor.integer(4))] if value_type == _ARRAY else [value_type]
 
     def typed(self, key: str, expected: type[T], default: T | None = None) -> T:
         """Without a default, the key is required."""
@@ -222,13 +209,16 @@ class GgufFile:
     """A model in one file, or in the parts that llama-gguf-split makes. The metadata is the first part's."""
 
     parts: tuple[Path, ...]
-    alignment: int
     metadata: Metadata
     tensors: Mapping[str, GgufTensor]
 
     @property
     def path(self) -> Path:
         return self.parts[0]
+
+    @functools.cached_property
+    def architecture(self) -> str:
+        return self.metadata.typed("general.architecture", str)
 
 
 def is_gguf(path: Path) -> bool:
@@ -284,7 +274,7 @@ def _read_tensor(cursor: _Cursor) -> GgufTensor:
     number = cursor.integer(4)
     kind = _TYPE_NAMES.get(number, f"number {number}")
     shape = tuple(reversed(sizes)) or (1,)
-    if kind in ggml.TYPES and shape[-1] % ggml.TYPES[kind].block_weights:
+    if kind in ggml.TYPES and shape[-1] % ggml.block_size(kind):
         raise damaged(cursor.path, f"the rows of {name} are no whole number of {kind} blocks")
     return GgufTensor(name, kind, shape, cursor.path, cursor.integer(8))
 
@@ -315,7 +305,7 @@ def _parse(path: Path, _version: tuple[int, ...]) -> GgufFile:
         tensor_count = cursor.count(8, MOST_ENTRIES, "tensors")
         metadata = _read_metadata(cursor, cursor.count(8, MOST_ENTRIES, "metadata keys"))
         tensors = [_read_tensor(cursor) for _ in range(tensor_count)]
-    alignment = metadata.typed("general.alignment", int, 32)
+    alignment = metadata.typed("general.alignment", int, gguf.GGUF_DEFAULT_ALIGNMENT)
     if alignment <= 0 or alignment.bit_count() != 1:
         raise damaged(path, f"its alignment, {alignment}, is no power of two")
     for tensor in tensors:
@@ -324,7 +314,7 @@ def _parse(path: Path, _version: tuple[int, ...]) -> GgufFile:
     data_start = -(-cursor.position // alignment) * alignment
     tensors = [replace(tensor, offset=data_start + tensor.offset) for tensor in tensors]
     _check_extents(path, tensors, cursor.size)
-    return GgufFile((path,), alignment, metadata, _by_name(path, tensors))
+    return GgufFile((path,), metadata, _by_name(path, tensors))
 
 
 def _read_part(path: Path) -> GgufFile:

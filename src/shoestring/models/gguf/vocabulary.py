@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import tokenizers
+from gguf import TokenType
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from shoestring.data.tokenizers.tokenizer import Tokenizer
+from shoestring.data.tokenizers.tokenizer import SPLIT_RULE, Tokenizer
 from shoestring.errors import InputError
 from shoestring.models.gguf.file import GgufFile, damaged
 
 log = logging.getLogger(__name__)
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _SPACE = "▁"  # in a SentencePiece vocabulary
 # llama.cpp stops at these, whatever the file says of them.
 _END_TOKENS = (
@@ -41,9 +41,8 @@ _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_QWEN2 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-_QWEN35 = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
-_LLAMA3 = _QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+QWEN2_RULE = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+LLAMA3_RULE = QWEN2_RULE.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _UPPER = r"[\p{L}\p{M}&&[^a-z]]"  # llama.cpp knows the case of ASCII letters only
 _LOWER = r"[\p{L}\p{M}&&[^A-Z]]"
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
@@ -58,10 +57,10 @@ class _PreTokenizer:
 
 
 _PRE_TOKENIZERS = (
-    _PreTokenizer(("llama-bpe", "llama3", "llama-v3", "falcon3"), (_LLAMA3,), ignore_merges=True, adds_bos=True),
-    _PreTokenizer(("smaug-bpe", "dbrx"), (_LLAMA3,)),
-    _PreTokenizer(("qwen2", "deepseek-r1-qwen", "megrez", "stablelm2"), (_QWEN2,)),
-    _PreTokenizer(("qwen35",), (_QWEN35,)),
+    _PreTokenizer(("llama-bpe", "llama3", "llama-v3", "falcon3"), (LLAMA3_RULE,), ignore_merges=True, adds_bos=True),
+    _PreTokenizer(("smaug-bpe", "dbrx"), (LLAMA3_RULE,)),
+    _PreTokenizer(("qwen2", "deepseek-r1-qwen", "megrez", "stablelm2"), (QWEN2_RULE,)),
+    _PreTokenizer(("qwen35",), (SPLIT_RULE,)),
     _PreTokenizer(("smollm", "starcoder", "refact", "command-r", "minerva-7b"), (_DIGIT, _GPT2)),
     _PreTokenizer(("gpt-2", "mpt", "olmo", "mellum", "trillion"), (_GPT2,)),
     _PreTokenizer(("tekken", "pixtral"), (_TEKKEN,), ignore_merges=True, adds_bos=True),
@@ -131,7 +130,7 @@ def _merges_by_score(
     lengths = set(map(len, tokens))
     ranked = []
     for token, token_type, score in zip(tokens, types, scores, strict=False):
-        if token_type in (_CONTROL, _UNKNOWN, _BYTE):
+        if token_type in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.BYTE):
             continue
         for cut in range(1, len(token)):
             if cut in lengths and token[:cut] in ids and token[cut:] in ids:
@@ -167,8 +166,8 @@ def _tokens_and_types(file: GgufFile) -> tuple[list[str], list[int]]:
     tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(file.metadata.strings("tokenizer.ggml.tokens"))]
     if not tokens:
         raise damaged(file.path, "its vocabulary is empty")
-    types = _per_token(file, "tokenizer.ggml.token_type", len(tokens), _NORMAL)
-    while len(types) > 1 and types[-1] == _UNUSED:
+    types = _per_token(file, "tokenizer.ggml.token_type", len(tokens), TokenType.NORMAL)
+    while len(types) > 1 and types[-1] == TokenType.UNUSED:
         types.pop()
     return tokens[: len(types)], types
 
@@ -195,8 +194,8 @@ def _add_special_tokens(
     named = set(controls)
     added = []
     for token, token_type in zip(tokens, types, strict=True):
-        is_control = token_type in (_CONTROL, _UNKNOWN) or token in named
-        if is_control or token_type == _USER_DEFINED:
+        is_control = token_type in (TokenType.CONTROL, TokenType.UNKNOWN) or token in named
+        if is_control or token_type == TokenType.USER_DEFINED:
             added.append(tokenizers.AddedToken(token, special=is_control, normalized=False))
     backend.add_tokens(added)
 

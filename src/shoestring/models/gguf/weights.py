@@ -13,48 +13,19 @@ from shoestring.errors import InputError
 from shoestring.kernels.frozen import ggml
 from shoestring.models.config import ModelConfig
 from shoestring.models.gguf.file import GgufFile, GgufTensor, damaged
+from shoestring.models.gguf.names import architecture, gguf_name, interleaved, is_interleaved
 from shoestring.nn.weights import Weight
 from shoestring.store.tensor_files import Reader, Source
 
 ByteReader = Callable[[range, NDArray[np.uint8]], None]
 
 _CHUNK_BYTES = 2 * 2**20  # read at once, where rows must be reordered or converted
-OUTER_MODULES = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
-BLOCK_MODULES = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate": "ffn_gate_inp",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
-
-
-def gguf_name(name: str) -> str | None:
-    """From "model.layers.0.self_attn.q_proj.weight" to "blk.0.attn_q.weight". None for a weight that no file has."""
-    module, _, parameter = name.rpartition(".")
-    if module in OUTER_MODULES:
-        return f"{OUTER_MODULES[module]}.{parameter}"
-    in_block = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", module)
-    if in_block and in_block[2] in BLOCK_MODULES:
-        return f"blk.{in_block[1]}.{BLOCK_MODULES[in_block[2]]}.{parameter}"
-    return None
 
 
 def _file_rows(rows: range, head_size: int) -> NDArray[np.intp]:
-    """Where llama.cpp keeps those rows of Q or K.
-
-    It rotates neighbouring rows of a head together, where transformers pairs the head's first half with its second.
-    """
-    head, within = np.divmod(np.arange(rows.start, rows.stop), head_size)
-    half, pair = np.divmod(within, head_size // 2)
-    return np.asarray(head * head_size + 2 * pair + half, np.intp)
+    """Where llama.cpp keeps those rows of Q or K."""
+    whole_heads = torch.arange(rows.stop + -rows.stop % head_size)
+    return interleaved(whole_heads, head_size).argsort()[rows.start : rows.stop].numpy()
 
 
 def _unpermuting(tensor: GgufTensor, head_size: int) -> ByteReader:
@@ -148,16 +119,11 @@ def _expert(file: GgufFile, block: str, expert: int, matrix: str) -> GgufTensor 
 def tensor_for(file: GgufFile, name: str) -> GgufTensor | None:
     if found := re.fullmatch(r"model\.layers\.(\d+)\.mlp\.experts\.(\d+)\.(gate_up|down)_proj\.weight", name):
         return _expert(file, found[1], int(found[2]), found[3])
-    return file.tensors.get(gguf_name(name) or "")
-
-
-def is_permuted(name: str, config: ModelConfig) -> bool:
-    """Whether llama.cpp keeps the rows of this weight, given by its own name, in another order."""
-    return config.family in ("llama", "mistral") and name.split(".")[-2] in ("attn_q", "attn_k")
+    return file.tensors.get(gguf_name(name, file.architecture) or "")
 
 
 def _reader(tensor: GgufTensor, weight: Weight, config: ModelConfig) -> Reader:
-    head_size = config.shape.head_size if is_permuted(tensor.name, config) else None
+    head_size = config.shape.head_size if is_interleaved(tensor.name, architecture(config)) else None
     if weight.is_vector:
         return _vector_reader(tensor, head_size)
     read_bytes = _unpermuting(tensor, head_size) if head_size else tensor.read_bytes

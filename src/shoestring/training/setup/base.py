@@ -10,7 +10,7 @@ from shoestring.data import OnProgress, hub
 from shoestring.data.tokenizers.saved import run_tokenizer
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import DiskError, InputError
-from shoestring.export.hf import write_weights
+from shoestring.export.hf.model import write_weights
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
 from shoestring.models.gguf import ollama

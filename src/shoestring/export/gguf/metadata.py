@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shoestring.models.config import ModelConfig
+from shoestring.models.gguf.names import architecture
 
 Metadata = dict[str, Any]  # by their keys after the architecture's name
 
@@ -130,17 +131,17 @@ def _qwen35(text: Any, head_size: int) -> Metadata:
     }
 
 
-# By transformers' `model_type`: llama.cpp's architecture, and what is particular to it.
-FAMILIES: dict[str, tuple[str, Callable[[Any, int], Metadata]]] = {
-    "gemma2": ("gemma2", _gemma),
-    **dict.fromkeys(("gemma3", "gemma3_text"), ("gemma3", _gemma)),
-    **dict.fromkeys(("granite", "granitemoehybrid"), ("granite", _granite)),
-    "phi3": ("phi3", _phi3),
-    "lfm2": ("lfm2", _lfm2),
-    "qwen2_moe": ("qwen2moe", _qwen_moe),
-    "qwen3_moe": ("qwen3moe", _qwen_moe),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_text"), ("qwen35", _qwen35)),
-    **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), ("qwen35moe", _qwen35)),
+# What is particular to each of llama.cpp's architectures.
+_ARCHITECTURES: dict[str, Callable[[Any, int], Metadata]] = {
+    "gemma2": _gemma,
+    "gemma3": _gemma,
+    "granite": _granite,
+    "phi3": _phi3,
+    "lfm2": _lfm2,
+    "qwen2moe": _qwen_moe,
+    "qwen3moe": _qwen_moe,
+    "qwen35": _qwen35,
+    "qwen35moe": _qwen35,
 }
 
 
@@ -149,7 +150,7 @@ def head_size_of(text: Any) -> int:
 
 
 def metadata_of(config: ModelConfig) -> Metadata:
-    _require(config.family in FAMILIES, f"the type {config.family}")
+    _require(architecture(config) in _ARCHITECTURES, f"the type {config.family}")
     text = text_config(config)
     head_size = head_size_of(text)
     activation = getattr(text, "hidden_activation", None) or getattr(text, "hidden_act", "silu")
@@ -168,4 +169,4 @@ def metadata_of(config: ModelConfig) -> Metadata:
         "attention.value_length": head_size,
         "attention.layer_norm_rms_epsilon": float(getattr(text, "rms_norm_eps", None) or text.norm_eps),
     }
-    return common | FAMILIES[config.family][1](text, head_size)
+    return common | _ARCHITECTURES[architecture(config)](text, head_size)

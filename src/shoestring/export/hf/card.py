@@ -2,7 +2,7 @@
 
 import json
 
-from shoestring.export import hf
+from shoestring.export.hf import model as hf
 from shoestring.models.saved import ModelFiles
 
 _TAGS = {"causal": "text-generation", "masked": "fill-mask", "classify": "text-classification"}

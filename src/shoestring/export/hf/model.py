@@ -15,7 +15,7 @@ from torch import Tensor
 from shoestring.data.hub import COMPANION_FILES, CONFIG, INDEX, SINGLE
 from shoestring.data.sampling.masking import encoder_roles, framing_json
 from shoestring.data.tokenizers.tokenizer import Tokenizer
-from shoestring.export.hf_names import adapter_of, as_published
+from shoestring.export.hf.published import adapter_of, as_published
 from shoestring.export.tensors import Contents, Tensors, rounded
 from shoestring.kernels.buffers import empty
 from shoestring.models.config import ModelConfig

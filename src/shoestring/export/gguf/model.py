@@ -5,26 +5,26 @@ import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+import gguf
 import numpy as np
 import torch
 from torch import Tensor
 
 from shoestring.errors import InputError
-from shoestring.export import gguf_families, gguf_layout
-from shoestring.export.gguf_file import Entry, architecture, encoded, interleaved, library, their_name, write_file
-from shoestring.export.gguf_types import BLOCKS, QUANTS, choose_type
-from shoestring.export.gguf_vocab import add_vocabulary
+from shoestring.export.gguf.file import Entry, encoded, write_file
+from shoestring.export.gguf.layout import PlacedTensor, placed_tensors, rope_factors
+from shoestring.export.gguf.metadata import metadata_of
+from shoestring.export.gguf.quants import QUANTS, choose_type
+from shoestring.export.gguf.vocabulary import add_vocabulary
 from shoestring.export.tensors import Tensors, rounded
-from shoestring.kernels.frozen import ggml_quantize
+from shoestring.kernels.frozen import ggml, ggml_quantize
 from shoestring.models.config import ModelConfig
 from shoestring.models.gguf.file import GgufFile, GgufTensor, read_gguf
-from shoestring.models.gguf.weights import is_permuted, read_vector
+from shoestring.models.gguf.names import ROPE_FACTORS, architecture
+from shoestring.models.gguf.weights import read_vector
 from shoestring.models.native.rope import Rope
 from shoestring.models.saved import ModelFiles
-from shoestring.nn.ternary import round_groups
-from shoestring.nn.weights import Weight
 from shoestring.randomness import derive_seed
 from shoestring.settings.units import counted
 
@@ -38,11 +38,10 @@ _NOT_CARRIED = (
     "general.name",
     "general.quantization_version",
 )
-_ROPE_FACTORS = "rope_freqs.weight"
 log = logging.getLogger(__name__)
 
 
-def _add_rope(writer: Any, config: ModelConfig) -> Tensor | None:
+def _add_rope(writer: gguf.GGUFWriter, config: ModelConfig) -> Tensor | None:
     """Return what each frequency is divided by, if that must be a tensor."""
     rope = config.rope
     size = config.shape.head_size
@@ -55,13 +54,13 @@ def _add_rope(writer: Any, config: ModelConfig) -> Tensor | None:
     is_plain_yarn = rope.turns == (1, 32) and math.isclose(rope.amplitude, 1 + 0.1 * math.log(rope.factor))
     if rope.kind != "linear" and not is_plain_yarn:
         raise InputError(f"llama.cpp cannot stretch positions as this model's {rope.kind} does.\nUse --format hf.")
-    writer.add_rope_scaling_type(library().RopeScalingType(rope.kind))
+    writer.add_rope_scaling_type(gguf.RopeScalingType(rope.kind))
     writer.add_rope_scaling_factor(rope.factor)
     writer.add_rope_scaling_orig_ctx_len(rope.original)
     return None
 
 
-def _add_sizes(writer: Any, config: ModelConfig) -> Tensor | None:
+def _add_sizes(writer: gguf.GGUFWriter, config: ModelConfig) -> Tensor | None:
     shape = config.shape
     writer.add_context_length(config.unwindowed_seq_len)
     writer.add_embedding_length(shape.width)
@@ -81,31 +80,13 @@ def _add_sizes(writer: Any, config: ModelConfig) -> Tensor | None:
     return _add_rope(writer, config)
 
 
-def _carry_metadata(writer: Any, base: GgufFile) -> Tensor | None:
+def _carry_metadata(writer: gguf.GGUFWriter, base: GgufFile) -> Tensor | None:
     """So the tokenizer and the template stay exactly the base's. Return what `_add_sizes` does."""
-    types = library().GGUFValueType
     for key in base.metadata:
         value = base.metadata[key]
         if not key.startswith(_NOT_CARRIED) and value != []:
-            value_type, item_type = base.metadata.types(key)
-            writer.add_key_value(key, value, types(value_type), None if item_type is None else types(item_type))
-    return torch.from_numpy(read_vector(base.tensors[_ROPE_FACTORS])) if _ROPE_FACTORS in base.tensors else None
-
-
-def _float_blocks(tensors: Tensors, weight: Weight, name: str, config: ModelConfig) -> Iterator[Tensor]:
-    """Rows as llama.cpp wants them."""
-    size = config.shape.head_size
-    if tensors.is_transposed(weight):
-        yield from (block.contiguous() for block in torch.cat([*tensors.blocks(weight)]).T.split(size))
-        return
-    blocks = tensors.blocks(weight, size)
-    if config.fully_ternary and not weight.is_vector:
-        blocks = map(round_groups, blocks)
-    elif tensors.is_ternary(weight):
-        scale = tensors.scale(weight)
-        blocks = (codes.float().sub_(1).mul_(scale) for codes in tensors.codes(weight, scale, size))
-    for block in blocks:
-        yield interleaved(block, size) if is_permuted(name, config) else block
+            writer.add_key_value(key, value, *base.metadata.types(key))
+    return torch.from_numpy(read_vector(base.tensors[ROPE_FACTORS])) if ROPE_FACTORS in base.tensors else None
 
 
 def _on_the_same_grid(blocks: Iterator[Tensor], stored: GgufTensor) -> Iterator[np.ndarray]:
@@ -126,35 +107,23 @@ def _on_the_same_grid(blocks: Iterator[Tensor], stored: GgufTensor) -> Iterator[
         ).numpy()
 
 
-def _own_tensors(tensors: Tensors, config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...], Iterator[Tensor]]]:
-    """Their names and shapes in the file, and their rows."""
-    if config.uses_transformers:
-        for placed in gguf_layout.placed_tensors(config, tensors.weights):
-            yield placed.name, placed.shape, placed.blocks(tensors)
-        return
-    for weight in tensors.weights:
-        name = their_name(weight.spec.name, config)
-        shape = weight.shape[::-1] if tensors.is_transposed(weight) else weight.shape
-        yield name, shape, _float_blocks(tensors, weight, name, config)
-
-
-def _entry(
-    name: str, shape: tuple[int, ...], blocks: Iterator[Tensor], quant: str, config: ModelConfig, base: GgufFile | None
-) -> Entry:
-    kind = choose_type(name, shape, quant, config).kind
+def _entry(placed: PlacedTensor, tensors: Tensors, quant: str, config: ModelConfig, base: GgufFile | None) -> Entry:
+    name = placed.name
+    blocks = placed.blocks(tensors)
+    kind = choose_type(name, placed.shape, quant, config).kind
     if base and base.tensors[name].kind == kind and kind in ggml_quantize.BLOCK_TYPES:
-        return Entry(name, shape, kind, _on_the_same_grid(blocks, base.tensors[name]))
-    return Entry(name, shape, kind, (encoded(block, kind, name) for block in blocks))
+        return Entry(name, placed.shape, kind, _on_the_same_grid(blocks, base.tensors[name]))
+    return Entry(name, placed.shape, kind, (encoded(block, kind, name) for block in blocks))
 
 
-def _add_hf_sizes(writer: Any, config: ModelConfig, tensors: Tensors) -> None:
-    metadata = gguf_families.metadata_of(config)
-    for placed in gguf_layout.placed_tensors(config, tensors.weights):
+def _add_hf_sizes(writer: gguf.GGUFWriter, config: ModelConfig, layout: list[PlacedTensor]) -> None:
+    metadata = metadata_of(config)
+    for placed in layout:
         if placed.name == "blk.0.ffn_down.weight":  # LFM2 derives its width from that in its config
             metadata["feed_forward_length"] = placed.shape[1]
-    adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string, list: writer.add_array}
     for key, value in metadata.items():
-        adders[type(value)](f"{writer.arch}.{key}", value)
+        value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"{writer.arch}.{key}", value, value_type)
 
 
 def _report_fallbacks(entries: list[Entry], quant: str, config: ModelConfig) -> None:
@@ -164,7 +133,7 @@ def _report_fallbacks(entries: list[Entry], quant: str, config: ModelConfig) -> 
         log.warning(
             "%s needs rows that divide by %d, so %s with rows of %s stay %s.",
             quant,
-            BLOCKS[QUANTS[quant]],
+            ggml.block_size(QUANTS[quant]),
             counted(len(fallen), "tensor"),
             " or ".join(map(str, sorted({entry.shape[-1] for entry in fallen}))),
             " or ".join(sorted({entry.kind.lower() for entry in fallen})),
@@ -172,7 +141,6 @@ def _report_fallbacks(entries: list[Entry], quant: str, config: ModelConfig) -> 
 
 
 def write_gguf(path: Path, saved: ModelFiles, quant: str, name: str) -> None:
-    gguf = library()
     config = saved.config
     writer = gguf.GGUFWriter(path, architecture(config))
     writer.add_name(name)
@@ -180,16 +148,17 @@ def write_gguf(path: Path, saved: ModelFiles, quant: str, name: str) -> None:
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     base = read_gguf(saved.files[0]) if config.ggml_types else None
     with contextlib.closing(Tensors(saved)) as tensors:
+        layout = placed_tensors(config, tensors.weights)
         if base:
-            vectors = {_ROPE_FACTORS: _carry_metadata(writer, base)}
+            vectors = {ROPE_FACTORS: _carry_metadata(writer, base)}
         elif config.uses_transformers:
-            _add_hf_sizes(writer, config, tensors)
-            vectors = {**gguf_layout.rope_factors(config)}
+            _add_hf_sizes(writer, config, layout)
+            vectors = {**rope_factors(config)}
         else:
-            vectors = {_ROPE_FACTORS: _add_sizes(writer, config)}
+            vectors = {ROPE_FACTORS: _add_sizes(writer, config)}
         if not base:
             add_vocabulary(writer, saved.tokenizer, config.shape.vocab)
         entries = [Entry(key, tuple(x.shape), "F32", [x.numpy()]) for key, x in vectors.items() if x is not None]
-        entries += [_entry(*each, quant, config, base) for each in _own_tensors(tensors, config)]
+        entries += [_entry(placed, tensors, quant, config, base) for placed in layout]
         _report_fallbacks(entries, quant, config)
         write_file(writer, path, entries)

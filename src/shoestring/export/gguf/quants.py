@@ -5,11 +5,9 @@ import re
 from typing import NamedTuple
 
 from shoestring.errors import InputError
+from shoestring.kernels.frozen.ggml import block_size
 from shoestring.models.config import ModelConfig
 
-# A row's length must be a multiple of the type's block.
-BLOCKS = {"F32": 1, "F16": 1, "Q8_0": 32, "Q4_0": 32, "Q5_0": 32, "Q5_1": 32}
-BLOCKS |= dict.fromkeys(("Q4_K", "Q5_K", "Q6_K", "TQ1_0", "TQ2_0"), 256)
 QUANTS = {  # and the type that most of their matrices have
     "f32": "F32",
     "f16": "F16",
@@ -34,7 +32,7 @@ class TypeChoice(NamedTuple):
 
 def _fitting(kind: str, columns: int) -> str:
     for candidate in (kind, _FOR_SHORTER_ROWS.get(kind, kind)):
-        if columns % BLOCKS[candidate] == 0:
+        if columns % block_size(candidate) == 0:
             return candidate
     return "F16"
 
@@ -52,9 +50,9 @@ def choose_quant(config: ModelConfig, quant: str | None) -> str:
     if quant.startswith("tq") and not config.ternary:
         raise InputError(f"--quant {quant} holds ternary weights, and this model is dense.\nUse f16 or q8_0.")
     kind = QUANTS[quant]
-    block = BLOCKS[_FOR_SHORTER_ROWS.get(kind, kind)]
+    block = block_size(_FOR_SHORTER_ROWS.get(kind, kind))
     if all(width % block for width in widths):
-        others = "q8_0 or f16" if widths[0] % BLOCKS["Q8_0"] == 0 else "f16"
+        others = "q8_0 or f16" if widths[0] % block_size("Q8_0") == 0 else "f16"
         raise InputError(
             f"--quant {quant} needs widths that divide by {block}, and this model's are "
             f"{' and '.join(map(str, widths))}.\nUse {others}."

@@ -5,27 +5,23 @@ import logging
 import re
 from typing import Any
 
+from gguf import GGUFWriter, TokenType
+
 from shoestring.data.chat.template import Chat
 from shoestring.data.tokenizers.tokenizer import SPLIT_RULE, Tokenizer
 from shoestring.errors import InputError
-from shoestring.export.hf import special_tokens
-from shoestring.models.gguf.vocabulary import SAMPLING_KEYS
+from shoestring.export.hf.model import special_tokens
+from shoestring.models.gguf.vocabulary import LLAMA3_RULE, QWEN2_RULE, SAMPLING_KEYS
 
-_QWEN2 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3 = _QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 # The steps of tokenizer.json's `pre_tokenizer`, and whether whole words skip the merges.
 _RULES = {
     ((SPLIT_RULE,), False): "qwen35",
-    ((_QWEN2,), False): "qwen2",
-    ((_LLAMA3,), True): "llama-bpe",
-    ((_LLAMA3,), False): "dbrx",
+    ((QWEN2_RULE,), False): "qwen2",
+    ((LLAMA3_RULE,), True): "llama-bpe",
+    ((LLAMA3_RULE,), False): "dbrx",
     (("digits", "words"), False): "smollm",
     (("words",), False): "gpt-2",
 }
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 log = logging.getLogger(__name__)
 
 
@@ -81,7 +77,7 @@ def _spaces_a_prompt(tokenizer: Tokenizer) -> bool:
     return "".join(names[index] for index in ids).count("\u2581") > text.count(" ")
 
 
-def add_vocabulary(writer: Any, tokenizer: Tokenizer, rows: int) -> None:
+def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
     """`rows` is the embedding's height. Rows that no token uses get a name of their own."""
     described = json.loads(tokenizer.json)
     model = described["model"]
@@ -91,16 +87,16 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, rows: int) -> None:
             "llama.cpp would split text differently from this model's tokenizer.\nExport it with --format hf."
         )
     tokens = [f"[PAD{index}]" for index in range(rows)]
-    kinds = [_UNUSED] * rows
+    kinds = [TokenType.UNUSED] * rows
     for token, index in model["vocab"].items():
         is_byte = not rule and len(token) == 6 and token.startswith("<0x")
         tokens[index] = token
-        kinds[index] = _BYTE if is_byte else _NORMAL
+        kinds[index] = TokenType.BYTE if is_byte else TokenType.NORMAL
     for added in described["added_tokens"]:
         # llama.cpp takes such names as Qwen's <|fim_prefix|> for control tokens anyway, and warns if the file does not.
         is_control = added["special"] or re.fullmatch(r"<\|\w+\|>", added["content"])
         tokens[added["id"]] = added["content"]
-        kinds[added["id"]] = _CONTROL if is_control else _USER_DEFINED
+        kinds[added["id"]] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     writer.add_tokenizer_model("gpt2" if rule else "llama")
     writer.add_tokenizer_pre(rule or "default")
@@ -111,7 +107,7 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, rows: int) -> None:
         writer.add_token_scores([scores.get(token, -1e9) for token in tokens])
         writer.add_add_space_prefix(_adds_a_space(described) and _spaces_a_prompt(tokenizer))
         if (unknown := model["vocab"].get(model.get("unk_token"))) is not None:
-            kinds[unknown] = _UNKNOWN
+            kinds[unknown] = TokenType.UNKNOWN
             writer.add_unk_token_id(unknown)
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
@@ -124,10 +120,8 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, rows: int) -> None:
     writer.add_add_eos_token(False)
     if template := tokenizer.config.get("chat_template"):
         writer.add_chat_template(template)
-    sampling = tokenizer.sampling
     for key, name in SAMPLING_KEYS.items():
-        if name in sampling:
-            if name == "top_k":
-                writer.add_int32(key, int(sampling[name]))
-            else:
-                writer.add_float32(key, sampling[name])
+        if name == "top_k" and name in tokenizer.sampling:
+            writer.add_int32(key, int(tokenizer.sampling[name]))
+        elif name in tokenizer.sampling:
+            writer.add_float32(key, tokenizer.sampling[name])

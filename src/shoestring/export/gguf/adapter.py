@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 import torch
 
 from shoestring.errors import InputError
-from shoestring.export.gguf_file import Entry, architecture, encoded, interleaved, library, their_name, write_file
-from shoestring.export.gguf_layout import Placed, placed_tensors
-from shoestring.export.gguf_types import QUANTS
+from shoestring.export.gguf.file import Entry, encoded, write_file
+from shoestring.export.gguf.layout import placed_tensors
+from shoestring.export.gguf.quants import QUANTS
 from shoestring.export.tensors import Tensors
-from shoestring.models.config import ModelConfig
-from shoestring.models.gguf.weights import is_permuted
+from shoestring.models.gguf.names import architecture, interleaved
 from shoestring.models.saved import ModelFiles
 from shoestring.nn.lora import adapter_names
 from shoestring.nn.weights import Weight
@@ -26,22 +26,11 @@ def _values(tensors: Tensors, factor: Weight, kind: str, index: Any) -> Iterator
     yield encoded(torch.cat(list(tensors.blocks(factor)))[index], kind, factor.spec.name)
 
 
-def _placed(tensors: Tensors, config: ModelConfig) -> Iterator[Placed]:
-    if config.uses_transformers:
-        yield from placed_tensors(config, tensors.weights)
-        return
-    for matrix in tensors.weights:
-        name = their_name(matrix.spec.name, config)
-        is_turned = is_permuted(name, config)
-        rows = interleaved(torch.arange(matrix.shape[0]), config.shape.head_size) if is_turned else None
-        yield Placed(name, (matrix,), rows)
-
-
 def write_adapter(path: Path, saved: ModelFiles, quant: str, name: str) -> None:
     config = saved.config
     assert config.lora
     kind = QUANTS[quant]
-    writer = library().GGUFWriter(path, architecture(config))
+    writer = gguf.GGUFWriter(path, architecture(config))
     writer.add_name(name)
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
@@ -49,7 +38,7 @@ def write_adapter(path: Path, saved: ModelFiles, quant: str, name: str) -> None:
     with contextlib.closing(Tensors(saved)) as tensors:
         factors = {weight.spec.name: weight for weight in tensors.adapters}
         entries = []
-        for placed in _placed(tensors, config):
+        for placed in placed_tensors(config, tensors.weights):
             down_name, up_name = adapter_names(placed.weights[0].spec.name)
             if down_name not in factors:
                 continue
@@ -58,6 +47,7 @@ def write_adapter(path: Path, saved: ModelFiles, quant: str, name: str) -> None:
             down = factors[down_name]
             up = factors[up_name]
             rows = torch.arange(up.shape[0]) if placed.rows is None else placed.rows
+            rows = interleaved(rows, placed.head_size) if placed.head_size else rows
             columns = slice(None), slice(None) if placed.columns is None else placed.columns
             entries.append(Entry(f"{placed.name}.lora_a", down.shape, kind, _values(tensors, down, kind, columns)))
             entries.append(

@@ -1,0 +1,1 @@
+"""Hugging Face folders, for transformers and PEFT."""
