@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from shoestring.export.entry import Exported, export_model
     from shoestring.inference.evaluate import Evaluation
     from shoestring.inference.model import LanguageModel, load
-    from shoestring.inference.predict import Prediction
+    from shoestring.inference.predict.answers import Completion
+    from shoestring.inference.predict.labels import Prediction
     from shoestring.training.entry import TrainResult
 
 __all__ = [
+    "Completion",
     "DiskError",
     "Evaluation",
     "Exported",
@@ -40,7 +42,8 @@ _HOMES = {
     "Evaluation": "inference.evaluate",
     "LanguageModel": "inference.model",
     "load": "inference.model",
-    "Prediction": "inference.predict",
+    "Prediction": "inference.predict.labels",
+    "Completion": "inference.predict.answers",
     "TrainResult": "training.entry",
     "resume": "api",
     "train": "api",

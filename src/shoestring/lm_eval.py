@@ -3,10 +3,8 @@
 python -m shoestring.lm_eval --model shoestring --model_args pretrained=runs/faq --tasks arc_easy
 """
 
-import contextlib
 import itertools
 import os
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,12 +17,10 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from shoestring.data.chat.template import Chat
 from shoestring.display.progress import Display
 from shoestring.errors import InputError
-from shoestring.inference.answering import generate_all
+from shoestring.inference.generator import Request
 from shoestring.inference.likelihood import Continued, Likelihood, score_continuations
-from shoestring.inference.loading import LoadedModel, packed_if_faster
-from shoestring.inference.sampling import Sampling
-from shoestring.models.saved import open_saved
-from shoestring.planning.execution import computing
+from shoestring.inference.loading import LoadedModel
+from shoestring.inference.sampling import Sampling, before_stop
 from shoestring.settings.schema import Settings, StrPath
 
 __all__ = ["ShoestringLM"]
@@ -50,18 +46,12 @@ class ShoestringLM(TemplateLM):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         settings = Settings.parse({"memory": memory, "threads": threads, "seq": seq, "base_bits": base_bits})
-        self._threads = threads
-        self._name = os.fspath(pretrained)
-        with contextlib.ExitStack() as stack, computing(threads):
-            saved = stack.enter_context(open_saved(self._name, None if checkpoint is None else str(checkpoint)))
-            if not saved.config.generates:
-                raise InputError(f"{self._name} writes no text.\nGive a language model.")
-            self._opened = LoadedModel(
-                packed_if_faster(saved, base_bits) if base_bits else saved, settings, None, stack
-            )
-            weakref.finalize(self, stack.pop_all().close)
-        self._tokenizer = saved.tokenizer
-        self._chat = Chat(saved.tokenizer)
+        step = None if checkpoint is None else str(checkpoint)
+        self._loaded = LoadedModel(os.fspath(pretrained), settings, checkpoint=step)
+        if not self._loaded.saved.config.generates:
+            raise InputError(f"{pretrained} writes no text.\nGive a language model.")
+        self._tokenizer = self._loaded.saved.tokenizer
+        self._chat = Chat(self._tokenizer)
 
     @property
     def eot_token_id(self) -> int:
@@ -91,9 +81,8 @@ class ShoestringLM(TemplateLM):  # type: ignore[misc]
         return ids if add_special_tokens is False or ids[: len(start)] == start else start + ids
 
     def _score(self, pairs: Sequence[Continued]) -> list[Likelihood]:
-        with computing(self._threads), Display() as display:
-            self._opened.runner.follow(self._opened.runner.plan)
-            return score_continuations(self._opened.runner, pairs, display.progress)
+        with self._loaded.running() as runner, Display() as display:
+            return score_continuations(runner, pairs, display.progress)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         return list(self._score([Continued(context, ids) for _, context, ids in requests]))
@@ -101,40 +90,32 @@ class ShoestringLM(TemplateLM):  # type: ignore[misc]
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         def windows(text: str) -> list[Continued]:
             ids = self.tok_encode(text, add_special_tokens=False)
-            each = get_rolling_token_windows(ids, self.prefix_token_id, self._opened.seq, context_len=1)
+            each = get_rolling_token_windows(ids, self.prefix_token_id, self._loaded.seq, context_len=1)
             return [Continued(*make_disjoint_window(window)) for window in each]
 
         texts = [windows(request.args[0]) for request in requests]
         scores = iter(self._score([window for text in texts for window in text]))
         return [sum(score.log_prob for score in itertools.islice(scores, len(text))) for text in texts]
 
-    def _generate(self, contexts: dict[int, str], options: dict[str, Any]) -> dict[int, str]:
+    def _request(self, key: int, context: str, options: dict[str, Any]) -> Request:
         until = options.get("until") or []
-        until = [until] if isinstance(until, str) else until
-        most = min(options.get("max_gen_toks", _MAX_TOKENS), self._opened.seq // 2)
-        asked = {key: options.get(key) for key in ("temperature", "top_k", "top_p")}
-        is_greedy = options.get("do_sample") is False or not asked["temperature"]
-        sampling = Sampling.parse({"max_tokens": most} | ({"temperature": 0} if is_greedy else asked))
-        room = self._opened.seq - most
-        prompts = {key: self.tok_encode(text)[-room:] or [self.prefix_token_id] for key, text in contexts.items()}
-
-        def is_enough(_key: int, ids: list[int]) -> bool:
-            return any(stop in self._tokenizer.decode(ids) for stop in until if stop)
-
-        answers = {}
-        with computing(self._threads), Display() as display:
-            size = self._tokenizer.size
-            for key, ids, _ in generate_all(self._opened, size, prompts, sampling, self._chat.stop_ids, is_enough):
-                text = self._tokenizer.decode(ids)
-                answers[key] = min([text, *(text.partition(stop)[0] for stop in until if stop)], key=len)
-                display.progress("Answering", len(answers), len(prompts))
-        return answers
+        most = min(options.get("max_gen_toks", _MAX_TOKENS), self._loaded.seq // 2)
+        asked = {name: options.get(name) for name in ("temperature", "top_k", "top_p")}
+        if options.get("do_sample") is False or not asked["temperature"]:
+            asked = {"temperature": 0}
+        stop = until if isinstance(until, str) else list(filter(None, until))
+        prompt = self.tok_encode(context)[most - self._loaded.seq :] or [self.prefix_token_id]
+        sampling = Sampling.parse({"max_tokens": most, "stop": stop, "seed": 0} | asked)
+        return Request(prompt, sampling, self._chat.stop_ids, key)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        answers: dict[int, str] = {}
-        for options, group in itertools.groupby(enumerate(requests), key=lambda pair: pair[1].args[1]):
-            answers |= self._generate({index: request.args[0] for index, request in group}, options)
-        return [answers[index] for index in range(len(requests))]
+        texts: dict[int, str] = {}
+        with Display() as display:
+            for answer in self._loaded.generate([self._request(key, *each.args) for key, each in enumerate(requests)]):
+                text = self._tokenizer.decode(answer.ids)  # with its first space, as lm-eval's own models give it
+                texts[answer.index] = before_stop(text, answer.request.sampling.stop)
+                display.progress("Answering", len(texts), len(requests))
+        return [texts[key] for key in range(len(requests))]
 
 
 if __name__ == "__main__":

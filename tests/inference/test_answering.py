@@ -10,7 +10,8 @@ from support import prose
 from support.published import FAQ, asking, publish, transformers_reply, write_faq
 
 import shoestring
-from shoestring.inference import answering, batched, journal
+from shoestring.inference import generator, loading
+from shoestring.inference.predict import journal
 from shoestring.inference.scores import scores
 
 QUESTIONS = [prose(5 + 11 * seed, seed) + "?" for seed in range(9)]
@@ -39,8 +40,8 @@ def predictions(command, *arguments):
 @pytest.mark.parametrize("variant", ["qwen3", "gpt2"])
 def test_answers_in_floats_are_those_of_transformers(kernel, command, tmp_path, monkeypatch, variant):
     model = publish(tmp_path / "base", variant)
-    monkeypatch.setattr(answering, "MOST_SLOTS", 4)
-    monkeypatch.setattr(batched, "_PASS_TOKENS", 16)
+    monkeypatch.setattr(loading, "MOST_SLOTS", 4)
+    monkeypatch.setattr(generator, "_PASS_TOKENS", 16)
     found = predictions(command, tmp_path / "base", questions_file(tmp_path), "--base-bits", 32, "--max-tokens", 47)
     for question, answer in list(zip(QUESTIONS, found, strict=True))[::4]:
         assert answer == transformers_reply(tmp_path / "base", question, model)[0].removeprefix(" ")
@@ -53,7 +54,7 @@ def test_answers_to_one_prompt_that_part_ways_are_those_written_alone(command, t
     together = predictions(command, *arguments)
     assert len({answer[:1] for answer in together}) < len(set(together))
     for slots in (4, 1):
-        monkeypatch.setattr(answering, "MOST_SLOTS", slots)
+        monkeypatch.setattr(loading, "MOST_SLOTS", slots)
         assert predictions(command, *arguments) == together
 
 
@@ -65,10 +66,10 @@ def test_an_answer_does_not_depend_on_the_batch(command, tmp_path, monkeypatch, 
         model = shoestring.export_model(model, format="gguf", quant="q4_0", out=tmp_path / "a.gguf").path
     arguments = [model, questions_file(tmp_path), "--max-tokens", 30, *sampling]
     together = predictions(command, *arguments)
-    monkeypatch.setattr(answering, "MOST_SLOTS", 5)
+    monkeypatch.setattr(loading, "MOST_SLOTS", 5)
     assert predictions(command, *arguments) == together
-    monkeypatch.setattr(answering, "MOST_SLOTS", 1)
-    monkeypatch.setattr(answering, "is_worth_replaying", lambda _: False)
+    monkeypatch.setattr(loading, "MOST_SLOTS", 1)
+    monkeypatch.setattr(loading, "is_worth_replaying", lambda _: False)
     assert predictions(command, *arguments) == together
     assert len(set(together)) > 3
 
@@ -127,6 +128,16 @@ def test_eval_scores_the_answers(command, tuned, tmp_path):
     assert "loss" in found
     code, _, said = command("eval", tuned, questions_file(tmp_path), "--generate")
     assert (code, "line 1 has no answer" in said) == (2, True)
+
+
+def test_python_answers_and_scores_as_the_commands_do(tuned, tmp_path):
+    model = shoestring.load(tuned)
+    assert [(each.text, each.finish_reason) for each in model.predict(FAQ)] == [(a, "stop") for a in FAQ.values()]
+    assert [each.finish_reason for each in model.predict(FAQ, max_tokens=1)] == ["length"] * len(FAQ)
+    assert [each.text for each in model.predict(FAQ, stop=" ")] == [text.split(" ")[0] for text in FAQ.values()]
+    data = write_faq(tmp_path / "a.csv", FAQ | {"Where is the bread?": "Gone."})
+    assert {each.row["Question"]: each.text for each in model.predict_files(data)} == FAQ
+    assert model.score_answers(data)["exact_match"] == 0.75
 
 
 def test_scores():

@@ -12,9 +12,8 @@ from support.published import publish, write_faq
 import shoestring
 from shoestring import InputError
 from shoestring.data.tokenizers.tokenizer import Tokenizer, bytes_tokenizer
-from shoestring.inference.generate import as_text
-from shoestring.inference.loading import LoadedModel
-from shoestring.inference.sampling import Sampling, sample
+from shoestring.inference import loading
+from shoestring.inference.sampling import Sampling, as_text, sampler
 from shoestring.kernels.graph import Graph
 
 
@@ -30,13 +29,20 @@ from shoestring.kernels.graph import Graph
 )
 def test_tokens_are_drawn_with_the_right_chances(options, expected):
     sampling, chance = Sampling.parse({"temperature": 1, "top_p": 1} | options), torch.Generator().manual_seed(0)
-    counts = Counter(sample(torch.tensor([0.1, 0.5, 0.15, 0.25]).log(), sampling, chance) for _ in range(8000))
+    counts = Counter(sampler(torch.tensor([0.1, 0.5, 0.15, 0.25]).log(), sampling)(chance) for _ in range(8000))
     assert [counts[token] / 8000 for token in range(4)] == pytest.approx(expected, abs=0.025)
     assert [counts[token] == 0 for token in range(4)] == [share == 0 for share in expected]
 
 
 def test_characters_are_streamed_whole_and_a_cut_one_is_not_hidden():
     assert list(as_text(bytes_tokenizer(), list(b"x"), "a🙂é".encode() + b"\xe0")) == ["a", "🙂", "é", "\ufffd"]
+
+
+@pytest.mark.parametrize(
+    ("stops", "expected"), [(["é b", "ba"], "a🙂"), (["bar!", "z"], "a🙂é bar"), (["🙂", "a"], ""), (["r"], "a🙂é ba")]
+)
+def test_no_part_of_a_stop_string_is_streamed(stops, expected):
+    assert "".join(as_text(bytes_tokenizer(), list(b"x"), "a🙂é bar".encode(), stops)) == expected
 
 
 def test_the_model_keeps_its_grammar_far_past_its_context(trained):
@@ -93,8 +99,11 @@ def test_a_replayed_pass_writes_what_python_would(tmp_path, monkeypatch, variant
     with replay as replayed:
         text = loaded.generate("The cat", max_tokens=60, temperature=1, seed=1)
     assert replayed.call_count > 50
-    monkeypatch.setattr(LoadedModel, "can_replay", False)
-    assert loaded.generate("The cat", max_tokens=60, temperature=1, seed=1) == text
+    monkeypatch.setattr(loading, "can_replay", lambda _: False)
+    loaded._loaded._streamer = None
+    with replay as replayed:
+        assert loaded.generate("The cat", max_tokens=60, temperature=1, seed=1) == text
+    assert not replayed.called
 
 
 @pytest.mark.parametrize("top_k", [0, 40])
@@ -106,7 +115,7 @@ def test_what_may_be_sampled_is_what_transformers_leaves(top_k):
     expected = transformers.LogitsProcessorList(steps)(torch.tensor([seen]), logits[None].clone())[0].softmax(0)
     sampling = Sampling(temperature=0.7, top_k=top_k, top_p=0.9, min_p=0.02, repetition_penalty=1.5)
     with mock.patch("torch.multinomial", wraps=torch.multinomial) as drawn:
-        sample(logits, sampling, torch.Generator(), seen)
+        sampler(logits, sampling, seen)(torch.Generator())
     weights = drawn.call_args.args[0]
     torch.testing.assert_close((weights / weights.sum())[weights > 0].float(), expected[expected > 0].sort(0, True)[0])
 

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +9,9 @@ from support.published import publish, their_logits
 import shoestring
 from shoestring import InputError
 from shoestring.data.sampling.batches import IGNORED, Batch, Sample
-from shoestring.inference import long_context
-from shoestring.inference.generate import Continuation
-from shoestring.inference.long_context import Window, WindowCache
+from shoestring.inference import generator, long_context
+from shoestring.inference.long_context import Window, WindowCache, WindowScorer
+from shoestring.inference.sampling import Sampling
 from shoestring.kernels.mixers.attention import Heads, rotation_table
 from shoestring.store.store import Store
 
@@ -22,9 +24,10 @@ def small_pages(monkeypatch):
 
 
 def next_logits(model, *prompts):
-    with model._computing():
-        continuation = model._new_continuation()
-        return [continuation._next_logits(ids) for ids in prompts]
+    with mock.patch.object(generator, "sampler", wraps=generator.sampler) as sampler:
+        for ids in prompts:
+            list(model._loaded.stream(generator.Request(ids, Sampling(max_tokens=1), (), cache_prompt=True)))
+    return [call.args[0] for call in sampler.call_args_list]
 
 
 @pytest.mark.parametrize("variant", ["llama", "qwen3", "qwen2 yarn"])
@@ -52,7 +55,7 @@ def test_pages_on_disk_give_the_same_bits_and_leave_nothing(tmp_path):
     publish(tmp_path / "model")
     (tmp_path / "scratch").mkdir()
     near, far = (shoestring.load(tmp_path / "model", window=64, scratch=tmp_path / "scratch") for _ in range(2))
-    far._opened.spare_bytes = 5000
+    far._loaded.spare_bytes = 5000
     prompts = IDS, IDS[:300] + IDS[:50], IDS[:300] + IDS[:51]
     expected = next_logits(near, *prompts)
     assert not list(tmp_path.glob("scratch/*/*"))
@@ -67,8 +70,8 @@ def test_a_score_never_depends_on_later_tokens(tmp_path):
     model, losses = shoestring.load(tmp_path, window=64), []
     for ending in (IDS[203:208], IDS[:5]):
         (sample := Sample.of(np.array([*IDS[:203], *ending, 0]))).targets_S[202:] = IGNORED
-        with model._computing() as runner, model._opened.cache(peeks=False) as cache:
-            losses.append(Continuation(runner, 0, cache=cache).loss(Batch([sample])))
+        with model._loaded.running() as runner:
+            losses.append(WindowScorer(runner, model._loaded.window_cache(peeks=False)).loss(Batch([sample])))
     assert losses[0] == losses[1]
 
 

@@ -235,12 +235,12 @@ def test_bad_labels_are_named(masked, tmp_path, content, complaint):
         shoestring.train(tmp_path / "a.csv", model=masked, objective="classify", out=tmp_path / "run")
 
 
-def test_what_a_kind_of_model_cannot_do_is_refused(classifier, trained, text_file, tmp_path):
+def test_what_a_kind_of_model_cannot_do_is_refused(classifier, masked, text_file, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "A dog", "label": "Dog"}\n')
     with pytest.raises(InputError, match=r"(?s)line 1: the model has no label 'Dog'.*nearest is 'dog'"):
         shoestring.load(classifier[1]).evaluate(tmp_path / "a.jsonl")
     with pytest.raises(InputError, match="no labels to give"):
-        shoestring.load(trained).predict(["A dog"])
+        shoestring.load(masked).predict(["A dog"])
     with pytest.raises(InputError, match="GGUF is written only"):
         shoestring.export_model(classifier[1], format="gguf", out=tmp_path / "a.gguf")
     for settings, complaint in (

@@ -63,7 +63,7 @@ def test_the_bases_sampling_is_kept_unless_answers_were_learned_by_heart(tmp_pat
 
 
 def test_before_is_the_base_and_drift_is_the_rise_of_the_general_loss(command, base, tmp_path, monkeypatch):
-    monkeypatch.setattr("shoestring.inference.comparing.packed_if_faster", lambda saved, _: saved)
+    monkeypatch.setattr("shoestring.inference.loading._in_bits", lambda saved, *_: saved)
     monkeypatch.setattr(comparison, "_SHARE_OF_THE_RUN", 100)
     monkeypatch.setattr(comparison, "FORGETTING", -9)
     settings = {"model": base, "steps": 5, "lr": 0.02, "out": (run := tmp_path / "run")}

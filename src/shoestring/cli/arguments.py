@@ -29,4 +29,8 @@ TopP = Annotated[
     float | None, Parameter(help="Choose within this much probability. Default: the model's own, or 0.95.")
 ]
 Seed = Annotated[int | None, Parameter(help="Makes the text repeatable.")]
+Stop = Annotated[
+    list[str] | None,
+    Parameter(help="End before this text. May be repeated.", metavar="TEXT", negative=(), allow_leading_hyphen=True),
+]
 AnswerTokens = Annotated[int | None, Parameter(help="In one answer. Default: 512.")]

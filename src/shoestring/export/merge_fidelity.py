@@ -1,6 +1,5 @@
 """How much of a run's tuning is left in a merged GGUF file, after rounding."""
 
-import contextlib
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,9 +43,8 @@ def _examples(run: ModelFiles) -> list[Batch]:
 
 def _loss(saved: ModelFiles, batches: list[Batch], settings: Settings) -> float:
     seq = max(batch.tokens for batch in batches)
-    with contextlib.ExitStack() as stack:
-        opened = LoadedModel(saved, settings.changed(seq=seq), None, stack)
-        return evaluate(opened.runner, batches, saved.tokenizer).loss
+    with LoadedModel(saved, settings.changed(seq=seq)) as loaded, loaded.running() as runner:
+        return evaluate(runner, batches, saved.tokenizer).loss
 
 
 def measure_merge_fidelity(run: ModelFiles, merged_file: Path, settings: Settings) -> MergeFidelity | None:

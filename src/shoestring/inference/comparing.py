@@ -1,6 +1,5 @@
 """Asking a fine-tuned model and its base the same questions."""
 
-import contextlib
 import json
 from collections.abc import Sequence
 from importlib import resources
@@ -10,9 +9,9 @@ from shoestring.data import OnProgress
 from shoestring.data.chat.template import Chat
 from shoestring.data.chat.turns import taught_turns
 from shoestring.data.readers.records import BadRecord, Conversation, Labelled
-from shoestring.inference.answering import generate_all
+from shoestring.inference.generator import Request
 from shoestring.inference.likelihood import Continued, score_continuations
-from shoestring.inference.loading import LoadedModel, packed_if_faster
+from shoestring.inference.loading import LoadedModel
 from shoestring.inference.sampling import Sampling
 from shoestring.models.saved import ModelFiles
 from shoestring.settings.schema import Settings
@@ -62,20 +61,15 @@ def ask(saved: ModelFiles, settings: Settings, examples: Sequence[Example], prog
     general = general_examples(chat)
     lengths = [len(each.prompt) + each.most_tokens for each in examples] + [len(a) + len(b) for a, b in general]
     seq = min(max(lengths), saved.config.max_seq_len)
+    requests = [
+        Request(each.prompt, Sampling(temperature=0, max_tokens=each.most_tokens), chat.stop_ids) for each in examples
+    ]
     answers = ["" for _ in examples]
-    with contextlib.ExitStack() as stack:
-        progress(task, 0, len(examples))
-        opened = LoadedModel(packed_if_faster(saved, None), Settings(memory=settings.memory, seq=seq), None, stack)
-        log_prob = sum(score.log_prob for score in score_continuations(opened.runner, general))
-        if examples:
-            prompts = {index: example.prompt for index, example in enumerate(examples)}
-            sampling = Sampling(temperature=0, max_tokens=seq)
-
-            def is_enough(index: int, ids: list[int]) -> bool:
-                return len(ids) >= examples[index].most_tokens
-
-            generated = generate_all(opened, saved.tokenizer.size, prompts, sampling, chat.stop_ids, is_enough)
-            for count, (index, ids, stop) in enumerate(generated, 1):
-                answers[index] = saved.tokenizer.decode(ids).removeprefix(" ") + ("…" if stop is None else "")
-                progress(task, count, len(examples))
+    progress(task, 0, len(examples))
+    with LoadedModel(saved, Settings(memory=settings.memory, seq=seq), packs_from=0) as loaded:
+        with loaded.running() as runner:
+            log_prob = sum(score.log_prob for score in score_continuations(runner, general))
+        for count, answer in enumerate(loaded.generate(requests), 1):
+            answers[answer.index] = answer.text + ("…" if answer.finish_reason == "length" else "")
+            progress(task, count, len(examples))
     return Asked(answers, -log_prob / sum(len(each.ids) for each in general))

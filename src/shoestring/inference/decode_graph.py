@@ -7,9 +7,16 @@ from shoestring.kernels.graph import Graph
 from shoestring.kernels.library import is_native
 from shoestring.models.stage import Context
 
+_WIDEST_REPLAYED = 1024  # in a wider model, filling a pass up costs more than the Python
+
 
 def can_replay(runner: ModelRunner) -> bool:
     return is_native() and not runner.plan.on_disk and not runner.model.whole_body
+
+
+def is_worth_replaying(runner: ModelRunner) -> bool:
+    """For a batch. Only with packed weights does filling a pass up change no bit."""
+    return can_replay(runner) and runner.model.is_packed and runner.model.width <= _WIDEST_REPLAYED
 
 
 class DecodeGraph:

@@ -1,30 +1,39 @@
-"""Fitting a saved model, and the cache of what it reads, into a memory budget."""
+"""A saved model in a memory budget. Everything that runs one opens it here."""
 
 import contextlib
 import logging
+import math
 import tempfile
-from collections.abc import Iterator
+import threading
+import weakref
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Self, TypeVar
 
 from shoestring.data.tokenizers.tokenizer import LEFT_BY_TOKENIZING
 from shoestring.engine.runner import ModelRunner
 from shoestring.errors import InputError
-from shoestring.inference.decode_graph import can_replay
+from shoestring.inference.decode_graph import can_replay, is_worth_replaying
+from shoestring.inference.generator import MOST_SLOTS, Answer, Generator, Request, shared_prefix
 from shoestring.inference.long_context import Window, WindowCache
+from shoestring.kernels.buffers import POOL
 from shoestring.kernels.library import is_native
 from shoestring.models.build import build_model
 from shoestring.models.loading import weight_sources
 from shoestring.models.packed_base import is_packed_in, packed_sources, shared_cache
-from shoestring.models.saved import ModelFiles
+from shoestring.models.saved import ModelFiles, open_saved
 from shoestring.models.stage import Model
 from shoestring.planning.budget import Budget, baseline_rss_bytes
+from shoestring.planning.execution import computing
 from shoestring.planning.planner import plan_inference
 from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Source
 from shoestring.system import machine
 
+T = TypeVar("T")
+_LOCK = threading.RLock()  # one for all models, as the buffer pool and the thread count belong to the process
 _USUAL_SEQ = 2048  # tokens; the whole context of a published model may take gigabytes
 _LEAST_WINDOW = 32
 _SCORED_WINDOWS = 8
@@ -56,13 +65,13 @@ def _window(saved: ModelFiles, size: int) -> Window:
     return Window(size)
 
 
-def packed_if_faster(saved: ModelFiles, base_bits: int | None, *, least_parameters: int = 0) -> ModelFiles:
-    """The model as it is to write text: in those bits, or else in 8 where that is faster."""
+def _in_bits(saved: ModelFiles, base_bits: int | None, packs_from: float) -> ModelFiles:
     config = saved.config
     can_pack = config.generates and not (config.is_packed or config.ternary or config.factors)
     if base_bits and not can_pack:
-        raise InputError("--base-bits has no effect on a GGUF, ternary or low-rank model.\nLeave it out.")
-    is_faster = can_pack and is_native() and config.shape.params >= least_parameters
+        kind = "a GGUF, ternary or low-rank model" if config.generates else "a model that writes no text"
+        raise InputError(f"--base-bits has no effect on {kind}.\nLeave it out.")
+    is_faster = can_pack and is_native() and config.shape.params >= packs_from
     return replace(saved, config=replace(config, base_bits=base_bits or (8 if is_faster else 32)))
 
 
@@ -83,52 +92,141 @@ def _sources(saved: ModelFiles, model: Model, stack: contextlib.ExitStack) -> di
 
 
 class LoadedModel:
-    """`seq` is the longest sample that is scored. Without a window, it also bounds what the model sees."""
+    """Any thread may use it. The weights are read on first use, and `close` or a `with` block frees them.
 
-    def __init__(self, saved: ModelFiles, settings: Settings, window: int | None, stack: contextlib.ExitStack) -> None:
+    `seq` is the length of a chat's context and of a scored piece of text. Without `settings.base_bits`, a model of at
+    least `packs_from` parameters is packed to 8 bits, which writes text faster.
+    """
+
+    def __init__(
+        self,
+        model: str | ModelFiles,
+        settings: Settings,
+        *,
+        checkpoint: str | None = None,
+        window: int | None = None,
+        packs_from: float = math.inf,
+    ) -> None:
         if settings.scratch and window is None:
             raise InputError("--scratch has no effect without --window.\nLeave it out.")
+        self.settings = settings
+        self._stack = contextlib.ExitStack()
+        self._close = weakref.finalize(self, self._stack.close)
+        with _LOCK, computing(settings.threads):
+            saved = self._stack.enter_context(open_saved(model, checkpoint)) if isinstance(model, str) else model
+        self.saved = _in_bits(saved, settings.base_bits, packs_from)
         self.window = None if window is None else _window(saved, window)
-        self._scratch = settings.scratch
-        model = build_model(replace(saved.config, applies_dropout=False))
-        model = model.sharing_prefixes() if saved.config.generates else model
-        budget = Budget.of(settings.memory)
-        store = Store()
-        stack.callback(store.close)
-        for source in _sources(saved, model, stack).values():
-            store.adopt(*source)
-        seen = window or _seq(saved, settings.seq)
-        self.seq = settings.seq or _SCORED_WINDOWS * seen if window else seen
-        baseline_rss = baseline_rss_bytes(model.width, is_packed=model.is_packed) + LEFT_BY_TOKENIZING
-        plan = plan_inference(
-            model,
-            seen,
-            budget.limit,
-            baseline_rss + (self.window.work_bytes(saved.config) if self.window else 0),
-            windowed=bool(window),
-        )
-        if plan.peak_bytes > budget.limit:
-            raise budget.refusal(plan.peak_bytes, f"give a smaller {'--window' if window else '--seq'}")
-        self.runner = ModelRunner(model, seen, store, plan)
-        self.spare_bytes = int(0.9 * (budget.limit - plan.peak_bytes))
+        self.seq = (settings.seq or _SCORED_WINDOWS * window) if window else _seq(saved, settings.seq)
+        self.max_seq_len = settings.seq or saved.config.max_seq_len
+        self._budget = Budget.of(settings.memory)
+        self._runner: ModelRunner | None = None
+        self._streamer: Generator | None = None  # all streams share it, and so one KV cache
+        self.spare_bytes = 0
+        self._batch_bytes = 0  # the part of those that batches have taken for more slots
 
-    @property
-    def can_replay(self) -> bool:
-        return not self.window and can_replay(self.runner) and self.runner.model.replay_bytes(1) < self.spare_bytes
+    def _fit(self, seq: int) -> ModelRunner:
+        """Read the weights, or plan again for a longer sequence than before."""
+        runner = self._runner
+        if runner and seq <= runner.seq:
+            return runner
+        config = self.saved.config
+        model = runner.model if runner else build_model(replace(config, applies_dropout=False))
+        model = model.sharing_prefixes() if config.generates else model
+        baseline_rss = baseline_rss_bytes(model.width, is_packed=model.is_packed) + LEFT_BY_TOKENIZING
+        baseline_rss += self.window.work_bytes(config) if self.window else 0
+        plan = plan_inference(model, seq, self._budget.limit, baseline_rss, windowed=bool(self.window))
+        if plan.peak_bytes > self._budget.limit:
+            raise self._budget.refusal(plan.peak_bytes, f"give a smaller {'--window' if self.window else '--seq'}")
+        self.spare_bytes = int(0.9 * (self._budget.limit - plan.peak_bytes))
+        if runner:
+            runner.seq = seq
+            runner.follow(plan)
+            return runner
+        store = self._stack.enter_context(contextlib.closing(Store()))
+        for source in _sources(self.saved, model, self._stack).values():
+            store.adopt(*source)
+        self._runner = ModelRunner(model, seq, store, plan)
+        return self._runner
 
     @contextlib.contextmanager
-    def cache(self, *, peeks: bool) -> Iterator[WindowCache | None]:
-        """For one sequence at a time. What the budget has no room for goes to a folder of its own."""
-        if self.window is None:
-            yield None
+    def running(self, seq: int | None = None) -> Iterator[ModelRunner]:
+        """The runner, fit for sequences of that length. Other threads wait meanwhile, so never yield from within."""
+        with _LOCK, computing(self.settings.threads):
+            if not self._close.alive:
+                raise InputError("this model has been closed.\nLoad it again.")
+            runner = self._fit(self.window.size if self.window else seq or self.seq)
+            POOL.set_limit(runner.plan.pool_bytes + self._batch_bytes)
+            yield runner
+
+    def _in_turns(self, items: Iterator[T], seq: int | None = None) -> Iterator[T]:
+        """Hold the model only while the next item is computed, so that a slow or absent reader blocks nobody."""
+        while True:
+            with self.running(seq):
+                item = next(items, None)
+            if item is None:
+                return
+            yield item
+
+    def generate(self, requests: Collection[Request]) -> Iterator[Answer]:
+        """Yield answers as they finish, writing as many at once as the budget has room for."""
+        if self.window:
+            raise InputError("--window writes one text at a time.\nLeave it out, or use chat or generate.")
+        if not requests:
             return
+        prefix = shared_prefix(each.prompt for each in requests)
+        seq = min(self.max_seq_len, max(len(each.prompt) + each.sampling.max_tokens for each in requests))
+        with self.running(seq) as runner:
+            self._streamer = None
+            spare_bytes = max(0, self.spare_bytes - self._batch_bytes)
+            most = min(MOST_SLOTS if runner.model.has_kv_cache else 1, seq, len(requests))
+            graph_bytes = runner.model.replay_bytes(most)
+            replays = is_worth_replaying(runner) and 2 * graph_bytes < spare_bytes
+            slot_bytes = max(1, runner.model.cache_bytes(seq - len(prefix)))
+            slots = min(most, 1 + (spare_bytes - (graph_bytes if replays else 0)) // slot_bytes)
+            generator = Generator(runner, self.saved.tokenizer, seq, slots=slots, prefix=prefix, replays=replays)
+            self._batch_bytes += (slots - 1) * slot_bytes
         try:
-            folder = tempfile.TemporaryDirectory(
-                prefix="shoestring-", dir=self._scratch and Path(self._scratch).expanduser()
-            )
+            yield from self._in_turns(generator.generate(requests), seq)
+        finally:
+            self._batch_bytes -= (slots - 1) * slot_bytes
+
+    def stream(self, request: Request) -> Iterator[int]:
+        """Yield one answer's tokens as they are drawn."""
+        with self.running() as runner:
+            if self._streamer is None:
+                window = self.window_cache(peeks=True) if self.window else None
+                replays = not window and can_replay(runner) and runner.model.replay_bytes(1) < self.spare_bytes
+                seq = self.window.size if self.window else self.seq
+                tokenizer = self.saved.tokenizer
+                self._streamer = Generator(runner, tokenizer, seq, replays=replays, streaming=True, window=window)
+            return self._in_turns(self._streamer.stream(request))
+
+    def window_cache(self, *, peeks: bool) -> WindowCache:
+        """What the budget has no room for goes to a folder that lives as long as the cache."""
+        assert self.window
+        self._streamer = None
+        scratch = self.settings.scratch
+        try:
+            folder = tempfile.TemporaryDirectory(prefix="shoestring-", dir=scratch and Path(scratch).expanduser())
         except OSError as error:
-            raise InputError(f"cannot write to {self._scratch}: {error.strerror}.\nChoose another --scratch.") from None
-        with folder as name, contextlib.closing(Store(Path(name))) as store:
-            if machine.is_in_ram(Path(name)):
-                log.warning("%s is held in RAM, so a long text may pass the budget. Give --scratch on a disk.", name)
-            yield WindowCache(self.window, store, self.spare_bytes, peeks=peeks)
+            raise InputError(f"cannot write to {scratch}: {error.strerror}.\nChoose another --scratch.") from None
+        stack = contextlib.ExitStack()
+        path = Path(stack.enter_context(folder))
+        if machine.is_in_ram(path):
+            log.warning("%s is held in RAM, so a long text may pass the budget. Give --scratch on a disk.", path)
+        store = stack.enter_context(contextlib.closing(Store(path)))
+        cache = WindowCache(self.window, store, self.spare_bytes, peeks=peeks)
+        weakref.finalize(cache, stack.close)
+        return cache
+
+    def close(self) -> None:
+        with _LOCK:
+            self._streamer = None
+            self._runner = None
+            self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

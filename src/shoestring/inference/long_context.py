@@ -12,10 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoestring.data.sampling.batches import Batch
+from shoestring.engine.runner import ModelRunner
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.mixers.attention import Heads, rotate
 from shoestring.models.config import ModelConfig
 from shoestring.models.kv_cache import attend_last
+from shoestring.models.stage import Context
 from shoestring.store.store import Store
 
 PAGE = 256  # tokens
@@ -169,6 +172,25 @@ class WindowCache:
         return attend_last(
             rotate(q_HTE[None], rotation[seen - count : seen]), rotate(keys, rotation[:seen]), values, heads
         )
+
+
+@dataclass(frozen=True)
+class WindowScorer:
+    runner: ModelRunner
+    cache: WindowCache
+
+    @torch.no_grad()
+    def loss(self, batch: Batch, *, step: int | None = None) -> float:
+        """The summed loss, taking each sample in as if it were being generated."""
+        runner = self.runner
+        nats = 0.0
+        for ids_S, targets_S in (map(torch.from_numpy, each[:2]) for each in batch):
+            for positions_T in torch.arange(len(ids_S)).split(self.cache.window.chunk):
+                context = Context(runner.weight_cache, positions_T, runner.seq, self.cache)
+                x_TD = runner.continued(ids_S[positions_T], context)
+                nats += runner.model.head.loss(x_TD, targets_S[positions_T], context)
+                runner.weight_cache.release()
+        return nats
 
 
 def _by_page(tokens: range) -> list[range]:

@@ -1,17 +1,17 @@
 """A trained model, ready to generate and to be evaluated within a memory budget."""
 
-import contextlib
 import logging
+import math
 import os
 import sys
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 from shoestring.data import OnProgress
 from shoestring.data.chat.template import Chat
-from shoestring.data.questions import MultipleChoice, as_multiple_choice, opens_with_multiple_choice
+from shoestring.data.questions import MultipleChoice, Question, as_multiple_choice, opens_with_multiple_choice
 from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.pairs import holds_only_pairs, holds_pairs
 from shoestring.data.readers.reading import pieces
@@ -19,27 +19,25 @@ from shoestring.data.readers.records import BadRecord, Message
 from shoestring.data.readers.sources import find_sources
 from shoestring.data.sampling.batches import Batch, Samples, evaluation_batches, spread_indices
 from shoestring.data.sampling.codecs import report_all_cuts
-from shoestring.data.sampling.labels import Framing
 from shoestring.data.scan import DatasetScan, TextChunk
 from shoestring.engine.runner import ModelRunner
 from shoestring.errors import InputError
-from shoestring.inference.answering import questions_for
 from shoestring.inference.evaluate import Evaluation, accuracy, evaluate, evaluate_pairs
-from shoestring.inference.generate import Continuation, as_text
+from shoestring.inference.generator import Request
 from shoestring.inference.likelihood import evaluate_choices
-from shoestring.inference.loading import LoadedModel, packed_if_faster
-from shoestring.inference.predict import Prediction, predict, texts_of
+from shoestring.inference.loading import LoadedModel
+from shoestring.inference.long_context import WindowScorer
+from shoestring.inference.predict.answers import Completion, complete, questions_for
+from shoestring.inference.predict.labels import Prediction, classify, texts_of
 from shoestring.inference.samples import scan_dataset, tokenized
-from shoestring.inference.sampling import Sampling
-from shoestring.kernels.buffers import POOL
+from shoestring.inference.sampling import Sampling, as_text
+from shoestring.inference.scores import scores
 from shoestring.kernels.library import announce_reference
-from shoestring.models.saved import open_saved
-from shoestring.planning.execution import computing
 from shoestring.settings.recipe import default
-from shoestring.settings.schema import Settings, StrPath
+from shoestring.settings.schema import Settings, StrPath, flag
 
 _REPLY = 1024  # tokens
-_WORTH_PACKING = 50_000_000  # parameters; a smaller model writes faster than anyone reads
+WORTH_PACKING = 50_000_000  # parameters; a smaller model writes faster than anyone reads
 log = logging.getLogger(__name__)
 
 
@@ -59,33 +57,21 @@ class LanguageModel:
         progress: OnProgress,
         window: int | None = None,
         *,
-        only_writes: bool = False,
+        packs_from: float = math.inf,
     ) -> None:
-        self._threads = settings.threads
+        announce_reference()
+        self._loaded = LoadedModel(name, settings, checkpoint=checkpoint, window=window, packs_from=packs_from)
         self._progress = progress
-        with contextlib.ExitStack() as stack, computing(self._threads):
-            announce_reference()
-            saved = stack.enter_context(open_saved(name, checkpoint))
-            if only_writes or settings.base_bits:
-                saved = packed_if_faster(saved, settings.base_bits, least_parameters=_WORTH_PACKING)
-            self._opened = LoadedModel(saved, settings, window, stack)
-            self._runner = self._opened.runner
-            self._config = saved.config
-            self._caches = stack.enter_context(contextlib.ExitStack())
-            self._close = weakref.finalize(self, stack.pop_all().close)
-        self._tokenizer = saved.tokenizer
-        self._trained_with = saved.metadata.get("settings", Settings())
-        self._chat: Chat | None = None
-        self._spare: Continuation | None = None  # of the last reply, whose cache the next one can use
-        self.step = saved.step
+        self._config = self._loaded.saved.config
+        self._tokenizer = self._loaded.saved.tokenizer
+        self._trained_columns = self._loaded.saved.metadata.get("settings", Settings()).columns
+        self._chats: dict[str | None, Chat] = {}  # by their system prompts
+        self.step = self._loaded.saved.step
 
-    @contextlib.contextmanager
-    def _computing(self) -> Iterator[ModelRunner]:
-        if not self._close.alive:
-            raise InputError("this model has been closed.\nLoad it again.")
-        with computing(self._threads):
-            POOL.set_limit(self._runner.plan.pool_bytes)
-            yield self._runner
+    def preload(self) -> None:
+        """Read the weights now rather than at their first use, and refuse a budget that they do not fit."""
+        with self._loaded.running() as runner:
+            self._runner = runner
 
     def _require(self, objective: str) -> None:
         uses = {"causal": "generate or chat", "classify": "predict", "masked": "eval, or train --objective classify"}
@@ -93,19 +79,27 @@ class LanguageModel:
             cannot = "has no labels to give" if objective == "classify" else "cannot write text"
             raise InputError(f"this model's objective is {own}, so it {cannot}.\nUse it with {uses[own]}.")
 
-    def _forget(self) -> None:
-        self._spare = None
-        self._caches.close()
+    def _chat(self, system: str | None = None) -> Chat:
+        if not self._chats and not self._tokenizer.config.get("chat_template"):
+            log.warning("This model was not trained on conversations, and may not answer like an assistant.")
+        if system not in self._chats:
+            self._chats[system] = Chat(self._tokenizer, system)
+        return self._chats[system]
 
-    def _new_continuation(self) -> Continuation:
-        self._forget()
-        cache = self._caches.enter_context(self._opened.cache(peeks=True))
-        return Continuation(self._runner, self._tokenizer.size, cache=cache, replays=self._opened.can_replay)
+    def _questions(self, data: Sequence[StrPath], columns: object, skip_bad: bool | None) -> list[Question]:
+        given = {"data": data, "columns": columns or self._trained_columns, "skip_bad": skip_bad}
+        return questions_for(Settings.parse(given))
 
-    def _encode(self, text: str) -> list[int]:
-        """In pieces, as tokenizing takes some hundred bytes a character."""
-        parts = (TextChunk(part, False, number == 0, False) for number, part in enumerate(pieces([text])))
-        return [index for part in parts for index in self._tokenizer.encode_pieces([part])[0]]
+    def _stream(self, request: Request) -> Iterator[str]:
+        seq = self._loaded.seq
+        if len(request.prompt) > seq and not self._loaded.window:
+            log.warning(
+                "The prompt has %d tokens, and the model takes %d: it sees only the last. --window goes further.",
+                len(request.prompt),
+                seq,
+            )
+            request = replace(request, prompt=request.prompt[-seq:])
+        return as_text(self._tokenizer, request.prompt, self._loaded.stream(request), request.sampling.stop)
 
     def stream(
         self,
@@ -116,32 +110,21 @@ class LanguageModel:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        **options: object,
     ) -> Iterator[str]:
-        """Yield the continuation of `prompt` as it is made. A temperature of 0 is greedy."""
-        options = {
-            "max_tokens": max_tokens,
-            "temperature": temperature,
-            "top_k": top_k,
-            "top_p": top_p,
-            "seed": seed,
-        }
-        return self._continued(prompt, options)
-
-    def _continued(self, prompt: str, options: Mapping[str, float | None]) -> Iterator[str]:
+        """Yield the continuation of `prompt` as it is made. A temperature of 0 is greedy; `stop` takes strings."""
+        options.update(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
         sampling = Sampling.of_model(self._tokenizer.sampling, options)
         self._require("causal")
         _require_unicode(prompt)
-        ids = self._tokenizer.start + self._encode(prompt)
-        return self._stream(ids or [self._tokenizer.end_id], sampling)
+        # In pieces, as tokenizing takes some hundred bytes a character.
+        parts = (TextChunk(part, False, number == 0, False) for number, part in enumerate(pieces([prompt])))
+        ids = self._tokenizer.start + [index for part in parts for index in self._tokenizer.encode_pieces([part])[0]]
+        return self._stream(Request(ids or [self._tokenizer.end_id], sampling, self._tokenizer.stop_ids))
 
-    def _stream(self, ids: list[int], sampling: Sampling) -> Iterator[str]:
-        with self._computing():
-            tokens = self._new_continuation().tokens(ids, sampling, self._tokenizer.stop_ids)
-            yield from as_text(self._tokenizer, ids, tokens)
-
-    def generate(self, prompt: str = "", **options: float | None) -> str:
+    def generate(self, prompt: str = "", **options: Any) -> str:
         """Return the continuation of `prompt`. Takes the options of `stream`."""
-        return "".join(self._continued(prompt, options))
+        return "".join(self.stream(prompt, **options))
 
     def _chat_prompt(self, chat: Chat, messages: list[Message], room: int) -> list[int]:
         """Whole exchanges are forgotten, oldest first, until there is room for the reply."""
@@ -158,12 +141,12 @@ class LanguageModel:
         if len(messages) < whole:
             log.warning(
                 "The model takes %d tokens, so it no longer sees the first %d turns.",
-                self._runner.seq,
+                self._loaded.seq,
                 whole - len(messages),
             )
         return ids
 
-    def stream_chat(self, messages: Sequence[Mapping[str, Any]], **options: float | None) -> Iterator[str]:
+    def stream_chat(self, messages: Sequence[Mapping[str, Any]], **options: object) -> Iterator[str]:
         """Yield the assistant's reply to `[{"role": ..., "content": ...}, ...]`. Takes the options of `stream`."""
         options["max_tokens"] = default(options.get("max_tokens"), _REPLY)
         sampling = Sampling.of_model(self._tokenizer.sampling, options)
@@ -172,23 +155,12 @@ class LanguageModel:
         if not turns or not all(isinstance(turn.get(key), str) for turn in turns for key in ("role", "content")):
             raise InputError('the messages are not a conversation.\nGive [{"role": "user", "content": "..."}].')
         _require_unicode("".join(turn["content"] for turn in turns))
-        if self._chat is None:
-            if not self._tokenizer.config.get("chat_template"):
-                log.warning("This model was not trained on conversations, and may not answer like an assistant.")
-            self._chat = Chat(self._tokenizer)
-        room = (
-            sys.maxsize if self._opened.window else self._runner.seq - min(sampling.max_tokens, self._runner.seq // 4)
-        )
-        return self._reply(self._chat_prompt(self._chat, turns, room), sampling, self._chat.stop_ids)
+        chat = self._chat()
+        seq = self._loaded.seq
+        room = sys.maxsize if self._loaded.window else seq - min(sampling.max_tokens, seq // 4)
+        return self._stream(Request(self._chat_prompt(chat, turns, room), sampling, chat.stop_ids, cache_prompt=True))
 
-    def _reply(self, ids: list[int], sampling: Sampling, stops: list[int]) -> Iterator[str]:
-        with self._computing():
-            continuation = self._spare or self._new_continuation()
-            self._spare = None
-            yield from as_text(self._tokenizer, ids, continuation.tokens(ids, sampling, stops))
-            self._spare = continuation
-
-    def chat(self, messages: Sequence[Mapping[str, Any]], **options: float | None) -> str:
+    def chat(self, messages: Sequence[Mapping[str, Any]], **options: object) -> str:
         """Return the assistant's reply. Takes the options of `stream`."""
         return "".join(self.stream_chat(messages, **options))
 
@@ -208,10 +180,9 @@ class LanguageModel:
             raise InputError("--system has no effect on this model, which holds no conversations.\nLeave it out.")
         config = self._config
         if config.generates and not settings.system and (questions := self._multiple_choice(settings)):
-            with self._computing() as runner:
-                self._forget()
+            with self._loaded.running() as runner:
                 return evaluate_choices(runner, self._tokenizer, questions, self._progress)
-        if not (config.generates and holds_pairs(settings, "test")) or self._opened.window:
+        if not (config.generates and holds_pairs(settings, "test")) or self._loaded.window:
             return self._evaluate(settings)
         preferred = self._evaluate(settings.changed(objective="dpo"))
         if holds_only_pairs(settings, "test"):
@@ -224,23 +195,22 @@ class LanguageModel:
         scan = self._scan(settings, labelled=bool(config.labels))
         self._progress("Tokenizing", 0, 0)
         with (
-            self._computing() as runner,
-            tokenized(scan, settings, config, self._tokenizer, self._opened.seq) as files,
+            self._loaded.running() as runner,
+            tokenized(scan, settings, config, self._tokenizer, self._loaded.seq) as files,
         ):
-            self._forget()
-            report_all_cuts(files, self._opened.seq, "evaluation")
-            batches = self._batches(files, settings.eval_tokens)
+            report_all_cuts(files, self._loaded.seq, "evaluation")
+            batches = self._batches(runner, files, settings.eval_tokens)
             if config.labels:
                 return accuracy(runner, batches)
             if settings.objective:
                 return evaluate_pairs(runner, batches, self._tokenizer)
-            with self._opened.cache(peeks=False) as cache:
-                return evaluate(Continuation(runner, 0, cache=cache) if cache else runner, batches, self._tokenizer)
+            scorer = WindowScorer(runner, self._loaded.window_cache(peeks=False)) if self._loaded.window else runner
+            return evaluate(scorer, batches, self._tokenizer)
 
     def _multiple_choice(self, settings: Settings) -> list[MultipleChoice]:
         """The questions, if that is what the data holds."""
         reading = ReaderOptions.of(settings)
-        if self._opened.window or not opens_with_multiple_choice(
+        if self._loaded.window or not opens_with_multiple_choice(
             find_sources(settings.data or (), split="test"), reading
         ):
             return []
@@ -258,35 +228,68 @@ class LanguageModel:
         return found
 
     def _scan(self, settings: Settings, *, labelled: bool) -> DatasetScan:
-        return scan_dataset(settings, settings.columns or self._trained_with.columns, self._progress, labelled=labelled)
+        return scan_dataset(settings, settings.columns or self._trained_columns, self._progress, labelled=labelled)
 
-    def _predictions(self, texts: Iterable[str]) -> Iterator[Prediction]:
-        framing = Framing(self._tokenizer, self._opened.seq, add_special_tokens=self._config.add_special_tokens)
-        with self._computing() as runner:
-            yield from predict(runner, self._tokenizer, framing, self._config.labels, texts)
+    def score_answers(
+        self,
+        *data: StrPath,
+        columns: str | Mapping[str, str] | None = None,
+        system: str | None = None,
+        skip_bad: bool | None = None,
+        **options: object,
+    ) -> dict[str, float]:
+        """Answer each question in the data, and score the answers against the data's own."""
+        self._require("causal")
+        questions = self._questions(data, columns, skip_bad)
+        if unanswered := [question.place for question in questions if question.expected is None]:
+            raise InputError(f"{unanswered[0]} has no answer to compare with.\nAdd one, or use `shoestring predict`.")
+        answers = complete(self._loaded, self._chat(system), questions, options, self._progress)
+        return scores([answer.text for answer in answers], [str(question.expected) for question in questions])
 
-    def predict(self, texts: Iterable[str]) -> list[Prediction]:
-        """A classifier's label for each text."""
+    def _require_labels(self, **for_writing: object) -> None:
         self._require("classify")
+        if unused := [name for name, value in for_writing.items() if value is not None]:
+            raise InputError(f"{flag(unused[0])} has no effect on a model that writes no text.\nLeave it out.")
+
+    def predict(
+        self, texts: Iterable[str], *, system: str | None = None, **options: object
+    ) -> list[Prediction] | list[Completion]:
+        """A classifier's label for each text, or a language model's answer to it. Takes the options of `stream`."""
         each = list(texts)
         if isinstance(texts, str) or not all(isinstance(text, str) for text in each):
             raise InputError('predict takes a list of strings.\nGive ["..."].')
         _require_unicode("".join(each))
-        return list(self._predictions(each))
+        if not self._config.generates:
+            self._require_labels(system=system, **options)
+            return list(classify(self._loaded, each))
+        questions = [
+            Question({"prompt": text}, [{"role": "user", "content": text}], None, None, f"text {number}")
+            for number, text in enumerate(each, 1)
+        ]
+        return list(complete(self._loaded, self._chat(system), questions, options, self._progress))
 
     def predict_files(
-        self, *data: StrPath, columns: str | Mapping[str, str] | None = None, skip_bad: bool | None = None
-    ) -> Iterator[Prediction]:
+        self,
+        *data: StrPath,
+        columns: str | Mapping[str, str] | None = None,
+        system: str | None = None,
+        skip_bad: bool | None = None,
+        _out: Path | None = None,
+        **options: object,
+    ) -> Iterator[Prediction] | Iterator[Completion]:
         """The same for each record of a table, or each line of a text file. The files are checked first."""
-        self._require("classify")
+        if self._config.generates:
+            questions = self._questions(data, columns, skip_bad)
+            return complete(self._loaded, self._chat(system), questions, options, self._progress, _out)
+        self._require_labels(system=system, **options)
         if not (settings := Settings.parse({"data": data, "columns": columns, "skip_bad": skip_bad})).data:
             raise InputError("there is nothing to label.\nName files or folders.")
-        return self._predictions(texts_of(self._scan(settings, labelled=False)))
+        return classify(self._loaded, texts_of(self._scan(settings, labelled=False)))
 
-    def _batches(self, files: list[Samples], limit: int | None) -> Iterator[Batch]:
+    def _batches(self, runner: ModelRunner, files: list[Samples], limit: int | None) -> Iterator[Batch]:
         total = sum(file.tokens for file in files)
         done = 0
-        room = self._runner.plan.micro_batch * self._runner.seq
+        room = runner.plan.micro_batch * runner.seq
         for batch in evaluation_batches(files, max(1, room // max(file.longest for file in files)), limit):
             self._progress("Evaluating", done, min(total, limit or total))
             yield batch
@@ -294,8 +297,7 @@ class LanguageModel:
 
     def close(self) -> None:
         """Free the weights now rather than when this object goes."""
-        self._spare = None
-        self._close()
+        self._loaded.close()
 
     def __enter__(self) -> Self:
         return self
@@ -319,6 +321,7 @@ def load(
     settings = Settings.parse(
         {"memory": memory, "threads": threads, "seq": seq, "scratch": scratch, "base_bits": base_bits}
     )
-    return LanguageModel(
-        os.fspath(model), None if checkpoint is None else str(checkpoint), settings, lambda *_: None, window
-    )
+    step = None if checkpoint is None else str(checkpoint)
+    loaded = LanguageModel(os.fspath(model), step, settings, lambda *_: None, window)
+    loaded.preload()
+    return loaded

@@ -1,19 +1,21 @@
-"""Choosing the next token. Shapes: V = vocabulary."""
+"""Choosing the next token, and turning tokens into text up to a stop string. Shapes: V = vocabulary."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Self
 
 import torch
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from torch import Tensor
 
+from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.settings.schema import Checked
-from shoestring.settings.values import Amount, Natural, Positive, Rate
+from shoestring.settings.values import Amount, Natural, Positive, Rate, Text, as_list
 
 _LIKELIEST = 256  # tokens; they nearly always hold `top_p` of the mass, which spares sorting the rest
 _OF_TRANSFORMERS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # what a model's settings leave unsaid
+_DECODED_BEFORE = 8  # tokens of the prompt; they decide whether the first new one has a space
 
 
 class Sampling(Checked):
@@ -24,6 +26,7 @@ class Sampling(Checked):
     min_p: Annotated[Amount, Field(le=1)] = 0
     repetition_penalty: Rate = 1
     seed: Natural | None = None
+    stop: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = ()
 
     @classmethod
     def of_model(cls, own: Mapping[str, float], given: Mapping[str, object]) -> Self:
@@ -64,5 +67,26 @@ def sampler(logits_V: Tensor, sampling: Sampling, seen: Sequence[int] = ()) -> C
     return lambda generator: int(ids[torch.multinomial(weights, 1, generator=generator)])
 
 
-def sample(logits_V: Tensor, sampling: Sampling, generator: torch.Generator, seen: Sequence[int] = ()) -> int:
-    return sampler(logits_V, sampling, seen)(generator)
+def before_stop(text: str, stops: Sequence[str]) -> str:
+    return min((text.partition(stop)[0] for stop in stops), key=len, default=text)
+
+
+def as_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int], stops: Sequence[str] = ()) -> Iterator[str]:
+    """Yield text as soon as its characters are whole, and too far back to be the start of a stop string."""
+    decode = tokenizer.stream_decoder()
+    for token in prompt[-_DECODED_BEFORE:]:
+        decode(token)
+    held_back = max(map(len, stops), default=1) - 1
+    text = ""
+    undecoded: list[int] = []  # the start of a character
+    for token in tokens:
+        new = decode(token) or ""
+        undecoded = [] if new else [*undecoded, token]
+        text += new
+        if before_stop(text, stops) != text:
+            break
+        if (ready := len(text) - held_back) > 0:
+            yield text[:ready]
+            text = text[ready:]
+    if text := before_stop(text + tokenizer.decode(undecoded), stops):
+        yield text

@@ -7,7 +7,6 @@ from typing import Self
 import torch
 from torch import nn
 
-from shoestring.inference.sampling import Sampling, sample
 from shoestring.system.signals import StopRequest
 
 
@@ -48,13 +47,12 @@ def probe(model: nn.Module, ids: Sequence[int], max_tokens: int = 40, stops: Col
     modes = {module: module.training for module in model.modules()}
     device = next(model.parameters()).device
     tokens = list(ids)
-    greedy = Sampling(temperature=0)
     try:
         model.eval()
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             for _ in range(max_tokens):
                 output = model(torch.tensor([tokens], device=device))
-                if (token := sample(getattr(output, "logits", output)[0, -1], greedy, torch.Generator())) in stops:
+                if (token := int(getattr(output, "logits", output)[0, -1].argmax())) in stops:
                     break
                 tokens.append(token)
     finally:

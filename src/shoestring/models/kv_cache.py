@@ -1,6 +1,6 @@
 """The keys and values of sequences that are being continued. Shapes: T = new tokens, J = Q, K and V joined."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -29,33 +29,14 @@ def attend_last(q: Tensor, keys: Tensor, values: Tensor, heads: Heads) -> Tensor
 
 
 class KVCache:
-    """For one sequence."""
+    """A slot for each sequence. Their first `shared` tokens are the same, and are held once."""
 
-    def __init__(self, capacity: int) -> None:
-        self.hf_state: Any = None
-        self._capacity = capacity
-        self._layers: dict[Hashable, Tensor] = {}
-        self._offset = torch.zeros(1, dtype=torch.int64)
+    def __init__(self, slots: int, capacity: int, shared: int, most_tokens: int, *, is_alone: bool = False) -> None:
+        """`capacity` is a whole sequence's length, and `most_tokens` that of a pass.
 
-    def attend(self, layer: Hashable, qkv_TJ: Tensor, positions_T: Tensor, rotation: Tensor, heads: Heads) -> Tensor:
-        if layer not in self._layers:
-            self._layers[layer] = empty(2, heads.kv, self._capacity, heads.size)
-        cache = self._layers[layer]
-        if len(qkv_TJ) == 1 and is_native():
-            return cached_attention(qkv_TJ, positions_T, self._offset, rotation, heads, 0, cache)
-        start = int(positions_T[0])
-        q, k, v = split_and_rotate(qkv_TJ, positions_T[None], rotation, heads)
-        keys, values = cache[:, None, :, : start + len(qkv_TJ)]
-        keys[:, :, start:] = k
-        values[:, :, start:] = v
-        return attend_last(q, keys, values, heads)
-
-
-class BatchCache:
-    """For many sequences at once, each in a slot. Their first `shared` tokens are the same, and are held once."""
-
-    def __init__(self, slots: int, capacity: int, shared: int, most_tokens: int) -> None:
-        """`capacity` is a whole sequence's length, and `most_tokens` that of a pass."""
+        A sequence that `is_alone` takes its prompt in by matrix products, which are faster but round differently.
+        """
+        self._is_alone = is_alone
         self.hf_state: Any = None
         self._shared = shared
         self._slot_rows = capacity - shared
@@ -70,12 +51,19 @@ class BatchCache:
         for cache in self._layers.values():
             cache[:, :, second : second + count] = cache[:, :, first : first + count]
 
-    def expect(self, slots_T: Tensor) -> None:
+    def expect(self, slots: Sequence[int]) -> None:
         """Say to which sequences the tokens of the next pass belong."""
-        self._offsets[: len(slots_T)] = slots_T * self._slot_rows
+        self._offsets.numpy()[: len(slots)] = [slot * self._slot_rows for slot in slots]
 
     def attend(self, layer: Hashable, qkv_TJ: Tensor, positions_T: Tensor, rotation: Tensor, heads: Heads) -> Tensor:
         if layer not in self._layers:
             self._layers[layer] = empty(2, heads.kv, self._rows, heads.size)
         cache = self._layers[layer]
+        if self._is_alone and (len(qkv_TJ) > 1 or not is_native()):
+            start = int(positions_T[0])
+            q, k, v = split_and_rotate(qkv_TJ, positions_T[None], rotation, heads)
+            keys, values = cache[:, None, :, : start + len(qkv_TJ)]
+            keys[:, :, start:] = k
+            values[:, :, start:] = v
+            return attend_last(q, keys, values, heads)
         return cached_attention(qkv_TJ, positions_T, self._offsets[: len(qkv_TJ)], rotation, heads, self._shared, cache)

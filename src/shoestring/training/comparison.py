@@ -16,8 +16,8 @@ from shoestring.data.sampling.batches import spread_indices
 from shoestring.data.sampling.corpus import Texts
 from shoestring.data.scan import Part
 from shoestring.errors import InputError
-from shoestring.inference.batched import MOST_SLOTS, shared_length
 from shoestring.inference.comparing import Example, ask
+from shoestring.inference.generator import MOST_SLOTS, shared_prefix
 from shoestring.inference.scores import is_right, scores
 from shoestring.models.saved import ModelFiles, base_config, open_saved
 from shoestring.planning.execution import computing
@@ -129,7 +129,7 @@ def _work(examples: Sequence[Example]) -> float:
     """Of asking both models."""
     if not examples:
         return 2 * _LOADING
-    shared = shared_length([example.prompt for example in examples])
+    shared = len(shared_prefix(example.prompt for example in examples))
     tokens = sum(len(example.prompt) - shared + example.most_tokens for example in examples)
     runner = max(example.most_tokens for example in examples) * -(-len(examples) // MOST_SLOTS)
     return 2 * (_LOADING + shared + tokens + _PASS * runner)
@@ -139,7 +139,7 @@ def _computed_share(examples: Sequence[Example], batch: int) -> float:
     """Of the tokens that the run counted: what all examples begin with, a step may compute only once."""
     if not examples:
         return 1.0
-    shared = shared_length([example.prompt for example in examples])
+    shared = len(shared_prefix(example.prompt for example in examples))
     length = statistics.fmean(len(example.prompt) + example.most_tokens for example in examples)
     return 1 - (1 - 1 / batch) * shared / length
 

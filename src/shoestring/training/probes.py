@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from shoestring.data.chat.template import Chat
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.engine.step import Engine
-from shoestring.inference.generate import Continuation, as_text
-from shoestring.inference.sampling import Sampling
+from shoestring.inference.generator import Generator, Request
+from shoestring.inference.sampling import Sampling, as_text
 from shoestring.models.config import ModelConfig
 
 _GREEDY = Sampling(max_tokens=40, temperature=0)
@@ -19,9 +19,10 @@ def probe(
     for prompt in prompts:
         engine.flush()
         ids = tokenizer.start + tokenizer.encode(prompt)
-        stops = tokenizer.stop_ids
         if chats:
             ids = Chat(tokenizer).prompt([{"role": "user", "content": prompt}])
         seq = min(config.max_seq_len, len(ids) + _GREEDY.max_tokens)
-        tokens = Continuation(engine, tokenizer.size, seq).tokens(ids, _GREEDY, stops)
+        tokens = Generator(engine, tokenizer, seq, streaming=True).stream(
+            Request(ids[-seq:], _GREEDY, tokenizer.stop_ids)
+        )
         yield "".join(as_text(tokenizer, ids, tokens))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from shoestring.cli.arguments import Attended, CheckpointChoice, ModelPath, Seed, Temperature, TopK, TopP, Window
+from shoestring.cli.arguments import Attended, CheckpointChoice, ModelPath, Seed, Stop, Temperature, TopK, TopP, Window
 from shoestring.cli.flags import takes_settings
 from shoestring.display.console import say, show
 from shoestring.errors import InputError
@@ -38,22 +38,24 @@ def chat(
     top_k: TopK = None,
     top_p: TopP = None,
     seed: Seed = None,
+    stop: Stop = None,
     seq: Window = None,
     window: Attended = None,
     checkpoint: CheckpointChoice = None,
     **settings: Any,
 ) -> None:
     """Talk with a model. Each line of input is a turn, and the model remembers the earlier ones."""
-    from shoestring.inference.model import LanguageModel
+    from shoestring.inference.model import WORTH_PACKING, LanguageModel
     from shoestring.inference.sampling import Sampling
 
     if seq and window:
         raise InputError("--seq has no effect with --window, which lets the text have any length.\nLeave it out.")
     options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    Sampling.parse(options)
+    Sampling.parse(options | {"stop": stop})
     opening = [{"role": "system", "content": system}] if system else []
     given = Settings.parse(settings | {"seq": seq})
-    with LanguageModel(model, checkpoint, given, lambda *_: None, window, only_writes=True) as loaded:
+    with LanguageModel(model, checkpoint, given, lambda *_: None, window, packs_from=WORTH_PACKING) as loaded:
+        loaded.preload()
         messages = opening
         for line in filter(str.strip, _typed_lines() if prompt is None else [prompt]):
             if line.strip() == "/exit":
@@ -64,7 +66,7 @@ def chat(
             messages = [*messages, {"role": "user", "content": line}]
             reply = ""
             try:
-                for text in loaded.stream_chat(messages, **options):
+                for text in loaded.stream_chat(messages, stop=stop, **options):
                     show(text if reply else text.removeprefix(" "), end="")
                     reply += text
             except KeyboardInterrupt:  # on a terminal it only cuts the reply short

@@ -2,34 +2,17 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from shoestring.cli.arguments import AnswerTokens, Attended, CheckpointChoice, Files, Json, ModelPath, Window
+from shoestring.cli.arguments import AnswerTokens, Attended, CheckpointChoice, Files, Json, ModelPath, Stop, Window
 from shoestring.cli.flags import takes_settings
 from shoestring.display.comparison import SCORE_NAMES
 from shoestring.display.console import print_table
 from shoestring.display.progress import Display
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
-
-
-def _score_answers(model: str, checkpoint: str | None, settings: Settings, max_tokens: int | None) -> dict[str, float]:
-    from shoestring.inference.answering import Answerer, answer_sampling, questions_for
-    from shoestring.inference.scores import scores
-    from shoestring.models.saved import open_saved
-    from shoestring.planning.execution import computing
-
-    sampling = answer_sampling(max_tokens)
-    with computing(settings.threads), open_saved(model, checkpoint) as saved, Display() as display:
-        if not saved.config.generates:
-            raise InputError(f"--generate has no effect on {model}, which writes no text.\nLeave it out.")
-        questions = questions_for(settings, saved)
-        if unanswered := [question.place for question in questions if question.expected is None]:
-            raise InputError(f"{unanswered[0]} has no answer to compare with.\nAdd one, or use `shoestring predict`.")
-        answers = dict(Answerer(saved, settings, questions, sampling).answers(display.progress))
-    return scores([answers[index] for index in range(len(questions))], [str(each.expected) for each in questions])
 
 
 @takes_settings(["columns", "system", "skip_bad", "base_bits", "memory", "scratch", "threads"])
@@ -43,27 +26,28 @@ def evaluate(
     window: Attended = None,
     generate: Annotated[bool, Parameter(help="Also write answers, and score them against the data's.")] = False,
     max_tokens: AnswerTokens = None,
+    stop: Stop = None,
     as_json: Json = False,
     **settings: object,
 ) -> None:
     """Measure loss and perplexity on text or on answers, or accuracy on labels and on multiple choice."""
     given = Settings.parse(settings | {"seq": seq})
-    if not generate and (max_tokens is not None or given.base_bits):
-        raise InputError("--max-tokens and --base-bits have no effect without --generate.\nLeave them out.")
+    if not generate and (max_tokens is not None or stop or given.base_bits):
+        raise InputError("--max-tokens, --stop and --base-bits have no effect without --generate.\nLeave them out.")
     if generate and (window or eval_tokens):
         raise InputError(
             "--generate answers every record, in the model's context.\nLeave out --window and --eval-tokens."
         )
     from shoestring.inference.model import LanguageModel
 
-    scores = _score_answers(model, checkpoint, given.changed(data=data), max_tokens) if generate else {}
-    with (
-        Display() as display,
-        LanguageModel(model, checkpoint, given.changed(base_bits=None), display.progress, window) as loaded,
-    ):
-        result = loaded.evaluate(
-            *data, eval_tokens=eval_tokens, columns=given.columns, system=given.system, skip_bad=given.skip_bad
-        )
+    reading: dict[str, Any] = {"columns": given.columns, "system": given.system, "skip_bad": given.skip_bad}
+    scores = {}
+    with Display() as display:
+        if generate:  # in 8 bits, as `predict` writes them
+            with LanguageModel(model, checkpoint, given, display.progress, packs_from=0) as loaded:
+                scores = loaded.score_answers(*data, max_tokens=max_tokens, stop=stop, **reading)
+        with LanguageModel(model, checkpoint, given.changed(base_bits=None), display.progress, window) as loaded:
+            result = loaded.evaluate(*data, eval_tokens=eval_tokens, **reading)
     if as_json:
         print(json.dumps(asdict(result) | scores))
         return

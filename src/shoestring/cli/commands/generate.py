@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from shoestring.cli.arguments import Attended, CheckpointChoice, ModelPath, Seed, Temperature, TopK, TopP, Window
+from shoestring.cli.arguments import Attended, CheckpointChoice, ModelPath, Seed, Stop, Temperature, TopK, TopP, Window
 from shoestring.cli.flags import takes_settings
 from shoestring.display.console import show
 from shoestring.errors import InputError
@@ -26,6 +26,7 @@ def generate(
     top_k: TopK = None,
     top_p: TopP = None,
     seed: Seed = None,
+    stop: Stop = None,
     seq: Window = None,
     window: Attended = None,
     checkpoint: CheckpointChoice = None,
@@ -33,7 +34,7 @@ def generate(
 ) -> None:
     """Print the prompt and the model's continuation of it."""
     from shoestring.data.readers.encoding import read_text
-    from shoestring.inference.model import LanguageModel
+    from shoestring.inference.model import WORTH_PACKING, LanguageModel
 
     if seq and window:
         raise InputError("--seq has no effect with --window, which lets the text have any length.\nLeave it out.")
@@ -41,7 +42,9 @@ def generate(
         raise InputError("--prompt and --prompt-file each give the text.\nGive only one.")
     text = read_text(prompt_file) if prompt_file else prompt
     given = Settings.parse(settings | {"seq": seq})
-    with LanguageModel(model, checkpoint, given, lambda *_: None, window, only_writes=True) as loaded:
-        texts = loaded.stream(text, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    with LanguageModel(model, checkpoint, given, lambda *_: None, window, packs_from=WORTH_PACKING) as loaded:
+        texts = loaded.stream(
+            text, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop
+        )
         for part in itertools.chain([prompt], texts, ["\n"]):
             show(part, end="")

@@ -1,6 +1,5 @@
 """The model in training, as objectives use it between steps. It works in the leading process alone."""
 
-import contextlib
 import itertools
 import json
 import statistics
@@ -12,9 +11,8 @@ from torch import Tensor
 from shoestring.data import OnProgress
 from shoestring.data.chat.template import Chat
 from shoestring.data.sampling.batches import IGNORED, Batch, Sample
-from shoestring.inference.batched import MOST_SLOTS, BatchGenerator, Generated, is_worth_replaying, shared_length
+from shoestring.inference.generator import MOST_SLOTS, Answer, Request, generate_in_training
 from shoestring.inference.sampling import Sampling
-from shoestring.kernels.buffers import POOL
 from shoestring.objectives.grpo import SLOTS_A_SEQUENCE
 from shoestring.objectives.objective import Answered
 from shoestring.objectives.sequences import SequenceObjective
@@ -66,44 +64,28 @@ class RunPolicy:
                 self._reference.add(samples, self.sequence_log_probs(samples).tolist())
         self._reference.finish()
 
-    @contextlib.contextmanager
-    def _generating(self, graph_bytes: int) -> Iterator[None]:
-        """Adapters on a packed base are prepared once, not for every token. A graph has a pool of its own."""
-        self._engine.flush()
-        weight_cache = self._engine.weight_cache
-        weight_cache.keeps_derived = self._engine.model.is_packed
-        limit = POOL.limit
-        POOL.set_limit(limit - graph_bytes)
-        try:
-            yield
-        finally:
-            weight_cache.keeps_derived = False
-            weight_cache.release()
-            POOL.set_limit(limit)
-
-    def _generate(self, prompts: dict[int, list[int]], temperature: float) -> list[Generated]:
+    def _generate(self, prompts: Iterable[list[int]], temperature: float) -> list[Answer]:
         run = self._run
         assert run.recipe.feedback
         assert run.recipe.feedback.max_tokens
         seed = derive_seed(run.recipe.seed, "answers", self.step) % 2**63
         sampling = Sampling(max_tokens=run.recipe.feedback.max_tokens, temperature=temperature, top_p=1, seed=seed)
-        slots = min(MOST_SLOTS, len(prompts), self._engine.seq, SLOTS_A_SEQUENCE * self._engine.plan.micro_batch)
-        prefix = prompts[0][: shared_length(prompts.values())]
-        replays = is_worth_replaying(self._engine)
-        with self._generating(self._engine.model.replay_bytes(slots) if replays else 0):
-            generator = BatchGenerator(self._engine, run.data.tokenizer.size, slots, prefix, replays=replays)
-            return sorted(generator.generate(prompts, sampling, Chat(run.data.tokenizer).stop_ids))
+        stop_ids = Chat(run.data.tokenizer).stop_ids
+        requests = [Request(prompt, sampling, stop_ids, key) for key, prompt in enumerate(prompts)]
+        self._engine.flush()
+        slots = SLOTS_A_SEQUENCE * self._engine.plan.micro_batch
+        return generate_in_training(self._engine, run.data.tokenizer, requests, slots)
 
     def answer(self, prompts: Batch, group: int, temperature: float = 1.0) -> list[list[Answered]]:
         run = self._run
         assert run.rewards
         each = (prompt.ids_S.tolist() for prompt in prompts for _ in range(group))
-        generated = self._generate(dict(enumerate(each)), temperature)
+        generated = self._generate(each, temperature)
         groups = []
         for number, prompt in enumerate(prompts):
             own = generated[number * group : (number + 1) * group]
-            texts = [run.data.tokenizer.decode(answer.ids).removeprefix(" ") for answer in own]
-            ids = [answer.ids + ([] if answer.stop is None else [answer.stop]) for answer in own]
+            texts = [answer.text for answer in own]
+            ids = [answer.ids + ([] if answer.stop_id is None else [answer.stop_id]) for answer in own]
             record = json.loads(prompt.record)
             rewards = run.rewards.of(record, texts, ids, self.step)
             groups.append([Answered(_continued(prompt, a), b) for a, b in zip(ids, rewards, strict=True)])

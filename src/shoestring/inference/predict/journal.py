@@ -10,12 +10,16 @@ from shoestring.system.files import write_text
 log = logging.getLogger(__name__)
 
 
+def journal_path(out: Path) -> Path:
+    return out.with_name(f".{out.name}.answers")
+
+
 class Journal:
-    """Its first line names the job. Each later one is a question's index and its answer."""
+    """Its first line names the job. Each later one is a question's index, answer and finish reason."""
 
     def __init__(self, out: Path, job: str) -> None:
-        self.path = out.with_name(f".{out.name}.answers")
-        self.answers: dict[int, str] = {}
+        self.path = journal_path(out)
+        self.answers: dict[int, list[str]] = {}
         header = json.dumps({"format": formats.ANSWERS, "job": job})
         first, *lines = (
             self.path.read_text(encoding="ascii", errors="replace").split("\n") if self.path.exists() else [header]
@@ -31,7 +35,7 @@ class Journal:
             self.answers[index] = answer
         write_text(self.path, "".join(f"{line}\n" for line in (header, *map(json.dumps, self.answers.items()))))
 
-    def add(self, index: int, answer: str) -> None:
+    def add(self, index: int, answer: list[str]) -> None:
         self.answers[index] = answer
         with self.path.open("a", encoding="ascii") as file:
             file.write(json.dumps([index, answer]) + "\n")

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from shoestring.data.readers.files import LONGEST_RECORD
@@ -10,9 +10,8 @@ from shoestring.data.readers.records import Conversation
 from shoestring.data.sampling.batches import Batch
 from shoestring.data.sampling.labels import Framing
 from shoestring.data.scan import DatasetScan
-from shoestring.data.tokenizers.tokenizer import Tokenizer
-from shoestring.engine.runner import ModelRunner
 from shoestring.errors import InputError
+from shoestring.inference.loading import LoadedModel
 from shoestring.settings.units import counted
 
 _AT_ONCE = 64  # texts
@@ -44,16 +43,18 @@ def texts_of(scan: DatasetScan) -> Iterator[str]:
         yield from [document] if isinstance(document, str) else filter(str.strip, _lines(document))
 
 
-def predict(
-    runner: ModelRunner, tokenizer: Tokenizer, framing: Framing, labels: Sequence[str], texts: Iterable[str]
-) -> Iterator[Prediction]:
+def classify(loaded: LoadedModel, texts: Iterable[str]) -> Iterator[Prediction]:
+    tokenizer = loaded.saved.tokenizer
+    labels = loaded.saved.config.labels
+    framing = Framing(tokenizer, loaded.seq, add_special_tokens=loaded.saved.config.add_special_tokens)
     remaining = iter(texts)
     cut = 0
     while group := list(itertools.islice(remaining, _AT_ONCE)):
         # No token is that long, and tokenizing takes some hundred bytes a character.
         ids = tokenizer.encode_all([text[: 64 * (framing.max_text_tokens + 1)] for text in group])
         cut += sum(len(each) > framing.max_text_tokens for each in ids)
-        chances, numbers = runner.logits(Batch(framing.sample(each, 0) for each in ids)).softmax(1).max(1)
+        with loaded.running() as runner:
+            chances, numbers = runner.logits(Batch(framing.sample(each, 0) for each in ids)).softmax(1).max(1)
         yield from map(Prediction, group, (labels[number] for number in numbers.tolist()), chances.tolist())
     if cut:
         log.warning("%s judged by the first %d tokens alone.", counted(cut, "long text"), framing.max_text_tokens)

@@ -1,0 +1,1 @@
+"""A model's answer or label for each row of a user's files."""
