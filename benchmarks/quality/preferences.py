@@ -14,7 +14,7 @@ from pathlib import Path
 from support.weigh import cpu_name, shoestring, step_rows, weigh
 
 from benchmarks.sweeps.tuning_defaults import first_rows
-from shoestring.inference.scores import is_exact
+from shoestring.tasks.scores import is_exact
 
 PAIRS = 1000
 PROMPTS = 4

@@ -20,7 +20,7 @@ from pathlib import Path
 from support.weigh import cpu_name, shoestring, weigh
 
 from benchmarks.sweeps.tuning_defaults import FAQ, first_rows
-from shoestring.inference.scores import scores
+from shoestring.tasks.scores import scores
 
 BATCH = 8
 ENOUGH = 38

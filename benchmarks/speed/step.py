@@ -22,7 +22,7 @@ from shoestring.planning.plan import Job
 from shoestring.planning.planner import fastest_within
 from shoestring.planning.precision import fastest_precision
 from shoestring.settings.presets import PRESETS
-from shoestring.settings.recipe import OptimizerConfig
+from shoestring.settings.run_config import OptimizerConfig
 from shoestring.store.store import Store
 from shoestring.system import machine
 

@@ -11,10 +11,9 @@ from shoestring.errors import DiskError, InputError, Interrupted, MirrorError, S
 if TYPE_CHECKING:
     from shoestring.api import resume, train
     from shoestring.export.entry import Exported, export_model
-    from shoestring.inference.evaluate import Evaluation
     from shoestring.inference.model import LanguageModel, load
     from shoestring.inference.predict.answers import Completion
-    from shoestring.inference.predict.labels import Prediction
+    from shoestring.tasks.evaluation import Evaluation, Prediction
     from shoestring.training.entry import TrainResult
 
 __all__ = [
@@ -39,10 +38,10 @@ __all__ = [
 _HOMES = {
     "Exported": "export.entry",
     "export_model": "export.entry",
-    "Evaluation": "inference.evaluate",
+    "Evaluation": "tasks.evaluation",
     "LanguageModel": "inference.model",
     "load": "inference.model",
-    "Prediction": "inference.predict.labels",
+    "Prediction": "tasks.evaluation",
     "Completion": "inference.predict.answers",
     "TrainResult": "training.entry",
     "resume": "api",

@@ -8,7 +8,8 @@ from shoestring.data.in_memory import holds_records, write_records
 from shoestring.display.console import showing_log
 from shoestring.display.progress import Display, is_in_a_notebook
 from shoestring.errors import InputError
-from shoestring.settings.schema import Settings, StrPath, gather
+from shoestring.runs.config_file import gather
+from shoestring.settings.schema import Settings, StrPath
 from shoestring.training.entry import TrainResult, run_folder, run_training, settings_to_resume
 from shoestring.training.observer import Observer
 

@@ -21,7 +21,8 @@ from shoestring.settings.units import parse_duration
 from shoestring.training import run
 from shoestring.training.estimate import benchmark, hardware, trial
 from shoestring.training.estimate.trial import PHASES
-from shoestring.training.setup import length, run_setup
+from shoestring.training.setup import run_setup
+from shoestring.training.setup import settle_length as length
 
 
 def test_hardware_reports_the_machine_and_leaves_nothing(command, tmp_path):

@@ -5,10 +5,7 @@ import os
 
 import pytest
 from support import TINY, flags, prose
-
-from shoestring.settings.recipe import resolve_recipe
-from shoestring.settings.schedule import resolve_schedule
-from shoestring.settings.schema import Settings
+from support.configs import resolved
 
 
 @pytest.mark.parametrize(("flag", "value"), [("--epochs", "1e308"), ("--steps", "9" * 400), ("--time", "0s")])
@@ -26,8 +23,7 @@ def test_the_trainers_names_get_the_right_suggestion(command, tmp_path):
 
 
 def test_warmup_takes_a_fraction():
-    settings = Settings.parse({"model": "1m", "warmup": "0.07"})
-    assert resolve_schedule(settings, resolve_recipe(settings, data_bytes=0, tokenizer_size=None), 100).warmup == 7
+    assert resolved(model="1m", warmup="0.07", steps=100).lr_schedule.warmup == 7
 
 
 def test_escapes_in_data_and_in_names_never_reach_the_terminal(command, tmp_path):

@@ -27,9 +27,8 @@ from support.published import opened, our_logits, publish, their_logits
 import shoestring
 from shoestring import InputError
 from shoestring.engine.step import Engine
-from shoestring.growth import factors
+from shoestring.growth import factors, reshaper
 from shoestring.planning import memory_budget as room
-from shoestring.training import reshaper
 from shoestring.training.engine_factory import EngineFactory
 
 IDS = list(range(5, 290, 10))
@@ -117,11 +116,11 @@ def test_every_new_dimension_learns_something_of_its_own(text_file, tmp_path, mo
 def test_moments_keep_their_places(small_tiles, monkeypatch, text_file, tmp_path, bits):
     seen, engine_factory = [], EngineFactory.engine
 
-    def watching(self, job_config, plan, found, loss_scale):
-        param_updaters = {weight.spec.name: each for weight, each in job_config.job.param_updaters.items()}
+    def watching(self, job_spec, plan, found, loss_scale):
+        param_updaters = {weight.spec.name: each for weight, each in job_spec.job.param_updaters.items()}
         moments = {name: [rows(p.spec.rows) for _, rows in found.moments(p)] for name, p in param_updaters.items()}
         seen.append(moments)
-        return engine_factory(self, job_config, plan, found, loss_scale)
+        return engine_factory(self, job_spec, plan, found, loss_scale)
 
     monkeypatch.setattr(EngineFactory, "engine", watching)
     settings = QUICK | {"ff": 160, "grow": "3: width 48, 4 layers", "optimizer": "adamw", "state_bits": bits}

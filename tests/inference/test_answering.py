@@ -12,7 +12,7 @@ from support.published import FAQ, asking, publish, transformers_reply, write_fa
 import shoestring
 from shoestring.inference import generator, loading
 from shoestring.inference.predict import journal
-from shoestring.inference.scores import scores
+from shoestring.tasks.scores import scores
 
 QUESTIONS = [prose(5 + 11 * seed, seed) + "?" for seed in range(9)]
 

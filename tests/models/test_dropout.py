@@ -53,7 +53,7 @@ def test_a_run_that_began_without_it_goes_on_without_it(tmp_path):
     publish(tmp_path / "base", "gpt2")
     data, settings = write_faq(tmp_path / "a.csv"), {"model": tmp_path / "base", "steps": 2, "eval_every": 0}
     plain = shoestring.train(data, out=tmp_path / "plain", dropout=False, **settings).out
-    with mock.patch("shoestring.training.setup.run_setup._with_dropout", lambda given, _: given):
+    with mock.patch("shoestring.training.setup.base.Base.has_dropout", False):
         shoestring.train(data, out=tmp_path / "old", stop_at=1, **settings)
     assert learned(shoestring.train(data, out=tmp_path / "old", **settings).out) == learned(plain)
     assert learned(shoestring.train(data, out=tmp_path / "new", **settings).out) != learned(plain)

@@ -26,13 +26,14 @@ from support.published import byte_level_tokenizer, our_logits, publish, their_l
 import shoestring
 from shoestring import InputError
 from shoestring.data.sampling.batches import IGNORED, Batch, Sample
-from shoestring.data.sampling.masking import MaskedPreprocessor, with_encoder_tokens
+from shoestring.data.tokenizers.encoder_tokens import with_encoder_tokens
 from shoestring.data.tokenizers.tokenizer import bytes_tokenizer
 from shoestring.models.build import build_model
 from shoestring.models.saved import describe
 from shoestring.planning.cost_model import Choice
 from shoestring.planning.plan import Job
-from shoestring.settings.recipe import OptimizerConfig
+from shoestring.settings.run_config import OptimizerConfig
+from shoestring.tasks.masked import MaskedPreprocessor
 
 ENCODER = TINY | {"model": "encoder-small", "kv_heads": 4}
 IDS = np.random.default_rng(0).integers(3, 340, size=70).tolist()

@@ -18,7 +18,7 @@ from shoestring.models.build import build_model
 from shoestring.models.saved import describe
 from shoestring.planning.cost_model import Choice
 from shoestring.planning.plan import Job
-from shoestring.settings.recipe import Lora, OptimizerConfig
+from shoestring.settings.run_config import Lora, OptimizerConfig
 
 IDS = np.random.default_rng(0).integers(340, size=100).tolist()
 FAMILIES = ["llama with biases", "qwen2", "qwen3", "gpt2"]

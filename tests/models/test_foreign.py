@@ -18,7 +18,7 @@ import shoestring
 from benchmarks.quality import all_architectures
 from shoestring import InputError, cli
 from shoestring.data.sampling.batches import Batch, Sample
-from shoestring.data.sampling.masking import frame_of
+from shoestring.data.tokenizers.encoder_tokens import frame_of
 from shoestring.data.tokenizers.saved import model_tokenizer
 
 IDS = torch.arange(20, 50)[None]

@@ -18,7 +18,7 @@ from shoestring.models.packed_base import packed_sources
 from shoestring.models.saved import describe
 from shoestring.planning.cost_model import Choice, CostModel
 from shoestring.planning.plan import FROZEN_OUTPUTS, Job
-from shoestring.settings.recipe import Lora, OptimizerConfig
+from shoestring.settings.run_config import Lora, OptimizerConfig
 from shoestring.store.store import Store
 
 

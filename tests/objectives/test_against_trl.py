@@ -14,7 +14,7 @@ from support.published import CHATML, FAQ, asking, byte_level_tokenizer, opened,
 
 import shoestring
 from shoestring.engine.step import Engine
-from shoestring.training.feedback.policy import RunPolicy
+from shoestring.tasks.rewards import GRPOTask
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 REWARD = """
@@ -112,13 +112,13 @@ def test_kto(base, tmp_path, all_good):
 
 def test_grpo(base, tmp_path):
     (file := tmp_path / "reward.py").write_text(REWARD)
-    answers, answer = {}, RunPolicy.answer
+    answers, answer = {}, GRPOTask.rollouts
 
-    def noting(policy, prompts, group):
-        groups = answer(policy, prompts, group)
+    def noting(task, prompts, model, group, temperature):
+        groups = answer(task, prompts, model, group, temperature)
         for prompt, own in zip(prompts, groups, strict=True):
             ids = [each.sample.targets_S[len(prompt.ids_S) - 1 :].tolist() for each in own]
-            answers[json.loads(prompt.record)["messages"][0]["content"]] = prompt.ids_S.tolist(), ids
+            answers[json.loads(prompt.extras["record"])["messages"][0]["content"]] = prompt.ids_S.tolist(), ids
         return groups
 
     def rollout(prompts, _trainer):
@@ -126,7 +126,7 @@ def test_grpo(base, tmp_path):
         ids = [group[1][number % 3] for number, group in enumerate(groups)]
         return {"prompt_ids": [group[0] for group in groups], "completion_ids": ids, "logprobs": None}
 
-    with mock.patch.object(RunPolicy, "answer", noting):
+    with mock.patch.object(GRPOTask, "rollouts", noting):
         settings = {"objective": "grpo", "reward": f"{file}:vowels", "group": 3, "max_tokens": 12}
         model, row, gradients = second_step(base, tmp_path, PROMPTS, **settings)
     arguments = base, tmp_path, model, PROMPTS, 12, {"num_generations": 3, "max_completion_length": 12}

@@ -16,7 +16,7 @@ from shoestring.models.saved import describe
 from shoestring.objectives.distillation import Distillation
 from shoestring.planning.cost_model import Choice
 from shoestring.planning.plan import Job
-from shoestring.settings.recipe import OptimizerConfig
+from shoestring.settings.run_config import OptimizerConfig
 
 STUDENT = TINY | {"width": 16, "layers": 1, "vocab": 512, "lr": 0.01}
 

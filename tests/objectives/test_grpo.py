@@ -28,7 +28,7 @@ def test_each_token_keeps_the_sum_of_its_advantages_and_is_a_target_once(answers
     advantages = (rewards - rewards.mean()).tolist()
     expected = weight_of_each_prefix(samples, [np.full(9, advantage) for advantage in advantages])
     found = weighted_by_token(samples, advantages)
-    assert weight_of_each_prefix(found, [sample.weights_S for sample in found]) == pytest.approx(expected)
+    assert weight_of_each_prefix(found, [sample.extras["token_weights"] for sample in found]) == pytest.approx(expected)
     assert sum(int((sample.targets_S != IGNORED).sum()) for sample in found) == len(expected)
 
 

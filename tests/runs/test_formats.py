@@ -57,14 +57,18 @@ def test_a_stored_config_repeats_its_run(run):
     assert learned(again) == [pytest.approx(row, rel=1e-4) for row in learned(run)]
 
 
-def test_a_run_of_format_1_still_skips_the_tables_that_it_skipped_then(enter):
+@pytest.mark.parametrize("has_tokens", [True, False])
+def test_an_older_run_whose_data_reads_otherwise_now_goes_on_and_says_so(enter, caplog, has_tokens):
     enter("format-1-1-1")
     expected = learned(Path("run"))
-    Path("data/faq.csv").write_text("question,answer\nWhy?,So.\n")
-    Path("data/chat.json").write_text('[{"question": "Why?", "answer": "So."}]')
-    for folder in ("run/cache", "run/checkpoints/step-000004"):
-        shutil.rmtree(folder)
-    assert learned(shoestring.resume("run").out) == [pytest.approx(row, rel=1e-4) for row in expected]
+    Path("data/more.jsonl").write_text('{"question": "Why?", "answer": "So."}\n')  # format 1 skipped tables
+    shutil.rmtree("run/checkpoints/step-000004")
+    if not has_tokens:
+        shutil.rmtree("run/cache")
+    found = learned(shoestring.resume("run").out)
+    assert (found == [pytest.approx(row, rel=1e-4) for row in expected]) == has_tokens
+    assert ("The run keeps its stored tokens" if has_tokens else "so this one reads the data") in caplog.text
+    assert json.loads(Path("run/run.json").read_text())["has_older_tokens"] == has_tokens
 
 
 def test_a_stored_mirror_is_fetched(enter):
@@ -83,13 +87,18 @@ def test_a_stored_loop_is_restored(enter):
     assert optimizer.state[model.weight]["exp_avg"].tolist() == [pytest.approx([0.1, 0.1])]
 
 
-def test_a_run_of_format_2_keeps_the_tokens_that_a_new_run_would_not_have(enter, caplog):
+def test_a_run_of_format_2_keeps_the_tokens_that_a_new_run_would_not_have(enter):
     enter("misread-by-format-2")
     expected = learned(Path("misread"))
-    for folder in ("misread/cache", "misread/checkpoints/step-000004"):
-        shutil.rmtree(folder)
+    shutil.rmtree("misread/checkpoints/step-000004")
     assert learned(shoestring.resume("misread").out) == [pytest.approx(row, rel=1e-4) for row in expected]
-    assert "A new run would read its data differently" in caplog.text
+
+
+def test_a_stored_run_is_exported(run):
+    exported = shoestring.export_model(run, format="hf", out="exported").path
+    assert shoestring.load(exported).evaluate("data").loss == pytest.approx(
+        shoestring.load(run).evaluate("data").loss, rel=0.02
+    )
 
 
 def test_a_stored_packed_base_is_used_as_it_is(enter):

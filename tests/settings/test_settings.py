@@ -1,16 +1,12 @@
 import pytest
 import torch
 import transformers
+from support.configs import resolved
 
 from shoestring import InputError
+from shoestring.runs.config_file import gather
 from shoestring.settings.presets import PRESETS
-from shoestring.settings.recipe import resolve_recipe
-from shoestring.settings.schedule import default_lr, resolve_schedule
-from shoestring.settings.schema import Settings, gather
-
-
-def recipe(**values):
-    return resolve_recipe(Settings.parse(values), data_bytes=0, tokenizer_size=None)
+from shoestring.settings.schema import Settings
 
 
 @pytest.mark.parametrize(
@@ -47,15 +43,15 @@ def test_an_unknown_name_suggests_the_nearest(tmp_path):
 
 
 def test_muon_is_the_default_only_where_it_is_cheap():
-    assert [recipe(model=name).optimizer for name in ("1m", "6m", "30m", "1b")] == ["muon"] * 3 + ["adamw"]
-    assert recipe(model="30m", batch=8).optimizer == "adamw"
+    assert [resolved(model=name).optimizer for name in ("1m", "6m", "30m", "1b")] == ["muon"] * 3 + ["adamw"]
+    assert resolved(model="30m", batch=8).optimizer == "adamw"
 
 
 def test_the_default_rate_follows_optimizer_size_and_ternary():
-    base = default_lr(recipe(model="6m", optimizer="adamw"))
-    assert default_lr(recipe(model="1b", optimizer="adamw")) < base
-    assert default_lr(recipe(model="6m", optimizer="adamw", ternary=True)) > base
-    assert default_lr(recipe(model="6m", optimizer="muon")) > base
+    base = resolved(model="6m", optimizer="adamw").lr
+    assert resolved(model="1b", optimizer="adamw").lr < base
+    assert resolved(model="6m", optimizer="adamw", ternary=True).lr > base
+    assert resolved(model="6m", optimizer="muon").lr > base
 
 
 @pytest.mark.parametrize(
@@ -68,7 +64,7 @@ def test_the_default_rate_follows_optimizer_size_and_ternary():
     ],
 )
 def test_schedules_equal_those_of_transformers(kind, theirs, options):
-    schedule = resolve_schedule(Settings.parse({"lr": 1, "warmup": 10, "schedule": kind}), recipe(), steps=60)
+    schedule = resolved(lr=1, warmup=10, schedule=kind, steps=60).lr_schedule
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
     expected = transformers.get_scheduler(theirs, optimizer, 10, 60, options).lr_lambdas[0]
     rates = [schedule.lr_at(step) for step in range(1, 61)]
@@ -77,6 +73,6 @@ def test_schedules_equal_those_of_transformers(kind, theirs, options):
 
 
 def test_ternary_weights_stop_decaying_for_the_last_third():
-    schedule = resolve_schedule(Settings(), recipe(ternary=True), steps=90)
+    schedule = resolved(ternary=True, steps=90).lr_schedule
     assert (schedule.decay_at(60), schedule.decay_at(61)) == (0.1, 0)
-    assert resolve_schedule(Settings(), recipe(), steps=90).decay_at(90) == 0.1
+    assert resolved(steps=90).lr_schedule.decay_at(90) == 0.1

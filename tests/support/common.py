@@ -31,7 +31,7 @@ from shoestring.planning import planner
 from shoestring.planning.cost_model import Choice, CostModel
 from shoestring.planning.plan import Job
 from shoestring.settings.presets import Shape
-from shoestring.settings.recipe import OptimizerConfig
+from shoestring.settings.run_config import OptimizerConfig
 from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
 

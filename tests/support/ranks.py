@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from shoestring import loop, optim
 from shoestring.distributed.compression import compressor_for
 from shoestring.nn import Checkpoint8bit, LowRankLinear
-from shoestring.settings.recipe import CompressionConfig
+from shoestring.settings.run_config import CompressionConfig
 
 KINDS = {
     "bf16": 0.01,

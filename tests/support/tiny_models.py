@@ -18,7 +18,7 @@ from shoestring.models.hf_config import from_hf_config
 from shoestring.models.loading import adopt_weights
 from shoestring.planning.cost_model import Choice, CostModel
 from shoestring.planning.plan import Job
-from shoestring.settings.recipe import OptimizerConfig
+from shoestring.settings.run_config import OptimizerConfig
 from shoestring.store.store import Store
 
 TYPES = {

@@ -6,7 +6,7 @@ import pytest
 from support import TINY, assert_same_run
 
 import shoestring
-from shoestring.settings import recipe
+from shoestring.training.config import resolve
 
 SETTINGS = TINY | {"optimizer": "muon", "steps": 3}
 
@@ -22,6 +22,6 @@ def test_the_config_names_it(text_file, tmp_path, settings, momentum):
 
 def test_a_runs_config_without_it_keeps_each_rules_own(text_file, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(recipe, "_SMALL_BATCH_TOKENS", 0)
+        patch.setattr(resolve, "_SMALL_BATCH_TOKENS", 0)
         earlier = shoestring.train(text_file, out=tmp_path / "earlier", **SETTINGS).out
     assert_same_run(shoestring.train(config=earlier / "config.toml", out=tmp_path / "again").out, earlier)

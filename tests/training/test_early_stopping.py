@@ -13,7 +13,7 @@ from support.published import FAQ, publish, write_faq
 import shoestring
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.schedule import Schedule
-from shoestring.training import early_stopping
+from shoestring.tasks import causal
 
 MOST_STEPS = 150
 
@@ -24,7 +24,7 @@ def settings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("few")
     publish(folder / "base")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(early_stopping, "_MOST_EPOCHS", MOST_STEPS // 2)
+        patch.setitem(causal._FEW_EXAMPLES, "epochs", MOST_STEPS // 2)
         yield write_faq(folder / "faq.csv"), {"model": folder / "base", "batch": 2, "lr": 0.01, "compare": False}
 
 
@@ -88,7 +88,7 @@ def test_it_can_be_extended_to_any_length(unbroken, tmp_path):
 
 def test_what_it_cannot_learn_takes_all_the_steps_and_so_does_an_extension(command, settings, tmp_path, monkeypatch):
     faq, others = settings
-    monkeypatch.setattr(early_stopping, "_MOST_EPOCHS", 3)
+    monkeypatch.setitem(causal._FEW_EXAMPLES, "epochs", 3)
     arguments = [faq, "--model", others["model"], "--batch", 2, "--lr", 0.01]
     assert "at most 6 steps" in command("plan", *arguments)[1]
     assert "Finished at step 6" in command("train", *arguments, "--out", tmp_path / "run")[1]
@@ -108,8 +108,8 @@ def test_a_schedule_or_held_out_examples_give_the_usual_recipe(command, settings
 
 def test_its_adapters_are_recorded_so_that_it_resumes(settings, tmp_path, monkeypatch):
     faq, others = settings
-    monkeypatch.setattr(early_stopping, "_ADAPTED_SHARE", 0.5)
-    monkeypatch.setattr(early_stopping, "_MOST_EPOCHS", 3)
+    monkeypatch.setattr(causal, "_ADAPTED_SHARE", 0.5)
+    monkeypatch.setitem(causal._FEW_EXAMPLES, "epochs", 3)
     expected = shoestring.train(faq, out=tmp_path / "a", lora=4, **others).out
     shoestring.train(faq, out=tmp_path / "b", lora=4, stop_at=3, **others)
     assert_same_run(shoestring.resume(tmp_path / "b").out, expected)

@@ -11,7 +11,8 @@ from support.published import FAQ, asking, publish, write_faq
 import shoestring
 from shoestring import InputError
 from shoestring.engine.step import Engine
-from shoestring.training.feedback import reference, rewards
+from shoestring.tasks import reward_functions as rewards
+from shoestring.training import reference
 
 PAIRS = [{"prompt": f"{n} {q}", "chosen": a, "rejected": "No idea."} for n in range(3) for q, a in FAQ.items()]
 REWARDS = """

@@ -8,8 +8,9 @@ from support import TINY, assert_same_run, events, slowly
 
 import shoestring
 from shoestring.engine.step import Engine
-from shoestring.training import pacing, run
-from shoestring.training.setup import length
+from shoestring.training import length as pacing
+from shoestring.training import run
+from shoestring.training.setup import settle_length as length
 
 SETTINGS = {name: value for name, value in TINY.items() if name != "steps"}
 

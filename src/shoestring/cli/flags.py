@@ -2,85 +2,45 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from cyclopts import Group, Parameter
 
-from shoestring.settings.schema import Settings, flag
+from shoestring.settings.declaration import flag
+from shoestring.settings.schema import DECLARATIONS, FLAGS, Settings
+from shoestring.tasks import TASKS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-Data = Annotated[str, Parameter(help=Settings.model_fields["data"].description)]
+Data = Annotated[str, Parameter(help=DECLARATIONS["data"].help)]
 
-_TYPES = {
-    "ternary": bool,
-    "skip_bad": bool,
-    "keep_template": bool,
-    "error_feedback": bool,
-    "rollback": bool,
-    "compare": bool,
-    "dropout": bool,
-    "recompute": bool,
-    "compile": bool,
-    "elastic": bool,
-    "fully_ternary": bool,
-    "grow": list[str],
-    "val": list[str],
-    "notify": list[str],
-    "probe": list[str],
-    "reward": list[str],
-}  # all others are parsed by `Settings`
-_METAVARS = {
-    "PATH": ("val", "out", "scratch", "cache"),
-    "NAME": (
-        "tokenizer",
-        "model",
-        "optimizer",
-        "schedule",
-        "precision",
-        "track",
-        "device",
-        "compression",
-        "rank_schedule",
-        "objective",
-        "teacher",
-        "reward",
-    ),
-    "X": (
-        "epochs",
-        "hold_out",
-        "beta",
-        "init_std",
-        "lr",
-        "min_lr",
-        "weight_decay",
-        "clip",
-        "lora_alpha",
-        "compression_share",
-        "sparse",
-        "teacher_temperature",
-        "teacher_weight",
-    ),
-    "LIST": ("columns", "mix", "lora_targets"),
-    "TEXT": ("system", "probe", "grow"),
-    "TIME": ("time", "deadline"),
-    "URL": ("mirror", "notify"),
-    "SIZE": ("memory", "device_memory"),
-    "RUN": ("from_",),
-}
 _COMMON = "Most used"
 _COMMON_NAMES = ("out", "model", "lora", "epochs", "val", "memory")
-_TITLES = dict.fromkeys([_COMMON, *(str(field.title) for field in Settings.model_fields.values())])
+_TITLES = dict.fromkeys([_COMMON, *(str(DECLARATIONS[name].group) for name in FLAGS)])
 _GROUPS = {title: Group.create_ordered(title) for title in _TITLES}
+_NEGATABLE = ("ternary", "recompute", "compile", "compare", "dropout")
+
+
+def _flag_type(name: str) -> type:
+    """Switches and repeated flags are the parser's business. All other values go to `Settings` as text."""
+    kind = get_args(Settings.model_fields[name].annotation)[0]
+    if kind is bool:
+        return bool
+    is_repeated = get_origin(kind) is Annotated and get_origin(get_args(kind)[0]) is tuple
+    return list[str] if is_repeated else str
 
 
 def _parameter(name: str) -> inspect.Parameter:
-    field = Settings.model_fields[name]
-    negative = f"--no-{name}" if name in ("ternary", "recompute", "compile", "compare", "dropout") else ()
-    metavar = next((word for word, names in _METAVARS.items() if name in names), "N")
-    group = _GROUPS[_COMMON if name in _COMMON_NAMES else str(field.title)]
-    details = Parameter(name=flag(name), help=field.description, group=group, negative=negative, metavar=metavar)
-    annotation = Annotated[_TYPES.get(name, str) | None, details]  # type: ignore[valid-type]
+    declared = DECLARATIONS[name]
+    text = declared.help.replace("{tasks}", ", ".join(TASKS))
+    details = Parameter(
+        name=flag(name),
+        help=text if declared.default is None else f"{text} Default: {declared.default}.",
+        group=_GROUPS[_COMMON if name in _COMMON_NAMES else str(declared.group)],
+        negative=f"--no-{name}" if name in _NEGATABLE else (),
+        metavar=declared.metavar,
+    )
+    annotation = Annotated[_flag_type(name) | None, details]  # type: ignore[valid-type]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

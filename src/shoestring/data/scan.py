@@ -147,7 +147,7 @@ class DatasetScan:
                         raise
                     source.skipped[error.reason].append(path)
                     continue
-                if file.digest in seen and file.data.kind == "text" and not reading.text_only:
+                if file.digest in seen and file.data.kind == "text":
                     source.skipped["a copy of another file"].append(path)
                     continue
                 seen.add(file.digest)

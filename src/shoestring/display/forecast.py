@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
 from shoestring.settings.units import counted, format_count, format_duration, format_size
+from shoestring.tasks import TASKS
 
 if TYPE_CHECKING:
     from shoestring.training.estimate.forecast import Forecast
@@ -19,60 +20,60 @@ def describe_phase(forecast: "Forecast", phase: "Phase") -> str:
     on_disk = ", and disk" if phase.plan.on_disk else ""
     speed = forecast.step_tokens / forecast.step_s / phase.cost
     return (
-        f"steps {phase.steps[0]:,} to {phase.steps[-1]:,}: {phase.setup.form}; {parameters} parameters, "
+        f"steps {phase.steps[0]:,} to {phase.steps[-1]:,}: {phase.setup.model_shape}; {parameters} parameters, "
         f"{format_size(phase.plan.peak_bytes)}{on_disk}, {speed:,.0f} tokens/s"
     )
 
 
 def _model(forecast: "Forecast") -> str:
-    recipe = forecast.recipe
-    parts = [recipe.model]
-    if recipe.ternary:
-        parts.append("fully ternary" if recipe.fully_ternary else "ternary")
-    if recipe.hadamard:
-        parts.append(f"Hadamard at {recipe.hadamard} bits")
-    if recipe.feedback or recipe.objective != "causal":
-        parts.append(recipe.feedback.kind if recipe.feedback else recipe.objective)
+    config = forecast.config
+    parts = [config.model]
+    if config.ternary:
+        parts.append("fully ternary" if config.fully_ternary else "ternary")
+    if config.hadamard:
+        parts.append(f"Hadamard at {config.hadamard} bits")
+    if config.objective != next(iter(TASKS)):
+        parts.append(config.objective)
     parts.append(f"{format_count(forecast.parameters)} parameters")
-    if factors := forecast.phases[0].setup.form.factors:
+    if factors := forecast.phases[0].setup.model_shape.factors:
         sparse = f", and {factors.sparse:.0%} sparse" if factors.sparse else ""
         parts[-1] += f" (factors of rank {factors.rank}{sparse})"
-    elif recipe.lora:
-        where = f" in the last {counted(recipe.lora.layers, 'block')}" if recipe.lora.layers else ""
-        parts.append(f"{format_count(forecast.trained)} of them trained (LoRA rank {recipe.lora.rank}{where})")
+    elif config.lora:
+        where = f" in the last {counted(config.lora_layers, 'block')}" if config.lora_layers else ""
+        parts.append(f"{format_count(forecast.trained)} of them trained (LoRA rank {config.lora}{where})")
     hardware = f"{forecast.kernel} kernels" if forecast.device == "cpu" else forecast.device
-    if not forecast.phases[0].setup.config.is_packed:
+    if not forecast.phases[0].setup.model_config.is_packed:
         hardware += f", precision {forecast.precision}"
     processes = f"; {forecast.processes} processes" if forecast.processes > 1 else ""
     return f"{', '.join(parts)}; {hardware}{processes}"
 
 
 def _recipe(forecast: "Forecast") -> str:
-    recipe = forecast.recipe
+    config = forecast.config
     steps = forecast.schedule.steps
-    length = f"{forecast.step_tokens / recipe.sequences:.0f}"
-    if forecast.step_tokens < recipe.sequences * recipe.record_seq:
+    length = f"{forecast.step_tokens / config.sequences:.0f}"
+    if forecast.step_tokens < config.sequences * config.seq * forecast.phases[0].setup.task.sequences_per_record:
         length = f"about {length}"
-    rank = f" at rank {recipe.optimizer_config.rank}" if recipe.optimizer_config.rank else ""
-    parts = [f"{recipe.optimizer}{rank}", f"lr {forecast.schedule.lr:g}"]
+    rank = f" at rank {config.optimizer_config.rank}" if config.optimizer_config.rank else ""
+    parts = [f"{config.optimizer}{rank}", f"lr {forecast.schedule.lr:g}"]
     bits = {
-        "state": recipe.optimizer_config.state_bits,
-        "weights": recipe.weight_bits,
-        "activations": recipe.activation_bits,
+        "state": config.optimizer_config.state_bits,
+        "weights": config.weight_bits,
+        "activations": config.activation_bits,
     }
-    parts += [f"{count}-bit {name}" for name, count in (bits | {"base": recipe.base_bits}).items() if count != 32]
-    if recipe.compression_config and forecast.processes > 1:
-        sent = f"changes sent every {recipe.sync_every} steps" if recipe.sync_every else "gradients sent"
-        parts.append(f"{sent} as {recipe.compression_config.kind}")
-    if forecast.phases[0].setup.teacher:
+    parts += [f"{count}-bit {name}" for name, count in (bits | {"base": config.base_bits or 32}).items() if count != 32]
+    if config.compression and forecast.processes > 1:
+        sent = f"changes sent every {config.sync_every} steps" if config.sync_every else "gradients sent"
+        parts.append(f"{sent} as {config.compression}")
+    if config.teacher:
         parts.append("with a teacher")
     tokens = format_count(steps * forecast.step_tokens)
     roughly = ""
-    if forecast.phases[0].setup.keeps_time:
+    if config.keeps_time:
         roughly = "about "
     elif forecast.schedule.enough_loss:
         roughly = "at most "
-    return f"{roughly}{counted(steps, 'step')} of {recipe.sequences} x {length} ({tokens} tokens); {', '.join(parts)}"
+    return f"{roughly}{counted(steps, 'step')} of {config.sequences} x {length} ({tokens} tokens); {', '.join(parts)}"
 
 
 def _memory(forecast: "Forecast") -> str:

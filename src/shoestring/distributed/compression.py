@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoestring.kernels.device import fill_normal
-from shoestring.settings.recipe import CompressionConfig
+from shoestring.settings.run_config import CompressionConfig
 
 Works = Iterator[Any]  # each collective as it is started; it must be finished before the next is asked for
 _BLOCK = 256

@@ -6,20 +6,17 @@ So the others need nothing but their memory and some scratch space, and any numb
 import contextlib
 import json
 import shutil
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from pydantic import TypeAdapter
 from torch import Tensor
 
-from shoestring.data.sampling.batches import Batch, Sample, Signal
+from shoestring.data.sampling.batches import Batch, Sample
 from shoestring.distributed.engine import DistributedEngine
 from shoestring.distributed.exchange import ExchangingEngine
-from shoestring.distributed.job_config import JobConfig
 from shoestring.distributed.local_steps import LocalStepsEngine
 from shoestring.distributed.process_group import ProcessGroup
 from shoestring.engine.step import Outcome
@@ -37,12 +34,17 @@ from shoestring.store.store import Store
 from shoestring.store.tensor_files import Source, Spec
 from shoestring.system.signals import StopRequest
 
-_JOB_CONFIG = TypeAdapter(JobConfig)
+BuildJob = Callable[[dict[str, Any], World], Job]  # from the leader's description of it
 _INHERITED = ("memory", "device_memory", "threads", "compile")  # unless a process was given its own
 
 
+def _numbers_of(sample: Sample) -> dict[str, Any]:
+    """The extras that a loss reads. The others served to prepare the batch."""
+    return {name: value for name, value in sample.extras.items() if isinstance(value, int | float | np.ndarray)}
+
+
 def _order(process_group: ProcessGroup, verb: str, batch: Batch | None = None, **details: Any) -> None:
-    samples = [(len(sample.ids_S), sample.signal, sample.weights_S) for sample in batch or ()]
+    samples = [(len(sample.ids_S), sample.source, _numbers_of(sample)) for sample in batch or ()]
     process_group.tell(json.dumps([verb, details, samples], default=np.ndarray.tolist).encode())
     if batch:
         process_group.tell(np.concatenate([np.stack(sample[:2]) for sample in batch], axis=1).astype("<i4").tobytes())
@@ -51,12 +53,12 @@ def _order(process_group: ProcessGroup, verb: str, batch: Batch | None = None, *
 def _next_order(process_group: ProcessGroup) -> tuple[str, dict[str, Any]]:
     verb, details, samples = json.loads(process_group.tell())
     if samples:
-        lengths, signals, weights = zip(*samples, strict=True)
+        lengths, sources, extras = zip(*samples, strict=True)
         tokens = np.frombuffer(process_group.tell(), "<i4").reshape(2, -1).astype(np.int64)
-        parts = zip(np.split(tokens, np.cumsum(lengths)[:-1], axis=1), signals, weights, strict=True)
+        parts = zip(np.split(tokens, np.cumsum(lengths)[:-1], axis=1), sources, extras, strict=True)
         details["batch"] = Batch(
-            Sample(part[0], part[1], Signal(*signal), weights_S=None if own is None else np.array(own))
-            for part, signal, own in parts
+            Sample(part[0], part[1], source, {name: np.array(value)[()] for name, value in own.items()})
+            for part, source, own in parts
         )
     return verb, details
 
@@ -80,7 +82,8 @@ class Coordinator(DistributedEngine):
 
     def __init__(
         self,
-        job_config: JobConfig,
+        job: Job,
+        description: dict[str, Any],
         settings: Settings,
         store: Store,
         plan: Plan,
@@ -90,11 +93,11 @@ class Coordinator(DistributedEngine):
         shared = {name: getattr(settings, name) for name in _INHERITED}
         shared |= {"device": HERE.device.type, "micro_batch": plan.micro_batch}
         with _in_step(process_group, stop):
-            _order(process_group, "start", job_config=_JOB_CONFIG.dump_python(job_config, mode="json"), settings=shared)
+            _order(process_group, "start", job=description, settings=shared)
             complaints = _hear_complaints(process_group)
         if complaints:
             raise InputError(complaints[0])
-        super().__init__(job_config.job, store, plan, process_group, stop.check)
+        super().__init__(job, store, plan, process_group, stop.check)
         self._stop = stop
 
     def hand_out(self, state: Mapping[str, Source]) -> None:
@@ -193,11 +196,9 @@ def _serve(engine: DistributedEngine, governor: Governor, specs: Mapping[str, Sp
 
 
 def _take_part(
-    given: Settings, process_group: ProcessGroup, stop: StopRequest, details: dict[str, Any]
+    given: Settings, process_group: ProcessGroup, stop: StopRequest, build_job: BuildJob, details: dict[str, Any]
 ) -> tuple[str, dict[str, Any]]:
-    job_config = replace(
-        _JOB_CONFIG.validate_python(details["job_config"]), world=World(process_group.rank, process_group.size)
-    )
+    job = build_job(details["job"], World(process_group.rank, process_group.size))
     leaders = Settings.parse(details["settings"])
     scratch = _scratch(given, process_group)
     settings = given.over(leaders).changed(device=leaders.device, micro_batch=leaders.micro_batch, device_memory=None)
@@ -207,10 +208,8 @@ def _take_part(
                 executing(settings.changed(compile=None) if leaders.device == "cpu" else settings, None, process_group)
             )
             memory = MemoryBudget.of(given.over(leaders), process_group.neighbours)
-            baseline_rss = memory.baseline_rss(job_config.config.shape.width)
-            plan = memory.fit(job_config.job, baseline_rss, settings.micro_batch, "lower --micro-batch").plan(
-                baseline_rss
-            )
+            baseline_rss = memory.baseline_rss(job.model.width)
+            plan = memory.fit(job, baseline_rss, settings.micro_batch, "lower --micro-batch").plan(baseline_rss)
         except InputError as error:
             _hear_complaints(process_group, f"in process {process_group.rank}, {error}")
             return _next_order(process_group)
@@ -218,18 +217,17 @@ def _take_part(
         shutil.rmtree(scratch, ignore_errors=True)
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         store = stack.enter_context(contextlib.closing(Store(scratch)))
-        job = job_config.job
         engine = (LocalStepsEngine if job.sync_every else ExchangingEngine)(job, store, plan, process_group, stop.check)
         specs = {spec.name: job.originals.get(spec, spec) for spec in job.holders}
         return _serve(engine, Governor(job, plan, memory.budget.limit), specs)
 
 
-def follow(given: Settings, process_group: ProcessGroup, stop: StopRequest) -> dict[str, Any]:
+def follow(given: Settings, process_group: ProcessGroup, stop: StopRequest, build_job: BuildJob) -> dict[str, Any]:
     """Work for the leader, and return its result."""
     with stop.deferred(), _in_step(process_group, stop):
         verb, details = _next_order(process_group)
         while verb == "start":
-            verb, details = _take_part(given, process_group, stop, details)
+            verb, details = _take_part(given, process_group, stop, build_job, details)
     if details["result"] is None:
         error = ShoestringError("the run's leading process has stopped.\nIts output says why.")
         error.exit_code = details["code"]

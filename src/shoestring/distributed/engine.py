@@ -55,9 +55,8 @@ class DistributedEngine(Engine):
             self.process_group.wait(work)
 
     def _own_share(self, batch: Batch) -> Batch:
-        size = self.objective.group_size
-        starts = range(0, len(batch), size)[self.process_group.rank :: self.process_group.size]
-        return Batch(sample for start in starts for sample in batch[start : start + size])
+        groups = batch.groups(self.objective.group_size)[self.process_group.rank :: self.process_group.size]
+        return Batch(sample for group in groups for sample in group)
 
     def _summed(self, work: Callable[[], float]) -> float:
         """Work that needs no other process. If any gives it up, all do."""

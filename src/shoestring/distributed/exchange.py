@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -98,11 +98,11 @@ class ExchangingEngine(DistributedEngine):
         for spec, tensor in zip(specs, state, strict=True):
             store.write(self._sharing.pending(spec), rows, tensor)
 
-    def _forward_and_backward(self, batch: Batch, terms: int) -> float:
+    def _forward_and_backward(self, batch: Batch, counts: Mapping[str, int]) -> float:
         self._squares = []
         self._is_agreed = False
         try:
-            loss = super()._forward_and_backward(batch, terms)
+            loss = super()._forward_and_backward(batch, counts)
             self._advance(wait=True)
         except (Interrupted, torch.OutOfMemoryError) as error:
             if not self._is_agreed:  # finish the stage that has begun, and say so before the next

@@ -3,6 +3,8 @@
 This is DiLoCo (Douillard et al. 2023): that mean is the gradient of an outer optimizer, SGD with Nesterov momentum.
 """
 
+from collections.abc import Mapping
+
 import torch.distributed as dist
 from torch import Tensor
 
@@ -21,9 +23,9 @@ FADING_SHARE = 0.3
 
 
 class LocalStepsEngine(DistributedEngine):
-    def _forward_and_backward(self, batch: Batch, terms: int) -> float:
+    def _forward_and_backward(self, batch: Batch, counts: Mapping[str, int]) -> float:
         """The whole batch's loss is the leader's to report."""
-        loss = self._summed(lambda: Engine._forward_and_backward(self, batch, terms))
+        loss = self._summed(lambda: Engine._forward_and_backward(self, batch, counts))
         return 0.0 if self.process_group.rank else loss
 
     def _outcome(self, loss: float, norm: float) -> Outcome:

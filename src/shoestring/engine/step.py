@@ -1,18 +1,18 @@
 """The one training step: the forward pass, the objective, the backward pass and the update."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shoestring.data.sampling.batches import Batch
+from shoestring.data.sampling.batches import DATA, Batch
 from shoestring.engine.frozen_outputs import FrozenOutputs
 from shoestring.engine.runner import MicroBatch, ModelRunner
 from shoestring.engine.updater import Updater
-from shoestring.kernels.buffers import POOL
+from shoestring.kernels.buffers import POOL, empty
 from shoestring.kernels.optimizer.fp8 import widened
 from shoestring.kernels.optimizer.update import square_sum
 from shoestring.models.load_balancing import Balance
@@ -49,6 +49,7 @@ class Engine(ModelRunner):
         self.job = job
         self.loss_scale = _FIRST_SCALE if job.model.precision == "fp16" else 1.0
         self.measures: dict[str, float] = {}  # the objective's, of the last gradients
+        self._losses = job.losses
         self._updater = Updater(job, self.weight_cache)
         self._frozen = range(job.first_own, job.first_trained)
         self._trained = range(job.first_trained, self._head)
@@ -92,21 +93,24 @@ class Engine(ModelRunner):
 
     def gradients(self, batch: Batch, step: int | None = None) -> Outcome:
         """Put the gradient of the mean loss in the store. The weights stay as they are until `update`."""
-        terms = self.objective.loss_terms(batch)
+        sources = dict.fromkeys(sample.source for sample in batch)
+        counts = {source: self._losses[source].objective.count_terms(batch.of_source(source)) for source in sources}
+        divisors = dict.fromkeys(self.objective.measure_names, counts[DATA])
+        divisors |= {f"{source}_loss": count for source, count in counts.items() if source != DATA}
         own_batch = self._own_share(batch)
         first_scale = self.loss_scale
         self.weight_cache.step = step
         while True:
-            self.measures = dict.fromkeys(self.objective.measure_names, 0.0)
+            self.measures = dict.fromkeys(divisors, 0.0)
             try:
-                loss = self._forward_and_backward(own_batch, terms)
+                loss = self._forward_and_backward(own_batch, counts)
             except BaseException:
                 self.weight_cache.discard()
                 self.store.delete_activations()
                 self.loss_scale = first_scale
                 raise
-            self.measures = {name: total / terms for name, total in self.measures.items()}
-            outcome = self._outcome(loss * (1 / terms), self.weight_cache.take_gradient_norm())
+            self.measures = {name: total / divisors[name] for name, total in self.measures.items()}
+            outcome = self._outcome(loss * (1 / counts[DATA]), self.weight_cache.take_gradient_norm())
             if outcome.is_finite:
                 return outcome
             if self.loss_scale == 1 or not math.isfinite(outcome.loss):  # the scale is not to blame
@@ -121,9 +125,9 @@ class Engine(ModelRunner):
             seeds_T = torch.from_numpy(micro.packed.dropout_seeds(seed))
         return micro._replace(context=replace(micro.context, dropout_seeds_T=seeds_T, balance=balance))
 
-    def _forward_and_backward(self, batch: Batch, terms: int) -> float:
-        """Return the summed loss. The gradients are those of its mean over `terms`, times the loss scale."""
-        scale = self.loss_scale / terms
+    def _forward_and_backward(self, batch: Batch, counts: Mapping[str, int]) -> float:
+        """Return the data's summed loss. The gradient is that of each source's mean, times its weight."""
+        scales = {source: self.loss_scale * self._losses[source].weight / count for source, count in counts.items()}
         balance = self.model.balancing.begin(self.loss_scale) if self.model.balancing else None
         micro_batches = [self._in_step(micro, balance) for micro in self._split(batch)]
         waves = [[micro] for micro in micro_batches] if self.plan.depth_first and micro_batches else [micro_batches]
@@ -135,13 +139,13 @@ class Engine(ModelRunner):
                 with self.stopwatch.timing("forward"):
                     tapes = self._forward(wave)
                 with self.stopwatch.timing("head"):
-                    loss += self._run_head(wave, scale)
+                    loss += self._run_head(wave, scales)
                     left(self._head)
                 with self.stopwatch.timing("backward"):
                     for index in reversed(self._trained):
                         self._backward(index, wave, tapes)
                         left(index)
-        return loss + terms * balance.loss if balance else loss
+        return loss + counts[DATA] * balance.loss if balance else loss
 
     def _left(self, index: int) -> None:
         """Called when the last micro-batch's backward pass has left a stage."""
@@ -207,21 +211,40 @@ class Engine(ModelRunner):
         # What the codec lost goes round the stage, so that the residual stream stays exact.
         self.store.put(hidden_states_name(micro.number), y.detach() if lost is None else y.detach().add_(lost))
 
-    def _run_head(self, micro_batches: list[MicroBatch], scale: float) -> float:
+    def _run_head(self, micro_batches: list[MicroBatch], scales: Mapping[str, float]) -> float:
         with self._turn(self._head, self._trained[::-1]):
+            if self.objective.needs_whole_batch:
+                self.objective.observe(self.model.head, self._peek_at_head(micro_batches))
             total = 0.0
             for micro in self._each(micro_batches):
-                total += self._head_loss_and_grad(micro, scale)
+                total += self._head_loss_and_grad(micro, scales)
         return total
 
-    def _head_loss_and_grad(self, micro: MicroBatch, scale: float) -> float:
+    def _peek_at_head(self, micro_batches: list[MicroBatch]) -> Iterator[HeadInput]:
+        for micro in self._each(micro_batches):
+            x_TD = self._input(self._head, micro)
+            yield HeadInput(x_TD, micro.targets_T, micro.context, micro.packed)
+            self.store.put(hidden_states_name(micro.number), x_TD)
+
+    def _head_loss_and_grad(self, micro: MicroBatch, scales: Mapping[str, float]) -> float:
+        """Return the data's loss. That of another source is added to the measures."""
         auxiliary_TD = self.store.take(auxiliary_name(micro.number)) if self.objective.auxiliary_stages else None
-        head_input = HeadInput(
+        whole = HeadInput(
             self._input(self._head, micro), micro.targets_T, micro.context, micro.packed, auxiliary_TD, self.measures
         )
-        loss, dx_TD = self.objective.loss_and_grad(self.model.head, head_input, scale)
+        losses = dict.fromkeys((sample.source for sample in micro.packed.samples), 0.0)
+        dx_TD = empty(*whole.hidden_states_TD.shape) if len(losses) > 1 else None
+        for source in losses:
+            objective = self._losses[source].objective
+            if dx_TD is None:
+                losses[source], dx_TD = objective.loss_and_grad(self.model.head, whole, scales[source])
+            else:
+                rows_R, part = whole.of_source(source)
+                losses[source], dx_TD[rows_R] = objective.loss_and_grad(self.model.head, part, scales[source])
         self._pass_back(self._head, micro, dx_TD)
-        return loss
+        for source in losses.keys() - {DATA}:
+            self.measures[f"{source}_loss"] += losses[source]
+        return losses.get(DATA, 0.0)
 
     def _backward(self, index: int, micro_batches: list[MicroBatch], tapes: Tapes) -> None:
         with self._turn(index, range(index - 1, self._trained.start - 1, -1)):

@@ -30,7 +30,8 @@ from shoestring.models.gguf import ollama
 from shoestring.models.saved import ModelFiles, open_saved
 from shoestring.planning.budget import Budget, baseline_rss_bytes
 from shoestring.planning.execution import computing
-from shoestring.settings.schema import Checked, Settings, StrPath
+from shoestring.settings.declaration import Checked
+from shoestring.settings.schema import Settings, StrPath
 from shoestring.settings.units import format_count
 from shoestring.settings.values import Text
 from shoestring.system.files import PARTIAL, publish, write_text

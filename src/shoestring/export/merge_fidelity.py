@@ -6,11 +6,12 @@ from pathlib import Path
 
 from shoestring.data.sampling.batches import Batch, evaluation_batches
 from shoestring.errors import InputError
-from shoestring.inference.evaluate import evaluate
 from shoestring.inference.loading import LoadedModel
 from shoestring.inference.samples import scan_dataset, tokenized
 from shoestring.models.saved import ModelFiles, open_saved
 from shoestring.settings.schema import Settings
+from shoestring.tasks import default_task
+from shoestring.tasks.evaluation import evaluate_tokens
 
 _TOKENS = 1500  # of the run's examples, scored three times
 _LEAST_GAIN = 0.02  # nats; a share of less would be noise
@@ -36,15 +37,17 @@ def _examples(run: ModelFiles) -> list[Batch]:
     settings: Settings = run.metadata["settings"]
     if settings.reward:
         raise InputError("the run has prompts, and no answers to measure by.")
-    scan = scan_dataset(settings, settings.columns, lambda *_: None, labelled=False, split="train")
-    with tokenized(scan, settings, run.config, run.tokenizer, settings.seq or run.config.max_seq_len) as files:
+    scan = scan_dataset(settings, settings.columns, lambda *_: None, "examples", split="train")
+    with tokenized(
+        scan, default_task(run.config.head), settings, run.config, run.tokenizer, settings.seq or run.config.max_seq_len
+    ) as files:
         return list(evaluation_batches(files, 1, _TOKENS))
 
 
 def _loss(saved: ModelFiles, batches: list[Batch], settings: Settings) -> float:
     seq = max(batch.tokens for batch in batches)
     with LoadedModel(saved, settings.changed(seq=seq)) as loaded, loaded.running() as runner:
-        return evaluate(runner, batches, saved.tokenizer).loss
+        return evaluate_tokens(runner, batches, saved.tokenizer).loss
 
 
 def measure_merge_fidelity(run: ModelFiles, merged_file: Path, settings: Settings) -> MergeFidelity | None:

@@ -12,7 +12,7 @@ from shoestring.data.sampling.batches import IGNORED, Batch, Sample
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.engine.runner import ModelRunner
 from shoestring.errors import InputError
-from shoestring.inference.evaluate import Evaluation, evaluation_of
+from shoestring.tasks.evaluation import Evaluation, evaluation_of
 
 
 class Continued(NamedTuple):

@@ -53,7 +53,7 @@ def _seq(saved: ModelFiles, seq: int | None) -> int:
 
 def _window(saved: ModelFiles, size: int) -> Window:
     config = saved.config
-    if config.rope.kind == "none" or config.objective != "causal":
+    if config.rope.kind == "none" or not config.generates:
         raise InputError(
             f"--window needs rotary positions in a Llama, Mistral or Qwen, and {saved.name} is none.\nLeave it out."
         )
@@ -131,7 +131,6 @@ class LoadedModel:
             return runner
         config = self.saved.config
         model = runner.model if runner else build_model(replace(config, applies_dropout=False))
-        model = model.sharing_prefixes() if config.generates else model
         baseline_rss = baseline_rss_bytes(model.width, is_packed=model.is_packed) + LEFT_BY_TOKENIZING
         baseline_rss += self.window.work_bytes(config) if self.window else 0
         plan = plan_inference(model, seq, self._budget.limit, baseline_rss, windowed=bool(self.window))

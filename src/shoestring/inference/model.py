@@ -10,31 +10,34 @@ from pathlib import Path
 from typing import Any, Self
 
 from shoestring.data import OnProgress
+from shoestring.data.chat.examples import report_cuts
 from shoestring.data.chat.template import Chat
 from shoestring.data.questions import MultipleChoice, Question, as_multiple_choice, opens_with_multiple_choice
-from shoestring.data.readers.options import ReaderOptions
+from shoestring.data.readers.options import ReaderOptions, RecordKind
 from shoestring.data.readers.pairs import holds_only_pairs, holds_pairs
 from shoestring.data.readers.reading import pieces
 from shoestring.data.readers.records import BadRecord, Message
 from shoestring.data.readers.sources import find_sources
 from shoestring.data.sampling.batches import Batch, Samples, evaluation_batches, spread_indices
-from shoestring.data.sampling.codecs import report_all_cuts
 from shoestring.data.scan import DatasetScan, TextChunk
 from shoestring.engine.runner import ModelRunner
 from shoestring.errors import InputError
-from shoestring.inference.evaluate import Evaluation, accuracy, evaluate, evaluate_pairs
 from shoestring.inference.generator import Request
 from shoestring.inference.likelihood import evaluate_choices
 from shoestring.inference.loading import LoadedModel
 from shoestring.inference.long_context import WindowScorer
 from shoestring.inference.predict.answers import Completion, complete, questions_for
-from shoestring.inference.predict.labels import Prediction, classify, texts_of
+from shoestring.inference.predict.labels import classify, texts_of
 from shoestring.inference.samples import scan_dataset, tokenized
 from shoestring.inference.sampling import Sampling, as_text
-from shoestring.inference.scores import scores
 from shoestring.kernels.library import announce_reference
-from shoestring.settings.recipe import default
-from shoestring.settings.schema import Settings, StrPath, flag
+from shoestring.settings.declaration import flag
+from shoestring.settings.run_config import default
+from shoestring.settings.schema import Settings, StrPath
+from shoestring.tasks import default_task, task_for_records
+from shoestring.tasks.evaluation import Evaluation, Prediction, evaluate_tokens
+from shoestring.tasks.scores import scores
+from shoestring.tasks.task import Task
 
 _REPLY = 1024  # tokens
 WORTH_PACKING = 50_000_000  # parameters; a smaller model writes faster than anyone reads
@@ -63,6 +66,7 @@ class LanguageModel:
         self._loaded = LoadedModel(name, settings, checkpoint=checkpoint, window=window, packs_from=packs_from)
         self._progress = progress
         self._config = self._loaded.saved.config
+        self._task = default_task(self._config.head)
         self._tokenizer = self._loaded.saved.tokenizer
         self._trained_columns = self._loaded.saved.metadata.get("settings", Settings()).columns
         self._chats: dict[str | None, Chat] = {}  # by their system prompts
@@ -73,11 +77,10 @@ class LanguageModel:
         with self._loaded.running() as runner:
             self._runner = runner
 
-    def _require(self, objective: str) -> None:
-        uses = {"causal": "generate or chat", "classify": "predict", "masked": "eval, or train --objective classify"}
-        if (own := self._config.objective) != objective:
-            cannot = "has no labels to give" if objective == "classify" else "cannot write text"
-            raise InputError(f"this model's objective is {own}, so it {cannot}.\nUse it with {uses[own]}.")
+    def _require(self, is_able: object, cannot: str) -> None:
+        if not is_able:
+            command = self._task.next_command("MODEL", chats=bool(self._tokenizer.config.get("chat_template")))
+            raise InputError(f"this model's objective is {self._task.name}, so it {cannot}.\nTry: shoestring {command}")
 
     def _chat(self, system: str | None = None) -> Chat:
         if not self._chats and not self._tokenizer.config.get("chat_template"):
@@ -115,7 +118,7 @@ class LanguageModel:
         """Yield the continuation of `prompt` as it is made. A temperature of 0 is greedy; `stop` takes strings."""
         options.update(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
         sampling = Sampling.of_model(self._tokenizer.sampling, options)
-        self._require("causal")
+        self._require(self._config.generates, "cannot write text")
         _require_unicode(prompt)
         # In pieces, as tokenizing takes some hundred bytes a character.
         parts = (TextChunk(part, False, number == 0, False) for number, part in enumerate(pieces([prompt])))
@@ -150,7 +153,7 @@ class LanguageModel:
         """Yield the assistant's reply to `[{"role": ..., "content": ...}, ...]`. Takes the options of `stream`."""
         options["max_tokens"] = default(options.get("max_tokens"), _REPLY)
         sampling = Sampling.of_model(self._tokenizer.sampling, options)
-        self._require("causal")
+        self._require(self._config.generates, "cannot write text")
         turns = [dict(turn) if isinstance(turn, Mapping) else {} for turn in messages]
         if not turns or not all(isinstance(turn.get(key), str) for turn in turns for key in ("role", "content")):
             raise InputError('the messages are not a conversation.\nGive [{"role": "user", "content": "..."}].')
@@ -176,36 +179,35 @@ class LanguageModel:
         given = {"data": data, "eval_tokens": eval_tokens, "columns": columns, "system": system, "skip_bad": skip_bad}
         if not (settings := Settings.parse(given)).data:
             raise InputError("there is nothing to evaluate.\nName files or folders.")
-        if settings.system and self._config.objective != "causal":
+        if settings.system and not self._config.generates:
             raise InputError("--system has no effect on this model, which holds no conversations.\nLeave it out.")
         config = self._config
         if config.generates and not settings.system and (questions := self._multiple_choice(settings)):
             with self._loaded.running() as runner:
                 return evaluate_choices(runner, self._tokenizer, questions, self._progress)
         if not (config.generates and holds_pairs(settings, "test")) or self._loaded.window:
-            return self._evaluate(settings)
-        preferred = self._evaluate(settings.changed(objective="dpo"))
+            return self._evaluate(settings, self._task)
+        preferred = self._evaluate(settings, task_for_records("pairs"))
         if holds_only_pairs(settings, "test"):
             return preferred
-        plain = self._evaluate(settings)
+        plain = self._evaluate(settings, self._task)
         return replace(plain, accuracy=preferred.accuracy, accuracy_normalized=preferred.accuracy_normalized)
 
-    def _evaluate(self, settings: Settings) -> Evaluation:
+    def _evaluate(self, settings: Settings, task: Task) -> Evaluation:
         config = self._config
-        scan = self._scan(settings, labelled=bool(config.labels))
+        scan = self._scan(settings, task.records)
         self._progress("Tokenizing", 0, 0)
         with (
             self._loaded.running() as runner,
-            tokenized(scan, settings, config, self._tokenizer, self._loaded.seq) as files,
+            tokenized(scan, task, settings, config, self._tokenizer, self._loaded.seq) as files,
         ):
-            report_all_cuts(files, self._loaded.seq, "evaluation")
+            report_cuts(files, self._loaded.seq, "evaluation")
             batches = self._batches(runner, files, settings.eval_tokens)
-            if config.labels:
-                return accuracy(runner, batches)
-            if settings.objective:
-                return evaluate_pairs(runner, batches, self._tokenizer)
-            scorer = WindowScorer(runner, self._loaded.window_cache(peeks=False)) if self._loaded.window else runner
-            return evaluate(scorer, batches, self._tokenizer)
+            if self._loaded.window:
+                return evaluate_tokens(
+                    WindowScorer(runner, self._loaded.window_cache(peeks=False)), batches, self._tokenizer
+                )
+            return task.evaluate(runner, batches, self._tokenizer)
 
     def _multiple_choice(self, settings: Settings) -> list[MultipleChoice]:
         """The questions, if that is what the data holds."""
@@ -227,8 +229,8 @@ class LanguageModel:
             return [found[index] for index in spread_indices(len(found), settings.eval_tokens // tokens_each)]
         return found
 
-    def _scan(self, settings: Settings, *, labelled: bool) -> DatasetScan:
-        return scan_dataset(settings, settings.columns or self._trained_columns, self._progress, labelled=labelled)
+    def _scan(self, settings: Settings, kind: RecordKind) -> DatasetScan:
+        return scan_dataset(settings, settings.columns or self._trained_columns, self._progress, kind)
 
     def score_answers(
         self,
@@ -239,7 +241,7 @@ class LanguageModel:
         **options: object,
     ) -> dict[str, float]:
         """Answer each question in the data, and score the answers against the data's own."""
-        self._require("causal")
+        self._require(self._config.generates, "cannot write text")
         questions = self._questions(data, columns, skip_bad)
         if unanswered := [question.place for question in questions if question.expected is None]:
             raise InputError(f"{unanswered[0]} has no answer to compare with.\nAdd one, or use `shoestring predict`.")
@@ -247,7 +249,7 @@ class LanguageModel:
         return scores([answer.text for answer in answers], [str(question.expected) for question in questions])
 
     def _require_labels(self, **for_writing: object) -> None:
-        self._require("classify")
+        self._require(self._config.labels, "has no labels to give")
         if unused := [name for name, value in for_writing.items() if value is not None]:
             raise InputError(f"{flag(unused[0])} has no effect on a model that writes no text.\nLeave it out.")
 
@@ -284,7 +286,7 @@ class LanguageModel:
         self._require_labels(system=system, **options)
         if not (settings := Settings.parse({"data": data, "columns": columns, "skip_bad": skip_bad})).data:
             raise InputError("there is nothing to label.\nName files or folders.")
-        return classify(self._loaded, texts_of(self._scan(settings, labelled=False)))
+        return classify(self._loaded, texts_of(self._scan(settings, "examples")))
 
     def _batches(self, runner: ModelRunner, files: list[Samples], limit: int | None) -> Iterator[Batch]:
         total = sum(file.tokens for file in files)

@@ -7,26 +7,25 @@ from dataclasses import replace
 from pathlib import Path
 
 from shoestring.data import OnProgress
-from shoestring.data.readers.options import ReaderOptions
+from shoestring.data.readers.options import ReaderOptions, RecordKind
 from shoestring.data.readers.sources import find_sources
 from shoestring.data.readers.splits import Split
 from shoestring.data.sampling.batches import Samples
-from shoestring.data.sampling.codecs import Task
 from shoestring.data.sampling.token_files import write_token_files
 from shoestring.data.scan import DatasetScan, Part
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.models.config import ModelConfig
-from shoestring.settings.feedback import feedback_of
 from shoestring.settings.schema import Settings
+from shoestring.tasks.task import Task, Tokenization
 
 
 def scan_dataset(
-    settings: Settings, columns: str | None, progress: OnProgress, *, labelled: bool, split: Split = "test"
+    settings: Settings, columns: str | None, progress: OnProgress, kind: RecordKind, *, split: Split = "test"
 ) -> DatasetScan:
     """`columns` are those given, or those that the model was trained with."""
-    reading = ReaderOptions.of(settings.changed(columns=columns), labelled=labelled)
-    if not labelled:
+    reading = ReaderOptions.of(settings.changed(columns=columns), kind)
+    if kind != "labelled":
         reading = replace(reading, columns=tuple(pair for pair in reading.columns if pair[0] != "label"))
     scan = DatasetScan(find_sources(settings.data or (), split=split), reading, hold_out=False, progress=progress)
     if settings.columns:
@@ -36,19 +35,18 @@ def scan_dataset(
 
 @contextlib.contextmanager
 def tokenized(
-    scan: DatasetScan, settings: Settings, config: ModelConfig, tokenizer: Tokenizer, seq: int
+    scan: DatasetScan, task: Task, settings: Settings, config: ModelConfig, tokenizer: Tokenizer, seq: int
 ) -> Iterator[list[Samples]]:
     """The text and the conversations, each in a temporary file of tokens."""
-    task = Task(config.objective, config.add_special_tokens, config.labels, seq, feedback=feedback_of(settings))
     with tempfile.TemporaryDirectory(prefix="shoestring-") as folder:
         files = []
         for part in (Part(False), Part(True)):
             if not scan.size(part):
                 continue
             name = "chat" if part.is_chat else "text"
-            codec = task.codec(part, tokenizer, settings.system, skip_bad=bool(settings.skip_bad))
-            write_token_files(Path(folder), [name], ((name, piece) for piece in scan.pieces(part)), codec)
-            files.append(codec.open(Path(folder, name)))
+            preprocessor = task.preprocessor(part, Tokenization(tokenizer, settings, seq, config))
+            write_token_files(Path(folder), [name], ((name, piece) for piece in scan.pieces(part)), preprocessor)
+            files.append(preprocessor.open(Path(folder, name)))
         if not any(file.tokens for file in files):
             raise InputError("every record was left out, so there is nothing to evaluate.\nGive other data.")
         yield files

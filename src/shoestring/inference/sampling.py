@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
-from shoestring.settings.schema import Checked
+from shoestring.settings.declaration import Checked
 from shoestring.settings.values import Amount, Natural, Positive, Rate, Text, as_list
 
 _LIKELIEST = 256  # tokens; they nearly always hold `top_p` of the mass, which spares sorting the rest

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shoestring.distributed.compression import compressor_for
 from shoestring.randomness import derive_seed
-from shoestring.settings.recipe import compression_config_of
+from shoestring.settings.run_config import compression_config_of
 from shoestring.settings.schema import Settings
 
 

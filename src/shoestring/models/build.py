@@ -1,7 +1,5 @@
 """From a config to a model."""
 
-from dataclasses import replace
-
 from shoestring.errors import InputError
 from shoestring.models.config import ModelConfig
 from shoestring.models.layer_factory import LayerFactory
@@ -24,7 +22,7 @@ def _native_model(parts: LayerFactory) -> Model:
         shape.width,
         cache_bytes_per_token=8 * shape.layers * shape.kv_heads * shape.head_size,
         precision=parts.precision,
-        can_share_prefixes=not has_dropout and (config.generates or not config.is_encoder),
+        shares_prefixes=not has_dropout and (config.generates or not config.is_encoder),
         has_dropout=has_dropout,
     )
 
@@ -33,10 +31,6 @@ def _hf_model(parts: LayerFactory) -> Model:
     from shoestring.models.hf.build import hf_model
 
     return hf_model(parts)
-
-
-def asks_for_dropout(config: ModelConfig) -> bool:
-    return build_model(replace(config, applies_dropout=True)).has_dropout
 
 
 def build_model(
@@ -56,7 +50,4 @@ def build_model(
         )
     if config.lora and not model.trained and not prefix:
         raise InputError(f"a {config.family} model has no nn.Linear for --lora to adapt.\nLeave out --lora.")
-    # Sharing changes the order of sums, and runs on a float base must resume to the bits that they always had.
-    return (
-        model.sharing_prefixes() if config.uses_transformers or (config.is_packed and not config.is_encoder) else model
-    )
+    return model

@@ -6,10 +6,10 @@ from typing import Any, Literal, NamedTuple, Self
 
 from shoestring.errors import InputError
 from shoestring.models.native.rope import Rope
+from shoestring.runs.record import HeadKind
 from shoestring.settings.growth.model_shape import Factors, ModelShape
 from shoestring.settings.presets import Shape
-from shoestring.settings.recipe import Lora
-from shoestring.settings.schema import Objective
+from shoestring.settings.run_config import Lora
 
 
 class Dropouts(NamedTuple):
@@ -36,14 +36,12 @@ class ModelConfig:
     full_layers: frozenset[int] = frozenset()  # those that have no window
     dropouts: Dropouts = field(default_factory=Dropouts)
     applies_dropout: bool = False
-    hf_kind: Literal["decoder", "encoder"] | None = (
-        None  # if it is of no family of ours, and runs in transformers' code
-    )
+    hf_kind: Literal["decoder", "encoder"] | None = None  # if it is of no family of ours
     lora: Lora | None = None
     factors: Factors | None = None
     fully_ternary: bool = False  # embedding and head too, and all with a scale for each group of weights
     hadamard: int = 0  # bits of the activations, if the blocks' last products transform theirs
-    objective: Objective = "causal"
+    head: HeadKind = "causal_lm"
     labels: tuple[str, ...] = ()  # of a classifier
     token_types: int = 2  # an encoder's; only the first is used
     first_position: int = 0  # RoBERTa keeps the rows before it for padding
@@ -77,12 +75,7 @@ class ModelConfig:
     @property
     def generates(self) -> bool:
         """Whether it predicts the next token."""
-        return self.objective == "causal"
-
-    @property
-    def add_special_tokens(self) -> bool:
-        """Whether it expects a text between two special tokens, such as [CLS] and [SEP]."""
-        return self.is_encoder
+        return self.head == "causal_lm"
 
     @property
     def stores_transposed(self) -> bool:

@@ -151,6 +151,6 @@ def gathered(h_TD: Tensor, tokens_C: Tensor) -> Tensor:
 
 def decoder_head(parts: LayerFactory, norm: Norm, embedding: Weight) -> LogitHead:
     config = parts.config
-    if config.objective == "classify":
+    if config.labels:
         return LogitHead(norm, parts.dense([parts.table("score", len(config.labels))]))
     return LogitHead(norm, parts.output(embedding if config.shape.tied else parts.vocabulary("lm_head")))

@@ -62,11 +62,10 @@ _OF_LABELS = ("id2label", "label2id", "problem_type", "num_labels")
 _QKV = ("q_proj", "k_proj", "v_proj")
 
 
-def _class(family: str, objective: str) -> str:
+def _class(family: str, head: str) -> str:
     stem = _CLASSES[family].removesuffix("ForCausalLM").removesuffix("LMHeadModel")
-    return {"masked": f"{stem}ForMaskedLM", "classify": f"{stem}ForSequenceClassification"}.get(
-        objective, _CLASSES[family]
-    )
+    others = {"masked_lm": f"{stem}ForMaskedLM", "sequence_classification": f"{stem}ForSequenceClassification"}
+    return others.get(head, _CLASSES[family])
 
 
 def encoder_config(shape: Shape, context: int, family: str = "bert") -> ModelConfig:
@@ -116,7 +115,7 @@ def to_hf_config(config: ModelConfig, *, dtype: str = "float32", packed: bool = 
         values = _carried(config.source)
         values["tie_word_embeddings"] = config.shape.tied
     if config.is_encoder:
-        values["is_decoder"] = config.objective == "causal"
+        values["is_decoder"] = config.generates
     elif config.family != "gpt2":  # rope_theta stands here too for transformers 4 and mlx-lm
         values |= {"max_position_embeddings": config.context, "rope_theta": config.rope.theta}
     values |= _label_values(config)
@@ -125,7 +124,7 @@ def to_hf_config(config: ModelConfig, *, dtype: str = "float32", packed: bool = 
     if config.ternary:
         values["quantization_config"] = _BITNET | {"quantization_mode": "offline" if packed else "online"}
         values["quantization_config"] |= {"modules_to_not_convert": ["score"]} if config.labels else {}
-    return values | {"architectures": [_class(config.family, config.objective)], "dtype": dtype}
+    return values | {"architectures": [_class(config.family, config.head)], "dtype": dtype}
 
 
 def _require(key: str, found: object, *known: object) -> None:
@@ -269,18 +268,19 @@ def _encoder(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfi
 
 def _with_objective(config: ModelConfig, source: Mapping[str, Any]) -> ModelConfig:
     family = config.family
-    classifier = _class(config.family, "classify")
+    classifier = _class(config.family, "sequence_classification")
     known = [_CLASSES[family], classifier, *(["LLaMAForCausalLM"] if family == "llama" else [])]
     if config.is_encoder:
         known += [
-            _class(family, "masked").replace("ForMaskedLM", end) for end in ("ForMaskedLM", "ForPreTraining", "Model")
+            _class(family, "masked_lm").replace("ForMaskedLM", end)
+            for end in ("ForMaskedLM", "ForPreTraining", "Model")
         ]
     for name in (names := source.get("architectures") or ()):
         _require("architectures", name, *known)
     if classifier not in names:
-        return replace(config, objective="masked" if config.is_encoder and not source.get("is_decoder") else "causal")
+        return replace(config, head="masked_lm" if config.is_encoder and not source.get("is_decoder") else "causal_lm")
     _require("is_decoder", config.is_encoder and bool(source.get("is_decoder")), False)
-    return replace(config, objective="classify", labels=_labels(source))
+    return replace(config, head="sequence_classification", labels=_labels(source))
 
 
 def _labels(source: Mapping[str, Any]) -> tuple[str, ...]:

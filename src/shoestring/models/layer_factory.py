@@ -49,7 +49,7 @@ class LayerFactory:
         if self.weight_bits < 32 and len(shape) > 1:
             spec = replace(spec, dtype=FLOAT8 if self.weight_bits == 8 and role == "matrix" else torch.bfloat16)
         is_base = bool(self.config.lora) or self.config.is_packed
-        is_new = self.config.objective == "classify" and is_head
+        is_new = bool(self.config.labels) and is_head
         return Weight(spec, role, std, frozen=bool(self.prefix) or is_buffer or (is_base and not is_new))
 
     def _weight(self, module: str, shape: tuple[int, ...], role: Role, std: float = 0.0) -> Weight:

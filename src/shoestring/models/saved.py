@@ -20,8 +20,10 @@ from shoestring.models.hf_config import COMPANIONS, encoder_config, from_hf_conf
 from shoestring.models.loading import has_own_head
 from shoestring.runs.checkpoints import WEIGHTS
 from shoestring.runs.folder import RunFolder, is_run, lost_record
+from shoestring.runs.record import HeadKind
 from shoestring.settings.growth.model_shape import ModelShape
-from shoestring.settings.recipe import BaseModelInfo, Recipe, resolve_recipe
+from shoestring.settings.presets import PRESETS
+from shoestring.settings.run_config import RunConfig, scratch_shape
 from shoestring.system.files import read_json
 
 log = logging.getLogger(__name__)
@@ -57,40 +59,31 @@ def base_config(folder: RunFolder) -> ModelConfig:
     return from_hf_config(folder.base_record().config, folder.path)
 
 
-def recipe_config(recipe: Recipe, base: ModelConfig | None, labels: Sequence[str]) -> ModelConfig:
-    """As the run begins, but for its factors."""
-    scratch = encoder_config(recipe.shape, recipe.seq) if recipe.is_encoder else ModelConfig(recipe.shape, recipe.seq)
-    config = (
-        base.for_seq(recipe.seq)
-        if base
-        else replace(scratch, fully_ternary=recipe.fully_ternary, hadamard=recipe.hadamard)
-    )
-    config = replace(config, applies_dropout=recipe.dropout)
-    return replace(config, ternary=recipe.ternary, lora=recipe.lora, objective=recipe.objective, labels=tuple(labels))
-
-
-def trained_model(config: ModelConfig) -> BaseModelInfo:
-    is_plain = not (config.fully_ternary or config.hadamard)
-    return BaseModelInfo(
-        config.shape,
-        config.ternary,
-        config.max_seq_len,
-        config.is_encoder,
-        config.objective,
-        is_plain,
-        is_gguf=bool(config.ggml_types),
-        hf_family=config.family if config.uses_transformers else None,
+def model_config_of(config: RunConfig, base: ModelConfig | None, head: HeadKind, labels: Sequence[str]) -> ModelConfig:
+    """The model of a run as it begins, but for its factors."""
+    if base:
+        model = base.for_seq(config.seq)
+    else:
+        shape = scratch_shape(config)
+        is_encoder = PRESETS[config.model].is_encoder
+        model = encoder_config(shape, config.seq) if is_encoder else ModelConfig(shape, config.seq)
+        model = replace(model, fully_ternary=bool(config.fully_ternary), hadamard=config.hadamard or 0)
+    return replace(
+        model,
+        applies_dropout=bool(config.dropout),
+        ternary=config.ternary,
+        lora=config.lora_config,
+        head=head,
+        labels=tuple(labels),
     )
 
 
-def run_config(folder: RunFolder, step: int | None = None) -> ModelConfig:
-    """At that checkpoint, or at the newest."""
-    base = base_config(folder) if folder.is_tuning else None
-    recipe = resolve_recipe(
-        folder.settings(), data_bytes=0, tokenizer_size=None, base=trained_model(base) if base else None
-    )
-    config = recipe_config(recipe, base, folder.record().labels)
-    return config.with_shape(ModelShape.from_json(form)) if (form := folder.checkpoints.form(step)) else config
+def run_model_config(folder: RunFolder, step: int | None = None) -> ModelConfig:
+    """The model of a run at that checkpoint, or at the newest."""
+    record = folder.record()
+    config = model_config_of(folder.config(), base_config(folder) if record.base else None, record.head, record.labels)
+    shape = folder.checkpoints.form(step)
+    return config.with_shape(ModelShape.from_json(shape)) if shape else config
 
 
 def locate(name: str, commit: str | None = None) -> Path:
@@ -122,7 +115,7 @@ def describe(path: Path, name: str) -> tuple[ModelConfig, Tokenizer]:
         return _describe_gguf(path)
     if is_run(path):
         tokenizer = model_tokenizer(path)
-        return run_config(RunFolder.existing(path)), tokenizer
+        return run_model_config(RunFolder.existing(path)), tokenizer
     if (values := read_json(path / hub.CONFIG)) is None:
         if (path / "adapter_config.json").exists():
             raise InputError(f"{name} is an adapter without its model.\nGive the run, or a merged export.")
@@ -176,7 +169,7 @@ def warn_if_worse(losses: Mapping[int, float], step: int) -> None:
 
 def of_run(folder: RunFolder, step: int, files: list[Path], tokenizer: Tokenizer) -> ModelFiles:
     """`files` are the weights of that step's checkpoint."""
-    config = run_config(folder, step)
+    config = run_model_config(folder, step)
     base = folder.record().base
     settings = folder.settings()
     metadata: dict[str, Any] = {"base": base and base.name, "commit": base and base.commit, "settings": settings}

@@ -6,8 +6,7 @@ Shapes: T = tokens of a micro-batch, D = width, C = tokens of a chunk, V = logit
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -131,7 +130,6 @@ class Model:
     cache_bytes_per_token: int
     precision: str
     shares_prefixes: bool = False  # tokens with which several samples begin are computed once
-    can_share_prefixes: bool = True
     has_dropout: bool = False
     has_experts: bool = False
     balancing: Balancing | None = None  # a loss on its routers
@@ -139,9 +137,6 @@ class Model:
     whole_body: Callable[[Tensor, Context], Tensor] | None = None
     has_kv_cache: bool = True  # of ours. Otherwise it writes one sequence at a time.
     state_bytes: int = 0  # in its cache for a sequence, whatever the length
-
-    def sharing_prefixes(self) -> Self:
-        return replace(self, shares_prefixes=self.can_share_prefixes)
 
     def cache_bytes(self, tokens: int) -> int:
         return tokens * self.cache_bytes_per_token + self.state_bytes

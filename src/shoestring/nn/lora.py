@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shoestring.nn.linear import DenseLinear, Extended, Linear, LinearBytes, SavedInput
 from shoestring.nn.weights import Weight, WeightCache
-from shoestring.settings.recipe import Lora
+from shoestring.settings.run_config import Lora
 from shoestring.store.tensor_files import Spec
 
 

@@ -22,7 +22,7 @@ from shoestring.kernels.library import is_native
 from shoestring.nn.linear import Extended, Linear, LinearBytes, SavedInput
 from shoestring.nn.lora import adapter_weights
 from shoestring.nn.weights import Weight, WeightCache
-from shoestring.settings.recipe import Lora
+from shoestring.settings.run_config import Lora
 
 # Entries of the logits' gradient below this share of the largest possible are sampled, not all multiplied.
 _SPARSE_THRESHOLD = 2.0**-12

@@ -3,7 +3,7 @@
 Shapes: C = tokens of a chunk, V = vocabulary.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,19 +11,11 @@ from torch import Tensor
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import total
 from shoestring.kernels.rows import cross_entropy
-from shoestring.models.config import ModelConfig
 from shoestring.models.head import gathered
 from shoestring.models.stage import Cost, Head, Model
 from shoestring.objectives.objective import HeadInput, Objective
 
 TEACHER = "teacher."  # how the names of its weights begin
-
-
-@dataclass(frozen=True)
-class Teacher:
-    config: ModelConfig
-    temperature: float
-    weight: float  # the share of the loss that is the teacher's
 
 
 class Distillation(Objective):

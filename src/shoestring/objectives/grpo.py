@@ -8,18 +8,23 @@ Shapes: G = the answers of a group, S = a sample's tokens.
 
 import statistics
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from shoestring.data.sampling.batches import IGNORED, Batch, Sample, Signal
+from shoestring.data.sampling.batches import IGNORED, Batch, Sample
 from shoestring.models.stage import Cost, Head, Model
-from shoestring.objectives.objective import Policy, Prepared
+from shoestring.objectives.objective import PreparedBatch
 from shoestring.objectives.sequences import SequenceObjective, Sequences
 
-SLOTS_A_SEQUENCE = 4  # so many answers are written at once for each sequence of a micro-batch
 _LEAST_SPREAD = 1e-4
 _CANCELLED = 1e-9  # a sum of advantages that is only rounding
+
+
+class Rollout(NamedTuple):
+    sample: Sample  # the prompt, with a sampled answer as its targets
+    reward: float
 
 
 def _common_length(a: Sample, b: Sample) -> int:
@@ -45,29 +50,29 @@ def weighted_by_token(answers: list[Sample], advantages: list[float]) -> list[Sa
         weights_S = row[: len(answer.ids_S)]
         if (counts_S := np.abs(weights_S) > _CANCELLED).any():
             targets_S = np.where(counts_S, answer.targets_S, IGNORED)
-            samples.append(answer._replace(targets_S=targets_S, weights_S=weights_S))
+            samples.append(answer._replace(targets_S=targets_S).with_extras(token_weights=weights_S))
     return samples
 
 
 class GRPO(SequenceObjective):
     preparing_work = 1.0
+    answers_at_once = 4
 
-    def __init__(self, model: Model, group: int, processes: int = 1) -> None:
+    def __init__(self, model: Model, processes: int = 1) -> None:
         self._model = model
-        self._group = group
         self._processes = processes
 
     def head_cost(self, head: Head, sequences: int, seq: int) -> Cost:
         """Sampling happens between steps, but only a stage's cost can reserve its memory."""
         cost = head.cost(sequences, seq)
         stages = [stage.cost(sequences, seq) for stage in self._model.stages]
-        cache = SLOTS_A_SEQUENCE * sequences * self._model.cache_bytes(seq)
+        cache = self.answers_at_once * sequences * self._model.cache_bytes(seq)
         adapters = sum(stage.derived for stage in stages) if self._model.is_packed else 0
-        graph = self._model.replay_bytes(SLOTS_A_SEQUENCE * sequences) if self._model.is_packed else 0
+        graph = self._model.replay_bytes(self.answers_at_once * sequences) if self._model.is_packed else 0
         return replace(cost, work=max(stage.work + stage.kept for stage in stages) + cache + adapters + graph)
 
-    def prepare(self, batch: Batch, policy: Policy) -> Prepared:
-        groups = policy.answer(batch, self._group)
+    def with_advantages(self, groups: list[list[Rollout]]) -> PreparedBatch:
+        """What to train on, given the rollouts of each prompt."""
         answers = Batch(answer.sample for group in groups for answer in group)
         measures = {
             "reward": statistics.fmean(answer.reward for group in groups for answer in group),
@@ -82,9 +87,9 @@ class GRPO(SequenceObjective):
                 advantages = [(reward - mean) / spread for reward in rewards]
                 samples += weighted_by_token([answer.sample for answer in group], advantages)
         while 0 < len(samples) < self._processes:  # each must have a gradient to exchange
-            samples.append(samples[0]._replace(weights_S=np.zeros(len(samples[0].ids_S))))
+            samples.append(samples[0].with_extras(token_weights=np.zeros(len(samples[0].ids_S))))
         share = len(samples) / len(answers.targets)  # the step takes a mean over samples, and this is over tokens
-        return Prepared(Batch(sample._replace(signal=Signal(weight=share)) for sample in samples), measures)
+        return PreparedBatch(Batch(sample.with_extras(weight=share) for sample in samples), measures)
 
     def losses(self, sequences: Sequences) -> dict[str, Tensor]:
         ratios_B = sequences.lengths + sequences.log_probs - sequences.log_probs.detach()  # summed over the tokens

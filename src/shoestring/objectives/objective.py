@@ -1,14 +1,19 @@
-"""What the step needs of an objective. Shapes: T = tokens of a micro-batch, D = width, B = its samples."""
+"""What the step needs of an objective.
 
+Shapes: T = tokens of a micro-batch, R = some of those, D = width, B = its samples.
+"""
+
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from shoestring.data.sampling.batches import Batch, PackedBatch, Sample
+from shoestring.data.sampling.batches import Batch, PackedBatch
+from shoestring.models.head import gathered
 from shoestring.models.stage import Context, Cost, Head, Stage
 from shoestring.nn.weights import Weight
 
@@ -30,6 +35,24 @@ class HeadInput:
         lengths_B = torch.tensor([len(sample.ids_S) - shared for sample, shared in pairs])
         return torch.repeat_interleave(lengths_B)
 
+    def of_source(self, source: str) -> "tuple[Tensor, HeadInput]":
+        """Return which tokens belong to the samples of that source, and those samples alone."""
+        packed = self.packed
+        is_own_B = torch.tensor([sample.source == source for sample in packed.samples])
+        rows_R = is_own_B[self.sample_indices()].nonzero()[:, 0]
+        own = PackedBatch(
+            packed.ids_T[rows_R.numpy()],
+            packed.targets_T[rows_R.numpy()],
+            packed.positions_T[rows_R.numpy()],
+            tuple(itertools.compress(packed.samples, is_own_B)),
+            tuple(itertools.compress(packed.shared, is_own_B)),
+        )
+        context = replace(self.context, positions_T=self.context.positions_T[rows_R], dropout_seeds_T=None)
+        rows_R = rows_R.to(self.targets_T.device)
+        auxiliary_RD = None if self.auxiliary_TD is None else gathered(self.auxiliary_TD, rows_R)
+        hidden_states_RD = gathered(self.hidden_states_TD.detach(), rows_R)
+        return rows_R, HeadInput(hidden_states_RD, self.targets_T[rows_R], context, own, auxiliary_RD, self.measures)
+
     def sequence_log_probs(self, head: Head) -> Tensor:
         """Return [B]: the log-probability of each sample's supervised tokens."""
         return self.by_sample(head.log_probs(self.hidden_states_TD, self.targets_T, self.context).cpu().double())
@@ -41,11 +64,6 @@ class HeadInput:
         )
 
 
-class Answered(NamedTuple):
-    sample: Sample  # the prompt, with the answer as its targets
-    reward: float
-
-
 class Policy(Protocol):
     """The model in training, as an objective may use it before a step."""
 
@@ -54,13 +72,17 @@ class Policy(Protocol):
     def reference_log_probs(self, batch: Batch) -> list[float]:
         """Those of the model as it was when the run began."""
 
-    def answer(self, prompts: Batch, group: int) -> list[list[Answered]]:
-        """Sample and score that many answers to each prompt."""
 
-
-class Prepared(NamedTuple):
+class PreparedBatch(NamedTuple):
     batch: Batch  # empty if there is nothing to learn from
     measures: Mapping[str, float] = {}
+
+
+class LossTerm(NamedTuple):
+    """A part of a step's loss: the mean of an objective over the samples of one source, times a weight."""
+
+    objective: "Objective"
+    weight: float = 1.0
 
 
 class Objective(ABC):
@@ -76,19 +98,24 @@ class Objective(ABC):
     head_weights: Sequence[Weight] = ()  # what `loss_and_grad` reads beside the head's own weights
     measure_names: Sequence[str] = ()  # `loss_and_grad` adds these up, and they are logged as means, like the loss
     has_steady_loss = True  # so that a spike means trouble
+    needs_whole_batch = False  # so `observe` is called before any gradient
+    answers_at_once = 1  # that it has memory to sample between steps, for each sequence of a micro-batch
     preparing_work = 0.0  # beside a step's own, as a share of that
 
-    def prepare(self, batch: Batch, policy: Policy) -> Prepared:
+    def prepare(self, batch: Batch, policy: Policy) -> PreparedBatch:
         """Return what to train on, given a batch of the data."""
-        return Prepared(batch)
+        return PreparedBatch(batch)
 
     def referenced(self, batch: Batch) -> list[Batch]:
         """Those whose `reference_log_probs` it will want, for that batch of the data."""
         return []
 
-    def loss_terms(self, batch: Batch) -> int:
+    def count_terms(self, batch: Batch) -> int:
         """How many terms the whole batch's loss is the mean of."""
         return len(batch.targets)
+
+    def observe(self, head: Head, micro_batches: Iterable[HeadInput]) -> None:  # noqa: B027
+        """See the outputs of all of this process's micro-batches, as a loss with in-batch negatives must."""
 
     def head_cost(self, head: Head, sequences: int, seq: int) -> Cost:
         """What `loss_and_grad` needs."""

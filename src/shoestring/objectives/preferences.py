@@ -8,18 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoestring.data.sampling.batches import IGNORED, Batch, Sample, Signal
-from shoestring.objectives.objective import Policy, Prepared
+from shoestring.data.sampling.batches import IGNORED, Batch, Sample
+from shoestring.objectives.objective import Policy, PreparedBatch
 from shoestring.objectives.sequences import SequenceObjective, Sequences
 
 
-def _other(sample: Sample) -> Sample:
-    assert sample.other is not None
-    return sample.other
+def unpaired(pairs: Batch) -> Batch:
+    return Batch(sample for pair in pairs for sample in (pair, pair.extras["rejected"]))
 
 
-def _unpaired(pairs: Batch) -> Batch:
-    return Batch(sample for pair in pairs for sample in (pair, _other(pair)))
+def _mismatched(batch: Batch) -> Batch:
+    return Batch(sample.extras["mismatched"] for sample in batch)
 
 
 def _of_pairs(rewards_B: Tensor, sequences: Sequences) -> dict[str, Tensor]:
@@ -41,12 +40,12 @@ class DPO(SequenceObjective):
         self._beta = beta
 
     def referenced(self, batch: Batch) -> list[Batch]:
-        return [_unpaired(batch)]
+        return [unpaired(batch)]
 
-    def prepare(self, batch: Batch, policy: Policy) -> Prepared:
-        samples = _unpaired(batch)
+    def prepare(self, batch: Batch, policy: Policy) -> PreparedBatch:
+        samples = unpaired(batch)
         pairs = zip(samples, policy.reference_log_probs(samples), strict=True)
-        return Prepared(Batch(sample._replace(signal=Signal(reference=value)) for sample, value in pairs))
+        return PreparedBatch(Batch(sample.with_extras(reference=value) for sample, value in pairs))
 
     def losses(self, sequences: Sequences) -> dict[str, Tensor]:
         log_ratios_B = sequences.log_probs - sequences.references
@@ -61,15 +60,15 @@ class ORPO(SequenceObjective):
     def __init__(self, beta: float) -> None:
         self._beta = beta
 
-    def prepare(self, batch: Batch, policy: Policy) -> Prepared:
+    def prepare(self, batch: Batch, policy: Policy) -> PreparedBatch:
         """The chosen sequence is learned whole, prompt and all, and each of its tokens counts alike."""
         samples = []
         for pair in batch:
             prompt = int((pair.targets_S != IGNORED).argmax())
             targets_S = np.concatenate([pair.ids_S[1 : prompt + 1], pair.targets_S[prompt:]])
-            signal = Signal(weight=len(batch) / batch.tokens, prompt_targets=prompt)
-            samples += [Sample(pair.ids_S, targets_S, signal), _other(pair)]
-        return Prepared(Batch(samples))
+            chosen = Sample(pair.ids_S, targets_S).with_extras(weight=len(batch) / batch.tokens, prompt_targets=prompt)
+            samples += [chosen, pair.extras["rejected"]]
+        return PreparedBatch(Batch(samples))
 
     def losses(self, sequences: Sequences) -> dict[str, Tensor]:
         means_B = (sequences.log_probs / sequences.lengths).clamp(
@@ -89,16 +88,16 @@ class KTO(SequenceObjective):
         self._beta = beta
 
     def referenced(self, batch: Batch) -> list[Batch]:
-        return [batch, Batch(map(_other, batch))]
+        return [batch, _mismatched(batch)]
 
-    def prepare(self, batch: Batch, policy: Policy) -> Prepared:
+    def prepare(self, batch: Batch, policy: Policy) -> PreparedBatch:
         """An answer gains if it rises more than mismatched answers do, which is an estimate of the KL divergence."""
-        mismatched = Batch(map(_other, batch))
+        mismatched = _mismatched(batch)
         rise = policy.sequence_log_probs(mismatched).numpy() - policy.reference_log_probs(mismatched)
         divergence = max(0.0, float(rise.mean()))
         pairs = zip(batch, policy.reference_log_probs(batch), strict=True)
-        samples = (each._replace(signal=each.signal._replace(reference=value + divergence)) for each, value in pairs)
-        return Prepared(Batch(samples), {"distance": divergence})
+        samples = (each.with_extras(reference=value + divergence) for each, value in pairs)
+        return PreparedBatch(Batch(samples), {"distance": divergence})
 
     def losses(self, sequences: Sequences) -> dict[str, Tensor]:
         margins_B = sequences.weights * self._beta * (sequences.log_probs - sequences.references)

@@ -6,13 +6,24 @@ Shapes: T = tokens of a micro-batch, B = its samples, C = tokens of a chunk, D =
 from abc import abstractmethod
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from shoestring.data.sampling.batches import Batch
+from shoestring.data.sampling.batches import Batch, PackedBatch
 from shoestring.kernels.rows import cross_entropy
 from shoestring.models.stage import Head
 from shoestring.objectives.objective import HeadInput, Objective
+
+# The extras of a sample: its weight, such as 1 for a good answer and -1 for a bad one; the log-probability that its
+# own is measured against; and how many of its first targets are the prompt's.
+_EXTRAS = ("weight", "reference", "prompt_targets")
+
+
+def token_weights(packed: PackedBatch) -> np.ndarray:
+    """Return [T]: each sample's "token_weights", or ones."""
+    weights = (sample.extras.get("token_weights", np.ones(len(sample.ids_S))) for sample in packed.samples)
+    return np.concatenate([weights_S[start:] for weights_S, start in zip(weights, packed.shared, strict=True)])
 
 
 class Sequences(NamedTuple):
@@ -32,15 +43,16 @@ class SequenceObjective(Objective):
     def losses(self, sequences: Sequences) -> dict[str, Tensor]:
         """Return "loss" and each of `measure_names`, for every term."""
 
-    def loss_terms(self, batch: Batch) -> int:
+    def count_terms(self, batch: Batch) -> int:
         return len(batch) // self.group_size
 
     def _summed_loss(self, log_probs_T: Tensor, micro_batch: HeadInput) -> Tensor:
         samples = micro_batch.packed.samples
-        weights, references, prompt_targets = torch.tensor([each.signal for each in samples], dtype=torch.float64).T
+        extras = [[sample.extras.get(name, 0) for name in _EXTRAS] for sample in samples]
+        weights, references, prompt_targets = torch.tensor(extras, dtype=torch.float64).T
         is_answer_T = micro_batch.context.positions_T >= prompt_targets[micro_batch.sample_indices()]
         is_answer_T &= micro_batch.targets_T.cpu() >= 0
-        answer_weights_T = torch.from_numpy(micro_batch.packed.weights_T) * is_answer_T
+        answer_weights_T = torch.from_numpy(token_weights(micro_batch.packed)) * is_answer_T
         sequences = Sequences(
             micro_batch.by_sample(log_probs_T * answer_weights_T),
             micro_batch.by_sample(log_probs_T * ~is_answer_T),

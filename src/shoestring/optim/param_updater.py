@@ -15,7 +15,7 @@ from shoestring.optim.low_rank import APOLLO_MINI, Apollo, GaLore, GaLoreMini
 from shoestring.optim.rule import Rule, Sides, Slot, Update
 from shoestring.optim.rules import AdamMini, AdamW, Muon
 from shoestring.randomness import derive_seed
-from shoestring.settings.recipe import OptimizerConfig
+from shoestring.settings.run_config import OptimizerConfig
 from shoestring.store.tensor_files import Spec
 from shoestring.system.uncached import ALIGNMENT
 

@@ -12,7 +12,11 @@ from torch import Tensor
 from shoestring.kernels.optimizer.update import adamw, nesterov, orthogonalise
 from shoestring.kernels.products.arithmetic import FLOAT, Arithmetic
 from shoestring.optim.rule import Rule, Sides, Slot, Update
-from shoestring.settings.recipe import newton_schulz_flops
+
+
+def newton_schulz_flops(*sides: int) -> int:
+    """What Muon spends on one matrix."""
+    return 5 * (4 * min(sides) ** 2 * max(sides) + 2 * min(sides) ** 3)
 
 
 @dataclass(frozen=True)

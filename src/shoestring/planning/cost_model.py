@@ -68,7 +68,7 @@ class CostModel:
         self.micro_batch = micro_batch
         stages = job.stage_weights
         self._costs = [stage.cost(micro_batch, job.seq) for stage in job.stages[:-1]]
-        self._costs.append(job.objective.head_cost(job.model.head, micro_batch, job.seq))
+        self._costs.append(job.head_cost(micro_batch))
         self._widened_S = np.array([cost.cached for cost in self._costs]) * job.model.is_packed
         self._learns_S = np.arange(len(stages)) >= job.first_trained
         for index, cost in enumerate(self._costs[: job.first_trained]):

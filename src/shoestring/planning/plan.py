@@ -3,20 +3,21 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from shoestring.data.sampling.batches import DATA
 from shoestring.kernels.library import is_native
 from shoestring.kernels.products.arithmetic import ARITHMETICS
-from shoestring.models.stage import Model, Stage
+from shoestring.models.stage import Cost, Model, Stage
 from shoestring.nn.activations import InputCodec
 from shoestring.nn.weights import Weight
 from shoestring.objectives.cross_entropy import CrossEntropy
-from shoestring.objectives.objective import Objective
+from shoestring.objectives.objective import LossTerm, Objective
 from shoestring.optim.param_updater import ParamUpdater, rule_for
 from shoestring.planning.sharing import Sharing, World
 from shoestring.runs.checkpoints import STATE, WEIGHTS
-from shoestring.settings.recipe import OptimizerConfig
+from shoestring.settings.run_config import OptimizerConfig
 from shoestring.store.tensor_files import Spec
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Job:
     optimizer_config: OptimizerConfig
     batch: int
     seq: int  # no sample is longer
+    _: KW_ONLY
     fill: float = 1.0  # the mean length of a sample, as a share of that
     inputs: InputCodec = field(default_factory=InputCodec)
     seed: int = 0
@@ -39,6 +41,7 @@ class Job:
     world: World = field(default_factory=World)
     compressor: "Compressor | None" = None
     objective: Objective = field(default_factory=CrossEntropy)
+    other_losses: Mapping[str, LossTerm] = field(default_factory=dict)  # by the source of their samples
     shared_prefix: int = 0  # tokens with which the samples of a batch usually all begin, if the model shares them
     revisited_samples: int = 0  # in the data, if the run goes through it more than once
     sync_every: int = 0  # steps that each process takes alone; the last step also ends with an exchange
@@ -48,6 +51,16 @@ class Job:
     def stages(self) -> list[Stage]:
         """In the order in which they run. A plan numbers them so."""
         return [*self.objective.auxiliary_stages, *self.model.stages]
+
+    @property
+    def losses(self) -> dict[str, LossTerm]:
+        return {DATA: LossTerm(self.objective), **self.other_losses}
+
+    def head_cost(self, micro_batch: int) -> Cost:
+        """The terms of the loss take turns at the head, each with a copy of its own hidden states."""
+        costs = [term.objective.head_cost(self.model.head, micro_batch, self.seq) for term in self.losses.values()]
+        copies = 8 * micro_batch * self.seq * self.model.width if self.other_losses else 0
+        return replace(costs[0], work=max(cost.work for cost in costs) + copies)
 
     @property
     def first_own(self) -> int:

@@ -56,7 +56,7 @@ def _choices(cost_model: CostModel, available: int) -> Iterator[Choice]:
     limits = sorted({0, *map(int, cost_model.weight_bytes_S)}, reverse=True)
     least = body if job.recomputes else job.first_trained
     # Adapters' gradients are small, so it costs next to nothing to come back to them for each micro-batch.
-    depth_first = job.model.is_packed and HERE.is_cpu and not job.model.balancing
+    depth_first = job.model.is_packed and HERE.is_cpu and not (job.model.balancing or job.objective.needs_whole_batch)
     in_ram = (Choice(recomputed, limits[0], 0, depth_first) for recomputed in range(least, body + 1))
     if best_in_ram := next((choice for choice in in_ram if cost_model.pooled_P(choice)[-1] <= available), None):
         yield best_in_ram

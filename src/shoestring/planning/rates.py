@@ -22,7 +22,7 @@ from shoestring.nn.weights import Packing, Weight, WeightCache
 from shoestring.planning.cost_model import GPU_RATES, Rates
 from shoestring.planning.devices import synchronize
 from shoestring.settings.presets import Shape
-from shoestring.settings.recipe import Lora
+from shoestring.settings.run_config import Lora
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import TILE_BYTES, Spec
 

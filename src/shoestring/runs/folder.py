@@ -20,12 +20,13 @@ from shoestring.runs import formats
 from shoestring.runs.checkpoints import Checkpoints
 from shoestring.runs.events import Events, redacted
 from shoestring.runs.metrics import Metrics
-from shoestring.runs.record import KIND, FileRecord, ModelRecord, RunRecord, parse_record
-from shoestring.runs.stored import Damaged
+from shoestring.runs.record import KIND, FileRecord, ModelRecord, RunRecord, checked_record
+from shoestring.runs.stored import Damaged, from_json
 from shoestring.system.files import PARTIAL, read_json, without_length_limit, write_json, write_text
 from shoestring.system.uncached import checksum
 
 if TYPE_CHECKING:
+    from shoestring.settings.run_config import RunConfig
     from shoestring.settings.schema import Settings
 
 _RECORD = "run.json"
@@ -39,10 +40,8 @@ log = logging.getLogger(__name__)
 def _stored_record(run: Path) -> dict[str, Any] | None:
     """run.json, or its copy if it is damaged."""
     for path in (run / _RECORD, run / _COPIES / _RECORD):
-        values = read_json(path)
         with contextlib.suppress(Damaged):
-            parse_record(values, run)
-            return values
+            return checked_record(read_json(path), run)
     return None
 
 
@@ -77,7 +76,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path = without_length_limit(path)
         self.name = os.path.basename(os.path.abspath(path))
-        self.config = path / "config.toml"
+        self.config_file = path / "config.toml"
         self.tokenizer = path / "tokenizer.json"
         self.model = path / "model"
         self.cache = path / "cache"
@@ -102,7 +101,7 @@ class RunFolder:
     def record(self) -> RunRecord:
         values = _stored_record(self.path)
         if values is not None:
-            return parse_record(values, self.path)
+            return from_json(RunRecord, values)
         if error := lost_record(self.path):
             raise error
         return RunRecord(formats.RUN, "preparing")
@@ -175,17 +174,20 @@ class RunFolder:
         """With the recipe that run.json recorded, whatever has been done to config.toml since."""
         from shoestring.settings.schema import Settings
 
-        record = self.record()
-        implied: dict[str, object] = {"objective": "causal"} if record.recipe else {}
-        if record.format == 1:
-            implied |= dict.fromkeys(("state_bits", "weight_bits", "activation_bits"), 32)
-        return Settings.parse(implied | record.recipe).over(self.written_settings())
+        recipe = self.record().recipe
+        return Settings.parse(recipe | {"format": formats.RUN if recipe else None}).over(self.written_settings())
+
+    def config(self) -> "RunConfig":
+        """Of a run that has started."""
+        from shoestring.settings.run_config import RunConfig
+
+        return RunConfig.of(self.settings())
 
     def written_settings(self) -> "Settings":
         """config.toml, or its copy if it is missing or empty. With neither, the recipe in run.json must do."""
         from shoestring.settings.schema import Settings, read_config
 
-        for path in (self.config, self.copy_of(self.config)):
+        for path in (self.config_file, self.copy_of(self.config_file)):
             if path.is_file() and path.read_bytes().strip(b"\0 \r\n"):
                 try:
                     return read_config(path)
@@ -197,8 +199,8 @@ class RunFolder:
 
     def write_settings(self, settings: "Settings") -> None:
         text = tomlkit.dumps(without_secrets(settings.changed(stop_at=None)))
-        write_text(self.config, text)
-        self.keep_copy(self.config, text)
+        write_text(self.config_file, text)
+        self.keep_copy(self.config_file, text)
 
     def change_length(self, steps: int) -> None:
         """At no moment do config.toml and run.json name different lengths, which would pass for the user's edit."""
@@ -261,7 +263,7 @@ class RunFolder:
     def _take_back(self, created: list[Path]) -> None:
         for folder in (self.cache, self.data, self.base, self.teacher, self.checkpoints.folder, self.path / _COPIES):
             shutil.rmtree(folder, ignore_errors=True)
-        for file in (self.config, self.tokenizer, self.path / _RECORD, self.path / _LOCK):
+        for file in (self.config_file, self.tokenizer, self.path / _RECORD, self.path / _LOCK):
             file.unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # somebody has put something there
             for folder in created:

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from shoestring.errors import InputError
+from shoestring.settings import RUN_FORMAT
 
-RUN = 3  # 1 had no fine-tunes and read only text; 2 had no packed base, and read fewer layouts
+RUN = RUN_FORMAT  # `migrate.py` says how the earlier ones differ
 CHECKPOINT = 3  # 1 had only float32, and every weight; 2 had no 8-bit weights
 TOKENS = 1  # also covers how text is split, held out and ordered, on which a resumed run's bits depend
 PACKED_BASE = 1  # also covers the rotation and the rounding, on which a resumed run's bits depend

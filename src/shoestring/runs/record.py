@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from shoestring.runs import formats
+from shoestring.runs.migrate import migrated
 from shoestring.runs.stored import Damaged, from_json
 
 KIND = "shoestring-run"
+HeadKind = Literal["causal_lm", "masked_lm", "sequence_classification"]  # as in transformers' Auto classes
 State = Literal["preparing", "running", "stopped", "failed", "finished"]
 
 
@@ -39,7 +41,7 @@ class FileRecord:
 
 @dataclass(frozen=True)
 class RunRecord:
-    """A default stands for a key that is not written yet, or that an earlier release did not write."""
+    """A default stands for a key that is not written yet, or that does not apply."""
 
     format: int
     state: State
@@ -48,6 +50,7 @@ class RunRecord:
 
     # What it learns.
     recipe: dict[str, Any] = field(default_factory=dict)  # the settings that may not change
+    head: HeadKind = "causal_lm"
     origin: Origin = Origin()
     base: ModelRecord | None = None
     teacher: ModelRecord | None = None
@@ -59,7 +62,9 @@ class RunRecord:
     # Its data.
     data_fingerprint: str = ""
     data_stamp: str | None = None  # of the files' sizes and times, when large data last had that fingerprint
-    data_parts: tuple[tuple[Any, ...], ...] = ((),)  # the fields of each `data.survey.Part`
+    data_parts: tuple[tuple[Any, ...], ...] = ((),)  # the fields of each `data.scan.Part`
+    has_older_tokens: bool = False  # an earlier release read the data, and today's reader may read it otherwise
+    chat_cache_key: tuple[int, ...] = (3,)  # part of the name under which its conversations' tokens are cached
     labels: tuple[str, ...] = ()  # of a classifier
     validates_on_taught: bool = False  # its validation data is its training data
     tokenizer_fingerprint: str = ""
@@ -92,8 +97,8 @@ class RunRecord:
         return self.state != "preparing"
 
 
-def parse_record(values: dict[str, Any] | None, run: Path) -> RunRecord:
-    """Raise `Damaged` unless these are the contents of a sound run.json."""
+def checked_record(values: dict[str, Any] | None, run: Path) -> dict[str, Any]:
+    """Return the contents of run.json in today's format. Raise `Damaged` unless they are sound."""
     if values is None or values.get("kind") != KIND:
         raise Damaged("it is not the JSON record of a run")
     if isinstance(values.get("format"), int):  # first, as a newer format may have other types
@@ -102,4 +107,4 @@ def parse_record(values: dict[str, Any] | None, run: Path) -> RunRecord:
     needed = (record.recipe, record.data_fingerprint, record.tokenizer_fingerprint, record.end_token, record.precision)
     if record.has_started and not all(needed):
         raise Damaged("it lacks a key that it needs")
-    return record
+    return migrated(values)

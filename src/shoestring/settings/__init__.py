@@ -1,1 +1,3 @@
-"""What a user asks for (`Settings`), and what it resolves to (`Recipe`, `Schedule`)."""
+"""What a user asks for (`Settings`), and what that resolves to (`RunConfig`)."""
+
+RUN_FORMAT = 4  # of run.json and config.toml

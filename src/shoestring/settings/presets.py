@@ -58,16 +58,11 @@ class Preset:
     shape: Shape
     batch: int
     seq: int
-    generates: bool = True  # it predicts the next token
-    add_special_tokens: bool = False  # it wants [CLS] and [SEP] around a text
-
-    @property
-    def is_encoder(self) -> bool:
-        return not self.generates
+    is_encoder: bool = False
 
 
 def _encoder(shape: Shape, *, batch: int, seq: int) -> Preset:
-    return Preset(shape, batch, seq, generates=False, add_special_tokens=True)
+    return Preset(shape, batch, seq, is_encoder=True)
 
 
 PRESETS = {

@@ -5,7 +5,6 @@ import logging
 import shlex
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 from shoestring.data import OnProgress
 from shoestring.data.chat.template import Chat
@@ -18,12 +17,13 @@ from shoestring.data.scan import Part
 from shoestring.errors import InputError
 from shoestring.inference.comparing import Example, ask
 from shoestring.inference.generator import MOST_SLOTS, shared_prefix
-from shoestring.inference.scores import is_right, scores
 from shoestring.models.saved import ModelFiles, base_config, open_saved
 from shoestring.planning.execution import computing
 from shoestring.runs.comparison import FORGETTING, Answer, Comparison, read_comparison
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.schema import Settings
+from shoestring.tasks import task_named
+from shoestring.tasks.scores import is_right, scores
 from shoestring.training.observer import Observer
 from shoestring.training.setup.texts import read_texts, without_remarks
 
@@ -45,15 +45,15 @@ def can_compare(folder: RunFolder) -> bool:
     has_first_weights = bool(record.base and record.base.files) and bool(
         record.recipe.get("lora") or not record.origin.run
     )
-    return has_first_weights and record.recipe.get("objective", "causal") == "causal"
+    return has_first_weights and record.head == "causal_lm" and task_named(record.recipe["objective"]).is_supervised
 
 
 def _texts(folder: RunFolder, progress: OnProgress) -> Texts:
     settings = folder.settings()
     record = folder.record()
-    reading = replace(ReaderOptions.of(settings), run_format=record.format)
+    reading = ReaderOptions.of(settings)
     with without_remarks():
-        texts = read_texts(find_sources(settings.data or (), record.format), settings, reading, progress)
+        texts = read_texts(find_sources(settings.data or ()), settings, reading, progress)
     if texts.fingerprint != record.data_fingerprint:
         raise InputError(f"{', '.join(settings.data or ())} has changed since the run began.\nPut it back as it was.")
     return texts

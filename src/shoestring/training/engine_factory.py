@@ -1,4 +1,4 @@
-"""The engine and the store of a run's present phase. A change of the model's form replaces them."""
+"""The engine and the store of a run's present phase. A change of the model's shape replaces them."""
 
 import contextlib
 import logging
@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from shoestring.distributed.coordinator import Coordinator, coordinator_for
-from shoestring.distributed.job_config import JobConfig
 from shoestring.distributed.process_group import ProcessGroup
 from shoestring.engine.step import Engine
 from shoestring.growth.snapshot import Snapshot
@@ -16,19 +15,17 @@ from shoestring.models.loading import tensors_in, weight_sources
 from shoestring.planning.plan import Plan
 from shoestring.planning.sharing import RESIDUAL_MARK
 from shoestring.runs.checkpoints import ASLEEP, STATE, WEIGHTS, Checkpoint
-from shoestring.settings.schema import Settings
 from shoestring.store.checkpoint import write_together
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Source
 from shoestring.system.signals import StopRequest
+from shoestring.training.job import JobSpec
 
 log = logging.getLogger(__name__)
 
 
-def checkpoint_sources(checkpoint: Checkpoint, job_config: JobConfig) -> dict[str, Source]:
-    weights = weight_sources(
-        job_config.job.model.trained, checkpoint.files(WEIGHTS), job_config.config, checkpoint.path
-    )
+def _checkpoint_sources(checkpoint: Checkpoint, job_spec: JobSpec) -> dict[str, Source]:
+    weights = weight_sources(job_spec.job.model.trained, checkpoint.files(WEIGHTS), job_spec.model, checkpoint.path)
     return weights | {name: Source(each.spec, each.read) for name, each in tensors_in(checkpoint.files(STATE)).items()}
 
 
@@ -36,30 +33,29 @@ class EngineFactory:
     def __init__(
         self,
         scratch: Path,
-        settings: Settings,
         process_group: ProcessGroup | None,
         stop: StopRequest,
         teacher: Mapping[str, Source],
     ) -> None:
         self._teacher = teacher
         self._scratch = scratch
-        self._settings = settings
         self._process_group = process_group
         self.stop = stop
         self._store: Store | None = None
         self.carried: dict[Path, str] = {}  # files that go into each checkpoint as they are, and their checksums
 
-    def snapshot(self, tensors: Mapping[str, Source]) -> Snapshot:
-        """Take down what there is, and begin from these tensors."""
+    def snapshot(self, job_spec: JobSpec, checkpoint: Checkpoint | None, base: Mapping[str, Source]) -> Snapshot:
+        """Take down what there is, and begin from the checkpoint's tensors, over those of the base."""
+        tensors = {**base, **(_checkpoint_sources(checkpoint, job_spec) if checkpoint else {})}
         self._close_store()
         shutil.rmtree(self._scratch, ignore_errors=True)
         POOL.set_limit(0)
         tighten_allocator()
         return Snapshot(tensors, self._scratch)
 
-    def engine(self, job_config: JobConfig, plan: Plan, snapshot: Snapshot, loss_scale: float) -> Engine:
+    def engine(self, job_spec: JobSpec, plan: Plan, snapshot: Snapshot, loss_scale: float) -> Engine:
         """Weights that the snapshot lacks are initialised."""
-        job = job_config.job
+        job = job_spec.job
         tensors = snapshot.tensors
         self.carried = {}
         tighten_allocator()
@@ -79,14 +75,16 @@ class EngineFactory:
                 + (", and all go on from the leader's weights." if job.sync_every else ".")
             )
         engine = (
-            coordinator_for(job)(job_config, self._settings, store, plan, self._process_group, self.stop)
+            coordinator_for(job)(
+                job, job_spec.description(), job_spec.config, store, plan, self._process_group, self.stop
+            )
             if self._process_group
             else Engine(job, store, plan, self.stop.check)
         )
         engine.initialise(job.seed)
         if isinstance(engine, Coordinator):
             engine.hand_out(tensors)
-        if job_config.precision == "fp16" and loss_scale > 1:
+        if job_spec.precision == "fp16" and loss_scale > 1:
             engine.loss_scale = loss_scale
         return engine
 

@@ -18,8 +18,10 @@ from shoestring.settings.rewards import require_named_code
 from shoestring.settings.schema import Settings, StrPath
 from shoestring.system.power import staying_awake
 from shoestring.system.signals import StopRequest
+from shoestring.training.alarms import RolledBack
 from shoestring.training.comparison import finish_with_a_comparison
-from shoestring.training.loop import Loop, RolledBack
+from shoestring.training.job import job_from
+from shoestring.training.loop import Loop
 from shoestring.training.monitor import RunMonitor
 from shoestring.training.observer import Observer
 from shoestring.training.run import open_run
@@ -45,7 +47,7 @@ def _result(folder: RunFolder) -> TrainResult:
 
 
 def _where_it_stands(folder: RunFolder) -> str:
-    if not folder.config.exists():
+    if not folder.config_file.exists():
         return "Run the same command again."
     saved = max(folder.checkpoints.steps(), default=0)
     taken = read_status(folder)["step"]
@@ -80,7 +82,7 @@ def _train(
                 opening = open_run(given, folder, observer, stop, process_group, monitor.began)
                 with contextlib.suppress(RolledBack), opening as run:
                     monitor.tracker.start(
-                        folder.path, str(folder.record().id), run.start.step, without_secrets(run.settings)
+                        folder.path, str(folder.record().id), run.start.step, without_secrets(run.config)
                     )
                     Loop(run, observer, monitor).run(stop)
                     return _result(folder)
@@ -140,7 +142,7 @@ def _take_part(given: Settings, folder: RunFolder, observer: Observer, began: fl
         if process_group is None:
             return _lead(given, folder, observer, stop, None, began), True
         if process_group.rank:
-            return TrainResult(folder.path, **follow(given, process_group, stop)), False
+            return TrainResult(folder.path, **follow(given, process_group, stop, job_from)), False
         try:
             result = _lead(given, folder, observer, stop, process_group, began)
         except (Exception, Interrupted) as error:
@@ -154,7 +156,7 @@ def settings_to_resume(run: StrPath, given: Settings) -> Settings:
     folder = RunFolder.existing(Path(run).expanduser())
     if not folder.written_settings().given():
         raise InputError(
-            f"{folder.config} is missing or empty, and only it named the run's data.\n"
+            f"{folder.config_file} is missing or empty, and only it named the run's data.\n"
             f"Name that again, and the run goes on: shoestring train DATA --out {shlex.quote(str(folder.path))}"
         )
     given = given.changed(out=str(folder.path))

@@ -15,7 +15,7 @@ from shoestring.training.estimate.forecast import unlinked_bytes
 from shoestring.training.monitor import RunMonitor
 from shoestring.training.run import Run
 
-_BY_HEART = 0.2  # nats a token
+_MEMORIZED = 0.2  # nats a token
 _RECENT_STEPS = 10
 
 
@@ -36,19 +36,19 @@ class Saver:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return sum(spec.nbytes for spec in self._run.job.checkpoint_specs)
+        return sum(spec.nbytes for spec in self._run.engine.job.checkpoint_specs)
 
     @property
     def needed_bytes(self) -> int:
         """What the next save must write."""
         run = self._run
         if self._needed[0] is not run.engine.plan:
-            self._needed = run.engine.plan, unlinked_bytes(run.job, run.engine.plan, run.folder, run.settings)
+            self._needed = run.engine.plan, unlinked_bytes(run.engine.job, run.engine.plan, run.folder, run.config)
         return self._needed[1]
 
     def is_due(self, step: int) -> bool:
         losses = self.val_losses
-        every = self._run.settings.save_every
+        every = self._run.config.save_every
         if step in losses and all(losses[step] <= loss for other, loss in losses.items() if other):
             return True
         if isinstance(every, str):
@@ -56,7 +56,9 @@ class Saver:
         return bool(every and step % every == 0)
 
     def _announce(self) -> None:
-        self._monitor.saved(self.step, self._checkpoints.best(self.val_losses), needs_base=self._run.config.needs_base)
+        self._monitor.saved(
+            self.step, self._checkpoints.best(self.val_losses), needs_base=self._run.setup.model_config.needs_base
+        )
 
     def _write(self, progress: Progress) -> None:
         run = self._run
@@ -67,7 +69,7 @@ class Saver:
         if (needed := self.needed_bytes) > (free := shutil.disk_usage(run.folder.path).free):
             raise OSError(errno.ENOSPC, f"a checkpoint needs {format_size(needed)}, and {format_size(free)} is free")
         run.folder.metrics.sync()
-        kinds = run.job.checkpoint_kinds
+        kinds = run.engine.job.checkpoint_kinds
         save(
             run.engine.store,
             run.engine.for_saving,
@@ -93,15 +95,18 @@ class Saver:
         self._run.folder.note(emergency_step=self.step)
 
     def _is_best_greedy(self, step: int) -> bool:
-        """Sampling would spoil answers that were learned by heart. And without settings, transformers is greedy."""
+        """Sampling would spoil answers that were memorized. And without settings, transformers is greedy."""
         run = self._run
-        if run.recipe.feedback or not (
-            run.recipe.is_tuning and run.config.generates and run.data.dataset.has_conversations
+        if not (
+            run.setup.task.is_supervised
+            and run.config.is_tuning
+            and run.setup.model_config.generates
+            and run.data.dataset.has_conversations
         ):
             return False
         losses = [row["loss"] for row in run.folder.metrics.rows() if "loss" in row and row["step"] <= step]
-        is_by_heart = bool(losses) and statistics.fmean(losses[-_RECENT_STEPS:]) < _BY_HEART
-        return is_by_heart or not run.data.tokenizer.sampling
+        is_memorized = bool(losses) and statistics.fmean(losses[-_RECENT_STEPS:]) < _MEMORIZED
+        return is_memorized or not run.data.tokenizer.sampling
 
     def save_final_model(self, step: int) -> None:
         """Write `model/`, and mark the run finished."""

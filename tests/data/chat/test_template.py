@@ -141,10 +141,10 @@ def test_a_template_cannot_reach_outside_its_sandbox(tmp_path):
 
 def test_examples_that_do_not_fit_are_cut_or_left_out_aloud(tokenizers, tmp_path, caplog):
     def examples(*conversations):
-        codec = ChatPreprocessor(Chat(tokenizers["chatml"][0]), 64, skip_bad=False)
+        preprocessor = ChatPreprocessor(Chat(tokenizers["chatml"][0]), 64, skip_bad=False)
         pieces = (("a", TextChunk("", False, True, True, Conversation(turns(*texts)))) for texts in conversations)
-        write_token_files(tmp_path, ["a"], pieces, codec)
-        return codec.open(tmp_path / "a")
+        write_token_files(tmp_path, ["a"], pieces, preprocessor)
+        return preprocessor.open(tmp_path / "a")
 
     file = examples(("1" * 200, "123"), ("1", "2" * 200), ("1", "23"))
     report_cuts([file], 64, "training")

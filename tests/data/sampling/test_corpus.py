@@ -78,8 +78,10 @@ def test_tokenizing_goes_on_where_it_was_cut_off(letters, tmp_path, monkeypatch)
 def test_the_cache_is_reused_and_repaired(letters, tmp_path):
     first = open_corpus(letters, tmp_path / "cache")
     before = snapshot(first.folder)
-    fingerprint, codec = scan(letters).fingerprint, TextPreprocessor(BYTES, 100)
-    corpus.Corpus(tmp_path / "cache", fingerprint, Part(), codec, lambda: pytest.fail("read again"), lambda *_: None)
+    fingerprint, preprocessor = scan(letters).fingerprint, TextPreprocessor(BYTES, 100)
+    corpus.Corpus(
+        tmp_path / "cache", fingerprint, Part(), preprocessor, lambda: pytest.fail("read again"), lambda *_: None
+    )
     first.shards[0].path.write_bytes(before[first.shards[0].path][::-1])
     assert snapshot(open_corpus(letters, tmp_path / "cache").folder) == before
 

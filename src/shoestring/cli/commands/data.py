@@ -17,8 +17,8 @@ from shoestring.cli.flags import takes_settings
 from shoestring.display.console import print_table, printable, say
 from shoestring.display.progress import Display
 from shoestring.errors import InputError
-from shoestring.settings.recipe import is_tuning
 from shoestring.settings.schema import Settings
+from shoestring.tasks import task_named, with_recognised_task
 
 if TYPE_CHECKING:
     from shoestring.data.readers.records import Conversation
@@ -53,7 +53,7 @@ def _tokenizer(settings: Settings) -> "Tokenizer":
     from shoestring.data.tokenizers import saved as saved_tokenizers
     from shoestring.data.tokenizers import tokenizer
 
-    if is_tuning(settings):
+    if settings.is_tuning:
         from shoestring.models import saved
         from shoestring.models.gguf.file import is_gguf
 
@@ -123,7 +123,6 @@ def data(
 ) -> None:
     """Show what is read from data, what is skipped and why, and which tokens are supervised."""
     from shoestring.data.readers.options import ReaderOptions
-    from shoestring.data.readers.pairs import with_dpo_for_pairs
     from shoestring.data.readers.sources import find_sources
     from shoestring.data.scan import DatasetScan, Part
 
@@ -133,12 +132,12 @@ def data(
     if show is None and (given.model or given.tokenizer or given.seq):
         show = 3 * (not jsonl and not as_json)
     sources = find_sources(files)
-    given = with_dpo_for_pairs(given.changed(data=files))
-    labelled = given.objective == "classify"
+    given = with_recognised_task(given.changed(data=files))
+    records = task_named(given.objective).records if given.objective else "examples"
     with Display() as display:
         scan = DatasetScan(
             sources,
-            ReaderOptions.of(given, labelled=labelled),
+            ReaderOptions.of(given, records),
             hold_out=not any(source.validation for source in sources),
             progress=display.progress,
         )
@@ -150,7 +149,7 @@ def data(
         _print_records(scan, given.system)
         return
     if show:
-        is_paired = given.objective in ("dpo", "orpo")
+        is_paired = records == "pairs"
         print(printable("\n\n".join(itertools.islice(_marked(scan, given), show * (2 if is_paired else 1)))))
         return
     counts = Counter[str]()
@@ -159,10 +158,13 @@ def data(
     skipped = scan.stats.skipped + Counter[str]()
     for source in sources:
         skipped.update({reason: len(paths) for reason, paths in source.skipped.items()})
-    records = scan.stats.layouts.total()
     text = scan.size(Part())
     if as_json:
-        found = {"records": records, "conversations": counts["conversations"], "text_characters": text}
+        found = {
+            "records": scan.stats.layouts.total(),
+            "conversations": counts["conversations"],
+            "text_characters": text,
+        }
         print(json.dumps(found | {"layouts": scan.stats.layouts, "skipped": skipped}))
         return
     rows = {"Text": f"{text:,} characters"} if text else {}

@@ -14,8 +14,9 @@ from shoestring.cli.flags import Data, takes_settings
 from shoestring.display.console import print_table, say, show
 from shoestring.display.progress import Display
 from shoestring.errors import InputError
+from shoestring.runs.config_file import gather
 from shoestring.runs.folder import without_secrets
-from shoestring.settings.schema import Settings, gather
+from shoestring.settings.schema import FLAGS
 from shoestring.settings.units import counted, format_size
 from shoestring.system.files import existing_parent, write_text
 
@@ -81,7 +82,7 @@ def _execution(result: dict[str, Any]) -> str:
     return ", ".join([text, *(name for name in ("recompute", "compile") if result[name])])
 
 
-@takes_settings(Settings.model_fields)
+@takes_settings(FLAGS)
 def benchmark(
     *data: Data, config: Config = None, seconds: Seconds = 10, as_json: Json = False, **settings: object
 ) -> None:
@@ -111,7 +112,7 @@ def benchmark(
     print_table({f"  {name}": f"{part:8.3f} s {part / step_s:4.0%}" for name, part in parts.items()})
 
 
-@takes_settings(Settings.model_fields)
+@takes_settings(FLAGS)
 def autotune(
     *data: Data,
     config: Config = None,

@@ -6,11 +6,12 @@ from shoestring.cli.arguments import Config, Json
 from shoestring.cli.flags import Data, takes_settings
 from shoestring.display.console import print_table
 from shoestring.display.forecast import summary
-from shoestring.settings.schema import Settings, gather
+from shoestring.runs.config_file import gather
+from shoestring.settings.schema import FLAGS
 from shoestring.settings.units import format_size
 
 
-@takes_settings(Settings.model_fields)
+@takes_settings(FLAGS)
 def plan(*data: Data, config: Config = None, as_json: Json = False, **settings: object) -> None:
     """Show the memory, disk and time that `train` would take with these settings. Trains nothing."""
     given = gather({"data": data or None} | settings, config)

@@ -35,7 +35,7 @@ def predict(
     kind = output_kind(out, jsonl=jsonl)
     from shoestring.inference.model import LanguageModel
     from shoestring.inference.predict.journal import journal_path
-    from shoestring.inference.predict.labels import Prediction
+    from shoestring.tasks.evaluation import Prediction
 
     path = Path(out).expanduser() if out else None
     options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "stop": stop}

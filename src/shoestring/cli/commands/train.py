@@ -8,12 +8,15 @@ from shoestring.cli.arguments import Config, RunPath
 from shoestring.cli.flags import Data, takes_settings
 from shoestring.display.console import say
 from shoestring.display.progress import Display, described_scores
+from shoestring.runs.config_file import gather
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.status import read_status
-from shoestring.settings.schema import EXECUTION, LENGTHS, Settings, gather
+from shoestring.settings.schema import EXECUTION, FLAGS, LENGTHS, Settings
+from shoestring.tasks import task_named
 
 
 def _run(settings: Settings, began: float) -> int:
+    from shoestring.training.comparison import can_compare
     from shoestring.training.entry import run_training
 
     with Display() as display:
@@ -30,10 +33,9 @@ def _run(settings: Settings, began: float) -> int:
         score = ": " + described_scores(read_status(RunFolder(result.out)), record.validates_on_taught, ", ")
     if result.model_step != result.step:
         say(f"Validation was best at step {result.model_step}, so that is the model. For the last: --checkpoint last")
-    talk = "chat {}" if record.tokenizer_config.get("chat_template") else 'generate {} --prompt "..."'
-    uses = {"classify": "predict {} FILE", "masked": "train LABELLED.csv --model {} --objective classify --out NEW"}
-    say("Try it: shoestring " + uses.get(record.recipe["objective"], talk).format(run))
-    if record.base and record.recipe["objective"] == "causal":
+    task = task_named(record.recipe["objective"])
+    say("Try it: shoestring " + task.next_command(run, chats=bool(record.tokenizer_config.get("chat_template"))))
+    if can_compare(RunFolder(result.out)):
         say(f"Curves, and the answers before and after, on one page: shoestring report {run}")
     is_adapter = (result.out / "model" / "adapter_config.json").exists()
     if is_adapter:
@@ -43,7 +45,7 @@ def _run(settings: Settings, began: float) -> int:
     return 0
 
 
-@takes_settings(Settings.model_fields)
+@takes_settings(FLAGS)
 def train(*data: Data, config: Config = None, **settings: object) -> int:
     r"""Train or fine-tune a model, or continue the run in --out.
 

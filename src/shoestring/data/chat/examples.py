@@ -9,7 +9,7 @@ import numpy as np
 
 from shoestring.data.chat.template import Chat
 from shoestring.data.readers.records import BadRecord, Conversation
-from shoestring.data.sampling.batches import IGNORED, Sample, Samples, spread_indices
+from shoestring.data.sampling.batches import IGNORED, Overlong, Sample, Samples, spread_indices
 from shoestring.data.scan import TextChunk
 from shoestring.errors import InputError
 from shoestring.settings.units import counted
@@ -28,7 +28,14 @@ class ChatPreprocessor:
         self._skip_bad = skip_bad
         self.dtype: np.dtype[np.unsignedinteger] = WORD
         names = sorted((key, value) for key, value in chat.tokenizer.config.items() if key.endswith("_token"))
-        self.labels: tuple[object, ...] = (chat.tokenizer.fingerprint, chat.source, chat.stop_ids, names, seq, skip_bad)
+        self.cache_key: tuple[object, ...] = (
+            chat.tokenizer.fingerprint,
+            chat.source,
+            chat.stop_ids,
+            names,
+            seq,
+            skip_bad,
+        )
 
     def words(self, conversation: Conversation) -> list[int]:
         words: list[int] = []
@@ -84,10 +91,8 @@ class Examples:
         usable = firsts - starts <= seq
         self.samples = int(usable.sum())
         self.tokens = int(np.minimum(lengths[usable], seq).sum())
-        self.cut = int((lengths[usable] > seq).sum())
-        self.lost = int((~usable).sum())
-        self.wanted = int(lengths.max(initial=0))
-        self.longest = min(seq, self.wanted)
+        self.overlong = Overlong(int((lengths[usable] > seq).sum()), int((~usable).sum()), int(lengths.max(initial=0)))
+        self.longest = min(seq, self.overlong.wanted)
 
     def sample(self, index: int, key: int = 0) -> Sample:
         start, count = map(int, _index(self)[:, index])
@@ -105,9 +110,11 @@ _index = functools.lru_cache(maxsize=16)(Examples.locate)  # of the shards in us
 
 
 def report_cuts(files: Sequence[Samples], seq: int, purpose: str) -> None:
-    examples = [file for file in files if isinstance(file, Examples)]
-    kept, cut, lost = (sum(getattr(file, name) for file in examples) for name in ("samples", "cut", "lost"))
-    fix = f"The longest needs --seq {max((file.wanted for file in examples), default=0)} or more."
+    examples = [file for file in files if file.overlong.wanted]
+    kept = sum(file.samples for file in examples)
+    cut = sum(file.overlong.cut for file in examples)
+    lost = sum(file.overlong.lost for file in examples)
+    fix = f"The longest needs --seq {max((file.overlong.wanted for file in examples), default=0)} or more."
     if lost and not kept:
         raise InputError(
             f"no {purpose} example reaches its answer within {seq} tokens, so nothing is left to learn.\n{fix}"

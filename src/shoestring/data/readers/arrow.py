@@ -40,7 +40,7 @@ def _rows(
             with library_errors(path, kind):
                 rows = part.to_pylist()
             for place, row in zip(places, rows, strict=True):
-                yield place, dict.fromkeys(names) | (without_nulls(row) if reading.is_current else row)
+                yield place, dict.fromkeys(names) | without_nulls(row)
 
 
 def parquet_rows(path: str, reading: ReaderOptions) -> Iterator[Row]:

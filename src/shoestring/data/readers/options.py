@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from shoestring.data.readers import format_2, layouts
-from shoestring.data.readers.feedback import PromptLayout, recognise_pair, recognise_rated
+from shoestring.data.readers import layouts
 from shoestring.data.readers.layouts import FIND_LABEL, Columns, Layout
+from shoestring.data.readers.preferences import PromptLayout, recognise_pair, recognise_rated
 from shoestring.errors import InputError
-from shoestring.runs import formats
-from shoestring.settings.feedback import feedback_kind
-from shoestring.settings.schema import FeedbackKind, Settings
+from shoestring.settings.schema import Settings
 from shoestring.settings.units import format_size, parse_columns
+
+# What the records are read as: texts and conversations, labelled texts, preference pairs, answers that are rated
+# good or bad, or prompts that wait for an answer.
+RecordKind = Literal["examples", "labelled", "pairs", "rated", "prompts"]
 
 # Bytes of memory that a record takes at its worst, measured with some room to spare.
 BYTES_PER_CHARACTER = 14  # while it is parsed: a few copies, of up to four bytes a character
@@ -22,50 +25,38 @@ BYTES_PER_TOKENIZED_CHARACTER = 200  # a conversation is tokenized whole
 class ReaderOptions:
     columns: Columns = ()
     skip_bad: bool = False
-    run_format: int = formats.RUN  # a run reads as the release that began it did
+    kind: RecordKind = "examples"
     memory_limit: int | None = None  # bytes of the budget that one record may take
     needs_answers: bool = True  # without, questions alone will do, and every column is read
-    feedback: FeedbackKind | None = None  # for which the records are read
     keeps_markup: bool = False  # HTML is learned as code, not as the text that it shows
 
     @classmethod
-    def of(cls, settings: Settings, *, labelled: bool = False) -> "ReaderOptions":
+    def of(cls, settings: Settings, kind: RecordKind = "examples") -> "ReaderOptions":
         columns = parse_columns(settings.columns) if settings.columns else ()
-        if labelled and "label" not in dict(columns):
+        if kind == "labelled" and "label" not in dict(columns):
             columns += (FIND_LABEL,)
-        kind = feedback_kind(settings)
         is_code = settings.tokenizer == "code"
-        return cls(columns, bool(settings.skip_bad), needs_answers=kind != "grpo", feedback=kind, keeps_markup=is_code)
-
-    @property
-    def text_only(self) -> bool:
-        """Runs of format 1 read nothing but plain text and JSON with "text"."""
-        return self.run_format == 1
-
-    @property
-    def is_current(self) -> bool:
-        return self.run_format >= 3
+        return cls(columns, bool(settings.skip_bad), kind, needs_answers=kind != "prompts", keeps_markup=is_code)
 
     def recognise(self, keys: tuple[str, ...]) -> Layout | None:
-        if self.feedback == "grpo":
-            layout = self._recognise_plain(keys)
-            return layout and PromptLayout(layout.keys, layout.description, layout.is_given, (), self.answer_key)
-        if self.feedback:
-            return (recognise_rated if self.feedback == "kto" else recognise_pair)(keys, self.columns)
-        return self._recognise_plain(keys)
+        if self.kind == "pairs":
+            return recognise_pair(keys, self.columns)
+        if self.kind == "rated":
+            return recognise_rated(keys, self.columns)
+        layout = layouts.recognise(keys, self.columns)
+        if not (layout or self.needs_answers or self.answer_key in keys):
+            layout = layouts.recognise((*keys, self.answer_key), self.columns)
+        if layout and self.kind == "prompts":
+            return PromptLayout(layout.keys, layout.description, layout.is_given, (), self.answer_key)
+        return layout
 
     def advice(self, keys: Sequence[str]) -> str:
         """How to have unrecognised columns read."""
-        if self.feedback in (None, "grpo"):
-            return layouts.advice(keys, self.columns)
-        wanted = "prompt, completion and label" if self.feedback == "kto" else "prompt, chosen and rejected"
-        return f"--objective {self.feedback} needs {wanted}."
-
-    def _recognise_plain(self, keys: tuple[str, ...]) -> Layout | None:
-        recognise = layouts.recognise if self.is_current else format_2.recognise
-        if self.needs_answers or self.answer_key in keys:
-            return recognise(keys, self.columns)
-        return recognise(keys, self.columns) or recognise((*keys, self.answer_key), self.columns)
+        if self.kind == "pairs":
+            return "A preference pair needs prompt, chosen and rejected."
+        if self.kind == "rated":
+            return "A rated answer needs prompt, completion and label."
+        return layouts.advice(keys, self.columns)
 
     @property
     def answer_key(self) -> str:

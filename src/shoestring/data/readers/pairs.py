@@ -1,7 +1,6 @@
 """Noticing that data holds preference pairs, by its first record."""
 
 import contextlib
-import logging
 from dataclasses import replace
 
 from shoestring.data.readers.options import ReaderOptions
@@ -13,12 +12,11 @@ from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 
 _MEMORY_LIMIT = 30_000_000  # bytes; this is read before any budget is planned
-log = logging.getLogger(__name__)
 
 
 def _first_pair(settings: Settings, split: Split) -> object:
     """The first record, if it is one. Of any fault, the whole reading that follows tells."""
-    reading = replace(ReaderOptions.of(settings), feedback="dpo", memory_limit=_MEMORY_LIMIT)
+    reading = replace(ReaderOptions.of(settings, "pairs"), memory_limit=_MEMORY_LIMIT)
     with contextlib.suppress(InputError, BadRecord, UnicodeError):
         for path in find_sources(settings.data[:1], split=split)[0].paths[:1] if settings.data else ():
             file = identify(path, reading, named=True)
@@ -41,10 +39,3 @@ def holds_only_pairs(settings: Settings, split: Split = "train") -> bool:
     except BadRecord as bad:
         return isinstance(bad, PairNotWanted)
     return False
-
-
-def with_dpo_for_pairs(settings: Settings) -> Settings:
-    if settings.objective or not holds_only_pairs(settings):
-        return settings
-    log.info("The data has preference pairs, so the objective is dpo.")
-    return settings.changed(objective="dpo")

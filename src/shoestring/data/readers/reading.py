@@ -98,8 +98,6 @@ def load_libraries(paths: Sequence[str]) -> None:
 def layout_of(row: object, reading: ReaderOptions) -> Layout | None:
     if not isinstance(row, dict):
         return None
-    if reading.text_only:
-        return ReaderOptions(run_format=1).recognise(tuple(key for key in row if key.strip().lower() == "text"))
     # Where records of several layouts were merged, each has the keys of the others, set to null.
     filled = tuple(key for key, value in row.items() if value is not None)
     if "label" in dict(reading.columns):  # a null there is a missing label
@@ -108,9 +106,6 @@ def layout_of(row: object, reading: ReaderOptions) -> Layout | None:
 
 
 def _json_rows(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iterator[Row]:
-    if not reading.is_current:
-        return json_rows(file, reading, stats)
-
     def is_record(row: object) -> bool:
         try:
             return layout_of(row, reading) is not None or is_collection(row)
@@ -138,14 +133,14 @@ def identify(path: str, reading: ReaderOptions, *, named: bool, encoding: str | 
     with open_bytes(path) as opened:
         head = opened.read(8192)
         suffix = _suffix(path)
-    document = documents.format_of(suffix, head) if reading.is_current else None
+    document = documents.format_of(suffix, head)
     if document and not (document == "html" and reading.keeps_markup):
         reading.require_memory(documents.memory_bytes(path, document), path)
         return DataFile(path, "", "text", document)
     kind = next((kind for magic, kind in _BY_MAGIC.items() if head.startswith(magic)), None)
-    if reading.is_current and head.startswith(_ARROW_MAGIC.get(suffix, ())):
+    if head.startswith(_ARROW_MAGIC.get(suffix, ())):
         kind = "arrow"
-    if (reading.text_only and (kind or is_compressed(path))) or (kind == "xlsx" and not named and suffix != ".xlsx"):
+    if kind == "xlsx" and not named and suffix != ".xlsx":
         raise binary(path)
     if kind:
         if is_compressed(path):
@@ -157,8 +152,6 @@ def identify(path: str, reading: ReaderOptions, *, named: bool, encoding: str | 
     if suffix == ".json":
         raise NotData(path, "JSON without records that can be understood", "Name the file to see why.")
     if suffix in (".csv", ".tsv"):
-        if reading.text_only:
-            raise NotData(path, "a table", "This run reads none.")
         return replace(file, kind="csv")
     return replace(file, kind="csv") if named and reading.columns and _has_columns(file, reading) else file
 

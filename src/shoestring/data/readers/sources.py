@@ -15,7 +15,6 @@ from typing import Any
 from shoestring.data.readers.files import PACKINGS, file_system, is_url, naming_failures, stamp
 from shoestring.data.readers.splits import Split, classify
 from shoestring.errors import InputError
-from shoestring.runs import formats
 from shoestring.runs.folder import is_run
 
 Rules = tuple[tuple[Path, Any], ...]  # the .gitignore files above an entry, nearest first
@@ -204,12 +203,10 @@ def _select_split(source: Source, wanted: Split) -> None:
             source.skipped[reason].append(path)
 
 
-def find_sources(names: Sequence[str], run_format: int = formats.RUN, split: Split = "train") -> list[Source]:
-    """Runs of format 1 read what a .gitignore names, and those of format 2 all the splits."""
-    sources = [_source(name, ignoring=run_format > 1) for name in names]
-    if run_format >= 3:
-        for source in sources:
-            _select_split(source, split)
+def find_sources(names: Sequence[str], split: Split = "train") -> list[Source]:
+    sources = [_source(name, ignoring=True) for name in names]
+    for source in sources:
+        _select_split(source, split)
     return sources or [_standard_library()]
 
 

@@ -161,7 +161,7 @@ def csv_rows(file: TextFile, reading: ReaderOptions, stats: ReadStats) -> Iterat
     width, _, delimiter, index = max(known)
     header = next(itertools.islice(_csv_lines(file, reading, delimiter, padded=False), index, None))[1]
     padded = isinstance(header, BadRecord) or any(str(name).startswith(" ") for name in header[1:])
-    is_bare = reading.is_current and delimiter == "\t" and _has_bare_quotes(file, reading, index, width)
+    is_bare = delimiter == "\t" and _has_bare_quotes(file, reading, index, width)
     lines = _csv_lines(file, reading, delimiter, padded=padded, quoted=not is_bare)
     yield from _rows(file.path, _noticing_quotes(lines, delimiter, width, file.path, stats), index, stats)
 

@@ -2,8 +2,8 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
@@ -11,14 +11,7 @@ import xxhash
 from shoestring.randomness import derive_seed
 
 IGNORED = -1
-
-
-class Signal(NamedTuple):
-    """What an objective knows of a sample beside its tokens."""
-
-    weight: float = 0.0  # such as its advantage, or 1 for a good answer and -1 for a bad one
-    reference: float = 0.0  # the log-probability that its own is measured against
-    prompt_targets: int = 0  # so many of its first targets are the prompt's
+DATA = "data"  # the source of the samples that come from the user's data
 
 
 class Sample(NamedTuple):
@@ -26,10 +19,11 @@ class Sample(NamedTuple):
 
     ids_S: np.ndarray
     targets_S: np.ndarray  # IGNORED where there is nothing to learn
-    signal: Signal = Signal()
-    other: "Sample | None" = None  # that goes with it in the data, such as a pair's rejected answer
-    record: str = ""  # of a prompt: its JSON, for the rewards
-    weights_S: np.ndarray | None = None  # of its targets, for an objective on whole sequences; otherwise all are 1
+    source: str = DATA  # each source has its own term of the loss
+    extras: Mapping[str, Any] = {}  # what its objective needs beside the tokens, such as "rejected" or "advantage"
+
+    def with_extras(self, **extras: object) -> "Sample":
+        return self._replace(extras={**self.extras, **extras})
 
     @classmethod
     def of(cls, window: np.ndarray) -> "Sample":
@@ -61,11 +55,6 @@ class PackedBatch(NamedTuple):
             tuple(samples),
             tuple(shared),
         )
-
-    @property
-    def weights_T(self) -> np.ndarray:
-        weights = (np.ones(len(each.ids_S)) if each.weights_S is None else each.weights_S for each in self.samples)
-        return np.concatenate([weights_S[start:] for weights_S, start in zip(weights, self.shared, strict=True)])
 
     def dropout_seeds(self, seed: int) -> np.ndarray:
         """One for each token, from its sample's tokens and its position: so the micro-batch changes none."""
@@ -113,23 +102,30 @@ class Batch(tuple[Sample, ...]):
         """How many first tokens all the samples can share."""
         return min(_shared_lengths(self)[1:], default=0)
 
+    def of_source(self, source: str) -> "Batch":
+        return Batch(sample for sample in self if sample.source == source)
+
+    def groups(self, size: int) -> list[tuple[Sample, ...]]:
+        """The data's samples in consecutive groups of that size, and then each other sample by itself."""
+        own = self.of_source(DATA)
+        others = [(sample,) for sample in self if sample.source != DATA]
+        return [*(own[start : start + size] for start in range(0, len(own), size)), *others]
+
     def packed(
         self, most_tokens: int, *, most_samples: int | None = None, group_size: int = 1, share_prefixes: bool = False
     ) -> Iterator[PackedBatch]:
-        """Micro-batches of at most that many tokens. Each `group_size` consecutive samples stay in one of them.
+        """Micro-batches of at most that many tokens. Each of the `groups` stays in one of them.
 
         They keep the samples' order, unless prefixes are shared: sorting brings those that begin alike together.
         """
-        groups = [self[start : start + group_size] for start in range(0, len(self), group_size)]
-        if share_prefixes:
+        groups = self.groups(group_size)
+        if share_prefixes and any(sample.targets_S[0] == IGNORED for sample in self):  # targets are never shared
             groups.sort(key=lambda group: group[0].ids_S.tolist())
         samples: list[Sample] = []
         tokens = 0
         for group in groups:
-            is_full = (
-                len(samples) == most_samples or tokens + _added_tokens(samples, group, share_prefixes) > most_tokens
-            )
-            if samples and is_full:
+            has_too_many = most_samples is not None and len(samples) + len(group) > most_samples
+            if samples and (has_too_many or tokens + _added_tokens(samples, group, share_prefixes) > most_tokens):
                 yield PackedBatch.of(samples, share_prefixes=share_prefixes)
                 samples = []
                 tokens = 0
@@ -147,12 +143,21 @@ def _added_tokens(samples: Sequence[Sample], group: Sequence[Sample], share_pref
     return tokens
 
 
+class Overlong(NamedTuple):
+    """The records of a file that do not fit in `--seq`."""
+
+    cut: int = 0
+    lost: int = 0  # they are left out, as they do not even reach their answer
+    wanted: int = 0  # the tokens of the longest record
+
+
 class Samples(Protocol):
     """A file of tokens."""
 
     samples: int
     tokens: int  # inputs, in all the samples
     longest: int
+    overlong: Overlong
 
     def sample(self, index: int, key: int) -> Sample:
         """`key` differs from epoch to epoch."""

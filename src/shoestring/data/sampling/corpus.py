@@ -87,14 +87,14 @@ class Corpus:
         cache: Path,
         fingerprint: str,
         part: Part,
-        codec: Preprocessor,
+        preprocessor: Preprocessor,
         texts: Callable[[], Texts],
         progress: OnProgress,
     ) -> None:
         """`texts` is called only if something is missing from the cache."""
-        self.folder = _entry(cache, "tokens", fingerprint, *codec.labels, *([] if part == Part() else part))
+        self.folder = _entry(cache, "tokens", fingerprint, *preprocessor.cache_key, *([] if part == Part() else part))
         self.part = part
-        self._codec = codec
+        self._preprocessor = preprocessor
         self._texts = texts
         self._progress = progress
         self.shards: list[Samples] = []
@@ -131,11 +131,11 @@ class Corpus:
             if missing:
                 texts = self._texts()
                 index["shards"] = max(1, math.ceil(texts.train.size(self.part) / SHARD))
-                write_token_files(self.folder, missing, self._deal(texts, index["shards"], missing), self._codec)
+                write_token_files(self.folder, missing, self._deal(texts, index["shards"], missing), self._preprocessor)
                 index["files"] |= {name: checksum(self.folder / name) for name in missing}
                 write_json(index_path, index)
         self.shard_count: int = index["shards"]
-        return [self._codec.open(self.folder / name) for name in names]
+        return [self._preprocessor.open(self.folder / name) for name in names]
 
     def _is_sound(self, name: str, expected: str | None) -> bool:
         path = self.folder / name

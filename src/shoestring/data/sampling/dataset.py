@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 
 from shoestring.data.sampling.batches import Batch, Sample, Samples, evaluation_batches, sample_at
@@ -14,6 +15,23 @@ _PROBES = 5
 def _size(corpus: Corpus) -> int:
     """From the first shard alone, so that it does not change as more are tokenized."""
     return corpus.shards[0].samples * corpus.shard_count
+
+
+@dataclass(frozen=True)
+class DataInfo:
+    """What a run's defaults and its plan depend on. All but the first two are known once the data is read."""
+
+    size: int = 0  # bytes
+    tokenizer_size: int | None = None  # None while the tokenizer is still to be trained
+    samples: int = 0  # in an epoch; an estimate until all are tokenized
+    longest: int = 0  # no sample has more tokens
+    mean_length: float = 0.0
+    mean_targets: float = 0.0  # supervised tokens in a sample
+    shared_prefix: int = 0  # tokens with which the samples of a batch usually all begin
+    labels: tuple[str, ...] = ()
+    has_conversations: bool = False
+    hold_out: float | None = None
+    validates_on_taught: bool = False  # its validation data is its training data
 
 
 class Dataset:

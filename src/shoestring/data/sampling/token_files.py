@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from shoestring.data.sampling.batches import Sample, Samples, spread_indices
+from shoestring.data.sampling.batches import Overlong, Sample, Samples, spread_indices
 from shoestring.data.scan import TextChunk
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.system.files import read_json, sync, write_json
@@ -21,7 +21,7 @@ class Preprocessor(Protocol):
     """How pieces of data become a file of tokens, and that file samples."""
 
     dtype: np.dtype[np.unsignedinteger]
-    labels: tuple[object, ...]  # all that the file's content depends on, beside the data
+    cache_key: tuple[object, ...]  # all that the file's content depends on, beside the data
 
     def encode(self, pieces: Sequence[TextChunk]) -> Iterable[list[int]]: ...
 
@@ -33,7 +33,7 @@ class TextPreprocessor:
         self._tokenizer = tokenizer
         self._seq = seq
         self.dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
-        self.labels: tuple[object, ...] = (tokenizer.fingerprint,)
+        self.cache_key: tuple[object, ...] = (tokenizer.fingerprint,)
 
     def encode(self, pieces: Sequence[TextChunk]) -> Iterable[list[int]]:
         start = self._tokenizer.start
@@ -52,6 +52,7 @@ class TextTokens:
         self.path = path
         self._type = dtype
         self.longest = seq
+        self.overlong = Overlong()
         self.tokens = path.stat().st_size // dtype.itemsize
         self.samples = self.tokens // seq if self.tokens > seq else 0
 
@@ -86,7 +87,7 @@ def _groups(pieces: Iterable[tuple[str, TextChunk]]) -> Iterator[list[tuple[str,
 
 
 def write_token_files(
-    folder: Path, names: Sequence[str], pieces: Iterable[tuple[str, TextChunk]], codec: Preprocessor
+    folder: Path, names: Sequence[str], pieces: Iterable[tuple[str, TextChunk]], preprocessor: Preprocessor
 ) -> None:
     """Tokenize each piece into the file that it is paired with, from where an earlier call was cut off."""
     journal_path = folder / "journal.json"
@@ -103,11 +104,11 @@ def write_token_files(
             file.truncate(sizes[path.name] if intact else 0)
     for group in _groups(itertools.islice(pieces, done, None)):
         streams: dict[str, list[int]] = {}
-        for (name, _), ids in zip(group, codec.encode([piece for _, piece in group]), strict=True):
+        for (name, _), ids in zip(group, preprocessor.encode([piece for _, piece in group]), strict=True):
             streams.setdefault(name, []).extend(ids)
         for name, ids in streams.items():
             with (folder / name).open("ab") as file:
-                file.write(np.array(ids, codec.dtype).tobytes())
+                file.write(np.array(ids, preprocessor.dtype).tobytes())
         done += len(group)
         if time.monotonic() - noted > _JOURNAL_EVERY:
             for path in paths:

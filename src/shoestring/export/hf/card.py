@@ -5,7 +5,7 @@ import json
 from shoestring.export.hf import model as hf
 from shoestring.models.saved import ModelFiles
 
-_TAGS = {"causal": "text-generation", "masked": "fill-mask", "classify": "text-classification"}
+_TAGS = {"causal_lm": "text-generation", "masked_lm": "fill-mask", "sequence_classification": "text-classification"}
 _USE = """\
 ## Use
 
@@ -22,7 +22,7 @@ def model_card(saved: ModelFiles, parameters: str, *, adapter: bool) -> str:
     config = saved.config
     metadata = saved.metadata
     base = metadata.get("base") if metadata.get("commit") else None  # only one from the Hub has a name that others know
-    tag = _TAGS[config.objective]
+    tag = _TAGS[config.head]
     library, loader = hf.loader(config, adapter=adapter).split(".")
     front = {"library_name": library, "pipeline_tag": tag, "base_model": base, "tags": ["shoestring"]}
     kind = f"{'ternary ' if config.ternary else ''}{config.family} model of {parameters} parameters"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shoestring.data.hub import COMPANION_FILES, CONFIG, INDEX, SINGLE
-from shoestring.data.sampling.masking import encoder_roles, framing_json
+from shoestring.data.tokenizers.encoder_tokens import encoder_roles, framing_json
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.export.hf.published import adapter_of, as_published
 from shoestring.export.tensors import Contents, Tensors, rounded
@@ -46,7 +46,7 @@ def _write_tokenizer(folder: Path, saved: ModelFiles) -> dict[str, Any]:
     """Return the ids that belong in a model's config."""
     tokenizer = saved.tokenizer
     names = special_tokens(saved.tokenizer)
-    is_framed = saved.config.is_encoder and saved.config.objective != "causal"
+    is_framed = saved.config.is_encoder and not saved.config.generates
     if saved.config.is_encoder:
         names = {"pad_token": tokenizer.end, "eos_token": tokenizer.end} | encoder_roles(tokenizer)
     write_text(folder / "tokenizer.json", framing_json(tokenizer) if is_framed else tokenizer.json)
@@ -70,7 +70,7 @@ def _write_tokenizer(folder: Path, saved: ModelFiles) -> dict[str, Any]:
         "eos_token_id": stops if stops[1:] else stops[0],
     }
     pad = tokenizer.controls.get(names["pad_token"], tokenizer.end_id)
-    if saved.config.objective == "causal":
+    if saved.config.generates:
         write_json(
             folder / "generation_config.json", tokenizer.config.get("sampling", {}) | ids | {"pad_token_id": pad}
         )
@@ -190,8 +190,8 @@ def loader(config: ModelConfig, *, adapter: bool) -> str:
     if adapter:
         return "peft.AutoPeftModelForCausalLM" if _is_plain_decoder(config) else "peft.AutoPeftModel"
     causal = "CausalLM" if _is_plain_decoder(config) else "ImageTextToText"
-    tasks = {"causal": causal, "masked": "MaskedLM", "classify": "SequenceClassification"}
-    return f"transformers.AutoModelFor{tasks[config.objective]}"
+    classes = {"causal_lm": causal, "masked_lm": "MaskedLM", "sequence_classification": "SequenceClassification"}
+    return f"transformers.AutoModelFor{classes[config.head]}"
 
 
 def _own_adapter(saved: ModelFiles, tensors: Tensors) -> tuple[list[Contents], dict[str, Any]]:

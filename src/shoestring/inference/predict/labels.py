@@ -3,26 +3,19 @@
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from shoestring.data.readers.files import LONGEST_RECORD
 from shoestring.data.readers.records import Conversation
-from shoestring.data.sampling.batches import Batch
-from shoestring.data.sampling.labels import Framing
 from shoestring.data.scan import DatasetScan
 from shoestring.errors import InputError
 from shoestring.inference.loading import LoadedModel
 from shoestring.settings.units import counted
+from shoestring.tasks import default_task
+from shoestring.tasks.evaluation import Prediction
+from shoestring.tasks.task import Tokenization
 
 _AT_ONCE = 64  # texts
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Prediction:
-    text: str
-    label: str
-    confidence: float  # the model's probability of that label
 
 
 def _lines(chunks: Iterable[str]) -> Iterator[str]:
@@ -44,17 +37,15 @@ def texts_of(scan: DatasetScan) -> Iterator[str]:
 
 
 def classify(loaded: LoadedModel, texts: Iterable[str]) -> Iterator[Prediction]:
-    tokenizer = loaded.saved.tokenizer
-    labels = loaded.saved.config.labels
-    framing = Framing(tokenizer, loaded.seq, add_special_tokens=loaded.saved.config.add_special_tokens)
+    config = loaded.saved.config
+    task = default_task(config.head)
+    tokenization = Tokenization(loaded.saved.tokenizer, loaded.settings, loaded.seq, config)
     remaining = iter(texts)
     cut = 0
     while group := list(itertools.islice(remaining, _AT_ONCE)):
-        # No token is that long, and tokenizing takes some hundred bytes a character.
-        ids = tokenizer.encode_all([text[: 64 * (framing.max_text_tokens + 1)] for text in group])
-        cut += sum(len(each) > framing.max_text_tokens for each in ids)
         with loaded.running() as runner:
-            chances, numbers = runner.logits(Batch(framing.sample(each, 0) for each in ids)).softmax(1).max(1)
-        yield from map(Prediction, group, (labels[number] for number in numbers.tolist()), chances.tolist())
+            predictions = task.predict(runner, tokenization, group)
+        cut += sum(is_cut for _, is_cut in predictions)
+        yield from (prediction for prediction, _ in predictions)
     if cut:
-        log.warning("%s judged by the first %d tokens alone.", counted(cut, "long text"), framing.max_text_tokens)
+        log.warning("%s judged by the first %d tokens alone.", counted(cut, "long text"), loaded.seq)

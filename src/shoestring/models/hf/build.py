@@ -60,7 +60,7 @@ def hf_model(parts: LayerFactory) -> Model:
         max(staging.widths),
         staging.cache.bytes_per_token,
         parts.precision,
-        can_share_prefixes=is_plain and not (config.is_encoder or drops or staging.balancing),
+        shares_prefixes=is_plain and not (config.is_encoder or drops or staging.balancing),
         has_dropout=drops,
         balancing=staging.balancing,
         whole_body=WholeBody(staging, components),

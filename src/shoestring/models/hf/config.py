@@ -25,12 +25,12 @@ _USUAL_CONTEXT = 2048  # of a model whose config names none
 _LONGEST_CONTEXT = 2**20
 _MOST_LAYERS = 1024
 _CLASSES: dict[str, list[Mapping[str, Any]]] = {
-    "causal": [
+    "causal_lm": [
         modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     ],
-    "masked": [modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES],
-    "classify": [modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES],
+    "masked_lm": [modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES],
+    "sequence_classification": [modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES],
 }
 
 
@@ -54,22 +54,22 @@ def _parsed(values: Mapping[str, Any]) -> Any:
     return config
 
 
-def _class_name(source: Mapping[str, Any], objective: str) -> str | None:
-    """The published class, if it serves that objective: it may hold more than the text model."""
-    found = [names[source["model_type"]] for names in _CLASSES[objective] if source["model_type"] in names]
+def _class_name(source: Mapping[str, Any], head: str) -> str | None:
+    """The published class, if it has that head: it may hold more than the text model."""
+    found = [names[source["model_type"]] for names in _CLASSES[head] if source["model_type"] in names]
     return next((name for name in found if name in (source.get("architectures") or ())), found[0] if found else None)
 
 
 def architecture(config: ModelConfig) -> str:
     assert config.source
-    if name := _class_name(config.source, config.objective):
+    if name := _class_name(config.source, config.head):
         return name
-    raise InputError(f"transformers has no {config.family} model for --objective {config.objective}.\nLeave it out.")
+    raise InputError(f"transformers has no {config.family} model with a {config.head} head.\nLeave out --objective.")
 
 
 def is_multimodal(config: ModelConfig) -> bool:
     """Whether `AutoModelForCausalLM` would open something less than the whole."""
-    return config.generates and architecture(config) != _CLASSES["causal"][0].get(config.family)
+    return config.generates and architecture(config) != _CLASSES["causal_lm"][0].get(config.family)
 
 
 def _context(text_config: Any) -> int:
@@ -145,8 +145,8 @@ def read_config(source: Mapping[str, Any], labels: tuple[str, ...], where: objec
     except Exception as error:  # each config class has checks of its own
         reason = " ".join(str(error).split())[:300]
         raise InputError(f"{where} has a value that makes no sense ({reason}).\nCopy the model again.") from None
-    is_encoder = bool(_class_name(source, "masked")) and not any(map(source.get, ("is_decoder", "causal")))
-    if getattr(parsed, "is_encoder_decoder", False) or not (is_encoder or _class_name(source, "causal")):
+    is_encoder = bool(_class_name(source, "masked_lm")) and not any(map(source.get, ("is_decoder", "causal")))
+    if getattr(parsed, "is_encoder_decoder", False) or not (is_encoder or _class_name(source, "causal_lm")):
         raise InputError(
             f"{where} has model_type = {family!r}, which is neither a decoder nor an encoder of text.\n"
             "Choose another; docs/reference/models.md lists those that work."
@@ -171,7 +171,7 @@ def read_config(source: Mapping[str, Any], labels: tuple[str, ...], where: objec
         _context(text),
         rope=Rope(kind="none"),
         family=family,
-        objective="classify" if labels else "masked" if is_encoder else "causal",
+        head="sequence_classification" if labels else "masked_lm" if is_encoder else "causal_lm",
         labels=labels,
         hf_kind="encoder" if is_encoder else "decoder",
         source=source,

@@ -24,7 +24,7 @@ _LABEL_HEADS = {"bert": ("bert.pooler.dense", "classifier"), "roberta": ("classi
 def _head(parts: LayerFactory, norm: Norm, embedding: Weight) -> Head:
     config = parts.config
     width = parts.config.shape.width
-    if config.objective == "classify":
+    if config.labels:
         pooling, logits = _LABEL_HEADS[config.family]
         dropout = parts.dropouts.classifier
         dropouts = dropout if config.family == "roberta" else 0.0, dropout
@@ -46,7 +46,7 @@ def bert_stages(parts: LayerFactory) -> tuple[list[Stage], Head]:
     width = parts.config.shape.width
     tables = f"{config.family}.embeddings"
     norm = functools.partial(parts.norm, size=width, centred=True)
-    heads = Heads(shape.heads, shape.heads, shape.head_size, causal=config.objective == "causal")
+    heads = Heads(shape.heads, shape.heads, shape.head_size, causal=config.generates)
     embedding = parts.vocabulary(f"{tables}.word_embeddings")
     positions = parts.table(f"{tables}.position_embeddings", config.first_position + config.context)
     types = parts.table(f"{tables}.token_type_embeddings", config.token_types)

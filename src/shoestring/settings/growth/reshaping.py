@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from shoestring.errors import InputError
+from shoestring.settings.declaration import flag
 from shoestring.settings.growth.events import Growth, parse_growth
 from shoestring.settings.growth.model_shape import Factors, ModelShape
 from shoestring.settings.presets import Shape
-from shoestring.settings.schema import RankSchedule, Settings, flag
+from shoestring.settings.schema import RankSchedule, Settings
 
 _NEED_FACTORS = ("sparse", "rank_schedule", "final_rank", "refactor_every", "elastic")
 _MIGRATING = ("adamw", "muon", "adam-mini")  # their state lies as the weights do
@@ -49,9 +49,6 @@ class Reshaping:
 
     def is_review(self, step: int) -> bool:
         return self.reviews and step > 0 and step % self.interval == 0
-
-    def as_settings(self) -> dict[str, Any]:
-        return {"final_rank": self.final_rank or None, "review_every": self.interval if self.reviews else None}
 
     def grown(self, form: ModelShape, growth: Growth, step: int) -> ModelShape:
         new = form.larger(growth)
@@ -126,7 +123,7 @@ def _refuse_unless(holds: object, cause: str, fix: str = "Leave one of them out.
         raise InputError(f"{cause}.\n{fix}")
 
 
-def _check_growths(settings: Settings, growths: tuple[Growth, ...], shape: Shape, *, ternary: bool) -> None:
+def _check_growths(settings: Settings, growths: tuple[Growth, ...], shape: Shape) -> None:
     waiting = [growth.after(1) is None for growth in growths]
     _refuse_unless(waiting == sorted(waiting), "a --grow with a time follows one on a plateau", "Give it first.")
     ranks = bool(settings.factor_rank) + sum(bool(growth.rank) for growth in growths)
@@ -151,48 +148,49 @@ def _check_growths(settings: Settings, growths: tuple[Growth, ...], shape: Shape
         _refuse_unless(form.shape != old or growth.rank, f"{where} would change nothing", "Give a larger size.")
         if (form.shape.width, form.shape.ff) != (old.width, old.ff):
             only = "Grow only in layers."
-            _refuse_unless(not ternary, f"{where} would change the scale of every ternary matrix", only)
+            _refuse_unless(not settings.ternary, f"{where} would change the scale of every ternary matrix", only)
             _refuse_unless(not has_sparse, f"{where} would move the entries of --sparse", only)
         has_sparse |= bool(settings.sparse and growth.rank)
 
 
-def _final_rank(settings: Settings, rank: int) -> int:
-    if settings.rank_schedule in (None, "constant"):
-        _refuse_unless(not settings.final_rank, "--final-rank has no effect without a --rank-schedule", "Add one.")
-        return 0
-    final = settings.final_rank or 4 * rank
-    may_fall = settings.rank_schedule in ("linear", "cosine")
-    _refuse_unless(
-        final > rank or (final < rank and may_fall),
-        f"--rank-schedule {settings.rank_schedule} cannot lead from rank {rank} to {final}",
-        "Raise --final-rank.",
-    )
-    return final
-
-
-def reshaping_of(settings: Settings, shape: Shape, optimizer: str, *, ternary: bool, is_tuning: bool) -> Reshaping:
+def reshaping_of(settings: Settings) -> Reshaping:
     growths = tuple(map(parse_growth, settings.grow or ()))
     rank = settings.factor_rank or max((growth.rank for growth in growths), default=0)
+    has_rank_schedule = settings.rank_schedule not in (None, "constant")
+    return Reshaping(
+        Factors(rank, settings.sparse or 0.0, settings.seed or 0) if rank else None,
+        growths,
+        settings.rank_schedule or "constant",
+        (settings.final_rank or 4 * rank) if has_rank_schedule else 0,
+        settings.review_every or 0,
+        settings.refactor_every or 0,
+        bool(settings.elastic),
+    )
+
+
+def check_reshaping(settings: Settings, shape: Shape) -> None:
+    reshaping = reshaping_of(settings)
+    rank = reshaping.factors.rank if reshaping.factors else 0
+    final = reshaping.final_rank
     for name in _NEED_FACTORS:
         _refuse_unless(
             rank or not getattr(settings, name),
             f"{flag(name)} has no effect without factors",
             "Add --factor-rank, or leave it out.",
         )
-    _refuse_unless(not (rank and ternary), "factors cannot be ternary")
+    _refuse_unless(not (rank and settings.ternary), "factors cannot be ternary")
     _refuse_unless(not (rank and settings.lora), "--lora adapts frozen matrices, and --factor-rank replaces them")
     _refuse_unless(
-        not (growths and is_tuning), "--grow cannot change a published model", "Grow a run of your own with --from."
+        not (settings.grow and settings.is_tuning),
+        "--grow cannot change a published model",
+        "Grow a run of your own with --from.",
     )
-    _check_growths(settings, growths, shape, ternary=ternary)
-    reshaping = Reshaping(
-        Factors(rank, settings.sparse or 0.0, settings.seed or 0) if rank else None,
-        growths,
-        settings.rank_schedule or "constant",
-        _final_rank(settings, rank),
-        settings.review_every or 0,
-        settings.refactor_every or 0,
-        bool(settings.elastic),
+    _check_growths(settings, reshaping.growths, shape)
+    _refuse_unless(final or not settings.final_rank, "--final-rank has no effect without a --rank-schedule", "Add one.")
+    _refuse_unless(
+        not final or final > rank or (final < rank and settings.rank_schedule in ("linear", "cosine")),
+        f"--rank-schedule {settings.rank_schedule} cannot lead from rank {rank} to {final}",
+        "Raise --final-rank.",
     )
     _refuse_unless(
         reshaping.reviews or not settings.review_every,
@@ -200,8 +198,7 @@ def reshaping_of(settings: Settings, shape: Shape, optimizer: str, *, ternary: b
         "Leave it out.",
     )
     _refuse_unless(
-        reshaping.is_static or optimizer in _MIGRATING,
-        f"the projected state of {optimizer} cannot be carried through a growth or a change of factors",
+        reshaping.is_static or settings.optimizer in _MIGRATING,
+        f"the projected state of {settings.optimizer} cannot be carried through a growth or a change of factors",
         f"Use --optimizer {', '.join(_MIGRATING)}.",
     )
-    return reshaping

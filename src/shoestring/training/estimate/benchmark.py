@@ -6,6 +6,7 @@ import logging
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -53,16 +54,16 @@ def benchmark(given: Settings, seconds: float, observer: Observer | None = None)
     started = run if run and run.has_started else None
     with executing(given, started), _workplace(given) as folder:
         setup = make_setup(given, started)
-        if setup.recipe.feedback:
+        if not setup.task.is_supervised:
             raise InputError(
-                f"steps of --objective {setup.recipe.feedback.kind} cannot be tried without the trained model.\n"
+                f"steps of --objective {setup.task.name} cannot be tried without the trained model.\n"
                 "Use `plan`, or time a run with --stop-at 3."
             )
         baseline_rss, preparing = setup.baseline_and_peak_rss()
         setup.fit(baseline_rss, preparing=preparing)
         cache = Path(setup.settings.cache).expanduser() if setup.settings.cache else folder / "cache"
-        data = prepare_data(setup, started, cache, observer or Observer())
-        setup = setup.for_data(data.dataset, data.labels)
+        data = prepare_data(setup, cache, (observer or Observer()).progress)
+        setup = replace(setup, data=data.info)
         dataset = data.dataset
         peak = float_peak(0.4)
         baseline_rss = setup.baseline_rss()
@@ -82,15 +83,15 @@ def benchmark(given: Settings, seconds: float, observer: Observer | None = None)
             "peak_flops": peak,
             "mfu": speed * setup.job.flops_per_token / peak,
             "steps": len(rows),
-            "model": setup.recipe.model,
-            "batch": setup.recipe.batch,
-            "seq": setup.recipe.seq,
+            "model": setup.config.model,
+            "batch": setup.config.batch,
+            "seq": setup.config.seq,
             "kernel": kernel(),
             "device": devices.name(),
             "compile": bool(setup.settings.compile),
-            "precision": setup.job_config.precision,
-            "is_tuning": setup.job_config.recipe.is_tuning,
-            "base_bits": setup.recipe.base_bits,
+            "precision": setup.job_spec.precision,
+            "is_tuning": setup.config.is_tuning,
+            "base_bits": setup.model_config.base_bits,
             "micro_batch": plan.micro_batch,
             "threads": torch.get_num_threads(),
             "recompute": plan.recomputed == len(plan.held) - 1,

@@ -1,13 +1,11 @@
 """A setting with which a fine-tune would be much faster in its budget. It is only ever named, never taken."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from shoestring.kernels.library import is_native
-from shoestring.settings.recipe import Lora, OptimizerConfig
 from shoestring.training.setup.run_setup import RunSetup
 
-_LORA = Lora(16, 32.0, ())
+_RANK = 16
 
 
 class Faster(NamedTuple):
@@ -17,14 +15,13 @@ class Faster(NamedTuple):
 
 def on_a_packed_base(setup: RunSetup) -> tuple[str, RunSetup] | None:
     """The same fine-tune as LoRA on 8 bits, with its flags. None if it is that already, or cannot be."""
-    recipe = setup.recipe
     config = setup.config
-    is_plain = not (config.is_packed or config.ternary or config.factors) and recipe.reshaping.is_static
-    if not (recipe.is_tuning and config.generates and is_plain and is_native()) or setup.earlier:
+    model = setup.model_config
+    is_plain = not (model.is_packed or model.ternary or model.factors) and config.reshaping.is_static
+    if not (config.is_tuning and model.generates and is_plain and is_native()) or setup.earlier:
         return None
-    lora = recipe.lora or _LORA
-    optimizer_config = recipe.optimizer_config if recipe.lora else OptimizerConfig("adamw")
-    recipe = replace(recipe, lora=lora, base_bits=8, weight_bits=32, optimizer_config=optimizer_config)
-    changed = setup.changed(recipe=recipe, config=replace(config, lora=lora, base_bits=8))
-    flags = "--base-bits 8" if setup.recipe.lora else f"--lora {lora.rank}"
-    return flags, replace(changed, settings=setup.settings.changed(micro_batch=None))
+    changes: dict[str, object] = {"base_bits": 8, "weight_bits": None, "micro_batch": None}
+    if config.lora:
+        return "--base-bits 8", setup.with_settings(**changes)
+    changes |= dict.fromkeys(("optimizer", "optimizer_rank", "error_feedback", "state_bits"))
+    return f"--lora {_RANK}", setup.with_settings(lora=_RANK, **changes)

@@ -16,7 +16,7 @@ from shoestring.planning.cost_model import Rates
 from shoestring.planning.plan import Job, Plan
 from shoestring.planning.rates import measure_rates
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.recipe import Recipe, default
+from shoestring.settings.run_config import RunConfig
 from shoestring.settings.schedule import Schedule
 from shoestring.settings.schema import Settings
 from shoestring.settings.units import format_size, parse_duration
@@ -26,7 +26,6 @@ from shoestring.training.estimate.faster import Faster, on_a_packed_base
 from shoestring.training.estimate.phases import Phase, Phases
 from shoestring.training.setup.run_setup import RunSetup
 
-DEFAULT_SAVE_EVERY: int | str = "10m"
 _KEEP = 3
 _SSD_LIFE = 300e12  # bytes written; a common warranty figure for a 500 GB consumer drive
 _DAY = 86400
@@ -37,8 +36,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Forecast:
-    recipe: Recipe
-    schedule: Schedule
+    config: RunConfig
     plan: Plan
     first_step: int  # steps already taken
     kernel: str
@@ -55,6 +53,10 @@ class Forecast:
     disk_writes_per_day_bytes: int
     phases: list[Phase]  # all else is of the first, but for the disk
     faster: Faster | None
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.config.lr_schedule
 
     @property
     def largest_plan(self) -> Plan:
@@ -87,10 +89,12 @@ def unlinked_bytes(job: Job, plan: Plan, folder: RunFolder, settings: Settings) 
 def _disk_needs(setup: RunSetup, job: Job, plan: Plan, folder: RunFolder) -> dict[Path, int]:
     """The least that the run needs on each disk, to train and to save once."""
     scratch = folder.scratch(setup.settings)
-    is_merged = (setup.config.uses_transformers or not setup.config.is_standard) and not setup.config.ggml_types
-    merged = 4 * build_model(setup.config.standard).parameters if is_merged else 0  # for `model/`
+    is_merged = (
+        setup.model_config.uses_transformers or not setup.model_config.is_standard
+    ) and not setup.model_config.ggml_types
+    merged = 4 * build_model(setup.model_config.standard).parameters if is_merged else 0  # for `model/`
     own = unlinked_bytes(job, plan, folder, setup.settings) + merged
-    changed = 0 if setup.recipe.reshaping.is_static else sum(spec.nbytes for spec in job.checkpoint_specs)
+    changed = 0 if setup.config.reshaping.is_static else sum(spec.nbytes for spec in job.checkpoint_specs)
     if _same_disk(folder.path, scratch):
         return {folder.path: own + plan.scratch_bytes + changed}
     return {scratch: plan.scratch_bytes + changed, folder.path: own}
@@ -122,11 +126,11 @@ def _fit_disk(setup: RunSetup, plan: Plan, baseline_rss: int, folder: RunFolder)
             )
     checkpoint = sum(spec.nbytes for spec in setup.job.checkpoint_specs)
     best = setup.settings.eval_every != 0
-    memory = (_free_disk(folder.path) - needs[folder.path]) // checkpoint + saved - best
-    keep = setup.settings.keep or max(1, min(_KEEP, memory))
+    affordable = (_free_disk(folder.path) - needs[folder.path]) // checkpoint + saved - best
+    keep = setup.settings.keep or max(1, min(_KEEP, affordable))
     if setup.settings.save_every == 0 and not best:  # the one save comes last, and nothing is rewritten after it
         return sum(needs.values()), keep
-    if keep > memory:
+    if keep > affordable:
         log.warning(
             "The disk lacks room for %d checkpoints of %s; a later save may fail.",
             keep + best,
@@ -151,7 +155,7 @@ def measure_step(setup: RunSetup, baseline_rss: int, probe: Path, patience: floa
     candidate = setup.fit(baseline_rss)
     job = setup.job
     plan = candidate.plan(baseline_rss)
-    parts = LayerFactory(setup.config, setup.job_config.precision)
+    parts = LayerFactory(setup.model_config, setup.job_spec.precision)
     disk = probe if plan.on_disk else None
     step_s = candidate.step_s(measure_rates(parts, plan.micro_batch * job.seq, job.seq, disk, patience))
     return job.sharing.sent_bytes / setup.network_rate + (1 + job.objective.preparing_work) * step_s
@@ -169,7 +173,6 @@ def _much_faster(setup: RunSetup, baseline_rss: int, steps: int, step_s: float, 
 
 def make_forecast(
     setup: RunSetup,
-    schedule: Schedule,
     baseline_rss: int,
     folder: RunFolder,
     first_step: int,
@@ -177,8 +180,8 @@ def make_forecast(
     probe: Path,
     patience: float,
 ) -> Forecast:
-    setup = setup.for_steps(schedule.steps)
-    recipe = setup.recipe
+    schedule = setup.config.lr_schedule
+    config = setup.config
     candidate = setup.fit(baseline_rss)
     phases = Phases(setup, baseline_rss).of(first_step, schedule.steps)
     plan = candidate.plan(baseline_rss)
@@ -193,17 +196,16 @@ def make_forecast(
         _fit_disk(largest.setup, largest.plan, baseline_rss, folder) if steps else (0, setup.settings.keep or _KEEP)
     )
     step_s = measure_step(setup, baseline_rss, probe, min(patience, steps * candidate.step_s(Rates()) / 100))
-    every = default(setup.settings.save_every, DEFAULT_SAVE_EVERY)
+    every = config.save_every
     save_s = max(parse_duration(every), step_s) if isinstance(every, str) else (every or schedule.steps) * step_s
     saved = unlinked_bytes(largest.setup.job, largest.plan, folder, setup.settings)
     per_day = _DAY * (largest.plan.written_bytes / (step_s * largest.cost) + saved / save_s)
     forecast = Forecast(
-        recipe=recipe,
-        schedule=schedule,
+        config=config,
         plan=plan,
         first_step=first_step,
         kernel=kernel(),
-        precision=setup.job_config.precision,
+        precision=setup.job_spec.precision,
         device=devices.name(),
         processes=setup.job.world.size,
         budget_bytes=setup.memory.budget.limit,

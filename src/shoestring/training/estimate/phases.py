@@ -27,18 +27,20 @@ class Phases:
         self._baseline_rss = baseline_rss
         self._known = dict[ModelShape, tuple[RunSetup, Plan, float]]()
 
-    def _planned(self, form: ModelShape) -> tuple[RunSetup, Plan, float]:
-        if (key := ModelShape(form.shape, 0.0, form.factors)) not in self._known:
-            candidate = (setup := self._setup.with_shape(form)).fit(self._baseline_rss)
+    def _planned(self, model_shape: ModelShape) -> tuple[RunSetup, Plan, float]:
+        if (key := ModelShape(model_shape.shape, 0.0, model_shape.factors)) not in self._known:
+            candidate = (setup := self._setup.with_shape(model_shape)).fit(self._baseline_rss)
             self._known[key] = setup, candidate.plan(self._baseline_rss), candidate.step_s(Rates())
         return self._known[key]
 
     def of(self, start: int, steps: int) -> list[Phase]:
-        reshaping = self._setup.recipe.reshaping
-        begun = list((reshaping if reshaping.span else reshaping.over(steps)).phases(self._setup.form, start, steps))
+        reshaping = self._setup.config.reshaping
+        begun = list(
+            (reshaping if reshaping.span else reshaping.over(steps)).phases(self._setup.model_shape, start, steps)
+        )
         ends = [*(after for after, _ in begun[1:]), steps]
-        first_s = self._planned(self._setup.form)[2]
-        planned = (self._planned(form) for _, form in begun)
+        first_s = self._planned(self._setup.model_shape)[2]
+        planned = (self._planned(model_shape) for _, model_shape in begun)
         return [
             Phase(range(after + 1, end + 1), setup, plan, seconds / first_s)
             for (after, _), end, (setup, plan, seconds) in zip(begun, ends, planned, strict=True)

@@ -29,18 +29,18 @@ def trial_steps(
     """Yield endless steps from random weights, each as its `tokens`, its `step_s`, and the seconds of each phase."""
 
     def steps(engine: Engine) -> Generator[dict[str, float], None, None]:
-        recipe = setup.recipe
+        config = setup.config
         watch = engine.stopwatch
         disk = engine.store.disk
         count = 0
-        engine.initialise(recipe.seed)
+        engine.initialise(config.seed)
         while True:
             watch.seconds.clear()
             began = time.perf_counter()
             waited = disk.wait_s
             with watch.timing("data"):
-                batch = dataset.batch(count * recipe.batch, recipe.batch, recipe.seed)
-            engine.step(batch, count=(count := count + 1), lr=1e-4, decay=0.1, clip=recipe.clip)
+                batch = dataset.batch(count * config.batch, config.batch, config.seed)
+            engine.step(batch, count=(count := count + 1), lr=1e-4, decay=0.1, clip=config.clip)
             seconds = watch.seconds | {"disk_wait": disk.wait_s - waited, "step": time.perf_counter() - began}
             yield {"tokens": batch.tokens} | {f"{name}_s": seconds[name] for name in ("step", *PHASES)}
 
@@ -68,7 +68,7 @@ def timed_step(setup: RunSetup, dataset: Dataset, scratch: Path, check: Callable
     allowed_s = min(allowed_s, _LONGEST_TRIAL_S)
     fewest = warming_steps(plan) + 3  # whose median one stall does not move
     is_slow = fewest * forecast_s > max(allowed_s, _ALWAYS_TRIED_S)
-    if is_slow or setup.keeps_time or setup.job.world.size > 1 or setup.recipe.feedback:
+    if is_slow or setup.config.keeps_time or setup.job.world.size > 1 or not setup.task.is_supervised:
         return forecast_s
     end = time.perf_counter() + allowed_s
     seconds = list[float]()

@@ -1,5 +1,6 @@
 """The model that a run fine-tunes. The run keeps links to its files, so that it never needs the original again."""
 
+import functools
 import logging
 import os
 import shutil
@@ -18,7 +19,7 @@ from shoestring.models.head import LogitHead
 from shoestring.models.hf_config import from_hf_config, to_hf_config
 from shoestring.models.loading import weight_sources
 from shoestring.models.packed_base import packed_sources, shared_cache
-from shoestring.models.saved import base_config, describe, locate, open_saved, run_config
+from shoestring.models.saved import base_config, describe, locate, open_saved, run_model_config
 from shoestring.models.stage import Model
 from shoestring.runs.folder import RunFolder, is_run
 from shoestring.runs.record import ModelRecord
@@ -36,6 +37,10 @@ class Base:
     commit: str | None  # on the Hub
     config: ModelConfig
     tokenizer: Tokenizer
+
+    @functools.cached_property
+    def has_dropout(self) -> bool:
+        return build_model(replace(self.config, applies_dropout=True)).has_dropout
 
 
 def find_model(name: str, flag: str) -> Base:
@@ -86,14 +91,14 @@ def base_sources(
     base: Base, files: list[Path], config: ModelConfig, weight_bits: int
 ) -> tuple[dict[str, Source], list[str]]:
     """The weights that a run with this config takes over, and the names of those of its head that it must make."""
-    for_this_work = replace(base.config, objective=config.objective, labels=config.labels)
+    for_this_work = replace(base.config, head=config.head, labels=config.labels)
     model = build_model(for_this_work, weight_bits=weight_bits)
     assert isinstance(model.head, LogitHead)
     unfit = model.head.linear.weights if config.labels and config.labels != base.config.labels else ()
     weights = [w for w in model.weights if w not in unfit]
-    is_new_work = config.objective != base.config.objective
+    is_new_work = config.head != base.config.head
     sources = weight_sources(
-        weights, files, for_this_work, base.name, may_lack_head=is_new_work or config.add_special_tokens or bool(unfit)
+        weights, files, for_this_work, base.name, may_lack_head=is_new_work or config.is_encoder or bool(unfit)
     )
     return sources, [weight.spec.name for weight in model.weights if weight.spec.name not in sources]
 
@@ -138,7 +143,7 @@ def inherit_base(parent: RunFolder, folder: RunFolder) -> None:
     shutil.rmtree(folder.base, ignore_errors=True)
     folder.base.mkdir()
     record = parent.base_record()
-    if not run_config(parent).needs_base:  # the checkpoint has every weight
+    if not run_model_config(parent).needs_base:  # the checkpoint has every weight
         record = replace(record, files={})
     for name in record.files:
         link_or_copy(Path(parent.base, name), folder.base / name)

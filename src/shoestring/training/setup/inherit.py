@@ -2,25 +2,22 @@
 
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from shoestring.data.readers.files import is_url
-from shoestring.data.readers.sources import unpinned
+from shoestring.data.readers.sources import pinned, unpinned
 from shoestring.errors import InputError
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.feedback import head_objective
+from shoestring.settings.declaration import flag
 from shoestring.settings.presets import PRESETS
-from shoestring.settings.recipe import SHAPE_SETTINGS, is_tuning
-from shoestring.settings.rewards import absolute_reward
-from shoestring.settings.schema import EXECUTION, LENGTHS, RECIPE, Settings, flag
+from shoestring.settings.rewards import absolute_reward, require_named_code
+from shoestring.settings.schema import DECLARATIONS, EXECUTION, LENGTHS, RECIPE, Settings
 from shoestring.settings.units import parse_duration
+from shoestring.tasks import task_named, with_recognised_task
 
-_OF_AN_OBJECTIVE = [
-    *LENGTHS,
-    *("lr", "min_lr", "warmup", "schedule", "batch", "micro_batch", "eval_every", "eval_tokens", "val", "hold_out"),
-    *("beta", "reward", "group", "max_tokens", "teacher", "teacher_temperature", "teacher_weight", "dropout"),
-    *("momentum", "cooldown"),
-]
+S = TypeVar("S", bound=Settings)
 
 
 def _absolute(path: str) -> str:
@@ -33,7 +30,7 @@ def split_origin(origin: str) -> tuple[Path, int | None]:
     return (Path(_absolute(path)), int(step)) if path and step.isdecimal() else (Path(_absolute(origin)), None)
 
 
-def with_absolute_paths(settings: Settings) -> Settings:
+def with_absolute_paths(settings: S) -> S:
     """So that a run can be resumed from any folder."""
     changes: dict[str, object] = {}
     for name, value in settings.given().items():
@@ -44,7 +41,7 @@ def with_absolute_paths(settings: Settings) -> Settings:
         elif name in ("out", "scratch", "cache", "mirror") or (
             (
                 (name == "tokenizer" and value not in ("bpe", "code", "bytes"))
-                or (name == "model" and is_tuning(settings))
+                or (name == "model" and settings.is_tuning)
                 or name == "teacher"
             )
             and os.path.exists(_absolute(value))
@@ -53,7 +50,7 @@ def with_absolute_paths(settings: Settings) -> Settings:
     return settings.changed(**changes)
 
 
-def _differences(given: Settings, stored: Settings, names: list[str]) -> list[str]:
+def _differences(given: Settings, stored: Settings, names: Sequence[str]) -> list[str]:
     return [
         f"{flag(name)}: the run has {getattr(stored, name)}, and you asked for {getattr(given, name)}"
         for name in names
@@ -113,17 +110,8 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
     """The parent's recipe with the given changes, less whatever was derived from a value that changed."""
     stored = parent.settings()
     given = _as_stored(given, stored)
-    structure = [
-        "init_std",
-        "lora",
-        "lora_alpha",
-        "lora_targets",
-        "lora_layers",
-        "factor_rank",
-        "fully_ternary",
-        "hadamard",
-    ]
-    if head_objective(given) != head_objective(stored):
+    structure = [name for name, declared in DECLARATIONS.items() if declared.branch_keeps]
+    if given.objective and task_named(given.objective).head != parent.record().head:
         structure.append("objective")
     if stored.model in PRESETS and PRESETS[str(stored.model)].is_encoder:
         structure.append("seq")  # it has a row for each position
@@ -131,27 +119,33 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
         structure.append("sparse")
     if given.weight_bits == 8:  # larger weights than it can hold would be cut
         structure.append("weight_bits")
-    fixed = _differences(given, stored, ["model", *SHAPE_SETTINGS, *structure])
+    fixed = _differences(given, stored, structure)
     if fixed:
         raise InputError(
             f"a branch keeps the shape of the model in {parent.path}.\n"
             + "".join(f"  {line}\n" for line in fixed)
             + "Leave these out, or leave out --from. To enlarge or factorize the model, use --grow."
         )
-    dropped = set(EXECUTION) - {"micro_batch", "precision", "eval_every", "eval_tokens"}
-    for changed, derived in (
-        (["optimizer", "ternary"], ["lr", "min_lr"]),
-        (["objective"], _OF_AN_OBJECTIVE),
-        (["ternary"], ["precision", "ternary_ramp"]),
-        (["data"], ["mix", "columns", "system", "hold_out"]),
-        (["optimizer"], ["optimizer_rank", "error_feedback", "momentum"]),
-        (["compression"], ["compression_share", "compression_rank"]),
-        (["rank_schedule"], ["final_rank"]),
-        (["rank_schedule", "elastic", "grow"], ["review_every"]),
-        (["grow"], ["micro_batch"]),
-        (["lr"], ["min_lr"]),
-        (["batch", "seq"], ["micro_batch"]),
-    ):
-        if _differences(with_absolute_paths(given), stored, changed):
-            dropped.update(derived)
+    changed = with_absolute_paths(given)
+    dropped = [name for name in EXECUTION if not DECLARATIONS[name].follows]
+    dropped += [name for name, declared in DECLARATIONS.items() if _differences(changed, stored, declared.follows)]
     return given.over(stored.changed(**dict.fromkeys(dropped)))
+
+
+def inherited(given: Settings, folder: RunFolder | None) -> tuple[Settings, RunFolder | None]:
+    """The settings of the run in `folder`, and the run that it continues or branches from."""
+    earlier = None
+    if folder and folder.has_started:
+        earlier = folder
+        settings = continuing(given, folder)
+    elif given.from_:
+        earlier = RunFolder.existing(split_origin(given.from_)[0])
+        if not earlier.has_started:
+            raise InputError(f"{earlier.path} has not begun to train.\nBranch from a run that has a checkpoint.")
+        settings = branching(with_recognised_task(given), earlier)
+    else:
+        settings = with_recognised_task(given) if given.is_tuning else given
+    if earlier:
+        require_named_code(settings.reward, given.reward, str(earlier.path))
+    paths = {name: tuple(map(pinned, value)) for name in ("data", "val") if (value := getattr(settings, name))}
+    return settings.changed(**paths), earlier

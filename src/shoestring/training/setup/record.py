@@ -11,60 +11,39 @@ import torch
 
 from shoestring.kernels.device import HERE
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.recipe import default
-from shoestring.settings.schema import RECIPE, Settings
+from shoestring.settings.run_config import RunConfig, default
+from shoestring.settings.schema import RECIPE
 from shoestring.system.files import write_text
-from shoestring.training.estimate.forecast import DEFAULT_SAVE_EVERY, Forecast
+from shoestring.training.config.resolve import FEWEST_TO_CHOOSE_BY
+from shoestring.training.estimate.forecast import Forecast
 from shoestring.training.setup.inherit import with_absolute_paths
-from shoestring.training.setup.prepare import Prepared
+from shoestring.training.setup.prepare import PreparedData
 from shoestring.training.setup.run_setup import RunSetup
 
-_FEWEST_TO_CHOOSE_BY = 32  # examples in an evaluation; on fewer, the best checkpoint is a matter of luck
 log = logging.getLogger(__name__)
 
 
-def resolved_settings(setup: RunSetup, folder: RunFolder, forecast: Forecast, data: Prepared) -> Settings:
-    settings = setup.settings
-    recipe = setup.recipe
-    steps = forecast.schedule.steps
-    only_at_the_ends = data.validates_on_taught and not settings.probe  # the training loss tells the rest
-    eval_every = default(settings.eval_every, steps if only_at_the_ends else min(max(steps // 10, 10), 1000))
-    # A forward pass costs a third of a step, so this is a fifteenth of the time, or under --time a third of that.
-    eval_batches = max(1, min(eval_every, steps) // (15 if settings.time else 5))
-    eval_tokens = min(eval_batches * round(forecast.step_tokens), 2**18)
-    if only_at_the_ends:
-        eval_tokens = max(1, min(steps // 50, 8)) * round(forecast.step_tokens)
-    elif recipe.is_tuning and data.dataset.has_conversations:
-        eval_tokens = max(eval_tokens, round(_FEWEST_TO_CHOOSE_BY * 1.25 * forecast.step_tokens / recipe.sequences))
-    if recipe.objective == "classify":  # an accuracy means little on fewer than some hundred texts
-        eval_tokens = max(eval_tokens, round(500 * forecast.step_tokens / recipe.sequences))
+def _stored_config(setup: RunSetup, folder: RunFolder) -> RunConfig:
+    """With the names by which its files are found from any folder."""
     origin = folder.record().origin
-    settings = with_absolute_paths(settings)
-    return settings.changed(
-        **recipe.as_settings() | {"model": setup.base.name if setup.base else recipe.model},
-        **forecast.schedule.as_settings(),
-        tokenizer=settings.tokenizer or (None if setup.base or setup.teacher else "bpe"),
+    return with_absolute_paths(setup.config).changed(
+        model=setup.base.name if setup.base else setup.config.model,
+        teacher=setup.teacher.name if setup.teacher else None,
         from_=f"{origin.run}@{default(origin.checkpoint, origin.step)}" if origin.run else None,
-        keep_template=bool(settings.keep_template) if setup.base else None,
-        hold_out=data.hold_out,
-        micro_batch=forecast.plan.micro_batch,
-        precision=settings.precision or "auto",
-        eval_every=eval_every,
-        eval_tokens=default(settings.eval_tokens, eval_tokens) if eval_every else None,
-        save_every=default(settings.save_every, DEFAULT_SAVE_EVERY),
     )
 
 
-def _can_choose_a_checkpoint(data: Prepared, eval_tokens: int | None) -> bool:
-    if data.validates_on_taught:
+def _can_choose_a_checkpoint(data: PreparedData, eval_tokens: int | None) -> bool:
+    if data.info.validates_on_taught:
         return False
     files = data.dataset.validation
     share = min(1.0, (eval_tokens or math.inf) / max(1, sum(file.tokens for file in files)))
     has_text = any(corpus.validation.tokens and not corpus.part.is_chat for corpus in data.dataset.corpora)
-    return has_text or share * sum(file.samples for file in files) >= _FEWEST_TO_CHOOSE_BY
+    return has_text or share * sum(file.samples for file in files) >= FEWEST_TO_CHOOSE_BY
 
 
-def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, data: Prepared, time: str | None) -> None:
+def record_start(folder: RunFolder, setup: RunSetup, forecast: Forecast, data: PreparedData) -> None:
+    config = _stored_config(setup, folder)
     before = folder.record()
     plan = forecast.plan
     now = {"kernel": forecast.kernel, "threads": torch.get_num_threads(), "precision": forecast.precision}
@@ -73,14 +52,14 @@ def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, data
         log.info("With a change of %s, the result equals an unbroken run's only up to rounding.", " and ".join(changed))
     write_text(folder.tokenizer, data.tokenizer.json)
     folder.keep_copy(folder.tokenizer, data.tokenizer.json)
-    folder.write_settings(settings)
+    folder.write_settings(config)
     folder.note(
         state="running",
         reason=None,
         id=before.id or uuid.uuid4().hex,
         **now,
         device_name=forecast.device,
-        recipe={name: value for name, value in settings.given().items() if name in RECIPE},
+        recipe={name: value for name, value in config.given().items() if name in RECIPE},
         versions={name: version(name) for name in ("shoestring", "torch", "tokenizers")}
         | {"python": platform.python_version()},
         hardware={
@@ -95,11 +74,10 @@ def record_start(folder: RunFolder, settings: Settings, forecast: Forecast, data
             "recomputed_stages": plan.recomputed,
             "keep": forecast.keep,
         },
-        first_steps=forecast.recipe.reshaping.span,
-        enough_loss=forecast.schedule.enough_loss,
-        time=time or before.time,
-        ships_last=before.ships_last
-        if folder.has_started
-        else not _can_choose_a_checkpoint(data, settings.eval_tokens),
+        first_steps=config.first_steps,
+        enough_loss=config.enough_loss,
+        head=setup.task.head,
+        time=setup.settings.time or before.time,
+        ships_last=before.ships_last if folder.has_started else not _can_choose_a_checkpoint(data, config.eval_tokens),
         **data.as_record(),
     )

@@ -1,47 +1,34 @@
-"""Recipes that take less room. They are only ever named to the user, never taken."""
+"""Recipes that take less memory. They are only ever named to the user, never taken."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 
-from shoestring.settings.recipe import OptimizerConfig, Recipe
+from shoestring.errors import InputError
+from shoestring.settings.declaration import flag
+from shoestring.settings.run_config import RunConfig
 
-_NARROWINGS: dict[str, Callable[[Recipe], Recipe]] = {
-    "--state-bits 8": lambda recipe: replace(recipe, optimizer_config=recipe.optimizer_config._replace(state_bits=8)),
-    "--weight-bits 16": lambda recipe: replace(recipe, weight_bits=16),
-    "--activation-bits 8": lambda recipe: replace(recipe, activation_bits=8),
-}
-
-
-def _smaller(recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
-    """Each with its flags: the changes singly, then all together."""
-    together = recipe
-    flags = list[str]()
-    for name, narrow in _NARROWINGS.items():
-        if narrow(recipe) != recipe:
-            together = narrow(together)
-            flags = [*flags, name]
-            yield name, narrow(recipe)
-    if len(flags) > 1:
-        yield " ".join(flags), together
-    for optimizer in ("adamw", "apollo-mini"):  # the least memory, and the least state
-        if optimizer != recipe.optimizer:
-            yield (
-                f"--optimizer {optimizer}",
-                replace(
-                    recipe, optimizer_config=OptimizerConfig(optimizer, state_bits=recipe.optimizer_config.state_bits)
-                ),
-            )
-    if flags and recipe.optimizer != "apollo-mini":
-        yield (
-            " ".join([*flags, "--optimizer apollo-mini"]),
-            replace(together, optimizer_config=OptimizerConfig("apollo-mini", state_bits=8)),
-        )
+Changes = Mapping[str, object]
+_FEWER_BITS = {"state_bits": 8, "weight_bits": 16, "activation_bits": 8}
 
 
-def smaller_recipes(recipe: Recipe, holds: Callable[[Recipe], bool]) -> str:
+def _smaller(config: RunConfig) -> Iterator[Changes]:
+    """The changes singly, then all together."""
+    together: dict[str, object] = {name: bits for name, bits in _FEWER_BITS.items() if getattr(config, name) > bits}
+    yield from ({name: bits} for name, bits in together.items())
+    if len(together) > 1:
+        yield together
+    # Those with the least memory, and the least state.
+    yield from ({"optimizer": name} for name in ("adamw", "apollo-mini") if name != config.optimizer)
+    if together and config.optimizer != "apollo-mini":
+        yield together | {"optimizer": "apollo-mini"}
+
+
+def smaller_recipes(config: RunConfig, holds: Callable[[Changes], bool]) -> str:
     """The flags of those that would do, without any that only add to another; empty if there are none."""
     found: list[str] = []
-    for flags, smaller in _smaller(recipe):
-        if not any(known in flags for known in found) and holds(smaller):
-            found.append(flags)
+    for changes in _smaller(config):
+        flags = " ".join(f"{flag(name)} {value}" for name, value in changes.items())
+        with contextlib.suppress(InputError):  # it does not go with the other settings
+            if not any(known in flags for known in found) and holds(changes):
+                found.append(flags)
     return " or ".join(found)

@@ -22,7 +22,7 @@ def find_teacher(settings: Settings, earlier: RunFolder | None, tokenizer: Token
     if earlier and tokenizer and (record := earlier.record().teacher) and record.name == settings.teacher:
         return Base(record.name, record.commit, from_hf_config(record.config, earlier.path), tokenizer)
     teacher = find_model(settings.teacher, "--teacher")
-    if teacher.config.objective != "causal":
+    if not teacher.config.generates:
         raise InputError(f"--teacher {settings.teacher} does not predict the next token.\nGive a language model.")
     if (tokenizer and tokenizer.vocabulary != teacher.tokenizer.vocabulary) or (not tokenizer and settings.tokenizer):
         raise InputError(

@@ -12,7 +12,7 @@ from shoestring.data.readers.sources import Source, find_sources, validation_sou
 from shoestring.data.sampling.corpus import Texts
 from shoestring.data.scan import DatasetScan
 from shoestring.randomness import derive_seed
-from shoestring.settings.recipe import default
+from shoestring.settings.run_config import default
 from shoestring.settings.schema import HELD_OUT, Settings
 
 log = logging.getLogger(__name__)
@@ -28,15 +28,15 @@ def without_remarks() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _validation_sources(sources: list[Source], settings: Settings, reading: ReaderOptions) -> list[Source]:
+def _validation_sources(sources: list[Source], settings: Settings) -> list[Source]:
     if settings.val:
-        return find_sources(settings.val, reading.run_format, "validation")
+        return find_sources(settings.val, "validation")
     return validation_sources(sources)
 
 
-def data_stamp(sources: list[Source], settings: Settings, reading: ReaderOptions) -> str | None:
+def data_stamp(sources: list[Source], settings: Settings) -> str | None:
     """It changes with any file's name, size or time, and with how they are read. None if a server gives no ETag."""
-    both = (sources, _validation_sources(sources, settings, reading))
+    both = (sources, _validation_sources(sources, settings))
     stamps = [[[(path, stamp(path)) for path in source.paths] for source in each] for each in both]
     if any(version is None for each in stamps for files in each for _, (_, version) in files):
         return None
@@ -53,7 +53,7 @@ def read_texts(
 ) -> Texts:
     """With a share of 0, validation is on the examples that are learned."""
     scan = functools.partial(DatasetScan, reading=reading, progress=progress, hold_out=False)
-    val_sources = _validation_sources(sources, settings, reading)
+    val_sources = _validation_sources(sources, settings)
     val = scan(val_sources) if val_sources else None
     train = scan(sources)
     train.require_columns_used(*filter(None, [val]))

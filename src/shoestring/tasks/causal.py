@@ -1,0 +1,71 @@
+"""Predicting the next token: of a text, or of the answers in a conversation."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from shoestring.data.chat.examples import ChatPreprocessor
+from shoestring.data.chat.template import Chat
+from shoestring.data.sampling.dataset import DataInfo
+from shoestring.data.sampling.token_files import Preprocessor, TextPreprocessor
+from shoestring.data.scan import Part
+from shoestring.settings.run_config import RunConfig
+from shoestring.settings.schema import LENGTHS, Settings
+from shoestring.tasks.task import TUNING_BATCH, Defaults, Task, Tokenization
+
+if TYPE_CHECKING:
+    from shoestring.models.config import ModelConfig
+    from shoestring.models.stage import Model
+    from shoestring.objectives.objective import Objective
+
+# A fine-tune on a few examples goes on until it knows them. The rate stays level until the loss is low.
+_FEW_STEPS = 20  # in an epoch
+_FEW_EXAMPLES = {
+    "epochs": 15,
+    "schedule": "wsd",
+    "warmup": 2,
+    "cooldown": 0.4,  # the last wrong answers go only as the rate falls
+    "momentum": 0.6,  # at 0.9, an update lags two epochs behind its gradients
+}
+_ALPHA_A_RANK = 8.0  # so an adapter's B learns faster than its A, as in LoRA+ (Hayou et al. 2024)
+_ADAPTED_SHARE = 2 / 3  # of the blocks. Without the first, it learns in as many steps, and each is shorter.
+_LEVEL_LR_FACTOR = 0.5  # a level rate must be lower than a cosine's peak
+_ENOUGH_NATS = 4.0  # in a whole answer
+
+
+def _has_few_examples(settings: Settings, base: ModelConfig, data: DataInfo) -> bool:
+    has_schedule = any(getattr(settings, name) is not None for name in (*LENGTHS, "schedule", "warmup"))
+    has_more_to_learn = base.ternary or settings.ternary or settings.factor_rank or settings.teacher
+    is_few = data.validates_on_taught and data.samples <= _FEW_STEPS * (settings.batch or TUNING_BATCH)
+    is_plain = not (settings.format or has_schedule or has_more_to_learn or settings.sync_every)
+    return is_plain and is_few and data.has_conversations
+
+
+class CausalLM(Task):
+    settings = (*Task.settings, "teacher", "probe", "system")
+
+    def defaults(self, settings: Settings, base: ModelConfig | None, data: DataInfo) -> Defaults:
+        if not (base and _has_few_examples(settings, base, data)):
+            return Defaults()
+        values = dict(_FEW_EXAMPLES)
+        if settings.lora:
+            values["lora_alpha"] = _ALPHA_A_RANK * settings.lora
+        if settings.lora and not (settings.lora_targets or base.uses_transformers):  # whose blocks may not be alike
+            values["lora_layers"] = math.ceil(_ADAPTED_SHARE * base.shape.layers)
+        return Defaults(values, _LEVEL_LR_FACTOR, enough_loss=_ENOUGH_NATS / data.mean_targets)
+
+    def preprocessor(self, part: Part, tokenization: Tokenization) -> Preprocessor:
+        tokenizer, settings, seq, *_ = tokenization
+        if not part.is_chat:
+            return TextPreprocessor(tokenizer, seq)
+        preprocessor = ChatPreprocessor(Chat(tokenizer, settings.system), seq, skip_bad=bool(settings.skip_bad))
+        preprocessor.cache_key += tokenization.chat_cache_key
+        return preprocessor
+
+    def objective(self, config: RunConfig, model: Model, teacher: Model | None, processes: int) -> Objective:
+        from shoestring.objectives.distillation import Distillation
+
+        if teacher and config.teacher_temperature and config.teacher_weight:
+            return Distillation(teacher, config.teacher_temperature, config.teacher_weight)
+        return super().objective(config, model, teacher, processes)

@@ -1,0 +1,178 @@
+"""Giving a text a label. In a file of tokens, each text is an example whose one taught word is its label."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import logging
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from shoestring.data.chat.examples import LAST, TAUGHT, WORD, example_bounds
+from shoestring.data.readers.records import MOST_LABELS, BadRecord, Labelled
+from shoestring.data.sampling.batches import IGNORED, Batch, Overlong, Sample, spread_indices
+from shoestring.data.sampling.token_files import Preprocessor
+from shoestring.data.scan import DatasetScan, Part, TextChunk
+from shoestring.data.tokenizers.encoder_tokens import frame_of
+from shoestring.data.tokenizers.tokenizer import Tokenizer
+from shoestring.errors import InputError
+from shoestring.settings.run_config import RunConfig
+from shoestring.tasks.evaluation import Evaluation, Prediction
+from shoestring.tasks.task import Task, Tokenization
+
+if TYPE_CHECKING:
+    from shoestring.engine.runner import ModelRunner
+    from shoestring.models.config import ModelConfig
+
+log = logging.getLogger(__name__)
+
+
+class ClassifierInput:
+    """An encoder is read at its first token, and a decoder at its last."""
+
+    def __init__(self, tokenizer: Tokenizer, seq: int, *, add_special_tokens: bool) -> None:
+        self._ends = [[index] for index in frame_of(tokenizer)] if add_special_tokens else [tokenizer.start, []]
+        self._read_at = 0 if add_special_tokens else -1
+        self._blank = [] if add_special_tokens else [tokenizer.end_id]
+        self.extra = sum(map(len, self._ends))
+        self.max_text_tokens = max(1, seq - self.extra)
+
+    def sample(self, ids: Sequence[int], label: int) -> Sample:
+        ids_S = np.array([*self._ends[0], *(ids[: self.max_text_tokens] or self._blank), *self._ends[1]], np.int64)
+        targets_S = np.full_like(ids_S, IGNORED)
+        targets_S[self._read_at] = label
+        return Sample(ids_S, targets_S)
+
+
+class LabelPreprocessor:
+    def __init__(
+        self, tokenizer: Tokenizer, names: Sequence[str], classifier_input: ClassifierInput, *, skip_bad: bool
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._classifier_input = classifier_input
+        self._skip_bad = skip_bad
+        self._numbers = {name: number for number, name in enumerate(names)}
+        self.dtype: np.dtype[np.unsignedinteger] = WORD
+        self.cache_key: tuple[object, ...] = (tokenizer.fingerprint, "labels", list(names), skip_bad)
+
+    def encode(self, pieces: Sequence[TextChunk]) -> Iterable[list[int]]:
+        for piece, ids in zip(pieces, self._tokenizer.encode_all([piece.text for piece in pieces]), strict=True):
+            record = piece.conversation
+            assert record
+            if not isinstance(record, Labelled):
+                raise InputError(f"{record.place} is a conversation, and has no label.\nGive texts with labels.")
+            if record.label in self._numbers:
+                yield [*ids, self._numbers[record.label] | TAUGHT | LAST]
+                continue
+            nearest = difflib.get_close_matches(record.label, self._numbers, n=1, cutoff=0)[0]
+            bad = BadRecord(f"the model has no label {record.label!r}", f"Correct it; the nearest is {nearest!r}.")
+            if not self._skip_bad:
+                raise bad.at(record.place)
+            log.warning("Skipped %s: %s.", record.place, bad.cause)
+            yield []
+
+    def open(self, path: Path) -> LabelledTexts:
+        return LabelledTexts(path, self._classifier_input)
+
+
+class LabelledTexts:
+    """A text that is too long is cut at its end."""
+
+    def __init__(self, path: Path, classifier_input: ClassifierInput) -> None:
+        self.path = path
+        self._classifier_input = classifier_input
+        starts, labels, _ = example_bounds(path)
+        lengths = np.clip(labels - starts, 1, classifier_input.max_text_tokens) + classifier_input.extra
+        self.samples = len(starts)
+        self.tokens = int(lengths.sum())
+        self.longest = int(lengths.max(initial=0))
+        cut = int((labels - starts > classifier_input.max_text_tokens).sum())
+        self.overlong = Overlong(cut, wanted=int((labels - starts).max(initial=0)) + classifier_input.extra)
+
+    def sample(self, index: int, key: int = 0) -> Sample:
+        start, _, stop = map(int, _index(self)[:, index])
+        *ids, label = np.fromfile(self.path, WORD, stop - start, offset=start * WORD.itemsize).tolist()
+        return self._classifier_input.sample(ids, label & (LAST - 1))
+
+    def spread(self, share: float) -> Iterator[Sample]:
+        return map(self.sample, spread_indices(self.samples, round(share * self.samples)))
+
+
+@functools.lru_cache(maxsize=16)
+def _index(file: LabelledTexts) -> np.ndarray:
+    return example_bounds(file.path)
+
+
+def _require_labels(has_plain_text: object) -> None:
+    if has_plain_text:
+        raise InputError(
+            "a classifier needs a label for every text, and the data has text without.\n"
+            "Give tables or JSONL with the columns text and label, or name them: --columns text=A,label=B."
+        )
+
+
+class Classification(Task):
+    head = "sequence_classification"
+    records = "labelled"
+    min_eval_examples = 500  # an accuracy means little on fewer
+
+    def check(self, config: RunConfig, model: ModelConfig, base: ModelConfig | None) -> None:
+        if model.fully_ternary or model.hadamard:
+            raise InputError(
+                "a classifier cannot be fully ternary or have the Hadamard transform.\nUse plain --ternary."
+            )
+
+    def labels(self, scan: DatasetScan | None, known: tuple[str, ...]) -> tuple[str, ...]:
+        """A classifier that is fine-tuned keeps its own, unless the data has others."""
+        if scan is None:
+            return known or ("", "")
+        found = scan.stats.labels
+        _require_labels(not found or scan.size(Part()))
+        if found <= set(known):
+            return known
+        if not 1 < len(found) <= MOST_LABELS:
+            count = f"over {MOST_LABELS:,} labels" if len(found) > 1 else f"only the label {min(found)!r}"
+            raise InputError(
+                f"the data has {count}.\nCheck which column has them, and name it: --columns text=A,label=B."
+            )
+        labels = tuple(sorted(found, key=lambda label: (len(label) * label.isdecimal(), label)))
+        log.info("The data has %d labels: %s%s", len(labels), ", ".join(labels[:8]), ", ..." if labels[8:] else ".")
+        return labels
+
+    def preprocessor(self, part: Part, tokenization: Tokenization) -> Preprocessor:
+        tokenizer, settings, seq, model, _ = tokenization
+        _require_labels(not part.is_chat)
+        classifier_input = ClassifierInput(tokenizer, seq, add_special_tokens=model.is_encoder)
+        return LabelPreprocessor(tokenizer, model.labels, classifier_input, skip_bad=bool(settings.skip_bad))
+
+    def evaluate(
+        self, runner: ModelRunner, batches: Iterable[Batch], tokenizer: Tokenizer, step: int | None = None
+    ) -> Evaluation:
+        nats = 0.0
+        right = 0
+        texts = 0
+        for batch in batches:
+            log_probs = runner.logits(batch).double().log_softmax(1).numpy()
+            nats -= float(log_probs[np.arange(len(batch)), batch.targets].sum())
+            right += int((log_probs.argmax(1) == batch.targets).sum())
+            texts += len(batch)
+        return Evaluation(nats / texts, math.exp(min(nats / texts, 700)), None, texts, right / texts)
+
+    def predict(
+        self, runner: ModelRunner, tokenization: Tokenization, texts: list[str]
+    ) -> list[tuple[Prediction, bool]]:
+        tokenizer, _, seq, model, _ = tokenization
+        classifier_input = ClassifierInput(tokenizer, seq, add_special_tokens=model.is_encoder)
+        limit = classifier_input.max_text_tokens
+        # No token is that long, and tokenizing takes some hundred bytes a character.
+        ids = tokenizer.encode_all([text[: 64 * (limit + 1)] for text in texts])
+        chances, numbers = runner.logits(Batch(classifier_input.sample(each, 0) for each in ids)).softmax(1).max(1)
+        predictions = map(Prediction, texts, (model.labels[number] for number in numbers.tolist()), chances.tolist())
+        return [(prediction, len(each) > limit) for prediction, each in zip(predictions, ids, strict=True)]
+
+    def next_command(self, run: str, *, chats: bool) -> str:
+        return f"predict {run} FILE"

@@ -1,0 +1,49 @@
+"""What scoring and labelling return, and the loss of a model that predicts tokens."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from shoestring.data.sampling.batches import Batch
+from shoestring.data.tokenizers.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float  # nats per token
+    perplexity: float
+    bpb: float | None  # bits per byte of UTF-8 text, which compares across tokenizers; None for a classifier
+    tokens: int  # that were predicted; for a classifier, texts
+    accuracy: float | None = None  # of a classifier, or on multiple choice or pairs
+    accuracy_normalized: float | None = None  # of the last two, by an answer's log-probability over its length
+
+
+@dataclass(frozen=True)
+class Prediction:
+    text: str
+    label: str
+    confidence: float  # the model's probability of that label
+
+
+def evaluation_of(nats: float, tokens: int, size: int, *accuracies: float) -> Evaluation:
+    """`size` is the bytes of those tokens."""
+    loss = nats / max(tokens, 1)
+    return Evaluation(loss, math.exp(min(loss, 700)), nats / math.log(2) / max(size, 1), tokens, *accuracies)
+
+
+class Scorer(Protocol):
+    def loss(self, batch: Batch, *, step: int | None = None) -> float: ...
+
+
+def evaluate_tokens(
+    runner: Scorer, batches: Iterable[Batch], tokenizer: Tokenizer, step: int | None = None
+) -> Evaluation:
+    nats = 0.0
+    tokens = 0
+    size = 0
+    for batch in batches:
+        nats += runner.loss(batch, step=step)
+        tokens += len(batch.targets)
+        size += int(tokenizer.byte_counts[batch.targets].sum())
+    return evaluation_of(nats, tokens, size)

@@ -1,0 +1,142 @@
+"""Learning from preference pairs (DPO, ORPO), and from answers that are rated good or bad (KTO).
+
+In a file of tokens, a pair is its chosen and its rejected answer. A rated answer is followed by 1 if it is good, or 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from shoestring.data.chat.examples import TAUGHT, ChatPreprocessor, Examples, as_sample
+from shoestring.data.chat.paired_examples import PairedExamples, as_example
+from shoestring.data.chat.template import Chat
+from shoestring.data.readers.pairs import holds_only_pairs
+from shoestring.data.readers.records import Conversation, PreferenceExample
+from shoestring.data.sampling.batches import Batch, Sample
+from shoestring.data.sampling.dataset import DataInfo
+from shoestring.data.sampling.token_files import Preprocessor
+from shoestring.data.tokenizers.tokenizer import Tokenizer
+from shoestring.settings.run_config import RunConfig
+from shoestring.settings.schema import Settings
+from shoestring.tasks.evaluation import Evaluation, evaluation_of
+from shoestring.tasks.post_training import PostTraining
+from shoestring.tasks.task import Defaults, ModelInTraining
+
+if TYPE_CHECKING:
+    from shoestring.engine.runner import ModelRunner
+    from shoestring.models.config import ModelConfig
+    from shoestring.models.stage import Model
+    from shoestring.objectives.objective import Objective
+
+_LR_FACTOR = 1 / 8
+
+
+class Pairs(PairedExamples):
+    def __init__(self, path: Path, seq: int) -> None:
+        super().__init__(path, seq, are_both_sequences=True)
+
+    def sample(self, index: int, key: int = 0) -> Sample:
+        chosen, rejected = (as_sample(words[: self.seq + 1]) for words in self.examples(index))
+        return chosen.with_extras(rejected=rejected)
+
+
+class RatedAnswers(PairedExamples):
+    def sample(self, index: int, key: int = 0) -> Sample:
+        """Its prompt also comes with the answer of a far-away record, by which KTO measures the model's drift."""
+        words, label = self.examples(index)
+        far = self.examples((index + self.samples // 2) % self.samples)[0]
+        mismatched = np.concatenate([words[words < TAUGHT], far[far >= TAUGHT]])[: self.longest + 1]
+        weight = 1.0 if label[0] & 1 else -1.0
+        return as_sample(words[: self.seq + 1]).with_extras(weight=weight, mismatched=as_sample(mismatched))
+
+
+class PreferencePreprocessor(ChatPreprocessor):
+    def __init__(self, chat: Chat, seq: int, *, as_pairs: bool, skip_bad: bool) -> None:
+        super().__init__(chat, seq, skip_bad=skip_bad)
+        self._as_pairs = as_pairs
+        self.cache_key += ("pairs" if as_pairs else "kto",)
+
+    def words(self, conversation: Conversation) -> list[int]:
+        assert isinstance(conversation, PreferenceExample)
+        first = super().words(conversation)
+        if conversation.rejected is None:
+            return first + as_example([conversation.is_good])
+        second = super().words(replace(conversation, messages=conversation.rejected))
+        return first + second if self._as_pairs else first + as_example([1]) + second + as_example([0])
+
+    def open(self, path: Path) -> Examples:
+        return (Pairs if self._as_pairs else RatedAnswers)(path, self._seq)
+
+
+class _PreferenceTask(PostTraining):
+    settings = (*PostTraining.settings, "beta")
+
+    def defaults(self, settings: Settings, base: ModelConfig | None, data: DataInfo) -> Defaults:
+        return Defaults(lr_factor=_LR_FACTOR)
+
+    def chat_preprocessor(self, chat: Chat, settings: Settings, seq: int) -> Preprocessor:
+        return PreferencePreprocessor(chat, seq, as_pairs=self.records == "pairs", skip_bad=bool(settings.skip_bad))
+
+    def objective(self, config: RunConfig, model: Model, teacher: Model | None, processes: int) -> Objective:
+        from shoestring.objectives.preferences import DPO, KTO, ORPO
+
+        assert config.beta
+        objectives: dict[str, Callable[[float], Objective]] = {"dpo": DPO, "orpo": ORPO, "kto": KTO}
+        return objectives[self.name](config.beta)
+
+    def validate(self, batches: Iterable[Batch], model: ModelInTraining) -> dict[str, float]:
+        """The objective's own loss and accuracy."""
+        from shoestring.objectives.sequences import SequenceObjective
+
+        runner = model.runner
+        objective = runner.objective
+        assert isinstance(objective, SequenceObjective)
+        loss = right = terms = 0.0
+        for batch in batches:
+            prepared = objective.prepare(batch, model).batch
+            terms += objective.count_terms(prepared)
+            for part in runner.at_head(prepared, None):
+                loss += objective.loss(runner.model.head, part)
+                right += part.measures["accuracy"]
+        return {"val_loss": loss / terms, "val_accuracy": right / terms}
+
+
+class KTOTask(_PreferenceTask):
+    records = "rated"
+
+
+class ORPOTask(_PreferenceTask):
+    records = "pairs"
+    sequences_per_record = 2
+
+
+class DPOTask(ORPOTask):
+    data_description = "preference pairs"
+
+    def recognises(self, settings: Settings) -> bool:
+        return holds_only_pairs(settings)
+
+    def evaluate(
+        self, runner: ModelRunner, batches: Iterable[Batch], tokenizer: Tokenizer, step: int | None = None
+    ) -> Evaluation:
+        """How often the chosen answer is the likelier, in all and for each of its bytes. The loss is the chosen's."""
+        from shoestring.objectives.preferences import unpaired
+
+        nats = 0.0
+        tokens = size = right = right_by_length = pairs = 0
+        for batch in batches:
+            samples = unpaired(batch)
+            log_probs_P2 = runner.sequence_log_probs(samples).numpy().reshape(-1, 2)
+            sizes_P2 = np.reshape([tokenizer.byte_counts[Batch([each]).targets].sum() for each in samples], (-1, 2))
+            right += int((np.diff(log_probs_P2) < 0).sum())
+            right_by_length += int((np.diff(log_probs_P2 / np.maximum(sizes_P2, 1)) < 0).sum())
+            pairs += len(batch)
+            nats -= float(log_probs_P2[:, 0].sum())
+            tokens += len(batch.targets)
+            size += int(sizes_P2[:, 0].sum())
+        return evaluation_of(nats, tokens, size, right / pairs, right_by_length / pairs)

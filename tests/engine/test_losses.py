@@ -1,0 +1,84 @@
+"""The terms of a loss add up, and an objective may see the whole batch. Autograd through transformers is the reference."""
+
+import numpy as np
+import pytest
+import torch
+from support.published import publish
+from torch.nn import functional
+
+from shoestring.data.sampling.batches import IGNORED, Batch, Sample
+from shoestring.engine.step import Engine
+from shoestring.models.build import build_model
+from shoestring.models.loading import weight_sources
+from shoestring.models.saved import describe
+from shoestring.objectives.cross_entropy import CrossEntropy
+from shoestring.objectives.objective import LossTerm
+from shoestring.planning.plan import Job
+from shoestring.planning.planner import fastest_within
+from shoestring.settings.run_config import OptimizerConfig
+from shoestring.store.store import Store
+
+
+def sample(length, source="data"):
+    ids = np.random.default_rng(length).integers(0, 300, length + 1)
+    ids[:4] = 7  # a shared prompt
+    made = Sample.of(ids)._replace(source=source)
+    made.targets_S[:4] = IGNORED
+    return made
+
+
+def gradients(folder, batch, micro_batch, **job):
+    config = describe(folder, "")[0]
+    job = Job(build_model(config), OptimizerConfig("adamw"), len(batch), 24, **job)
+    store = Store()
+    for source in weight_sources(job.weights, [folder / "model.safetensors"], config, "").values():
+        store.adopt(*source)
+    engine = Engine(job, store, fastest_within(job, 2**32, micro_batch).plan(0))
+    outcome = engine.gradients(batch)
+    found = {w.spec.name: store.read(w.gradient, w.spec.rows).clone() for w in job.model.trained}
+    return outcome, engine.measures, found
+
+
+def assert_same_gradients(found, model):
+    for name, gradient in found.items():
+        torch.testing.assert_close(gradient, model.get_parameter(name).grad, rtol=1e-3, atol=1e-5)
+
+
+def mean_loss(model, batch):
+    logits = torch.cat([model(torch.from_numpy(each.ids_S)[None]).logits[0] for each in batch])
+    targets = torch.from_numpy(np.concatenate([each.targets_S for each in batch]))
+    return functional.cross_entropy(logits, targets, ignore_index=IGNORED)
+
+
+@pytest.mark.parametrize("micro_batch", [1, 4])
+def test_each_source_has_its_own_weight_and_count(tmp_path, micro_batch):
+    model = publish(tmp_path)
+    batch = Batch([sample(20), sample(6, "other"), sample(9), sample(7, "other")])
+    own, other = (mean_loss(model, batch.of_source(source)) for source in ("data", "other"))
+    (own + 0.3 * other).backward()
+    other_losses = {"other": LossTerm(CrossEntropy(), 0.3)}
+    outcome, measures, found = gradients(tmp_path, batch, micro_batch, other_losses=other_losses)
+    assert (outcome.loss, measures["other_loss"]) == pytest.approx((own.item(), other.item()), rel=1e-5)
+    assert_same_gradients(found, model)
+
+
+class SquaredMeanLoss(CrossEntropy):
+    """Half the square of the whole batch's mean loss, whose gradient is the usual one times that mean."""
+
+    needs_whole_batch = True
+
+    def observe(self, head, micro_batches):
+        losses = [
+            (head.loss(p.hidden_states_TD, p.targets_T, p.context), (p.targets_T >= 0).sum()) for p in micro_batches
+        ]
+        self.mean = sum(loss for loss, _ in losses) / int(sum(count for _, count in losses))
+
+    def loss_and_grad(self, head, micro_batch, scale):
+        return super().loss_and_grad(head, micro_batch, scale * self.mean)
+
+
+def test_an_objective_sees_the_whole_batch_before_any_gradient(tmp_path):
+    model = publish(tmp_path)
+    batch = Batch([sample(20), sample(22), sample(9)])
+    (mean_loss(model, batch) ** 2 / 2).backward()
+    assert_same_gradients(gradients(tmp_path, batch, 1, objective=SquaredMeanLoss())[2], model)
