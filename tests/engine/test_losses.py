@@ -1,4 +1,4 @@
-"""The terms of a loss add up, and an objective may see the whole batch. Autograd through transformers is the reference."""
+"""The terms of a loss add up, and an objective may see the whole batch. transformers is the reference."""
 
 import numpy as np
 import pytest
