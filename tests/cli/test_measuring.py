@@ -171,7 +171,7 @@ def test_time_counts_each_phase_of_a_growing_run_at_its_own_speed(
     command, text_file, tmp_path, monkeypatch, when, steps
 ):
     """Steps take one second and then three, in nine tenths of the time."""
-    monkeypatch.setattr(run, "timed_step", lambda setup, *_: {64: 1.0, 256: 3.0}[setup.form.shape.width])
+    monkeypatch.setattr(run, "timed_step", lambda setup, *_: {64: 1.0, 256: 3.0}[setup.model_shape.shape.width])
     shape = ["--model", "1m", "--width", 64, "--heads", 2, "--layers", 2, "--ff", 192, "--batch", 8, "--seq", 128]
     growth = ["--grow", f"{when}: width 256, 4 layers", "--time", "200.5s", "--stop-at", 1]
     code, _, err = command("train", text_file, "--out", tmp_path, *shape, *growth)

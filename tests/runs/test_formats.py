@@ -61,7 +61,7 @@ def test_a_stored_config_repeats_its_run(run):
 def test_an_older_run_whose_data_reads_otherwise_now_goes_on_and_says_so(enter, caplog, has_tokens):
     enter("format-1-1-1")
     expected = learned(Path("run"))
-    Path("data/more.jsonl").write_text('{"question": "Why?", "answer": "So."}\n')  # format 1 skipped tables
+    Path("data/more.csv").write_text("text\nThe cat sees a table.\n")  # format 1 skipped tables
     shutil.rmtree("run/checkpoints/step-000004")
     if not has_tokens:
         shutil.rmtree("run/cache")
@@ -95,6 +95,8 @@ def test_a_run_of_format_2_keeps_the_tokens_that_a_new_run_would_not_have(enter)
 
 
 def test_a_stored_run_is_exported(run):
+    if run.name in ("fully-ternary", "hadamard"):
+        pytest.skip("transformers has no such model")
     exported = shoestring.export_model(run, format="hf", out="exported").path
     assert shoestring.load(exported).evaluate("data").loss == pytest.approx(
         shoestring.load(run).evaluate("data").loss, rel=0.02

@@ -162,7 +162,7 @@ def test_bad_records_are_named(base, tmp_path, data, message):
 
 
 def test_a_much_faster_setting_is_named_with_both_times(command, base, tmp_path, monkeypatch):
-    monkeypatch.setattr(forecast, "measure_step", lambda setup, *_: 1.0 if setup.config.is_packed else 3.0)
+    monkeypatch.setattr(forecast, "measure_step", lambda setup, *_: 1.0 if setup.model_config.is_packed else 3.0)
     arguments = ["plan", write_faq(tmp_path / "a.csv"), "--model", base, "--steps", 10]
     assert "with --lora 16, about 10s in place of 30s" in command(*arguments)[1]
     assert "with --base-bits 8" in command(*arguments, "--lora", 4, "--base-bits", 32)[1]
