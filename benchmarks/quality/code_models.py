@@ -19,7 +19,8 @@ ENCODER = {"model": "encoder-small", "width": 128, "layers": 2, "heads": 4, "ff"
 
 
 def compare_tokenizers() -> None:
-    library = DatasetScan(find_sources([]), ReaderOptions(), hold_out=True, progress=lambda *_: None)
+    library = DatasetScan(find_sources([]), ReaderOptions(), lambda *_: None)
+    library.hold_out(0.05)
     torch = Path(importlib.util.find_spec("torch").origin).parent
     sources = {
         "standard library": [piece.text for piece in library.pieces() if piece.held_out],

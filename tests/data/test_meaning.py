@@ -10,7 +10,7 @@ import pytest
 from support import scan
 
 from shoestring import InputError
-from shoestring.data.chat.turns import taught_turns
+from shoestring.data.chat.turns import supervised_turns
 from shoestring.data.readers.sources import find_sources
 
 CASES = Path(__file__).parent.parent / "fixtures/cases"
@@ -24,7 +24,8 @@ def conversations(path, **settings):
 
 def taught(path, **settings):
     return [
-        [each.messages[i]["content"] for i in taught_turns(each.messages)] for each in conversations(path, **settings)
+        [each.messages[i]["content"] for i in supervised_turns(each.messages)]
+        for each in conversations(path, **settings)
     ]
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from shoestring.data.sampling.batches import IGNORED, PackedBatch, Sample
 from shoestring.objectives.grpo import weighted_by_token
+from shoestring.objectives.sequences import token_weights
 
 
 def answered(ids):
@@ -36,4 +37,4 @@ def test_a_micro_batch_holds_what_answers_have_in_common_once():
     samples = [answered([1, 2, 3, 4, last]) for last in (5, 6, 5)]
     packed = PackedBatch.of(weighted_by_token(samples, [-0.5, 1.0, -0.5]), share_prefixes=True)
     assert packed.ids_T.tolist() == [7, 8, 9, 1, 2, 3, 4, 4]
-    assert packed.weights_T.tolist() == [0, 0, 0, 0, 0, 0, -1, 1]
+    assert token_weights(packed).tolist() == [0, 0, 0, 0, 0, 0, -1, 1]

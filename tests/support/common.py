@@ -32,7 +32,7 @@ from shoestring.planning.cost_model import Choice, CostModel
 from shoestring.planning.plan import Job
 from shoestring.settings.presets import Shape
 from shoestring.settings.run_config import OptimizerConfig
-from shoestring.settings.schema import Settings
+from shoestring.settings.schema import HELD_OUT, Settings
 from shoestring.store.store import Store
 
 IS_WINDOWS = sys.platform == "win32"
@@ -80,9 +80,9 @@ def prose(characters, seed=0):
 
 def scan(*paths, hold_out=True, **settings):
     reading = ReaderOptions.of(Settings.parse(settings))
-    return DatasetScan(
-        find_sources([str(path) for path in paths]), reading, hold_out=hold_out, progress=lambda *_: None
-    )
+    found = DatasetScan(find_sources([str(path) for path in paths]), reading, lambda *_: None)
+    found.hold_out(HELD_OUT if hold_out else 0.0)
+    return found
 
 
 def metrics(run):

@@ -18,7 +18,6 @@ from shoestring.data.readers.reading import BAD, LEFT_OUT, DataFile, decoded, no
 from shoestring.data.readers.records import Conversation, NotData, ReadStats, Record
 from shoestring.data.readers.sources import Source, text_size
 from shoestring.errors import InputError
-from shoestring.settings.schema import HELD_OUT
 from shoestring.settings.units import counted, format_size
 
 _MOST_HELD_OUT = 2_000_000  # characters
@@ -122,9 +121,7 @@ def _report(source: Source, files: list[_File], stats: ReadStats) -> None:
 class DatasetScan:
     """Validation takes the tail of every long file, and a share of the records and short files."""
 
-    def __init__(
-        self, sources: Sequence[Source], reading: ReaderOptions, *, hold_out: bool, progress: OnProgress
-    ) -> None:
+    def __init__(self, sources: Sequence[Source], reading: ReaderOptions, progress: OnProgress) -> None:
         self._files: list[_File] = []
         self._chosen: set[int] = set()
         self._reading = reading
@@ -160,7 +157,7 @@ class DatasetScan:
             digest.update(b"".join(file.digest for file in files) + b"\xff")
         self.fingerprint = digest.hexdigest()
         self.characters = self.size(None)
-        self.hold_out(HELD_OUT if hold_out else 0.0)
+        self._share = 0.0
 
     def hold_out(self, share: float) -> None:
         self._share = min(share, _MOST_HELD_OUT / self.characters)
@@ -198,9 +195,8 @@ class DatasetScan:
     def documents(self) -> Iterator[Record | Iterator[str]]:
         """Each record; for a text file, which may have any length, its chunks."""
         for file in self._unchanged(None):
-            yield from (
-                [file.data.text()] if file.data.kind == "text" else records(file.data, self._reading, ReadStats())
-            )
+            data = file.data
+            yield from [data.text()] if data.kind == "text" else records(data, self._reading, ReadStats())
 
     def pieces(self, part: Part | None = None) -> Iterator[TextChunk]:
         for file in self._unchanged(part):

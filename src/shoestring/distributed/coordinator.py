@@ -209,7 +209,9 @@ def _take_part(
             )
             memory = MemoryBudget.of(given.over(leaders), process_group.neighbours)
             baseline_rss = memory.baseline_rss(job.model.width)
-            plan = memory.fit(job, baseline_rss, settings.micro_batch, "lower --micro-batch").plan(baseline_rss)
+            if (candidate := memory.fastest(job, baseline_rss, settings.micro_batch)) is None:
+                raise memory.refusal(job, baseline_rss, settings.micro_batch, "lower --micro-batch")
+            plan = candidate.plan(baseline_rss)
         except InputError as error:
             _hear_complaints(process_group, f"in process {process_group.rank}, {error}")
             return _next_order(process_group)

@@ -113,9 +113,7 @@ def _made(run: Run, change: Change, progress: Progress) -> tuple[Run, RankReport
     if model_shape != run.setup.model_shape or (change.review and change.review.refactors):
         snapshot.drop_residuals()
     setup = run.setup.with_shape(model_shape)
-    engine = run.engine_factory.engine(
-        setup.job_spec, setup.fit(run.baseline_rss).plan(run.baseline_rss), snapshot, progress.loss_scale
-    )
+    engine = run.engine_factory.engine(setup.job_spec, setup.plan(run.baseline_rss), snapshot, progress.loss_scale)
     return replace(run, setup=setup, engine=engine), report
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shoestring.data import OnProgress
 from shoestring.data.chat.template import Chat
-from shoestring.data.chat.turns import taught_turns
+from shoestring.data.chat.turns import supervised_turns
 from shoestring.data.readers.records import BadRecord, Conversation, Labelled
 from shoestring.inference.generator import Request
 from shoestring.inference.likelihood import Continued, score_continuations
@@ -30,7 +30,7 @@ class Example(NamedTuple):
     @classmethod
     def of(cls, conversation: Conversation, chat: Chat, seq: int, *, is_held_out: bool) -> "Example | None":
         """Its last taught turn. None if that is a tool call, or if the run could not take it either."""
-        last = taught_turns(conversation.messages)[-1]
+        last = supervised_turns(conversation.messages)[-1]
         *messages, answer = conversation.messages[: last + 1]
         try:
             prompt = chat.prompt(messages, conversation.tools)
@@ -53,7 +53,7 @@ def general_examples(chat: Chat) -> list[Continued]:
     lines = resources.files(__package__).joinpath("general_questions.jsonl").read_text(encoding="utf-8").splitlines()
     conversations = (Labelled.of(row["prompt"], row["completion"]) for row in map(json.loads, lines))
     examples = (next(chat.examples(each, 2**30)) for each in conversations)
-    return [Continued(ids[: taught.index(True)], ids[taught.index(True) :]) for ids, taught in examples]
+    return [Continued(ids[: loss_mask.index(True)], ids[loss_mask.index(True) :]) for ids, loss_mask in examples]
 
 
 def ask(saved: ModelFiles, settings: Settings, examples: Sequence[Example], progress: OnProgress, task: str) -> Asked:

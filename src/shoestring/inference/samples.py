@@ -27,7 +27,7 @@ def scan_dataset(
     reading = ReaderOptions.of(settings.changed(columns=columns), kind)
     if kind != "labelled":
         reading = replace(reading, columns=tuple(pair for pair in reading.columns if pair[0] != "label"))
-    scan = DatasetScan(find_sources(settings.data or (), split=split), reading, hold_out=False, progress=progress)
+    scan = DatasetScan(find_sources(settings.data or (), split=split), reading, progress)
     if settings.columns:
         scan.require_columns_used()
     return scan

@@ -27,12 +27,6 @@ def _native_model(parts: LayerFactory) -> Model:
     )
 
 
-def _hf_model(parts: LayerFactory) -> Model:
-    from shoestring.models.hf.build import hf_model
-
-    return hf_model(parts)
-
-
 def build_model(
     config: ModelConfig,
     precision: str = "fp32",
@@ -42,7 +36,9 @@ def build_model(
     prefix: str = "",
 ) -> Model:
     parts = LayerFactory(config, precision, ramp, weight_bits, std, prefix)
-    model = _hf_model(parts) if config.uses_transformers else _native_model(parts)
+    if config.uses_transformers:
+        from shoestring.models.hf.build import hf_model  # it loads transformers
+    model = hf_model(parts) if config.uses_transformers else _native_model(parts)
     if config.lora and (unknown := [name for name in config.lora.targets if name not in parts.matrix_names]):
         raise InputError(
             f"--lora-targets names {unknown[0]!r}, and the model has no such matrix.\n"

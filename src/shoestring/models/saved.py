@@ -43,11 +43,8 @@ class ModelFiles:
     @property
     def is_as_published(self) -> bool:
         """Whether its files are those that transformers expects."""
-        return (
-            self.config.is_standard
-            and self.weight_bits > 8
-            and not (self.config.uses_transformers and self.step is not None)
-        )
+        has_our_names = self.config.uses_transformers and self.step is not None
+        return self.config.is_standard and self.weight_bits > 8 and not has_our_names
 
     @property
     def without_adapters(self) -> "ModelFiles":

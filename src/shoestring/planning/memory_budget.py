@@ -55,8 +55,3 @@ class MemoryBudget:
         return self.budget.refusal(
             max(preparing, baseline_rss + (least if self.on_device is None else STAGING_BYTES)), remedy
         )
-
-    def fit(self, job: Job, baseline_rss: int, micro_batch: int | None, remedy: str) -> Candidate:
-        if (candidate := self.fastest(job, baseline_rss, micro_batch)) is None:
-            raise self.refusal(job, baseline_rss, micro_batch, remedy)
-        return candidate

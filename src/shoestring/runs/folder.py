@@ -126,10 +126,6 @@ class RunFolder:
     def has_started(self) -> bool:
         return is_run(self.path) and self.record().has_started
 
-    @property
-    def is_tuning(self) -> bool:
-        return self.record().base is not None
-
     def base_record(self) -> ModelRecord:
         base = self.record().base
         assert base is not None, "the run is no fine-tune"
@@ -155,7 +151,7 @@ class RunFolder:
         self.note(state="finished", model_step=step, model_files=files)
 
     def has_sound_model(self, step: int) -> bool:
-        """Whether `model/` is whole, and is that step's. An earlier release recorded too little to tell."""
+        """Whether `model/` is whole, and is that step's."""
         record = self.record()
         if record.model_step != step or not record.model_files:
             return False
@@ -167,7 +163,7 @@ class RunFolder:
 
     def default_checkpoint(self) -> str:
         """A fine-tune overfits easily, and a run from scratch hardly ever."""
-        can_choose = self.is_tuning and not self.record().ships_last
+        can_choose = self.record().base and not self.record().ships_last
         return "best" if can_choose and self.checkpoints.best(self.metrics.val_losses()) else "last"
 
     def settings(self) -> "Settings":

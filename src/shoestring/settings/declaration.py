@@ -21,7 +21,7 @@ class Declaration:
     metavar: str = "N"
     default: object = None  # if it is a constant; `resolve` works out the others
     needs: str | None = None  # it has no effect without that setting
-    on_resume: Literal["fixed", "free", "same content"] = "fixed"  # files may move, so their content is compared
+    on_resume: Literal["fixed", "free", "compared"] = "fixed"  # files may move, so their content is compared
     follows: tuple[str, ...] = ()  # a branch that changes one of those settings works this one out anew
     branch_keeps: bool = False  # it decides which tensors the model has
 

@@ -45,7 +45,13 @@ Optimizer = Literal["adamw", "muon", "adam-mini", "galore", "galore-mini", "apol
 Compression = Literal["bf16", "int8", "2-bit", "sign", "top-k", "random-k", "powersgd"]
 RankSchedule = Literal["constant", "linear", "cosine", "doubling", "plateau", "spectrum"]
 ScheduleKind = Literal["cosine", "linear", "constant", "wsd"]
+Share = Annotated[Rate, Field(le=1)]
+Bits = BeforeValidator(parse_count)
+Rewards = Annotated[tuple[Annotated[Text, readable_by(parse_reward)], ...], BeforeValidator(as_list)]
+Growths = Annotated[tuple[Annotated[str, readable_by(parse_growth)], ...], BeforeValidator(as_list)]
 
+_REWARDS = "Preferences and rewards"
+_GROWTH = "Factors and growth"
 HELD_OUT = 0.05  # the usual share of the data
 
 
@@ -61,10 +67,10 @@ class Settings(Checked):
     )
 
     data: Paths | None = setting(
-        "Data", "Files, folders, globs and URLs. Default: Python's own source.", on_resume="same content"
+        "Data", "Files, folders, globs and URLs. Default: Python's own source.", on_resume="compared"
     )
     val: Paths | None = setting(
-        "Data", "Validation data. Default: see --hold-out.", "PATH", on_resume="same content", follows=("objective",)
+        "Data", "Validation data. Default: see --hold-out.", "PATH", on_resume="compared", follows=("objective",)
     )
     hold_out: Annotated[Amount, Field(le=0.5)] | None = setting(
         "Data",
@@ -73,13 +79,13 @@ class Settings(Checked):
         follows=("objective", "data"),
     )
     tokenizer: Text | None = setting(
-        "Data", "bpe (default: train one), code, bytes, a path or a Hub name.", "NAME", on_resume="same content"
+        "Data", "bpe (default: train one), code, bytes, a path or a Hub name.", "NAME", on_resume="compared"
     )
     columns: Annotated[Listed, readable_by(parse_columns)] | None = setting(
         "Data",
         "prompt=A,response=B or text=A or text=A,label=B. Default: recognised by their names.",
         "LIST",
-        on_resume="same content",
+        on_resume="compared",
         follows=("data",),
     )
     system: Text | None = setting(
@@ -90,7 +96,7 @@ class Settings(Checked):
         "Data", "A weight for each DATA, such as 3,1. Default: their sizes.", "LIST", follows=("data",)
     )
     skip_bad: bool | None = setting(
-        "Data", "Leave out and count the records that cannot be used.", on_resume="same content"
+        "Data", "Leave out and count the records that cannot be used.", on_resume="compared"
     )
 
     model: Annotated[Text, AfterValidator(_preset)] | None = shape_setting(
@@ -108,7 +114,7 @@ class Settings(Checked):
     init_std: Rate | None = shape_setting("Spread of the initial weights. Default: from optimizer and width.", "X")
     ternary: bool | None = setting("Model", "Ternary weights and 8-bit activations (BitNet b1.58).")
     fully_ternary: bool | None = shape_setting("As --ternary, with embedding and head too, and group scales.")
-    hadamard: Annotated[Literal[8, 4], BeforeValidator(parse_count)] | None = shape_setting(
+    hadamard: Annotated[Literal[8, 4], Bits] | None = shape_setting(
         "As --ternary, with the Hadamard transform and activations of 8 or 4 bits."
     )
     ternary_ramp: Natural | None = setting(
@@ -128,7 +134,7 @@ class Settings(Checked):
     lora_layers: Extent | None = shape_setting(
         "Put adapters on the last N blocks only. Default: all; for a few examples, two thirds.", needs="lora"
     )
-    base_bits: Annotated[Literal[32, 8, 4], BeforeValidator(parse_count)] | None = setting(
+    base_bits: Annotated[Literal[32, 8, 4], Bits] | None = setting(
         "Model",
         "Of frozen weights, under --lora or to write text: 32, 8 (default) or 4. A GGUF file is used as it is.",
         needs="lora",
@@ -139,50 +145,46 @@ class Settings(Checked):
     teacher_temperature: Rate | None = task_setting(
         "Model", "Softens both models' predictions.", "X", default=1.0, needs="teacher"
     )
-    teacher_weight: Annotated[Rate, Field(le=1)] | None = task_setting(
+    teacher_weight: Share | None = task_setting(
         "Model", "The teacher's share of the loss.", "X", default=0.5, needs="teacher"
     )
     from_: Text | None = setting(
-        "Model", "RUN or RUN@STEP: branch from that run's checkpoint.", "RUN", on_resume="same content"
+        "Model", "RUN or RUN@STEP: branch from that run's checkpoint.", "RUN", on_resume="compared"
     )
 
-    beta: Rate | None = task_setting("Preferences and rewards", "For dpo, orpo and kto.", "X", default=0.1)
-    reward: Annotated[tuple[Annotated[Text, readable_by(parse_reward)], ...], BeforeValidator(as_list)] | None = (
-        task_setting(
-            "Preferences and rewards",
-            "For grpo: exact, number, json or FILE.py:FUNCTION. Several are added up.",
-            "NAME",
-        )
+    beta: Rate | None = task_setting(_REWARDS, "For dpo, orpo and kto.", "X", default=0.1)
+    reward: Rewards | None = task_setting(
+        _REWARDS,
+        "For grpo: exact, number, json or FILE.py:FUNCTION. Several are added up.",
+        "NAME",
     )
     group: Annotated[Positive, Field(ge=2, le=256)] | None = task_setting(
-        "Preferences and rewards", "For grpo: answers sampled for each prompt.", default=8
+        _REWARDS, "For grpo: answers sampled for each prompt.", default=8
     )
-    max_tokens: Extent | None = task_setting("Preferences and rewards", "For grpo: in one answer.", default=256)
+    max_tokens: Extent | None = task_setting(_REWARDS, "For grpo: in one answer.", default=256)
 
     factor_rank: Extent | None = setting(
-        "Factors and growth",
+        _GROWTH,
         "Train the blocks' matrices as factors of this rank. A smaller dense model learns faster.",
         branch_keeps=True,
     )
     sparse: Annotated[Rate, Field(le=0.5)] | None = setting(
-        "Factors and growth", "Also train this share of their entries, such as 0.03. It slows every step.", "X"
+        _GROWTH, "Also train this share of their entries, such as 0.03. It slows every step.", "X"
     )
     rank_schedule: RankSchedule | None = setting(
-        "Factors and growth", f"{', '.join(get_args(RankSchedule))}. Default: constant.", "NAME"
+        _GROWTH, f"{', '.join(get_args(RankSchedule))}. Default: constant.", "NAME"
     )
     final_rank: Extent | None = setting(
-        "Factors and growth", "Where it leads. Default: four times the first rank.", follows=("rank_schedule",)
+        _GROWTH, "Where it leads. Default: four times the first rank.", follows=("rank_schedule",)
     )
-    elastic: bool | None = setting("Factors and growth", "Prune idle and redundant directions, to revive them later.")
+    elastic: bool | None = setting(_GROWTH, "Prune idle and redundant directions, to revive them later.")
     review_every: Positive | None = setting(
-        "Factors and growth",
+        _GROWTH,
         "Steps between reviews of ranks and plateaus. Default: a tenth.",
         follows=("rank_schedule", "elastic", "grow"),
     )
-    refactor_every: Positive | None = setting("Factors and growth", "Steps between refactorizations. Default: never.")
-    grow: Annotated[tuple[Annotated[str, readable_by(parse_growth)], ...], BeforeValidator(as_list)] | None = setting(
-        "Factors and growth", 'Such as "30%: width 512, 8 layers". May be repeated.', "TEXT"
-    )
+    refactor_every: Positive | None = setting(_GROWTH, "Steps between refactorizations. Default: never.")
+    grow: Growths | None = setting(_GROWTH, 'Such as "30%: width 512, 8 layers". May be repeated.', "TEXT")
 
     steps: Count | None = task_setting("Length", "Updates. Default: 20 tokens a parameter; to fine-tune, 3 epochs.")
     tokens: Count | None = task_setting("Length", "Tokens to train on, such as 20M.")
@@ -208,21 +210,17 @@ class Settings(Checked):
         "X",
         follows=("objective", "optimizer"),
     )
-    state_bits: Annotated[Literal[32, 8], BeforeValidator(parse_count)] | None = setting(
-        "Update", "Optimizer state: 32 or 8.", default=32
-    )
-    weight_bits: Annotated[Literal[32, 16, 8], BeforeValidator(parse_count)] | None = setting(
+    state_bits: Annotated[Literal[32, 8], Bits] | None = setting("Update", "Optimizer state: 32 or 8.", default=32)
+    weight_bits: Annotated[Literal[32, 16, 8], Bits] | None = setting(
         "Update",
         "Weights and gradients: 32 or 16. With --ternary from scratch, also 8: gradients then take 4.",
         default=32,
     )
-    activation_bits: Annotated[Literal[32, 8], BeforeValidator(parse_count)] | None = setting(
-        "Update", "Stage inputs: 32 or 8.", default=32
-    )
+    activation_bits: Annotated[Literal[32, 8], Bits] | None = setting("Update", "Stage inputs: 32 or 8.", default=32)
     compression: Compression | None = setting(
         "Update", f"Of gradients between processes: {', '.join(get_args(Compression))}.", "NAME"
     )
-    compression_share: Annotated[Rate, Field(le=1)] | None = setting(
+    compression_share: Share | None = setting(
         "Update", "Entries sent by top-k (default 0.05) or random-k (0.1).", "X", follows=("compression",)
     )
     compression_rank: Extent | None = setting("Update", "For powersgd. Default: 8.", follows=("compression",))

@@ -6,15 +6,15 @@ import difflib
 import functools
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shoestring.data.chat.examples import LAST, TAUGHT, WORD, example_bounds
+from shoestring.data.chat.examples import LAST, SUPERVISED, WORD, Examples, example_bounds
 from shoestring.data.readers.records import MOST_LABELS, BadRecord, Labelled
-from shoestring.data.sampling.batches import IGNORED, Batch, Overlong, Sample, spread_indices
+from shoestring.data.sampling.batches import IGNORED, Batch, Overlong, Sample
 from shoestring.data.sampling.token_files import Preprocessor
 from shoestring.data.scan import DatasetScan, Part, TextChunk
 from shoestring.data.tokenizers.encoder_tokens import frame_of
@@ -34,7 +34,9 @@ log = logging.getLogger(__name__)
 class ClassifierInput:
     """An encoder is read at its first token, and a decoder at its last."""
 
-    def __init__(self, tokenizer: Tokenizer, seq: int, *, add_special_tokens: bool) -> None:
+    def __init__(self, tokenization: Tokenization) -> None:
+        tokenizer, _, seq, model, _ = tokenization
+        add_special_tokens = model.is_encoder
         self._ends = [[index] for index in frame_of(tokenizer)] if add_special_tokens else [tokenizer.start, []]
         self._read_at = 0 if add_special_tokens else -1
         self._blank = [] if add_special_tokens else [tokenizer.end_id]
@@ -49,15 +51,14 @@ class ClassifierInput:
 
 
 class LabelPreprocessor:
-    def __init__(
-        self, tokenizer: Tokenizer, names: Sequence[str], classifier_input: ClassifierInput, *, skip_bad: bool
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._classifier_input = classifier_input
-        self._skip_bad = skip_bad
+    def __init__(self, tokenization: Tokenization) -> None:
+        self._tokenizer = tokenization.tokenizer
+        self._classifier_input = ClassifierInput(tokenization)
+        self._skip_bad = bool(tokenization.settings.skip_bad)
+        names = tokenization.model.labels
         self._numbers = {name: number for number, name in enumerate(names)}
         self.dtype: np.dtype[np.unsignedinteger] = WORD
-        self.cache_key: tuple[object, ...] = (tokenizer.fingerprint, "labels", list(names), skip_bad)
+        self.cache_key: tuple[object, ...] = (self._tokenizer.fingerprint, "labels", list(names), self._skip_bad)
 
     def encode(self, pieces: Sequence[TextChunk]) -> Iterable[list[int]]:
         for piece, ids in zip(pieces, self._tokenizer.encode_all([piece.text for piece in pieces]), strict=True):
@@ -66,7 +67,7 @@ class LabelPreprocessor:
             if not isinstance(record, Labelled):
                 raise InputError(f"{record.place} is a conversation, and has no label.\nGive texts with labels.")
             if record.label in self._numbers:
-                yield [*ids, self._numbers[record.label] | TAUGHT | LAST]
+                yield [*ids, self._numbers[record.label] | SUPERVISED | LAST]
                 continue
             nearest = difflib.get_close_matches(record.label, self._numbers, n=1, cutoff=0)[0]
             bad = BadRecord(f"the model has no label {record.label!r}", f"Correct it; the nearest is {nearest!r}.")
@@ -79,7 +80,7 @@ class LabelPreprocessor:
         return LabelledTexts(path, self._classifier_input)
 
 
-class LabelledTexts:
+class LabelledTexts(Examples):
     """A text that is too long is cut at its end."""
 
     def __init__(self, path: Path, classifier_input: ClassifierInput) -> None:
@@ -94,17 +95,12 @@ class LabelledTexts:
         self.overlong = Overlong(cut, wanted=int((labels - starts).max(initial=0)) + classifier_input.extra)
 
     def sample(self, index: int, key: int = 0) -> Sample:
-        start, _, stop = map(int, _index(self)[:, index])
+        start, _, stop = map(int, _bounds(self)[:, index])
         *ids, label = np.fromfile(self.path, WORD, stop - start, offset=start * WORD.itemsize).tolist()
         return self._classifier_input.sample(ids, label & (LAST - 1))
 
-    def spread(self, share: float) -> Iterator[Sample]:
-        return map(self.sample, spread_indices(self.samples, round(share * self.samples)))
 
-
-@functools.lru_cache(maxsize=16)
-def _index(file: LabelledTexts) -> np.ndarray:
-    return example_bounds(file.path)
+_bounds = functools.lru_cache(maxsize=16)(lambda file: example_bounds(file.path))  # of the shards in use
 
 
 def _require_labels(has_plain_text: object) -> None:
@@ -144,10 +140,8 @@ class Classification(Task):
         return labels
 
     def preprocessor(self, part: Part, tokenization: Tokenization) -> Preprocessor:
-        tokenizer, settings, seq, model, _ = tokenization
         _require_labels(not part.is_chat)
-        classifier_input = ClassifierInput(tokenizer, seq, add_special_tokens=model.is_encoder)
-        return LabelPreprocessor(tokenizer, model.labels, classifier_input, skip_bad=bool(settings.skip_bad))
+        return LabelPreprocessor(tokenization)
 
     def evaluate(
         self, runner: ModelRunner, batches: Iterable[Batch], tokenizer: Tokenizer, step: int | None = None
@@ -165,13 +159,13 @@ class Classification(Task):
     def predict(
         self, runner: ModelRunner, tokenization: Tokenization, texts: list[str]
     ) -> list[tuple[Prediction, bool]]:
-        tokenizer, _, seq, model, _ = tokenization
-        classifier_input = ClassifierInput(tokenizer, seq, add_special_tokens=model.is_encoder)
+        classifier_input = ClassifierInput(tokenization)
+        labels = tokenization.model.labels
         limit = classifier_input.max_text_tokens
         # No token is that long, and tokenizing takes some hundred bytes a character.
-        ids = tokenizer.encode_all([text[: 64 * (limit + 1)] for text in texts])
+        ids = tokenization.tokenizer.encode_all([text[: 64 * (limit + 1)] for text in texts])
         chances, numbers = runner.logits(Batch(classifier_input.sample(each, 0) for each in ids)).softmax(1).max(1)
-        predictions = map(Prediction, texts, (model.labels[number] for number in numbers.tolist()), chances.tolist())
+        predictions = map(Prediction, texts, (labels[number] for number in numbers.tolist()), chances.tolist())
         return [(prediction, len(each) > limit) for prediction, each in zip(predictions, ids, strict=True)]
 
     def next_command(self, run: str, *, chats: bool) -> str:

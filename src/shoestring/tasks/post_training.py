@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from typing import TYPE_CHECKING
 
 from shoestring.data.chat.template import Chat
-from shoestring.data.sampling.token_files import Preprocessor
 from shoestring.data.scan import Part
 from shoestring.errors import InputError
 from shoestring.settings.run_config import RunConfig
-from shoestring.settings.schema import Settings
 from shoestring.tasks.task import Epochs, Task, Tokenization
 
 if TYPE_CHECKING:
@@ -28,11 +25,7 @@ class PostTraining(Task):
         if not (base or config.from_):
             raise InputError(f"--objective {self.name} improves a trained model.\nName one with --model or --from.")
 
-    def preprocessor(self, part: Part, tokenization: Tokenization) -> Preprocessor:
-        tokenizer, settings, seq, *_ = tokenization
+    def chat(self, part: Part, tokenization: Tokenization) -> Chat:
         if not part.is_chat:
             raise InputError(f"--objective {self.name} needs records, and the data has plain text.\nLeave it out.")
-        return self.chat_preprocessor(Chat(tokenizer, settings.system), settings, seq)
-
-    @abstractmethod
-    def chat_preprocessor(self, chat: Chat, settings: Settings, seq: int) -> Preprocessor: ...
+        return Chat(tokenization.tokenizer, tokenization.settings.system)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shoestring.data.chat.examples import TAUGHT, ChatPreprocessor, Examples, as_sample
+from shoestring.data.chat.examples import SUPERVISED, ChatPreprocessor, Examples, as_sample
 from shoestring.data.chat.paired_examples import PairedExamples, as_example
 from shoestring.data.chat.template import Chat
 from shoestring.data.readers.pairs import holds_only_pairs
@@ -20,20 +20,19 @@ from shoestring.data.readers.records import Conversation, PreferenceExample
 from shoestring.data.sampling.batches import Batch, Sample
 from shoestring.data.sampling.dataset import DataInfo
 from shoestring.data.sampling.token_files import Preprocessor
+from shoestring.data.scan import Part
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.settings.run_config import RunConfig
 from shoestring.settings.schema import Settings
 from shoestring.tasks.evaluation import Evaluation, evaluation_of
 from shoestring.tasks.post_training import PostTraining
-from shoestring.tasks.task import Defaults, ModelInTraining
+from shoestring.tasks.task import Defaults, ModelInTraining, Tokenization
 
 if TYPE_CHECKING:
     from shoestring.engine.runner import ModelRunner
     from shoestring.models.config import ModelConfig
     from shoestring.models.stage import Model
     from shoestring.objectives.objective import Objective
-
-_LR_FACTOR = 1 / 8
 
 
 class Pairs(PairedExamples):
@@ -50,14 +49,14 @@ class RatedAnswers(PairedExamples):
         """Its prompt also comes with the answer of a far-away record, by which KTO measures the model's drift."""
         words, label = self.examples(index)
         far = self.examples((index + self.samples // 2) % self.samples)[0]
-        mismatched = np.concatenate([words[words < TAUGHT], far[far >= TAUGHT]])[: self.longest + 1]
+        mismatched = np.concatenate([words[words < SUPERVISED], far[far >= SUPERVISED]])[: self.longest + 1]
         weight = 1.0 if label[0] & 1 else -1.0
         return as_sample(words[: self.seq + 1]).with_extras(weight=weight, mismatched=as_sample(mismatched))
 
 
 class PreferencePreprocessor(ChatPreprocessor):
-    def __init__(self, chat: Chat, seq: int, *, as_pairs: bool, skip_bad: bool) -> None:
-        super().__init__(chat, seq, skip_bad=skip_bad)
+    def __init__(self, chat: Chat, tokenization: Tokenization, *, as_pairs: bool) -> None:
+        super().__init__(chat, tokenization.seq, skip_bad=bool(tokenization.settings.skip_bad))
         self._as_pairs = as_pairs
         self.cache_key += ("pairs" if as_pairs else "kto",)
 
@@ -77,10 +76,10 @@ class _PreferenceTask(PostTraining):
     settings = (*PostTraining.settings, "beta")
 
     def defaults(self, settings: Settings, base: ModelConfig | None, data: DataInfo) -> Defaults:
-        return Defaults(lr_factor=_LR_FACTOR)
+        return Defaults(lr_factor=1 / 8)
 
-    def chat_preprocessor(self, chat: Chat, settings: Settings, seq: int) -> Preprocessor:
-        return PreferencePreprocessor(chat, seq, as_pairs=self.records == "pairs", skip_bad=bool(settings.skip_bad))
+    def preprocessor(self, part: Part, tokenization: Tokenization) -> Preprocessor:
+        return PreferencePreprocessor(self.chat(part, tokenization), tokenization, as_pairs=self.records == "pairs")
 
     def objective(self, config: RunConfig, model: Model, teacher: Model | None, processes: int) -> Objective:
         from shoestring.objectives.preferences import DPO, KTO, ORPO

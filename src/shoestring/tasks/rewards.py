@@ -19,13 +19,14 @@ from shoestring.data.readers.records import Conversation
 from shoestring.data.sampling.batches import IGNORED, Batch, Sample
 from shoestring.data.sampling.dataset import DataInfo
 from shoestring.data.sampling.token_files import Preprocessor
+from shoestring.data.scan import Part
 from shoestring.errors import InputError
 from shoestring.settings.rewards import BUILT_IN
 from shoestring.settings.run_config import RunConfig
 from shoestring.settings.schema import Settings
 from shoestring.tasks.post_training import PostTraining
 from shoestring.tasks.reward_functions import Rewards
-from shoestring.tasks.task import Defaults, ModelInTraining
+from shoestring.tasks.task import Defaults, ModelInTraining, Tokenization
 
 if TYPE_CHECKING:
     from shoestring.models.config import ModelConfig
@@ -52,9 +53,9 @@ class Prompts(PairedExamples):
 
 
 class PromptPreprocessor(ChatPreprocessor):
-    def __init__(self, chat: Chat, seq: int, max_tokens: int, *, skip_bad: bool) -> None:
-        super().__init__(chat, seq, skip_bad=skip_bad)
-        self._max_tokens = max_tokens
+    def __init__(self, chat: Chat, tokenization: Tokenization) -> None:
+        super().__init__(chat, tokenization.seq, skip_bad=bool(tokenization.settings.skip_bad))
+        self._max_tokens = tokenization.settings.max_tokens or 0
         self.cache_key += ("grpo",)
 
     def words(self, conversation: Conversation) -> list[int]:
@@ -91,9 +92,8 @@ class GRPOTask(PostTraining):
     def load(self, config: RunConfig) -> None:
         self._rewards = Rewards(config.reward or ())
 
-    def chat_preprocessor(self, chat: Chat, settings: Settings, seq: int) -> Preprocessor:
-        assert settings.max_tokens
-        return PromptPreprocessor(chat, seq, settings.max_tokens, skip_bad=bool(settings.skip_bad))
+    def preprocessor(self, part: Part, tokenization: Tokenization) -> Preprocessor:
+        return PromptPreprocessor(self.chat(part, tokenization), tokenization)
 
     def objective(self, config: RunConfig, model: Model, teacher: Model | None, processes: int) -> Objective:
         from shoestring.objectives.grpo import GRPO

@@ -31,11 +31,7 @@ def _checkpoint_sources(checkpoint: Checkpoint, job_spec: JobSpec) -> dict[str, 
 
 class EngineFactory:
     def __init__(
-        self,
-        scratch: Path,
-        process_group: ProcessGroup | None,
-        stop: StopRequest,
-        teacher: Mapping[str, Source],
+        self, scratch: Path, process_group: ProcessGroup | None, stop: StopRequest, teacher: Mapping[str, Source]
     ) -> None:
         self._teacher = teacher
         self._scratch = scratch

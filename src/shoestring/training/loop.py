@@ -22,7 +22,6 @@ from shoestring.training.length import Pacer, early_stopped
 from shoestring.training.monitor import RunMonitor
 from shoestring.training.observer import Observer
 from shoestring.training.policy import RunPolicy
-from shoestring.training.probes import probe
 from shoestring.training.run import Run
 from shoestring.training.saving import Saver
 
@@ -122,17 +121,14 @@ class Loop:
         return (due or is_baseline) and step not in self._saver.val_losses
 
     def _evaluate(self) -> None:
-        run = self._run
         step = self._policy.step = self._progress.step
         began = time.monotonic()
         scores = self._retrying_oom(self._policy.validate)
         self._alarms.check_validation(step, scores["val_loss"])
         self._saver.val_losses[step] = scores["val_loss"]
         self._record(**scores)
-        prompts = run.config.probe or ()
-        chats = run.data.dataset.has_conversations
-        texts = probe(run.engine, run.setup.model_config, run.data.tokenizer, prompts, chats=chats)
-        for prompt, text in zip(prompts, texts, strict=True):
+        for prompt in self._run.config.probe or ():
+            text = self._policy.probe(prompt)
             self._monitor.note(step, "probe", f"{prompt!r} -> {text!r}", prompt=prompt, text=text)
         self._evaluation_s = time.monotonic() - began
 

@@ -9,11 +9,13 @@ from shoestring.data import OnProgress
 from shoestring.data.chat.template import Chat
 from shoestring.data.sampling.batches import Batch
 from shoestring.engine.runner import ModelRunner
-from shoestring.inference.generator import Request, generate_in_training
-from shoestring.inference.sampling import Sampling
+from shoestring.inference.generator import Generator, Request, generate_in_training
+from shoestring.inference.sampling import Sampling, as_text
 from shoestring.randomness import derive_seed
 from shoestring.training.reference import Reference
 from shoestring.training.run import Run
+
+_PROBING = Sampling(max_tokens=40, temperature=0)
 
 
 class RunPolicy:
@@ -77,3 +79,14 @@ class RunPolicy:
         self._engine.flush()
         batches = self._run.data.dataset.evaluation(self.config.batch, self.config.eval_tokens)
         return self._run.setup.task.validate(batches, self)
+
+    def probe(self, prompt: str) -> str:
+        """A greedy continuation. For a run on conversations, the prompt is a user's turn."""
+        tokenizer = self.tokenizer
+        ids = tokenizer.start + tokenizer.encode(prompt)
+        if self._run.data.dataset.has_conversations:
+            ids = Chat(tokenizer).prompt([{"role": "user", "content": prompt}])
+        seq = min(self._run.setup.model_config.max_seq_len, len(ids) + _PROBING.max_tokens)
+        self._engine.flush()
+        generator = Generator(self._engine, tokenizer, seq, streaming=True)
+        return "".join(as_text(tokenizer, ids, generator.stream(Request(ids[-seq:], _PROBING, tokenizer.stop_ids))))

@@ -58,11 +58,8 @@ def _branch(setup: RunSetup, parent: RunFolder, data: PreparedData, start: Progr
     if before.objective != setup.config.objective:
         log.info("Starting from step %d of %s. With another objective, steps count from 0.", start.step, parent.path)
         return Progress(form=start.form)
-    if (parent.record().data_fingerprint, before.seq, before.mix) != (
-        data.fingerprint,
-        setup.config.seq,
-        setup.settings.mix,
-    ):
+    is_same_data = parent.record().data_fingerprint == data.fingerprint
+    if not is_same_data or (before.seq, before.mix) != (setup.config.seq, setup.config.mix):
         start = replace(start, samples=0)
     if before.optimizer_config != setup.config.optimizer_config:
         log.info("The optimizer is another, so its state starts from zero.")

@@ -79,7 +79,7 @@ def test_all_is_kept_or_refused_by_name_and_the_prompt_is_that_of_transformers(n
                 tokenizer_object=tokenizers.Tokenizer.from_str(tokenizer.json), bos_token="<s>", eos_token=END
             )
             prompt = theirs.apply_chat_template(messages[:1], chat_template=chat.source, add_generation_prompt=True)
-            assert examples[0].ids[: examples[0].taught.index(True)] == prompt.input_ids == chat.prompt(messages[:1])
+            assert examples[0].ids[: examples[0].loss_mask.index(True)] == prompt.input_ids == chat.prompt(messages[:1])
     assert "plain" not in refused
     assert all(re.search("leaves out the|refuses the conversation", cause) for cause in refused.values())
 

@@ -88,7 +88,7 @@ def test_text_stays_text_and_the_mask_follows_the_turns(tokenizers, name, questi
     chat, question, answer = Chat(tokenizers[name][0]), "".join(question) + "?", "".join(answer) + "!"
     (example,) = chat.examples(Conversation(turns(question, answer)), 1000)
     assert taught(chat, turns(question, answer)) == [[answer + chat.turn_end]]
-    assert example.ids[: example.taught.index(True)] == chat.prompt(turns(question))
+    assert example.ids[: example.loss_mask.index(True)] == chat.prompt(turns(question))
     assert sum(index in chat.tokenizer.controls.values() for index in example.ids) == (4 if name == "chatml" else 1)
 
 

@@ -17,7 +17,7 @@ from shoestring.cli.flags import takes_settings
 from shoestring.display.console import print_table, printable, say
 from shoestring.display.progress import Display
 from shoestring.errors import InputError
-from shoestring.settings.schema import Settings
+from shoestring.settings.schema import HELD_OUT, Settings
 from shoestring.tasks import task_named, with_recognised_task
 
 if TYPE_CHECKING:
@@ -100,8 +100,8 @@ def _marked(scan: "DatasetScan", settings: Settings) -> Iterator[str]:
             examples = [(name, each) for name, one in _answers(document) for each in chat().examples(one, seq)]
         except BadRecord as bad:
             raise bad.at(document.place) from None
-        for name, (ids, taught) in examples:
-            kept = list(zip(ids, taught, strict=True))[: seq + 1]
+        for name, (ids, loss_mask) in examples:
+            kept = list(zip(ids, loss_mask, strict=True))[: seq + 1]
             runs = [
                 (flag, [index for index, _ in run]) for flag, run in itertools.groupby(kept, key=lambda pair: pair[1])
             ]
@@ -135,12 +135,8 @@ def data(
     given = with_recognised_task(given.changed(data=files))
     records = task_named(given.objective).records if given.objective else "examples"
     with Display() as display:
-        scan = DatasetScan(
-            sources,
-            ReaderOptions.of(given, records),
-            hold_out=not any(source.validation for source in sources),
-            progress=display.progress,
-        )
+        scan = DatasetScan(sources, ReaderOptions.of(given, records), display.progress)
+    scan.hold_out(0.0 if any(source.validation for source in sources) else HELD_OUT)
     scan.require_columns_used()
     for source in sources:
         if source.validation:

@@ -14,7 +14,7 @@ from shoestring.data.scan import TextChunk
 from shoestring.errors import InputError
 from shoestring.settings.units import counted
 
-TAUGHT = 1 << 31
+SUPERVISED = 1 << 31
 LAST = 1 << 30
 WORD = np.dtype("<u4")
 _SCAN = 2**18  # tokens looked through at once
@@ -40,7 +40,7 @@ class ChatPreprocessor:
     def words(self, conversation: Conversation) -> list[int]:
         words: list[int] = []
         for example in self._chat.examples(conversation, self._seq):
-            words += (index | TAUGHT * taught for index, taught in zip(*example, strict=True))
+            words += (index | SUPERVISED * flag for index, flag in zip(*example, strict=True))
             words[-1] |= LAST
         return words
 
@@ -63,21 +63,21 @@ class ChatPreprocessor:
 def example_bounds(path: Path) -> np.ndarray:
     """For each example: where it starts, where its first taught token is, and where it stops."""
     stops = [np.zeros(1, np.int64)]
-    taught = [np.zeros(0, np.int64)]
+    answer_starts = [np.zeros(0, np.int64)]
     for at in range(0, path.stat().st_size // WORD.itemsize, _SCAN):
         words = np.fromfile(path, WORD, _SCAN, offset=at * WORD.itemsize)
         stops.append(at + 1 + np.flatnonzero(words & LAST))
-        is_taught = words >= TAUGHT
-        follows_on = np.concatenate([[False], is_taught[:-1] & (words[:-1] & LAST == 0)])
-        taught.append(at + np.flatnonzero(is_taught & ~follows_on))
+        is_supervised = words >= SUPERVISED
+        follows_on = np.concatenate([[False], is_supervised[:-1] & (words[:-1] & LAST == 0)])
+        answer_starts.append(at + np.flatnonzero(is_supervised & ~follows_on))
     bounds = np.concatenate(stops)
-    firsts = np.concatenate(taught)
+    firsts = np.concatenate(answer_starts)
     return np.stack([bounds[:-1], firsts[np.searchsorted(firsts, bounds[:-1])], bounds[1:]])
 
 
 def as_sample(words: np.ndarray) -> Sample:
     ids = words.astype(np.int64) & (LAST - 1)
-    return Sample(ids[:-1], np.where(words[1:] >= TAUGHT, ids[1:], IGNORED))
+    return Sample(ids[:-1], np.where(words[1:] >= SUPERVISED, ids[1:], IGNORED))
 
 
 class Examples:

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from shoestring.data.chat.examples import LAST, TAUGHT, WORD, Examples, example_bounds
+from shoestring.data.chat.examples import LAST, SUPERVISED, WORD, Examples, example_bounds
 from shoestring.data.sampling.batches import Overlong
 
 
 def as_example(values: Iterable[int]) -> list[int]:
     *first, last = values
-    return [*first, last | TAUGHT | LAST]
+    return [*first, last | SUPERVISED | LAST]
 
 
 @functools.lru_cache(maxsize=16)  # of the shards in use

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from shoestring.data.chat.turns import taught_turns
+from shoestring.data.chat.turns import supervised_turns
 from shoestring.data.readers.records import BadRecord, Conversation, Message
 from shoestring.data.tokenizers.tokenizer import BREAK, Tokenizer
 from shoestring.errors import InputError
@@ -35,7 +35,7 @@ TODAY = datetime.date(2024, 7, 26)  # for templates that print the date: a run m
 
 class Example(NamedTuple):
     ids: list[int]
-    taught: list[bool]
+    loss_mask: list[bool]
 
 
 class Places(NamedTuple):
@@ -96,10 +96,10 @@ def _results_from_the_user(messages: list[Message]) -> list[Message]:
     return changed
 
 
-def _pieces(message: Message, *, is_taught: bool) -> Iterator[tuple[str, str]]:
+def _pieces(message: Message, *, is_supervised: bool) -> Iterator[tuple[str, str]]:
     """What a rendering of the message must show: each thing's name, and its text."""
     yield "content", message["content"]
-    if is_taught:
+    if is_supervised:
         yield "reasoning", message.get("reasoning", "")
     for call in message.get("tool_calls", ()):
         yield "tool call", call["function"]["name"]
@@ -255,9 +255,9 @@ class Chat:
         controls = self._controls.finditer(whole, start)
         end = next((match.start() for match in controls if self.tokenizer.controls[match[0]] in self.stop_ids), None)
         for message in messages:
-            is_taught = message is messages[-1]
-            rendered = whole[start:end] if is_taught else whole
-            for name, text in _pieces(message, is_taught=is_taught):
+            is_supervised = message is messages[-1]
+            rendered = whole[start:end] if is_supervised else whole
+            for name, text in _pieces(message, is_supervised=is_supervised):
                 text = self._hide(text).strip()
                 spellings = text, json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]
                 if not any(spelling in rendered for spelling in spellings):
@@ -289,13 +289,13 @@ class Chat:
         """One, unless the template rewrites earlier turns as the conversation goes on. It stops once past `seq`."""
         current = Example([], [])
         since = 0
-        for index in taught_turns(conversation.messages):
+        for index in supervised_turns(conversation.messages):
             prompt, turn = self._turn(conversation.messages[: index + 1], conversation.tools, since)
             if prompt[: len(current.ids)] != current.ids:
                 yield current
                 current = Example([], [])
-            taught = current.taught + [False] * (len(prompt) - len(current.ids)) + [True] * len(turn)
-            current = Example(prompt + turn, taught)
+            loss_mask = current.loss_mask + [False] * (len(prompt) - len(current.ids)) + [True] * len(turn)
+            current = Example(prompt + turn, loss_mask)
             since = index + 1
             if len(prompt) > seq:
                 break

@@ -252,7 +252,7 @@ def _is_empty(turn: Turn) -> bool:
     return not (turn.text.strip() or turn.reasoning or turn.calls) and turn.is_learned is not False
 
 
-def taught_turns(messages: list[Message]) -> list[int]:
+def supervised_turns(messages: list[Message]) -> list[int]:
     """Where the loss falls. An assistant's turn that opens a conversation answers nothing."""
     return [
         index

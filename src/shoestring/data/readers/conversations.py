@@ -7,7 +7,7 @@ from typing import Any
 from shoestring.data.chat.masks import weighs_something
 from shoestring.data.chat.parts import only_text
 from shoestring.data.chat.tools import tool_calls, tool_definitions
-from shoestring.data.chat.turns import Turn, TurnReader, answer, as_messages, taught_turns
+from shoestring.data.chat.turns import Turn, TurnReader, answer, as_messages, supervised_turns
 from shoestring.data.chat.values import as_structure, as_text, as_truth, is_blank, without_nulls
 from shoestring.data.readers.choices import accepted_answer, chosen_answer, listed_choices, shown_choices
 from shoestring.data.readers.records import BadRecord, Conversation, LeftOut, PairNotWanted
@@ -76,7 +76,7 @@ class Row:
         system = only_text(self._values.get("system"), self._keys.get("system", ""), self._remarks)
         if system.strip() and not any(message["role"] == "system" for message in messages):
             messages.insert(0, {"role": "system", "content": system})
-        if not taught_turns(messages):
+        if not supervised_turns(messages):
             if any("weight" in message for message in messages):
                 raise LeftOut("conversations in which no answer is marked to be learned")
             raise BadRecord("the conversation has no answer to learn", "Add an assistant's turn after a user's.")

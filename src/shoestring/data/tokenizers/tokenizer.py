@@ -67,11 +67,6 @@ class Tokenizer:
         return dict(self._backend.get_vocab())
 
     @property
-    def added_tokens(self) -> list[str]:
-        """Those that are matched in text before it is split, whether they are control tokens or not."""
-        return [token.content for token in self._added.values()]
-
-    @property
     def stop_ids(self) -> list[int]:
         names = [self.end, *self.config.get("stop_tokens", ())]
         return [self.controls[name] for name in dict.fromkeys(names) if name in self.controls]

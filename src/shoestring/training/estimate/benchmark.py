@@ -68,7 +68,7 @@ def benchmark(given: Settings, seconds: float, observer: Observer | None = None)
         peak = float_peak(0.4)
         baseline_rss = setup.baseline_rss()
         rows = list[dict[str, float]]()
-        plan = setup.fit(baseline_rss).plan(baseline_rss)
+        plan = setup.plan(baseline_rss)
         with trial_steps(setup, plan, dataset, folder / "scratch") as steps:
             for row in itertools.islice(steps, warming_steps(plan), None):
                 rows.append(row)

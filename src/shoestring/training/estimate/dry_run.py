@@ -39,11 +39,6 @@ def _data_info(setup: RunSetup) -> DataInfo:
         return data.info
 
 
-def _fits_in_ram(setup: RunSetup, job: Job, baseline_rss: int) -> bool:
-    found = setup.memory.fastest(job, baseline_rss, setup.settings.micro_batch)
-    return bool(found and not found.plan(baseline_rss).on_disk)
-
-
 def plan_training(given: Settings) -> Forecast:
     folder = RunFolder(Path(given.out or "run").expanduser())
     started = folder if given.out and folder.has_started else None
@@ -58,9 +53,11 @@ def plan_training(given: Settings) -> Forecast:
         setup = with_length(setup, lambda _: data.samples, lambda phase: measure_step(phase, baseline_rss, probe, 0.3))
         taken = min(setup.config.lr_schedule.steps, max(started.checkpoints.steps() if started else [], default=0))
         forecast = make_forecast(setup, baseline_rss, folder, taken, probe=probe, patience=0.7)
-        if forecast.plan.on_disk and (
-            choices := setup.choices_where(lambda job: _fits_in_ram(setup, job, baseline_rss))
-        ):
+
+        def fits_in_ram(job: Job) -> bool:
+            return bool((plan := setup.plan_for(job, baseline_rss)) and not plan.on_disk)
+
+        if forecast.plan.on_disk and (choices := setup.choices_where(fits_in_ram)):
             log.info("It would need no disk with %s, which changes what is learned.", choices)
         if setup.config.reshaping.factors and not setup.config.is_tuning:
             log.info("Factors save memory, not time: in our runs a dense model of as many parameters learned faster.")

@@ -108,11 +108,8 @@ def _fit_disk(setup: RunSetup, plan: Plan, baseline_rss: int, folder: RunFolder)
     """Return the bytes needed at most, and how many checkpoints to keep."""
 
     def fits(job: Job) -> bool:
-        found = setup.memory.fastest(job, baseline_rss, setup.settings.micro_batch)
-        return bool(
-            found
-            and all(n <= _free_disk(p) for p, n in _disk_needs(setup, job, found.plan(baseline_rss), folder).items())
-        )
+        other = setup.plan_for(job, baseline_rss)
+        return bool(other and all(n <= _free_disk(p) for p, n in _disk_needs(setup, job, other, folder).items()))
 
     needs = _disk_needs(setup, setup.job, plan, folder)
     saved = len(folder.checkpoints.steps())
@@ -132,9 +129,7 @@ def _fit_disk(setup: RunSetup, plan: Plan, baseline_rss: int, folder: RunFolder)
         return sum(needs.values()), keep
     if keep > affordable:
         log.warning(
-            "The disk lacks room for %d checkpoints of %s; a later save may fail.",
-            keep + best,
-            format_size(checkpoint),
+            "The disk lacks room for %d checkpoints of %s; a later save may fail.", keep + best, format_size(checkpoint)
         )
     return sum(needs.values()) + (keep + best) * checkpoint, keep
 
@@ -172,13 +167,7 @@ def _much_faster(setup: RunSetup, baseline_rss: int, steps: int, step_s: float, 
 
 
 def make_forecast(
-    setup: RunSetup,
-    baseline_rss: int,
-    folder: RunFolder,
-    first_step: int,
-    *,
-    probe: Path,
-    patience: float,
+    setup: RunSetup, baseline_rss: int, folder: RunFolder, first_step: int, *, probe: Path, patience: float
 ) -> Forecast:
     schedule = setup.config.lr_schedule
     config = setup.config

@@ -62,7 +62,7 @@ def timed_step(setup: RunSetup, dataset: Dataset, scratch: Path, check: Callable
     A run that keeps time needs no trial, as it times its own steps.
     """
     baseline_rss = setup.baseline_rss()
-    plan = setup.fit(baseline_rss).plan(baseline_rss)
+    plan = setup.plan(baseline_rss)
     allowed_s = _TRIAL_SHARE * parse_duration(str(setup.settings.time))
     forecast_s = measure_step(setup, baseline_rss, scratch, min(0.3, allowed_s / 100))
     allowed_s = min(allowed_s, _LONGEST_TRIAL_S)

@@ -33,19 +33,14 @@ def split_origin(origin: str) -> tuple[Path, int | None]:
 def with_absolute_paths(settings: S) -> S:
     """So that a run can be resumed from any folder."""
     changes: dict[str, object] = {}
+    models = ["teacher", "model"] if settings.is_tuning else ["teacher"]
+    models += [] if settings.tokenizer in ("bpe", "code", "bytes") else ["tokenizer"]
     for name, value in settings.given().items():
         if name in ("data", "val"):
             changes[name] = tuple(map(_absolute, value))
         elif name == "reward":
             changes[name] = tuple(map(absolute_reward, value))
-        elif name in ("out", "scratch", "cache", "mirror") or (
-            (
-                (name == "tokenizer" and value not in ("bpe", "code", "bytes"))
-                or (name == "model" and settings.is_tuning)
-                or name == "teacher"
-            )
-            and os.path.exists(_absolute(value))
-        ):
+        elif name in ("out", "scratch", "cache", "mirror") or (name in models and os.path.exists(_absolute(value))):
             changes[name] = _absolute(value)
     return settings.changed(**changes)
 
@@ -101,9 +96,8 @@ def continuing(given: Settings, folder: RunFolder) -> Settings:
 
 
 def _same_origin(given: str, stored: str) -> bool:
-    (path, step) = split_origin(given)
-    (stored_path, stored_step) = split_origin(stored)
-    return path == stored_path and step in (None, stored_step)
+    path, step = split_origin(stored)
+    return split_origin(given) in ((path, step), (path, None))
 
 
 def branching(given: Settings, parent: RunFolder) -> Settings:

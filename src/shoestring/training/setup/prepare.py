@@ -131,10 +131,6 @@ def _open_dataset(
     return dataset
 
 
-def _reader_options(setup: RunSetup) -> ReaderOptions:
-    return replace(ReaderOptions.of(setup.settings, setup.task.records), memory_limit=setup.record_memory_limit())
-
-
 def _stamp(setup: RunSetup) -> str | None:
     is_large = setup.data.size >= _MOST_READ_TWICE
     return data_stamp(setup.sources, setup.settings) if setup.sources and is_large else None
@@ -146,8 +142,9 @@ def _read(setup: RunSetup, progress: OnProgress) -> Texts:
             f"the run's data is no longer at {', '.join(setup.settings.data or ())}.\n"
             f"Say where it is now: shoestring train DATA --out {shlex.quote(str(setup.settings.out))}"
         )
+    reading = replace(ReaderOptions.of(setup.settings, setup.task.records), memory_limit=setup.record_memory_limit())
     is_new_tuning = setup.settings.is_tuning and not setup.is_resumed
-    return read_texts(setup.sources, setup.settings, _reader_options(setup), progress, is_new_tuning=is_new_tuning)
+    return read_texts(setup.sources, setup.settings, reading, progress, is_new_tuning=is_new_tuning)
 
 
 def _prepare_anew(setup: RunSetup, texts: Texts, cache: Path, progress: OnProgress) -> PreparedData:
@@ -207,15 +204,14 @@ def _prepare_again(setup: RunSetup, folder: RunFolder, cache: Path, progress: On
     )
     parts = [Part(*part) for part in record.data_parts]
 
+    @functools.cache
     def texts_to_tokenize() -> Texts:
         if record.has_older_tokens:
             log.warning("Some of the tokens that an earlier release stored are gone, so this one reads the data.")
         return texts()
 
     try:
-        dataset = _open_dataset(
-            setup, tokenization, cache, record.data_fingerprint, parts, functools.cache(texts_to_tokenize), progress
-        )
+        dataset = _open_dataset(setup, tokenization, cache, record.data_fingerprint, parts, texts_to_tokenize, progress)
     except _ReadOtherwise:
         return _prepare_anew(setup, read(), cache, progress)
     info = replace(_describe(dataset, setup), validates_on_taught=record.validates_on_taught)

@@ -25,7 +25,7 @@ from shoestring.models.config import ModelConfig
 from shoestring.models.saved import model_config_of
 from shoestring.monitoring import trackers
 from shoestring.planning.memory_budget import MemoryBudget
-from shoestring.planning.plan import Job
+from shoestring.planning.plan import Job, Plan
 from shoestring.planning.planner import Candidate
 from shoestring.planning.precision import check_precision, fastest_precision, still_suits
 from shoestring.planning.rates import product_rate
@@ -168,6 +168,14 @@ class RunSetup:
         ):
             remedy += f". It would also fit with {choices}"
         raise self.memory.refusal(self.job, baseline_rss, micro_batch, remedy, preparing)
+
+    def plan(self, baseline_rss: int) -> Plan:
+        return self.fit(baseline_rss).plan(baseline_rss)
+
+    def plan_for(self, job: Job, baseline_rss: int) -> Plan | None:
+        """The plan of another job in this budget, if it fits."""
+        found = self.memory.fastest(job, baseline_rss, self.config.micro_batch)
+        return found.plan(baseline_rss) if found else None
 
     def baseline_rss(self) -> int:
         """The process's own, with what the mirror and a tracker will take as they work."""

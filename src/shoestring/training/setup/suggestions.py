@@ -15,8 +15,7 @@ def _smaller(config: RunConfig) -> Iterator[Changes]:
     """The changes singly, then all together."""
     together: dict[str, object] = {name: bits for name, bits in _FEWER_BITS.items() if getattr(config, name) > bits}
     yield from ({name: bits} for name, bits in together.items())
-    if len(together) > 1:
-        yield together
+    yield from [together] if together else []
     # Those with the least memory, and the least state.
     yield from ({"optimizer": name} for name in ("adamw", "apollo-mini") if name != config.optimizer)
     if together and config.optimizer != "apollo-mini":

@@ -1,7 +1,6 @@
 """Which of a run's data it learns, and which it is validated on."""
 
 import contextlib
-import functools
 import logging
 from collections.abc import Iterator
 
@@ -29,9 +28,7 @@ def without_remarks() -> Iterator[None]:
 
 
 def _validation_sources(sources: list[Source], settings: Settings) -> list[Source]:
-    if settings.val:
-        return find_sources(settings.val, "validation")
-    return validation_sources(sources)
+    return find_sources(settings.val, "validation") if settings.val else validation_sources(sources)
 
 
 def data_stamp(sources: list[Source], settings: Settings) -> str | None:
@@ -52,10 +49,9 @@ def read_texts(
     is_new_tuning: bool = False,
 ) -> Texts:
     """With a share of 0, validation is on the examples that are learned."""
-    scan = functools.partial(DatasetScan, reading=reading, progress=progress, hold_out=False)
     val_sources = _validation_sources(sources, settings)
-    val = scan(val_sources) if val_sources else None
-    train = scan(sources)
+    val = DatasetScan(val_sources, reading, progress) if val_sources else None
+    train = DatasetScan(sources, reading, progress)
     train.require_columns_used(*filter(None, [val]))
     if val:
         if settings.hold_out is not None:
