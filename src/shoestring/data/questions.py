@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shoestring.data.readers.conversations import Row
+from shoestring.data.readers.layouts.conversations import Row
+from shoestring.data.readers.layouts.preferences import read_prompt
 from shoestring.data.readers.options import ReaderOptions
-from shoestring.data.readers.preferences import read_prompt
 from shoestring.data.readers.reading import DataFile, decoded, identify, layout_of, rows_of
 from shoestring.data.readers.records import BadRecord, Message, NotData, ReadStats
 from shoestring.data.readers.sources import Source

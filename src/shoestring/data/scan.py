@@ -11,8 +11,8 @@ from typing import NamedTuple
 import xxhash
 
 from shoestring.data import OnProgress
-from shoestring.data.readers import documents
 from shoestring.data.readers.files import stamp
+from shoestring.data.readers.formats import documents
 from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.reading import BAD, LEFT_OUT, DataFile, decoded, notice_markers, pieces, records
 from shoestring.data.readers.records import Conversation, NotData, ReadStats, Record

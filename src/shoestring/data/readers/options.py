@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from shoestring.data.readers import layouts
-from shoestring.data.readers.layouts import FIND_LABEL, Columns, Layout
-from shoestring.data.readers.preferences import PromptLayout, recognise_pair, recognise_rated
+from shoestring.data.readers.layouts.columns import FIND_LABEL, Columns, Layout, advice, recognise
+from shoestring.data.readers.layouts.preferences import PromptLayout, recognise_pair, recognise_rated
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 from shoestring.settings.units import format_size, parse_columns
@@ -43,9 +42,9 @@ class ReaderOptions:
             return recognise_pair(keys, self.columns)
         if self.kind == "rated":
             return recognise_rated(keys, self.columns)
-        layout = layouts.recognise(keys, self.columns)
+        layout = recognise(keys, self.columns)
         if not (layout or self.needs_answers or self.answer_key in keys):
-            layout = layouts.recognise((*keys, self.answer_key), self.columns)
+            layout = recognise((*keys, self.answer_key), self.columns)
         if layout and self.kind == "prompts":
             return PromptLayout(layout.keys, layout.description, layout.is_given, (), self.answer_key)
         return layout
@@ -56,7 +55,7 @@ class ReaderOptions:
             return "A preference pair needs prompt, chosen and rejected."
         if self.kind == "rated":
             return "A rated answer needs prompt, completion and label."
-        return layouts.advice(keys, self.columns)
+        return advice(keys, self.columns)
 
     @property
     def answer_key(self) -> str:

@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import IO, Literal, TypeVar
 
-from shoestring.data.readers import documents
-from shoestring.data.readers.arrow import arrow_rows, parquet_rows
-from shoestring.data.readers.containers import Row, is_collection, unpacked
 from shoestring.data.readers.encoding import UTF8, binary, declared_encoding, guess_encoding
 from shoestring.data.readers.files import PACKINGS, TextFile, is_compressed, is_url, open_bytes
-from shoestring.data.readers.json_rows import json_rows
-from shoestring.data.readers.layouts import Layout
+from shoestring.data.readers.formats import documents
+from shoestring.data.readers.formats.arrow import arrow_rows, parquet_rows
+from shoestring.data.readers.formats.containers import Row, is_collection, unpacked
+from shoestring.data.readers.formats.json_rows import json_rows
+from shoestring.data.readers.formats.tables import csv_rows, xlsx_rows
+from shoestring.data.readers.layouts.columns import Layout
 from shoestring.data.readers.options import BYTES_PER_TOKENIZED_CHARACTER, ReaderOptions
 from shoestring.data.readers.records import (
     MOST_LABELS,
@@ -28,7 +29,6 @@ from shoestring.data.readers.records import (
     ReadStats,
     Record,
 )
-from shoestring.data.readers.tables import csv_rows, xlsx_rows
 from shoestring.errors import InputError
 from shoestring.extras import MissingLibrary, need
 

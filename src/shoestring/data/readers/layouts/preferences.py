@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shoestring.data.chat.values import is_blank
-from shoestring.data.readers.conversations import VERDICT, Row, says_bad
-from shoestring.data.readers.layouts import Columns, Layout, choose_keys, keys_by_name, recognise
+from shoestring.data.readers.layouts.columns import Columns, Layout, choose_keys, keys_by_name, recognise
+from shoestring.data.readers.layouts.conversations import VERDICT, Row, says_bad
 from shoestring.data.readers.records import BadRecord, Conversation, LeftOut, Message, PreferenceExample, Prompt, Record
 
 _UNANSWERED = "\0"  # stands in for the answer while a row is read

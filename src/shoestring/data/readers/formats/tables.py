@@ -8,9 +8,9 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
-from shoestring.data.readers.cells import displayed
-from shoestring.data.readers.containers import Row
 from shoestring.data.readers.files import LONGEST_RECORD, TextFile, open_bytes
+from shoestring.data.readers.formats.cells import displayed
+from shoestring.data.readers.formats.containers import Row
 from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.records import BadRecord, NotData, ReadStats
 from shoestring.errors import InputError

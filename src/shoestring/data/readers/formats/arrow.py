@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from shoestring.data.chat.values import without_nulls
-from shoestring.data.readers.containers import Row
 from shoestring.data.readers.files import open_bytes
+from shoestring.data.readers.formats.containers import Row
+from shoestring.data.readers.formats.tables import find_header, library_errors, unknown_columns
 from shoestring.data.readers.options import BYTES_PER_CHARACTER, ReaderOptions
-from shoestring.data.readers.tables import find_header, library_errors, unknown_columns
 from shoestring.extras import need
 
 _BATCH_ROWS = 32

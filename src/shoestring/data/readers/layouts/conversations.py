@@ -9,7 +9,7 @@ from shoestring.data.chat.parts import only_text
 from shoestring.data.chat.tools import tool_calls, tool_definitions
 from shoestring.data.chat.turns import Turn, TurnReader, answer, as_messages, supervised_turns
 from shoestring.data.chat.values import as_structure, as_text, as_truth, is_blank, without_nulls
-from shoestring.data.readers.choices import accepted_answer, chosen_answer, listed_choices, shown_choices
+from shoestring.data.readers.layouts.choices import accepted_answer, chosen_answer, listed_choices, shown_choices
 from shoestring.data.readers.records import BadRecord, Conversation, LeftOut, PairNotWanted
 from shoestring.settings.units import columns_flag
 

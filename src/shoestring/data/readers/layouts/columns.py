@@ -8,7 +8,7 @@ from typing import Any
 
 from shoestring.data.chat.masks import LEARN_KEYS
 from shoestring.data.chat.values import as_text, is_blank
-from shoestring.data.readers.conversations import CHOICE, VERDICT, Row, pairs_error
+from shoestring.data.readers.layouts.conversations import CHOICE, VERDICT, Row, pairs_error
 from shoestring.data.readers.records import BadRecord, Conversation, Labelled, Record
 from shoestring.settings.units import COLUMN_PARTS, columns_flag
 

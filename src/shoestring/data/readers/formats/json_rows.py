@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Iterator
 
 from shoestring.data.chat.values import Number
-from shoestring.data.readers.containers import Row
 from shoestring.data.readers.files import LONGEST_RECORD, TextFile
+from shoestring.data.readers.formats.containers import Row
 from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.records import BadRecord, ReadStats
 from shoestring.data.readers.splits import split_named
