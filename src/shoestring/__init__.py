@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from shoestring.api import resume, train
     from shoestring.export.entry import Exported, export_model
     from shoestring.inference.model import LanguageModel, load
-    from shoestring.inference.predict.answers import Completion
+    from shoestring.inference.predict.predictors import Completion
     from shoestring.tasks.evaluation import Evaluation, Prediction
     from shoestring.training.entry import TrainResult
 
@@ -42,7 +42,7 @@ _HOMES = {
     "LanguageModel": "inference.model",
     "load": "inference.model",
     "Prediction": "tasks.evaluation",
-    "Completion": "inference.predict.answers",
+    "Completion": "inference.predict.predictors",
     "TrainResult": "training.entry",
     "resume": "api",
     "train": "api",

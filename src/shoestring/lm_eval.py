@@ -18,7 +18,7 @@ from shoestring.data.chat.template import Chat
 from shoestring.display.progress import Display
 from shoestring.errors import InputError
 from shoestring.inference.generator import Request
-from shoestring.inference.likelihood import Continued, Likelihood, score_continuations
+from shoestring.inference.likelihood import Continued, Likelihood, length_for, score_continuations
 from shoestring.inference.loading import LoadedModel
 from shoestring.inference.sampling import Sampling, before_stop
 from shoestring.settings.schema import Settings, StrPath
@@ -81,7 +81,7 @@ class ShoestringLM(TemplateLM):  # type: ignore[misc]
         return ids if add_special_tokens is False or ids[: len(start)] == start else start + ids
 
     def _score(self, pairs: Sequence[Continued]) -> list[Likelihood]:
-        with self._loaded.running() as runner, Display() as display:
+        with self._loaded.running(length_for(self._loaded, pairs)) as runner, Display() as display:
             return score_continuations(runner, pairs, display.progress)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
@@ -90,7 +90,7 @@ class ShoestringLM(TemplateLM):  # type: ignore[misc]
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         def windows(text: str) -> list[Continued]:
             ids = self.tok_encode(text, add_special_tokens=False)
-            each = get_rolling_token_windows(ids, self.prefix_token_id, self._loaded.seq, context_len=1)
+            each = get_rolling_token_windows(ids, self.prefix_token_id, self._loaded.max_seq_len, context_len=1)
             return [Continued(*make_disjoint_window(window)) for window in each]
 
         texts = [windows(request.args[0]) for request in requests]
@@ -99,12 +99,12 @@ class ShoestringLM(TemplateLM):  # type: ignore[misc]
 
     def _request(self, key: int, context: str, options: dict[str, Any]) -> Request:
         until = options.get("until") or []
-        most = min(options.get("max_gen_toks", _MAX_TOKENS), self._loaded.seq // 2)
+        most = min(options.get("max_gen_toks", _MAX_TOKENS), self._loaded.max_seq_len // 2)
         asked = {name: options.get(name) for name in ("temperature", "top_k", "top_p")}
         if options.get("do_sample") is False or not asked["temperature"]:
             asked = {"temperature": 0}
         stop = until if isinstance(until, str) else list(filter(None, until))
-        prompt = self.tok_encode(context)[most - self._loaded.seq :] or [self.prefix_token_id]
+        prompt = self.tok_encode(context)[most - self._loaded.max_seq_len :] or [self.prefix_token_id]
         sampling = Sampling.parse({"max_tokens": most, "stop": stop, "seed": 0} | asked)
         return Request(prompt, sampling, self._chat.stop_ids, key)
 

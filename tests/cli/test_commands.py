@@ -33,6 +33,7 @@ def test_a_first_session(command, text_file, tmp_path):
     assert "last checkpoint" in err
     assert json.loads(command("eval", run, text_file, "--json")[1]).keys() == {
         "accuracy_normalized",
+        "overlong",
         "loss",
         "perplexity",
         "bpb",

@@ -105,7 +105,7 @@ def test_it_goes_on_where_it_was_stopped(command, tuned, tmp_path, monkeypatch):
     add = journal.Journal.add
 
     def add_two(self, index, answer):
-        if len(self.answers) == 2:
+        if len(list(self)) == 2:
             with self.path.open("a") as file:
                 file.write('[3, "torn')
             raise KeyboardInterrupt

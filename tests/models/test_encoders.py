@@ -214,8 +214,8 @@ def test_eval_and_predict_agree_and_the_csv_is_safe(command, classifier, table, 
 
     texts = ["=1+1", "+cmd|' /C calc'!A0", "@SUM(A1)", " -2+3", "-2.5", 'a;=1 "é"', 40 * "long "]
     (tmp_path / "new.txt").write_text("\n\n".join(texts), encoding="utf-8")
-    code, _, err = command("predict", run, tmp_path / "new.txt", "--out", tmp_path / "out.csv")
-    assert (code, "4 cells" in err, "1 long text" in err) == (0, True, True)
+    code, _, err = command("predict", run, tmp_path / "new.txt", "--out", tmp_path / "out.csv", "--overlong", "cut")
+    assert (code, "4 cells" in err, "1 row had to be cut" in err) == (0, True, True)
     written = [row["text"] for row in csv.DictReader((tmp_path / "out.csv").open(encoding="utf-8-sig"))]
     assert written == [f"'{text}" for text in texts[:4]] + texts[4:]
     assert command("predict", run, tmp_path / "new.txt", "--out", tmp_path / "out.csv")[0] == 2

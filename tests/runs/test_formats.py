@@ -44,11 +44,12 @@ def test_a_stored_run_resumes_to_what_it_logged_then(run, cached):
 
 
 def test_a_stored_model_equals_its_checkpoint(run):
-    found = shoestring.load(run / "model").evaluate("data")
+    found = shoestring.load(run / "model").evaluate("data", overlong="cut")
     assert found.loss == pytest.approx(
-        shoestring.load(run).evaluate("data").loss, rel=1e-6 * (run.name in ("lora", "factors", "latent"))
+        shoestring.load(run).evaluate("data", overlong="cut").loss,
+        rel=1e-6 * (run.name in ("lora", "factors", "latent")),
     )
-    assert found.loss < shoestring.load(run, checkpoint=2).evaluate("data").loss
+    assert found.loss < shoestring.load(run, checkpoint=2).evaluate("data", overlong="cut").loss
 
 
 def test_a_stored_config_repeats_its_run(run):
@@ -74,7 +75,9 @@ def test_an_older_run_whose_data_reads_otherwise_now_goes_on_and_says_so(enter, 
 def test_a_stored_mirror_is_fetched(enter):
     enter("format-2-2-1")
     assert learned(shoestring.train("data", out="new", mirror="mirror").out) == learned(Path("run"))
-    assert shoestring.load("new").evaluate("data") == shoestring.load("run").evaluate("data")
+    assert shoestring.load("new").evaluate("data", overlong="cut") == shoestring.load("run").evaluate(
+        "data", overlong="cut"
+    )
 
 
 def test_a_stored_loop_is_restored(enter):
@@ -98,8 +101,8 @@ def test_a_stored_run_is_exported(run):
     if run.name in ("fully-ternary", "hadamard"):
         pytest.skip("transformers has no such model")
     exported = shoestring.export_model(run, format="hf", out="exported").path
-    assert shoestring.load(exported).evaluate("data").loss == pytest.approx(
-        shoestring.load(run).evaluate("data").loss, rel=0.02
+    assert shoestring.load(exported).evaluate("data", overlong="cut").loss == pytest.approx(
+        shoestring.load(run).evaluate("data", overlong="cut").loss, rel=0.02
     )
 
 

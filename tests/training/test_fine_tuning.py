@@ -197,7 +197,7 @@ def test_chat_remembers_and_then_forgets_aloud(base, caplog):
         messages += asking(question)
         reply = model.chat(messages, temperature=0, max_tokens=4)
         assert reply == shoestring.load(base, seq=96).chat(messages, temperature=0, max_tokens=4)
-        assert ("no longer sees" in caplog.text) == (len(model._chat.prompt(messages)) > 92)
+        assert ("no longer sees" in caplog.text) == (len(model._chat().prompt(messages)) > 92)
         messages.append({"role": "assistant", "content": reply})
     assert "no longer sees" in caplog.text
 

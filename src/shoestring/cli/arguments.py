@@ -15,7 +15,7 @@ CheckpointChoice = Annotated[
 Files = Annotated[str, Parameter(help="Files, folders, globs and URLs.")]
 Window = Annotated[
     int | None,
-    Parameter(help="Tokens that the model sees. Default: its context, at most 2,048 if published.", metavar="N"),
+    Parameter(help="Tokens that the model sees. Default: what the data needs, up to its context.", metavar="N"),
 ]
 Attended = Annotated[
     int | None,

@@ -30,7 +30,7 @@ class MultipleChoice:
     place: str
 
 
-def _question(row: object, reading: ReaderOptions, place: str) -> Question:
+def question_of(row: object, reading: ReaderOptions, place: str) -> Question:
     if isinstance(row, BadRecord):
         raise row
     layout = layout_of(row, reading)
@@ -73,7 +73,7 @@ def _in_file(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iterat
     for place, row in rows_of(file, reading, stats):
         place = f"{file.path}, {place}"
         try:
-            yield _question(row, reading, place)
+            yield question_of(row, reading, place)
         except BadRecord as bad:
             if not reading.skip_bad:
                 raise bad.at(place) from None

@@ -1,6 +1,7 @@
 """How likely a model finds one text after another: for multiple choice, and for lm-eval."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +10,9 @@ import torch
 from shoestring.data import OnProgress
 from shoestring.data.questions import MultipleChoice
 from shoestring.data.sampling.batches import IGNORED, Batch, Sample
-from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.engine.runner import ModelRunner
 from shoestring.errors import InputError
+from shoestring.inference.loading import LoadedModel
 from shoestring.tasks.evaluation import Evaluation, evaluation_of
 
 
@@ -28,10 +29,15 @@ class Likelihood(NamedTuple):
 def _sample(pair: Continued, seq: int) -> Sample:
     """A context that is too long loses its beginning, as in lm-eval."""
     if len(pair.ids) > seq:
-        raise InputError(f"a text to score has {len(pair.ids):,} tokens, and the model takes {seq:,}.\nRaise --seq.")
+        raise InputError(f"a text to score has {len(pair.ids):,} tokens, and the model takes {seq:,}.\nShorten it.")
     sample = Sample.of(np.array((pair.context + pair.ids)[-seq - 1 :]))
     sample.targets_S[: len(sample.targets_S) - len(pair.ids)] = IGNORED
     return sample
+
+
+def length_for(loaded: LoadedModel, pairs: Sequence[Continued]) -> int:
+    """The length in which to score them: that of the longest, if the model's context allows."""
+    return min(loaded.max_seq_len, max([loaded.seq, *(len(pair.context) + len(pair.ids) - 1 for pair in pairs)]))
 
 
 @torch.no_grad()
@@ -57,20 +63,28 @@ def score_continuations(
 
 
 def evaluate_choices(
-    runner: ModelRunner, tokenizer: Tokenizer, questions: Sequence[MultipleChoice], progress: OnProgress
+    loaded: LoadedModel, asked: Sequence[MultipleChoice], overlong: str | None, progress: OnProgress
 ) -> Evaluation:
     """Each choice as the continuation of "Question: ...\\nAnswer:", as lm-eval asks. The loss is the right ones'."""
+    tokenizer = loaded.saved.tokenizer
+    questions = []
     pairs = []
-    for question in questions:
+    too_long = 0
+    for question in asked:
         prompt = question.prompt
         context, *wholes = tokenizer.encode_all([prompt, *(f"{prompt} {choice}" for choice in question.choices)])
+        if len(tokenizer.start) + max(map(len, wholes)) - 1 > loaded.max_seq_len:
+            too_long += 1
+            if overlong == "skip":
+                continue
+            if overlong != "cut":
+                raise loaded.overlong_error(f"{question.place} is")
+        questions.append(question)
         pairs += [Continued(tokenizer.start + context, whole[len(context) :]) for whole in wholes]
-        if (longest := len(tokenizer.start) + max(map(len, wholes)) - 1) > runner.seq:
-            raise InputError(
-                f"{question.place}: the question has {longest:,} tokens, and the model takes {runner.seq:,}.\n"
-                "Shorten it, or raise --seq."
-            )
-    log_probs = np.array([score.log_prob for score in score_continuations(runner, pairs, progress)])
+    if not questions:
+        raise InputError("every question was skipped, so there is nothing to evaluate.\nGive --overlong cut.")
+    with loaded.running(length_for(loaded, pairs)) as runner:
+        log_probs = np.array([score.log_prob for score in score_continuations(runner, pairs, progress)])
     right = right_by_length = first = 0
     nats = 0.0
     right_ids: list[int] = []
@@ -82,4 +96,5 @@ def evaluate_choices(
         right_ids += pairs[first + question.answer].ids
         first += len(question.choices)
     size = int(tokenizer.byte_counts[right_ids].sum())
-    return evaluation_of(nats, len(right_ids), size, right / len(questions), right_by_length / len(questions))
+    result = evaluation_of(nats, len(right_ids), size, right / len(questions), right_by_length / len(questions))
+    return replace(result, overlong=too_long)

@@ -37,6 +37,7 @@ _LOCK = threading.RLock()  # one for all models, as the buffer pool and the thre
 _USUAL_SEQ = 2048  # tokens; the whole context of a published model may take gigabytes
 _LEAST_WINDOW = 32
 _SCORED_WINDOWS = 8
+_ANY_LENGTH = 2**30
 log = logging.getLogger(__name__)
 
 
@@ -94,8 +95,9 @@ def _sources(saved: ModelFiles, model: Model, stack: contextlib.ExitStack) -> di
 class LoadedModel:
     """Any thread may use it. The weights are read on first use, and `close` or a `with` block frees them.
 
-    `seq` is the length of a chat's context and of a scored piece of text. Without `settings.base_bits`, a model of at
-    least `packs_from` parameters is packed to 8 bits, which writes text faster.
+    `seq` is the length of a scored piece of text, and what a chat begins with. Longer prompts and examples may take
+    up to `max_seq_len` tokens. Without `settings.base_bits`, a model of at least `packs_from` parameters is packed to
+    8 bits, which writes text faster.
     """
 
     def __init__(
@@ -117,7 +119,9 @@ class LoadedModel:
         self.saved = _in_bits(saved, settings.base_bits, packs_from)
         self.window = None if window is None else _window(saved, window)
         self.seq = (settings.seq or _SCORED_WINDOWS * window) if window else _seq(saved, settings.seq)
-        self.max_seq_len = settings.seq or saved.config.max_seq_len
+        self.max_seq_len = settings.seq or (_ANY_LENGTH if window else saved.config.max_seq_len)
+        self._stream_seq = self.seq
+        self._baseline_rss = 0
         self._budget = Budget.of(settings.memory)
         self._runner: ModelRunner | None = None
         self._streamer: Generator | None = None  # all streams share it, and so one KV cache
@@ -131,8 +135,9 @@ class LoadedModel:
             return runner
         config = self.saved.config
         model = runner.model if runner else build_model(replace(config, applies_dropout=False))
-        baseline_rss = baseline_rss_bytes(model.width, is_packed=model.is_packed) + LEFT_BY_TOKENIZING
-        baseline_rss += self.window.work_bytes(config) if self.window else 0
+        if not runner:  # later, the process would be weighed with its weights
+            self._baseline_rss = baseline_rss_bytes(model.width, is_packed=model.is_packed) + LEFT_BY_TOKENIZING
+        baseline_rss = self._baseline_rss + (self.window.work_bytes(config) if self.window else 0)
         plan = plan_inference(model, seq, self._budget.limit, baseline_rss, windowed=bool(self.window))
         if plan.peak_bytes > self._budget.limit:
             raise self._budget.refusal(plan.peak_bytes, f"give a smaller {'--window' if self.window else '--seq'}")
@@ -189,13 +194,31 @@ class LoadedModel:
         finally:
             self._batch_bytes -= (slots - 1) * slot_bytes
 
+    def context_for(self, tokens: int) -> int:
+        """The context of streams, once it has grown to that many tokens as far as the model and the budget allow."""
+        with self.running() as runner:
+            while not self.window and self._stream_seq < min(tokens, self.max_seq_len):
+                larger = min(2 * self._stream_seq, self.max_seq_len)
+                if 2 * runner.model.cache_bytes(larger - self.seq) > self.spare_bytes:  # attention needs room too
+                    break
+                self._stream_seq = larger
+                self._streamer = None
+            return _ANY_LENGTH if self.window else self._stream_seq
+
+    def overlong_error(self, subject: str) -> InputError:
+        """`subject` ends in its verb, as in "3 records are"."""
+        limit = f"--seq {self.settings.seq}" if self.settings.seq else f"the model's {self.max_seq_len:,} tokens"
+        can_grow = self.settings.seq and (self.window or self.settings.seq < self.saved.config.max_seq_len)
+        fix = "Leave out --seq" if can_grow else "Shorten the text"
+        return InputError(f"{subject} longer than {limit}.\n{fix}, or add --overlong cut or --overlong skip.")
+
     def stream(self, request: Request) -> Iterator[int]:
         """Yield one answer's tokens as they are drawn."""
         with self.running() as runner:
             if self._streamer is None:
                 window = self.window_cache(peeks=True) if self.window else None
                 replays = not window and can_replay(runner) and runner.model.replay_bytes(1) < self.spare_bytes
-                seq = self.window.size if self.window else self.seq
+                seq = self.window.size if self.window else self._stream_seq
                 tokenizer = self.saved.tokenizer
                 self._streamer = Generator(runner, tokenizer, seq, replays=replays, streaming=True, window=window)
             return self._in_turns(self._streamer.stream(request))

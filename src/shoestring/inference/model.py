@@ -3,43 +3,45 @@
 import logging
 import math
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from shoestring.data import OnProgress
-from shoestring.data.chat.examples import report_cuts
 from shoestring.data.chat.template import Chat
-from shoestring.data.questions import MultipleChoice, Question, as_multiple_choice, opens_with_multiple_choice
-from shoestring.data.readers.options import ReaderOptions, RecordKind
+from shoestring.data.questions import MultipleChoice, as_multiple_choice, opens_with_multiple_choice
+from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.pairs import holds_only_pairs, holds_pairs
 from shoestring.data.readers.reading import pieces
 from shoestring.data.readers.records import BadRecord, Message
 from shoestring.data.readers.sources import find_sources
-from shoestring.data.sampling.batches import Batch, Samples, evaluation_batches, spread_indices
-from shoestring.data.scan import DatasetScan, TextChunk
+from shoestring.data.sampling.batches import Batch, Sample, Samples, evaluation_batches, spread_indices
+from shoestring.data.scan import TextChunk
 from shoestring.engine.runner import ModelRunner
 from shoestring.errors import InputError
 from shoestring.inference.generator import Request
 from shoestring.inference.likelihood import evaluate_choices
 from shoestring.inference.loading import LoadedModel
 from shoestring.inference.long_context import WindowScorer
-from shoestring.inference.predict.answers import Completion, complete, questions_for
-from shoestring.inference.predict.labels import classify, texts_of
+from shoestring.inference.predict import tables
+from shoestring.inference.predict.job import PredictJob, Predictor, naming_disk_errors
+from shoestring.inference.predict.predictors import Answerer, Completion, Labeller
+from shoestring.inference.predict.rows import InputRow, RowReader, questions_for, text_row
 from shoestring.inference.samples import scan_dataset, tokenized
 from shoestring.inference.sampling import Sampling, as_text
 from shoestring.kernels.library import announce_reference
 from shoestring.settings.declaration import flag
 from shoestring.settings.run_config import default
 from shoestring.settings.schema import Settings, StrPath
+from shoestring.settings.units import counted
 from shoestring.tasks import default_task, task_for_records
 from shoestring.tasks.evaluation import Evaluation, Prediction, evaluate_tokens
 from shoestring.tasks.scores import scores
 from shoestring.tasks.task import Task
 
 _REPLY = 1024  # tokens
+_ABOUT_THE_DATA = ("columns", "system", "skip_bad", "overlong")  # the other options are about sampling
 WORTH_PACKING = 50_000_000  # parameters; a smaller model writes faster than anyone reads
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,17 @@ log = logging.getLogger(__name__)
 def _require_unicode(text: str) -> None:
     if text != text.encode(errors="replace").decode():
         raise InputError("the prompt is not valid Unicode.\nSet the terminal to UTF-8.")
+
+
+def _length(sample: Sample) -> int:
+    """Of it or of a sequence that goes with it, such as a rejected answer."""
+    return max(len(each.ids_S) for each in (sample, *sample.extras.values()) if isinstance(each, Sample))
+
+
+def _split(data: Sequence[StrPath], options: Mapping[str, object]) -> tuple[Settings, dict[str, object]]:
+    """How to read the data, and the sampling options that were given."""
+    settings = Settings.parse({"data": data or None} | {name: options.get(name) for name in _ABOUT_THE_DATA})
+    return settings, {name: x for name, x in options.items() if name not in _ABOUT_THE_DATA and x is not None}
 
 
 class LanguageModel:
@@ -89,17 +102,15 @@ class LanguageModel:
             self._chats[system] = Chat(self._tokenizer, system)
         return self._chats[system]
 
-    def _questions(self, data: Sequence[StrPath], columns: object, skip_bad: bool | None) -> list[Question]:
-        given = {"data": data, "columns": columns or self._trained_columns, "skip_bad": skip_bad}
-        return questions_for(Settings.parse(given))
+    def _context_limit(self, seq: int) -> str:
+        return f"the {'budget has room for' if seq < self._loaded.max_seq_len else 'model takes'} {seq}"
 
-    def _stream(self, request: Request) -> Iterator[str]:
-        seq = self._loaded.seq
-        if len(request.prompt) > seq and not self._loaded.window:
+    def _stream(self, request: Request, seq: int) -> Iterator[str]:
+        if len(request.prompt) > seq:
             log.warning(
-                "The prompt has %d tokens, and the model takes %d: it sees only the last. --window goes further.",
+                "The prompt has %d tokens, and %s: it sees only the last.",
                 len(request.prompt),
-                seq,
+                self._context_limit(seq),
             )
             request = replace(request, prompt=request.prompt[-seq:])
         return as_text(self._tokenizer, request.prompt, self._loaded.stream(request), request.sampling.stop)
@@ -123,31 +134,32 @@ class LanguageModel:
         # In pieces, as tokenizing takes some hundred bytes a character.
         parts = (TextChunk(part, False, number == 0, False) for number, part in enumerate(pieces([prompt])))
         ids = self._tokenizer.start + [index for part in parts for index in self._tokenizer.encode_pieces([part])[0]]
-        return self._stream(Request(ids or [self._tokenizer.end_id], sampling, self._tokenizer.stop_ids))
+        request = Request(ids or [self._tokenizer.end_id], sampling, self._tokenizer.stop_ids)
+        return self._stream(request, self._loaded.context_for(len(ids) + sampling.max_tokens))
 
     def generate(self, prompt: str = "", **options: Any) -> str:
         """Return the continuation of `prompt`. Takes the options of `stream`."""
         return "".join(self.stream(prompt, **options))
 
-    def _chat_prompt(self, chat: Chat, messages: list[Message], room: int) -> list[int]:
-        """Whole exchanges are forgotten, oldest first, until there is room for the reply."""
+    def _chat_prompt(self, chat: Chat, messages: list[Message], max_tokens: int) -> tuple[list[int], int]:
+        """With its context. If that cannot grow, the oldest exchanges are forgotten to make room for the reply."""
         first = int(messages[0]["role"] == "system")
         whole = len(messages)
         try:
-            while len(ids := chat.prompt(messages)) > room:
+            ids = chat.prompt(messages)
+            seq = self._loaded.context_for(len(ids) + max_tokens)
+            while len(ids) > seq - min(max_tokens, seq // 4):
                 later = [i for i, message in enumerate(messages) if i > first and message["role"] == "user"]
                 if not later:
                     break
                 messages = messages[:first] + messages[later[0] :]
+                ids = chat.prompt(messages)
         except BadRecord as bad:
             raise InputError(f"{bad.cause}.\n{bad.fix}") from None
         if len(messages) < whole:
-            log.warning(
-                "The model takes %d tokens, so it no longer sees the first %d turns.",
-                self._loaded.seq,
-                whole - len(messages),
-            )
-        return ids
+            forgotten = counted(whole - len(messages), "turn")
+            log.warning("As %s tokens, it no longer sees the first %s.", self._context_limit(seq), forgotten)
+        return ids, seq
 
     def stream_chat(self, messages: Sequence[Mapping[str, Any]], **options: object) -> Iterator[str]:
         """Yield the assistant's reply to `[{"role": ..., "content": ...}, ...]`. Takes the options of `stream`."""
@@ -159,9 +171,8 @@ class LanguageModel:
             raise InputError('the messages are not a conversation.\nGive [{"role": "user", "content": "..."}].')
         _require_unicode("".join(turn["content"] for turn in turns))
         chat = self._chat()
-        seq = self._loaded.seq
-        room = sys.maxsize if self._loaded.window else seq - min(sampling.max_tokens, seq // 4)
-        return self._stream(Request(self._chat_prompt(chat, turns, room), sampling, chat.stop_ids, cache_prompt=True))
+        ids, seq = self._chat_prompt(chat, turns, sampling.max_tokens)
+        return self._stream(Request(ids, sampling, chat.stop_ids, cache_prompt=True), seq)
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **options: object) -> str:
         """Return the assistant's reply. Takes the options of `stream`."""
@@ -174,17 +185,27 @@ class LanguageModel:
         columns: str | Mapping[str, str] | None = None,
         system: str | None = None,
         skip_bad: bool | None = None,
+        overlong: str | None = None,
     ) -> Evaluation:
         """Score all of the data, or about `eval_tokens` spread evenly over it. Of a conversation, only the answers."""
         given = {"data": data, "eval_tokens": eval_tokens, "columns": columns, "system": system, "skip_bad": skip_bad}
-        if not (settings := Settings.parse(given)).data:
+        if not (settings := Settings.parse(given | {"overlong": overlong})).data:
             raise InputError("there is nothing to evaluate.\nName files or folders.")
         if settings.system and not self._config.generates:
             raise InputError("--system has no effect on this model, which holds no conversations.\nLeave it out.")
+        with naming_disk_errors(None):
+            result = self._evaluate_by_kind(settings)
+        if result.overlong:
+            done = "skipped" if overlong == "skip" else "cut"
+            log.warning(
+                "%s did not fit in %d tokens: %s.", counted(result.overlong, "record"), self._loaded.max_seq_len, done
+            )
+        return result
+
+    def _evaluate_by_kind(self, settings: Settings) -> Evaluation:
         config = self._config
         if config.generates and not settings.system and (questions := self._multiple_choice(settings)):
-            with self._loaded.running() as runner:
-                return evaluate_choices(runner, self._tokenizer, questions, self._progress)
+            return evaluate_choices(self._loaded, questions, settings.overlong, self._progress)
         if not (config.generates and holds_pairs(settings, "test")) or self._loaded.window:
             return self._evaluate(settings, self._task)
         preferred = self._evaluate(settings, task_for_records("pairs"))
@@ -194,20 +215,38 @@ class LanguageModel:
         return replace(plain, accuracy=preferred.accuracy, accuracy_normalized=preferred.accuracy_normalized)
 
     def _evaluate(self, settings: Settings, task: Task) -> Evaluation:
-        config = self._config
-        scan = self._scan(settings, task.records)
+        """Plain text is scored in pieces, and a record whole."""
+        loaded = self._loaded
+        scan = scan_dataset(settings, settings.columns or self._trained_columns, self._progress, task.records)
         self._progress("Tokenizing", 0, 0)
-        with (
-            self._loaded.running() as runner,
-            tokenized(scan, task, settings, config, self._tokenizer, self._loaded.seq) as files,
-        ):
-            report_cuts(files, self._loaded.seq, "evaluation")
-            batches = self._batches(runner, files, settings.eval_tokens)
-            if self._loaded.window:
-                return evaluate_tokens(
-                    WindowScorer(runner, self._loaded.window_cache(peeks=False)), batches, self._tokenizer
-                )
-            return task.evaluate(runner, batches, self._tokenizer)
+        limit = loaded.max_seq_len
+        skips = settings.overlong == "skip"
+        record_seq = limit + 1 if skips else limit  # so that a record that was cut shows by its length
+        with tokenized(scan, task, settings, self._config, self._tokenizer, loaded.seq, record_seq) as files:
+            too_long = sum(file.overlong.lost + (0 if skips else file.overlong.cut) for file in files)
+            if too_long and settings.overlong not in ("cut", "skip"):
+                raise loaded.overlong_error(f"{counted(too_long, 'record')} {'is' if too_long == 1 else 'are'}")
+
+            def fitting(batches: Iterable[Batch]) -> Iterator[Batch]:
+                nonlocal too_long
+                is_empty = True
+                for batch in batches:
+                    kept = Batch(sample for sample in batch if not skips or _length(sample) <= limit)
+                    too_long += len(batch) - len(kept)
+                    if kept:
+                        is_empty = False
+                        yield kept
+                if is_empty:
+                    raise InputError("no record fits, so there is nothing to evaluate.\nGive shorter ones.")
+
+            with loaded.running(min(limit, max(loaded.seq, *(file.overlong.wanted for file in files)))) as runner:
+                batches = fitting(self._batches(runner, files, settings.eval_tokens))
+                if loaded.window:
+                    scorer = WindowScorer(runner, loaded.window_cache(peeks=False))
+                    result = evaluate_tokens(scorer, batches, self._tokenizer)
+                else:
+                    result = task.evaluate(runner, batches, self._tokenizer)
+        return replace(result, overlong=too_long)
 
     def _multiple_choice(self, settings: Settings) -> list[MultipleChoice]:
         """The questions, if that is what the data holds."""
@@ -229,70 +268,95 @@ class LanguageModel:
             return [found[index] for index in spread_indices(len(found), settings.eval_tokens // tokens_each)]
         return found
 
-    def _scan(self, settings: Settings, kind: RecordKind) -> DatasetScan:
-        return scan_dataset(settings, settings.columns or self._trained_columns, self._progress, kind)
+    def score_answers(self, *data: StrPath, **options: object) -> dict[str, float]:
+        """Answer each question in the data, and score the answers against the data's own.
 
-    def score_answers(
-        self,
-        *data: StrPath,
-        columns: str | Mapping[str, str] | None = None,
-        system: str | None = None,
-        skip_bad: bool | None = None,
-        **options: object,
-    ) -> dict[str, float]:
-        """Answer each question in the data, and score the answers against the data's own."""
+        Takes the options of `predict_files`.
+        """
         self._require(self._config.generates, "cannot write text")
-        questions = self._questions(data, columns, skip_bad)
+        settings, sampling = _split(data, options)
+        if not data:
+            raise InputError("there is nothing to evaluate.\nName files or folders.")
+        questions = questions_for(settings.changed(columns=settings.columns or self._trained_columns))
         if unanswered := [question.place for question in questions if question.expected is None]:
             raise InputError(f"{unanswered[0]} has no answer to compare with.\nAdd one, or use `shoestring predict`.")
-        answers = complete(self._loaded, self._chat(system), questions, options, self._progress)
-        return scores([answer.text for answer in answers], [str(question.expected) for question in questions])
+        answerer = Answerer(
+            self._loaded, self._chat(settings.system), sampling, fits_expected=settings.overlong != "cut"
+        )
+        rows = (InputRow(question.place, {}, question) for question in questions)
+        with naming_disk_errors(None):
+            answers = list(PredictJob(self._loaded, answerer, rows, settings, self._progress).records())
+        scored = [pair for pair in zip(answers, questions, strict=True) if pair[0].text is not None]
+        if not scored:
+            raise InputError("every record was skipped, so there is nothing to evaluate.\nGive other data.")
+        return scores([answer.text for answer, _ in scored], [str(question.expected) for _, question in scored])
 
-    def _require_labels(self, **for_writing: object) -> None:
-        self._require(self._config.labels, "has no labels to give")
-        if unused := [name for name, value in for_writing.items() if value is not None]:
-            raise InputError(f"{flag(unused[0])} has no effect on a model that writes no text.\nLeave it out.")
+    def _job(
+        self, data: Sequence[StrPath], texts: list[str] | None, options: Mapping[str, object], out: Path | None = None
+    ) -> PredictJob:
+        """For the texts, or else for the files."""
+        settings, sampling = _split(data, options)
+        predictor: Predictor
+        if self._config.generates:
+            predictor = Answerer(self._loaded, self._chat(settings.system), sampling)
+        else:
+            self._require(self._config.labels, "has no labels to give")
+            if unused := [*sampling, *(["system"] if settings.system else [])]:
+                raise InputError(f"{flag(unused[0])} has no effect on a model that writes no text.\nLeave it out.")
+            predictor = Labeller(self._loaded, self._task)
+        rows: Iterable[InputRow]
+        if texts is not None:
+            rows = (text_row(text, predictor.text_column, f"text {number}") for number, text in enumerate(texts, 1))
+        elif data:
+            only_texts = not self._config.generates
+            rows = RowReader(settings, self._trained_columns, predictor.text_column, only_texts=only_texts)
+        else:
+            raise InputError("there is nothing to answer.\nName files or folders.")
+        with naming_disk_errors(out):
+            return PredictJob(self._loaded, predictor, rows, settings, self._progress, out)
 
-    def predict(
-        self, texts: Iterable[str], *, system: str | None = None, **options: object
-    ) -> list[Prediction] | list[Completion]:
-        """A classifier's label for each text, or a language model's answer to it. Takes the options of `stream`."""
+    def predict(self, texts: Iterable[str], **options: object) -> list[Prediction] | list[Completion]:
+        """A classifier's label for each text, or a language model's answer to it.
+
+        Takes `system`, `overlong`, and the options of `stream`. Answers are greedy by default.
+        """
         each = list(texts)
         if isinstance(texts, str) or not all(isinstance(text, str) for text in each):
             raise InputError('predict takes a list of strings.\nGive ["..."].')
         _require_unicode("".join(each))
-        if not self._config.generates:
-            self._require_labels(system=system, **options)
-            return list(classify(self._loaded, each))
-        questions = [
-            Question({"prompt": text}, [{"role": "user", "content": text}], None, None, f"text {number}")
-            for number, text in enumerate(each, 1)
-        ]
-        return list(complete(self._loaded, self._chat(system), questions, options, self._progress))
+        return list(self._job((), each, options).records())
 
     def predict_files(
         self,
         *data: StrPath,
         columns: str | Mapping[str, str] | None = None,
-        system: str | None = None,
         skip_bad: bool | None = None,
-        _out: Path | None = None,
         **options: object,
     ) -> Iterator[Prediction] | Iterator[Completion]:
-        """The same for each record of a table, or each line of a text file. The files are checked first."""
-        if self._config.generates:
-            questions = self._questions(data, columns, skip_bad)
-            return complete(self._loaded, self._chat(system), questions, options, self._progress, _out)
-        self._require_labels(system=system, **options)
-        if not (settings := Settings.parse({"data": data, "columns": columns, "skip_bad": skip_bad})).data:
-            raise InputError("there is nothing to label.\nName files or folders.")
-        return classify(self._loaded, texts_of(self._scan(settings, "examples")))
+        """The same for each row of a table, or each line of a text file. The files are checked first."""
+        return self._job(data, None, options | {"columns": columns, "skip_bad": skip_bad}).records()
+
+    def write_predictions(
+        self, *data: StrPath, out: StrPath | tables.Writable, jsonl: bool = False, **options: object
+    ) -> None:
+        """Write the data's rows with their predictions to a new .csv, .jsonl or .xlsx file, or to a text stream.
+
+        Takes the options of `predict_files`. After a kill, the same call for a file goes on where it was.
+        """
+        if not isinstance(out, str | os.PathLike):
+            with naming_disk_errors(None):
+                self._job(data, None, options).print_to(out, "jsonl" if jsonl else "csv")
+            return
+        path = Path(out).expanduser()
+        kind = tables.kind_of(path, jsonl=jsonl)
+        with tables.claiming(path), naming_disk_errors(path):
+            self._job(data, None, options, path).save_to(path, kind)
 
     def _batches(self, runner: ModelRunner, files: list[Samples], limit: int | None) -> Iterator[Batch]:
         total = sum(file.tokens for file in files)
         done = 0
         room = runner.plan.micro_batch * runner.seq
-        for batch in evaluation_batches(files, max(1, room // max(file.longest for file in files)), limit):
+        for batch in evaluation_batches(files, max(1, room // max(1, *(file.longest for file in files))), limit):
             self._progress("Evaluating", done, min(total, limit or total))
             yield batch
             done += batch.tokens

@@ -35,18 +35,25 @@ def scan_dataset(
 
 @contextlib.contextmanager
 def tokenized(
-    scan: DatasetScan, task: Task, settings: Settings, config: ModelConfig, tokenizer: Tokenizer, seq: int
+    scan: DatasetScan,
+    task: Task,
+    settings: Settings,
+    config: ModelConfig,
+    tokenizer: Tokenizer,
+    seq: int,
+    record_seq: int | None = None,
 ) -> Iterator[list[Samples]]:
-    """The text and the conversations, each in a temporary file of tokens."""
+    """The text and the conversations, each in a temporary file of tokens. The latter may be `record_seq` long."""
     with tempfile.TemporaryDirectory(prefix="shoestring-") as folder:
         files = []
         for part in (Part(False), Part(True)):
             if not scan.size(part):
                 continue
             name = "chat" if part.is_chat else "text"
-            preprocessor = task.preprocessor(part, Tokenization(tokenizer, settings, seq, config))
+            length = (record_seq or seq) if part.is_chat else seq
+            preprocessor = task.preprocessor(part, Tokenization(tokenizer, settings, length, config))
             write_token_files(Path(folder), [name], ((name, piece) for piece in scan.pieces(part)), preprocessor)
             files.append(preprocessor.open(Path(folder, name)))
-        if not any(file.tokens for file in files):
+        if not any(file.tokens or file.overlong.lost for file in files):
             raise InputError("every record was left out, so there is nothing to evaluate.\nGive other data.")
         yield files

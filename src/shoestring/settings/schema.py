@@ -98,6 +98,12 @@ class Settings(Checked):
     skip_bad: bool | None = setting(
         "Data", "Leave out and count the records that cannot be used.", on_resume="compared"
     )
+    overlong: Literal["error", "cut", "skip"] | None = setting(
+        "Data",
+        "What to do with a record that does not fit in the model's context: error, cut or skip.",
+        "NAME",
+        default="error",
+    )
 
     model: Annotated[Text, AfterValidator(_preset)] | None = shape_setting(
         "To fine-tune: a Hub name, a model folder or a run; with --lora, also a GGUF file or the name of a model in "

@@ -156,17 +156,15 @@ class Classification(Task):
             texts += len(batch)
         return Evaluation(nats / texts, math.exp(min(nats / texts, 700)), None, texts, right / texts)
 
-    def predict(
-        self, runner: ModelRunner, tokenization: Tokenization, texts: list[str]
-    ) -> list[tuple[Prediction, bool]]:
+    def input_length(self, tokenization: Tokenization, text: str) -> int:
+        return max(1, len(tokenization.tokenizer.encode(text))) + ClassifierInput(tokenization).extra
+
+    def predict(self, runner: ModelRunner, tokenization: Tokenization, texts: list[str]) -> list[Prediction]:
         classifier_input = ClassifierInput(tokenization)
         labels = tokenization.model.labels
-        limit = classifier_input.max_text_tokens
-        # No token is that long, and tokenizing takes some hundred bytes a character.
-        ids = tokenization.tokenizer.encode_all([text[: 64 * (limit + 1)] for text in texts])
-        chances, numbers = runner.logits(Batch(classifier_input.sample(each, 0) for each in ids)).softmax(1).max(1)
-        predictions = map(Prediction, texts, (labels[number] for number in numbers.tolist()), chances.tolist())
-        return [(prediction, len(each) > limit) for prediction, each in zip(predictions, ids, strict=True)]
+        batch = Batch(classifier_input.sample(ids, 0) for ids in tokenization.tokenizer.encode_all(texts))
+        chances, numbers = runner.logits(batch).softmax(1).max(1)
+        return list(map(Prediction, texts, (labels[number] for number in numbers.tolist()), chances.tolist()))
 
     def next_command(self, run: str, *, chats: bool) -> str:
         return f"predict {run} FILE"

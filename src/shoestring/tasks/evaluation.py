@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from shoestring.data.sampling.batches import Batch
 from shoestring.data.tokenizers.tokenizer import Tokenizer
@@ -17,19 +17,23 @@ class Evaluation:
     tokens: int  # that were predicted; for a classifier, texts
     accuracy: float | None = None  # of a classifier, or on multiple choice or pairs
     accuracy_normalized: float | None = None  # of the last two, by an answer's log-probability over its length
+    overlong: int = 0  # records that were cut or skipped, as they did not fit
 
 
 @dataclass(frozen=True)
 class Prediction:
     text: str
-    label: str
-    confidence: float  # the model's probability of that label
+    label: str | None  # None for a row that has no text or was skipped
+    confidence: float | None  # the model's probability of that label
+    row: dict[str, Any] = field(default_factory=dict)  # all its columns
+    note: str | None = None  # what was cut, or why it was skipped
 
 
 def evaluation_of(nats: float, tokens: int, size: int, *accuracies: float) -> Evaluation:
     """`size` is the bytes of those tokens."""
     loss = nats / max(tokens, 1)
-    return Evaluation(loss, math.exp(min(loss, 700)), nats / math.log(2) / max(size, 1), tokens, *accuracies)
+    accuracy, normalized = accuracies or (None, None)
+    return Evaluation(loss, math.exp(min(loss, 700)), nats / math.log(2) / max(size, 1), tokens, accuracy, normalized)
 
 
 class Scorer(Protocol):

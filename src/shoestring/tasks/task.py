@@ -127,10 +127,12 @@ class Task(ABC):
         scores = {"val_loss": result.loss, "val_bpb": result.bpb, "val_accuracy": result.accuracy}
         return {name: value for name, value in scores.items() if value is not None}
 
-    def predict(
-        self, runner: ModelRunner, tokenization: Tokenization, texts: list[str]
-    ) -> list[tuple[Prediction, bool]]:
-        """For a head that writes no text: what it makes of each text, and whether that text had to be cut."""
+    def input_length(self, tokenization: Tokenization, text: str) -> int:
+        """For a head that writes no text: how many tokens of the context `predict` needs to see the whole text."""
+        raise NotImplementedError
+
+    def predict(self, runner: ModelRunner, tokenization: Tokenization, texts: list[str]) -> list[Prediction]:
+        """What that head makes of each text. One that is too long loses its end."""
         raise NotImplementedError
 
     def next_command(self, run: str, *, chats: bool) -> str:

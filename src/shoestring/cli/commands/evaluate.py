@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 
@@ -15,7 +15,7 @@ from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 
 
-@takes_settings(["columns", "system", "skip_bad", "base_bits", "memory", "scratch", "threads"])
+@takes_settings(["columns", "system", "skip_bad", "overlong", "base_bits", "memory", "scratch", "threads"])
 def evaluate(
     model: ModelPath,
     /,
@@ -40,7 +40,7 @@ def evaluate(
         )
     from shoestring.inference.model import LanguageModel
 
-    reading: dict[str, Any] = {"columns": given.columns, "system": given.system, "skip_bad": given.skip_bad}
+    reading = given.model_dump(include={"columns", "system", "skip_bad", "overlong"})
     scores = {}
     with Display() as display:
         if generate:  # in 8 bits, as `predict` writes them
@@ -53,15 +53,16 @@ def evaluate(
         return
     if result.accuracy_normalized is not None:
         scores |= {"accuracy": result.accuracy or 0.0, "accuracy_normalized": result.accuracy_normalized}
-    elif result.accuracy is not None:
-        print_table({"Accuracy": f"{result.accuracy:.2%}", "Loss": f"{result.loss:.4f}", "Texts": f"{result.tokens:,}"})
-        return
-    print_table(
-        {
+    if result.bpb is None:
+        table = {"Accuracy": f"{result.accuracy:.2%}", "Loss": f"{result.loss:.4f}", "Texts": f"{result.tokens:,}"}
+    else:
+        table = {
             **{SCORE_NAMES[name]: f"{value:.1%}" for name, value in scores.items()},
             "Loss": f"{result.loss:.4f}",
             "Perplexity": f"{result.perplexity:,.2f}",
             "Bits per byte": f"{result.bpb:.4f}",
             "Tokens": f"{result.tokens:,}",
         }
-    )
+    if result.overlong:
+        table["Records skipped" if given.overlong == "skip" else "Records cut"] = f"{result.overlong:,}"
+    print_table(table)

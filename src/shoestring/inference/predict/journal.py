@@ -2,40 +2,51 @@
 
 import json
 import logging
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from shoestring.runs import formats
-from shoestring.system.files import write_text
 
+Result = dict[str, Any]  # the fields of what a model makes of one row
 log = logging.getLogger(__name__)
 
 
-def journal_path(out: Path) -> Path:
-    return out.with_name(f".{out.name}.answers")
-
-
 class Journal:
-    """Its first line names the job. Each later one is a question's index, answer and finish reason."""
+    """Its first line names the job. Each later one is a row's index and its result, in the order of finishing."""
 
-    def __init__(self, out: Path, job: str) -> None:
-        self.path = journal_path(out)
-        self.answers: dict[int, list[str]] = {}
-        header = json.dumps({"format": formats.ANSWERS, "job": job})
-        first, *lines = (
-            self.path.read_text(encoding="ascii", errors="replace").split("\n") if self.path.exists() else [header]
-        )
-        if first != header:
-            log.info("The answers of an earlier try were for another model, data or settings, so it begins anew.")
-            lines = []
-        for line in lines:
-            try:
-                index, answer = json.loads(line)
-            except (ValueError, TypeError):  # torn by a kill
-                break
-            self.answers[index] = answer
-        write_text(self.path, "".join(f"{line}\n" for line in (header, *map(json.dumps, self.answers.items()))))
+    def __init__(self, path: Path, job: str) -> None:
+        self.path = path
+        header = json.dumps({"format": formats.ANSWERS, "job": job}).encode() + b"\n"
+        with path.open("a+b") as file:
+            file.seek(0)
+            if (first := file.readline()) != header:
+                if first:
+                    log.info("An earlier try's answers were for another model, data or settings, so it begins anew.")
+                file.truncate(0)
+                file.write(header)
+                return
+            end = len(header)
+            for line in file:
+                if not _is_whole(line):
+                    break
+                end += len(line)
+            file.truncate(end)
 
-    def add(self, index: int, answer: list[str]) -> None:
-        self.answers[index] = answer
-        with self.path.open("a", encoding="ascii") as file:
-            file.write(json.dumps([index, answer]) + "\n")
+    def add(self, index: int, result: Result) -> None:
+        with self.path.open("a", encoding="ascii", newline="") as file:
+            file.write(json.dumps([index, result]) + "\n")
+
+    def __iter__(self) -> Iterator[tuple[int, Result]]:
+        with self.path.open("rb") as file:
+            next(file)
+            yield from map(json.loads, file)
+
+
+def _is_whole(line: bytes) -> bool:
+    """A kill or a full disk may have torn it."""
+    try:
+        index, result = json.loads(line)
+    except (ValueError, TypeError):
+        return False
+    return line.endswith(b"\n") and isinstance(index, int) and isinstance(result, dict)

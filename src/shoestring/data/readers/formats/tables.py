@@ -144,8 +144,8 @@ def _noticing_quotes(lines: Iterator[Line], delimiter: str, width: int, path: st
         yield place, cells
 
 
-def csv_rows(file: TextFile, reading: ReaderOptions, stats: ReadStats) -> Iterator[Row]:
-    """The separator is the one that gives the widest header that can be understood."""
+def csv_table(file: TextFile, reading: ReaderOptions, stats: ReadStats) -> tuple[Iterator[Line], int]:
+    """Its lines and the header's index. The separator is the one that gives the widest header that is understood."""
     known = list[tuple[int, int, str, int]]()
     seen = list[tuple[str, ...]]()
     for delimiter in ("\t" if ".tsv" in file.path.lower() else "") + _DELIMITERS:
@@ -163,7 +163,11 @@ def csv_rows(file: TextFile, reading: ReaderOptions, stats: ReadStats) -> Iterat
     padded = isinstance(header, BadRecord) or any(str(name).startswith(" ") for name in header[1:])
     is_bare = delimiter == "\t" and _has_bare_quotes(file, reading, index, width)
     lines = _csv_lines(file, reading, delimiter, padded=padded, quoted=not is_bare)
-    yield from _rows(file.path, _noticing_quotes(lines, delimiter, width, file.path, stats), index, stats)
+    return _noticing_quotes(lines, delimiter, width, file.path, stats), index
+
+
+def csv_rows(file: TextFile, reading: ReaderOptions, stats: ReadStats) -> Iterator[Row]:
+    yield from _rows(file.path, *csv_table(file, reading, stats), stats)
 
 
 @contextlib.contextmanager
@@ -190,7 +194,12 @@ def _sheet_lines(path: str, sheet: Any) -> Iterator[Line]:
 
 
 def xlsx_rows(path: str, reading: ReaderOptions, stats: ReadStats) -> Iterator[Row]:
-    """Every visible sheet that has a header that can be understood."""
+    for _, lines, index in xlsx_tables(path, reading, stats):
+        yield from _rows(path, lines, index, stats)
+
+
+def xlsx_tables(path: str, reading: ReaderOptions, stats: ReadStats) -> Iterator[tuple[Any, Iterator[Line], int]]:
+    """Each visible sheet whose header is understood, with a line for each of its rows, and the header's index."""
     with open_bytes(path) as file:
         with library_errors(path, "a workbook"):
             sizes = {entry.filename: entry.file_size for entry in zipfile.ZipFile(file).infolist()}
@@ -207,7 +216,7 @@ def xlsx_rows(path: str, reading: ReaderOptions, stats: ReadStats) -> Iterator[R
                 stats.skip(f"the hidden sheet {sheet.title}", path)
             elif (index := find_header(path, head, reading)) is not None:
                 any_read = True
-                yield from _rows(path, itertools.chain(head, lines), index, stats)
+                yield sheet, itertools.chain(head, lines), index
             elif filled := [_names(cells) for _, cells in head if _names(cells)]:
                 seen += filled
                 stats.skip(f"the sheet {sheet.title}, whose columns are not understood", path)
