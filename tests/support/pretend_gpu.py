@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from shoestring.planning import devices
 
 DEVICE, aten = torch.device("meta"), torch.ops.aten
-_MAY_MIX = (aten.copy_.default, aten._to_copy.default, aten.index.Tensor)
+_MAY_MIX = (aten.copy_.default, aten._to_copy.default)
+_INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)  # whose indices may be the CPU's
 
 
 class OnCard(torch.Tensor):
@@ -58,7 +59,8 @@ class Card(TorchDispatchMode):
         ours, target = [x for x in tensors if isinstance(x, OnCard)], kwargs.get("device")
         if not ours and target != DEVICE:
             return function(*args, **kwargs)
-        if function not in _MAY_MIX and any(x.ndim and not isinstance(x, OnCard) for x in tensors):
+        operands = [args[0], *args[2:3]] if function in _INDEXING else tensors
+        if function not in _MAY_MIX and any(x.ndim and not isinstance(x, OnCard) for x in operands):
             raise RuntimeError(f"{function} was given tensors on two devices")
         plain = tree_map(lambda x: x.values if isinstance(x, OnCard) else x, (args, kwargs))
         result = function(*plain[0], **plain[1] | ({"device": "cpu"} if target else {}))

@@ -4,12 +4,28 @@ import json
 from unittest import mock
 
 import pytest
-from support import TINY, assert_same_run, flags, metrics, random_batch, small_job, started_engine, stored, use_kernel
+import torch
+from support import (
+    TINY,
+    assert_same_run,
+    flags,
+    metrics,
+    random_batch,
+    slowly,
+    small_job,
+    started_engine,
+    stored,
+    tensors_in,
+    use_kernel,
+)
 from support.pretend_gpu import pretended
 from support.published import publish, write_faq
 
 import shoestring
 from shoestring.engine import step
+from shoestring.kernels.device import here, using
+from shoestring.kernels.mixers.attention import Heads, rotation_table
+from shoestring.kernels.mixers.cached_attention import cached_attention
 from shoestring.planning import devices
 from shoestring.planning.cost_model import STAGING_BYTES
 from shoestring.planning.memory_budget import MemoryBudget
@@ -37,6 +53,7 @@ def losses(run):
         {"optimizer": "muon", "ternary": True, "precision": "bf16"},
         {"optimizer": "galore-mini", "width": 64, "ff": 128, "state_bits": 8, "weight_bits": 16, "activation_bits": 8},
         {"optimizer": "apollo", "precision": "fp16", "recompute": True},
+        *slowly({"optimizer": "adam-mini", "grow": "50%: width 64, 3 layers"}),
     ],
     ids=str,
 )
@@ -58,6 +75,35 @@ def test_a_fine_tune_moves_from_the_cpu_to_a_gpu_and_back(gpu, tmp_path, family,
     with gpu():
         shoestring.resume(tmp_path / "b", stop_at=2)
     assert losses(shoestring.resume(tmp_path / "b", device="cpu").out) == pytest.approx(losses(expected), abs=1e-3)
+
+
+@pytest.mark.parametrize("settings", [{"lora": 4}, *slowly({"lora": 4, "base_bits": 8}, {"factor_rank": 8})], ids=str)
+def test_a_gpu_writes_the_merged_model_at_the_end(gpu, tmp_path, settings):
+    publish(tmp_path / "base")
+    faq = write_faq(tmp_path / "faq.csv")
+    settings = settings | {"model": tmp_path / "base", "steps": 2, "batch": 2, "lr": 1e-4}
+    settings |= {} if "base_bits" in settings else {"precision": "fp32"}
+    expected = shoestring.train(faq, out=tmp_path / "a", **settings).out
+    with gpu():
+        found = shoestring.train(faq, out=tmp_path / "b", **settings).out
+    torch.testing.assert_close(tensors_in(found / "model"), tensors_in(expected / "model"), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("window", [0, 3])
+def test_cached_attention_on_a_gpu_equals_the_cpus(gpu, window):
+    def attend(move):
+        return cached_attention(move(qkv), positions, offsets, move(table), heads, 2, move(cache.clone())).cpu()
+
+    torch.manual_seed(0)
+    heads = Heads(4, 2, 8, window=window)
+    positions = torch.tensor([5, 2, 3, 7])
+    offsets = torch.tensor([0, 8, 8, 16])
+    qkv = torch.randn(4, 64)
+    table = rotation_table(10, torch.rand(4))
+    cache = torch.randn(2, 2, 26, 8).index_fill(2, torch.tensor([6, 7, 12, 13]), torch.nan)  # not yet written
+    expected = attend(torch.clone)
+    with gpu(), using(devices.choose(None, None)):
+        torch.testing.assert_close(attend(here), expected)
 
 
 @pytest.mark.slow

@@ -160,8 +160,9 @@ class Engine(ModelRunner):
                 pass
 
     def _prepare(self, stage: Stage) -> None:
-        with self.stopwatch.timing("update"):
-            self._updater.apply(stage.weights)
+        if self._updater.pending:  # timing it waits for a GPU
+            with self.stopwatch.timing("update"):
+                self._updater.apply(stage.weights)
 
     def _reads(self, index: int) -> list[Part]:
         parts: list[Part] = []

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shoestring.kernels.buffers import empty
-from shoestring.kernels.device import total
+from shoestring.kernels.device import HERE, total
 from shoestring.kernels.rows import cross_entropy
 from shoestring.models.layer_factory import LayerFactory
 from shoestring.models.stage import Context, Cost, Head, LossOnLogits
@@ -20,6 +20,7 @@ from shoestring.nn.norms import Norm
 from shoestring.nn.weights import Weight
 
 _CHUNK_BYTES = 64 * 2**20
+_GPU_CHUNKS = 8  # a GPU takes so many at once, or it would wait for Python
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class LogitHead(Head):
         self.weights = (*(norm.weights if norm else ()), *(transform.weights if transform else ()), *linear.weights)
         self.outputs = linear.outputs
         self.chunk = min(512, max(64, _CHUNK_BYTES // (4 * linear.outputs) // 128 * 128))
+        self.chunk *= 1 if HERE.is_cpu else _GPU_CHUNKS
 
     def cost(self, sequences: int, seq: int, chunk: int | None = None) -> Cost:
         tokens = sequences * seq

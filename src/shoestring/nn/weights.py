@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shoestring.kernels.buffers import empty
-from shoestring.kernels.device import fill_normal
+from shoestring.kernels.device import HERE, fill_normal
 from shoestring.kernels.frozen import packed
 from shoestring.kernels.optimizer.fp8 import FLOAT8, encode_int4, int4_row_bytes, round_into, widened
 from shoestring.kernels.optimizer.update import square_sum
@@ -117,7 +117,7 @@ class WeightCache:
         self._values: dict[tuple[str, range], Tensor] = {}
         self._gradients: dict[tuple[Spec, range], Tensor] = {}
         self._derived: dict[Hashable, Any] = {}
-        self._squares: dict[tuple[Spec, range], float] = {}  # of each gradient tile that is in the store
+        self._squares: dict[tuple[Spec, range], Any] = {}  # of each gradient tile in the store; on a GPU, their roots
 
     def value(self, weight: Weight, rows: range) -> Tensor:
         """A tile of a float weight, as float32."""
@@ -197,7 +197,8 @@ class WeightCache:
     def _hand_over(self, spec: Spec, rows: range) -> None:
         tile = self._gradients.pop((spec, rows))
         floats = widened(tile)
-        self._squares[spec, rows] = square_sum(floats)  # a tied weight's later use replaces this
+        # A tied weight's later use replaces this. On a GPU it stays a tensor, as reading it would wait for the GPU.
+        self._squares[spec, rows] = square_sum(floats) if HERE.is_cpu else torch.linalg.vector_norm(floats)
         tile = encode_int4(floats) if _is_int4(spec) else tile
         del floats  # before the write may wait
         self.store.write(spec, rows, tile)
@@ -212,9 +213,11 @@ class WeightCache:
 
     def take_gradient_norm(self) -> float:
         """The norm of all gradients handed over since the last call. They now belong to the caller."""
-        squares = self._squares
+        squares = list(self._squares.values())
         self._squares = {}
-        return math.sqrt(math.fsum(squares.values()))
+        if squares and not HERE.is_cpu:
+            squares = torch.stack(squares).cpu().double().square().tolist()
+        return math.sqrt(math.fsum(squares))
 
     def discard(self) -> None:
         """Drop all that an unfinished step has gathered."""

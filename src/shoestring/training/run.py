@@ -10,6 +10,7 @@ from pathlib import Path
 from shoestring.distributed.process_group import ProcessGroup
 from shoestring.engine.step import Engine
 from shoestring.growth.factorizing import factorize
+from shoestring.kernels.device import CPU, using
 from shoestring.planning.execution import executing
 from shoestring.runs import formats
 from shoestring.runs.checkpoints import STATE, WEIGHTS, Checkpoint, Progress
@@ -100,7 +101,9 @@ def _base_tensors(
         stop.check()
         observer.progress(what, done, total)
 
-    return tensors | packed_base_sources(setup.job.model, tensors, setup.base, folder, setup.settings.cache, progress)
+    model = setup.job.model
+    with using(CPU):
+        return tensors | packed_base_sources(model, tensors, setup.base, folder, setup.settings.cache, progress)
 
 
 def _clear_leftovers(given: Settings, folder: RunFolder) -> None:

@@ -6,6 +6,7 @@ import statistics
 import time
 
 from shoestring.export.hf.model import write_run_model
+from shoestring.kernels.device import CPU, using
 from shoestring.models.saved import of_run, warn_if_worse
 from shoestring.planning.cost_model import Rates
 from shoestring.runs.checkpoints import WEIGHTS, Progress
@@ -124,5 +125,6 @@ class Saver:
             self._run.data.tokenizer.config["sampling"] = {"do_sample": False}
             folder.note(tokenizer_config=self._run.data.tokenizer.config)
         files = sorted(self._checkpoints.path(step).glob(f"{WEIGHTS}*.safetensors"))
-        checksums = write_run_model(folder.model, of_run(folder, step, files, self._run.data.tokenizer))
+        with using(CPU):
+            checksums = write_run_model(folder.model, of_run(folder, step, files, self._run.data.tokenizer))
         folder.note_model(step, checksums)

@@ -33,7 +33,7 @@ def _rotation(device: torch.device) -> Tensor:
         return -1 if bits.bit_count() % 2 else 1
 
     entries = [[sign(i & j) * sign(j // 8 & j % 8) / math.sqrt(RUN) for j in range(RUN)] for i in range(RUN)]
-    return torch.tensor(entries, device=device)
+    return torch.tensor(entries).to(device)
 
 
 def rotate(x_TK: Tensor) -> Tensor:
