@@ -237,8 +237,8 @@ def test_bad_labels_are_named(masked, tmp_path, content, complaint):
 
 
 def test_what_a_kind_of_model_cannot_do_is_refused(classifier, masked, text_file, tmp_path):
-    (tmp_path / "a.jsonl").write_text('{"text": "A dog", "label": "Dog"}\n')
-    with pytest.raises(InputError, match=r"(?s)line 1: the model has no label 'Dog'.*nearest is 'dog'"):
+    (tmp_path / "a.jsonl").write_text('{"text": "A dog", "label": "dogs"}\n')
+    with pytest.raises(InputError, match=r"(?s)line 1: the model has no label 'dogs'.*nearest is 'dog'"):
         shoestring.load(classifier[1]).evaluate(tmp_path / "a.jsonl")
     with pytest.raises(InputError, match="no labels to give"):
         shoestring.load(masked).predict(["A dog"])

@@ -249,10 +249,10 @@ def test_every_layout_of_a_rated_answer(command, tmp_path, row, label):
     assert json.loads(found) == {"messages": asking("Why?") + saying("So."), "label": label}
 
 
-def test_pairs_with_a_plain_answer_stay_instructions_with_a_remark(command, folder, tmp_path):
+def test_pairs_with_a_plain_answer_are_still_pairs(command, folder, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [row | {"output": "So."} for row in PAIRS])
     code, _, said = command("train", data, "--model", folder / "base", "--steps", 1, "--out", tmp_path / "run")
-    assert (code, "--objective dpo uses both" in said, "margin" in metrics(tmp_path / "run")[1]) == (0, True, False)
+    assert (code, "not used: output" in said, "margin" in metrics(tmp_path / "run")[1]) == (0, True, True)
 
 
 @pytest.mark.parametrize(

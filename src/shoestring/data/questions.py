@@ -7,7 +7,7 @@ from typing import Any
 from shoestring.data.readers.layouts.conversations import Row
 from shoestring.data.readers.layouts.preferences import read_prompt
 from shoestring.data.readers.options import ReaderOptions
-from shoestring.data.readers.reading import DataFile, decoded, identify, layout_of, rows_of
+from shoestring.data.readers.reading import DataFile, advice_for, decoded, layout_of, most_rows, rows_of
 from shoestring.data.readers.records import BadRecord, Message, NotData, ReadStats
 from shoestring.data.readers.sources import Source
 from shoestring.errors import InputError
@@ -20,6 +20,7 @@ class Question:
     tools: list[Any] | None
     expected: str | None
     place: str
+    accepted: tuple[str, ...] = ()  # every right answer, if there are several
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,9 @@ def question_of(row: object, reading: ReaderOptions, place: str) -> Question:
         raise row
     layout = layout_of(row, reading)
     if layout is None or not isinstance(row, dict):
-        raise BadRecord("the record has no question", reading.advice(list(row) if isinstance(row, dict) else []))
+        raise BadRecord("the record has no question", advice_for(row, reading))
     prompt = read_prompt(layout, row, reading.answer_key)
-    return Question(row, prompt.messages, prompt.tools, prompt.expected, place)
+    return Question(row, prompt.messages, prompt.tools, prompt.expected, place, prompt.accepted)
 
 
 def as_multiple_choice(question: Question, reading: ReaderOptions) -> MultipleChoice | None:
@@ -51,14 +52,10 @@ def as_multiple_choice(question: Question, reading: ReaderOptions) -> MultipleCh
 
 
 def opens_with_multiple_choice(sources: Sequence[Source], reading: ReaderOptions) -> bool:
-    def first_is(file: DataFile) -> bool:
-        first = None if file.kind == "text" else next(_in_file(file, reading, ReadStats()), None)
-        return bool(first and as_multiple_choice(first, reading))
+    def has_choices(row: object) -> bool:
+        return as_multiple_choice(question_of(row, reading, ""), reading) is not None
 
-    try:
-        return any(first_is(identify(path, reading, named=False)) for each in sources[:1] for path in each.paths[:1])
-    except (InputError, BadRecord, UnicodeError):  # the whole reading that follows says what is wrong
-        return False
+    return most_rows([path for source in sources for path in source.paths], reading, has_choices)
 
 
 def _in_file(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iterator[Question]:

@@ -14,8 +14,8 @@ from shoestring.data import OnProgress
 from shoestring.data.readers.files import stamp
 from shoestring.data.readers.formats import documents
 from shoestring.data.readers.options import ReaderOptions
-from shoestring.data.readers.reading import BAD, LEFT_OUT, DataFile, decoded, notice_markers, pieces, records
-from shoestring.data.readers.records import Conversation, NotData, ReadStats, Record
+from shoestring.data.readers.reading import DataFile, decoded, notice_markers, pieces, records
+from shoestring.data.readers.records import BAD, LEFT_OUT, Conversation, NotData, ReadStats, Record
 from shoestring.data.readers.sources import Source, text_size
 from shoestring.errors import InputError
 from shoestring.settings.units import counted, format_size
@@ -89,7 +89,7 @@ def _read(data: DataFile, reading: ReaderOptions, source: int) -> tuple[_File, R
     if is_blank and BAD in stats.skipped:
         raise NotData(data.path, "no record that can be used", f"The first: {stats.examples[BAD]}.", verb="has")
     if is_blank and (reason := next((each for each in stats.skipped if each.startswith(LEFT_OUT)), None)):
-        raise NotData(data.path, f"only records that are {reason}", "Give good answers too.", verb="has")
+        raise NotData(data.path, f"only records that are {reason}", "Add some that are.", verb="has")
     if is_blank:
         raise NotData(data.path, "empty", "Give a file with text in it.")
     file.digest = digest.digest()
@@ -116,6 +116,8 @@ def _report(source: Source, files: list[_File], stats: ReadStats) -> None:
     kinds = "".join(f"; {counted(count, 'record')} ({layout})" for layout, count in stats.layouts.items())
     kinds += "".join(f"; the text of {counted(n, kind.upper() + ' file')}" for kind, n in stats.documents.items())
     log.info("Read %s: %s%s%s.", source.name, "" if source.is_file else counted(len(files), "file") + ", ", size, kinds)
+    if stats.verdicts:
+        log.info("It has %s and %d bad.", counted(stats.verdicts[True], "good answer"), stats.verdicts[False])
 
 
 class DatasetScan:

@@ -35,9 +35,10 @@ def described_scores(row: Row, validates_on_taught: bool, separator: str) -> str
     name = loss_name(validates_on_taught)
     if (reward := row.get("val_reward")) is not None:
         return f"{name.replace('loss', 'reward')} {reward:.3f}"
-    accuracy = row.get("val_accuracy")
-    score = f"{row['val_bpb']:.3f} bits per byte" if accuracy is None else f"accuracy {accuracy:.1%}"
-    return f"{name} {row['val_loss']:.4f}{separator}{score}"
+    loss = f"{name} {row['val_loss']:.4f}"
+    if (accuracy := row.get("val_accuracy")) is not None:
+        return f"{loss}{separator}accuracy {accuracy:.1%}"
+    return f"{loss}{separator}{row['val_bpb']:.3f} bits per byte" if row.get("val_bpb") is not None else loss
 
 
 def is_in_a_notebook() -> bool:

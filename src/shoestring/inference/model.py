@@ -206,10 +206,11 @@ class LanguageModel:
         config = self._config
         if config.generates and not settings.system and (questions := self._multiple_choice(settings)):
             return evaluate_choices(self._loaded, questions, settings.overlong, self._progress)
-        if not (config.generates and holds_pairs(settings, "test")) or self._loaded.window:
+        as_trained = settings.changed(columns=settings.columns or self._trained_columns)
+        if not (config.generates and holds_pairs(as_trained, "test")) or self._loaded.window:
             return self._evaluate(settings, self._task)
         preferred = self._evaluate(settings, task_for_records("pairs"))
-        if holds_only_pairs(settings, "test"):
+        if holds_only_pairs(as_trained, "test"):
             return preferred
         plain = self._evaluate(settings, self._task)
         return replace(plain, accuracy=preferred.accuracy, accuracy_normalized=preferred.accuracy_normalized)
@@ -259,7 +260,7 @@ class LanguageModel:
         for question in questions_for(settings):
             if (choice := as_multiple_choice(question, reading)) is None:
                 raise InputError(
-                    f"{question.place} has no choices with a right one, as the first record has.\n"
+                    f"{question.place} has no choices with a right one, as most records have.\n"
                     "Give multiple choice and other data to separate commands."
                 )
             found.append(choice)
@@ -289,7 +290,10 @@ class LanguageModel:
         scored = [pair for pair in zip(answers, questions, strict=True) if pair[0].text is not None]
         if not scored:
             raise InputError("every record was skipped, so there is nothing to evaluate.\nGive other data.")
-        return scores([answer.text for answer, _ in scored], [str(question.expected) for _, question in scored])
+        return scores(
+            [answer.text for answer, _ in scored],
+            [question.accepted or str(question.expected) for _, question in scored],
+        )
 
     def _job(
         self, data: Sequence[StrPath], texts: list[str] | None, options: Mapping[str, object], out: Path | None = None

@@ -81,7 +81,7 @@ class ORPO(SequenceObjective):
 
 
 class KTO(SequenceObjective):
-    measure_names = ("margin", "accuracy", "answer_tokens")
+    measure_names = ("margin", "answer_tokens")  # no accuracy: on a batch of one kind it could not fail
     preparing_work = 1.2
 
     def __init__(self, beta: float) -> None:

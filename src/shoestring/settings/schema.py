@@ -83,7 +83,7 @@ class Settings(Checked):
     )
     columns: Annotated[Listed, readable_by(parse_columns)] | None = setting(
         "Data",
-        "prompt=A,response=B or text=A or text=A,label=B. Default: recognised by their names.",
+        "prompt=A,response=B or prompt=A,chosen=B,rejected=C or text=A,label=B. Default: recognised by their names.",
         "LIST",
         on_resume="compared",
         follows=("data",),

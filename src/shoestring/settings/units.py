@@ -9,11 +9,22 @@ NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _LONGEST_S = 1000 * 365 * 86400
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
-# The three layouts of a record, and what each may have beside its main column.
+_ABOUT_THE_ANSWER = ("chosen", "rejected", "label", "weight", "last_only")
+# The three layouts of a record, and the roles that each may have beside its main column.
 COLUMN_PARTS = {
     "text": ("label",),
-    "messages": ("system", "tools"),
-    "prompt": ("response", "reasoning", "context", "system", "history", "tools"),
+    "messages": ("system", "tools", "response", *_ABOUT_THE_ANSWER),
+    "prompt": (
+        "response",
+        "reasoning",
+        "context",
+        "system",
+        "history",
+        "tools",
+        "tool_calls",
+        "choices",
+        *_ABOUT_THE_ANSWER,
+    ),
 }
 
 
@@ -43,19 +54,21 @@ def parse_duration(text: str) -> float:
 
 
 def parse_columns(text: str) -> tuple[tuple[str, str], ...]:
-    """Read "prompt=A,response=B". A column's name may hold commas."""
+    """Read "prompt=A,response=B". A column's name may hold commas. The label of an answer is called its verdict."""
     pairs = [item.partition("=") for item in re.split(r",\s*(?=\w+\s*=)", text)]
     columns = {part.strip().lower(): name.strip() for part, _, name in pairs}
-    main = [part for part in ("text", "messages", "prompt") if part in columns]
-    if len(main) != 1 or len(columns) < len(pairs) or not all(columns.values()):
-        raise ValueError("write prompt=A,response=B or text=A or messages=A")
-    allowed = COLUMN_PARTS[main[0]]
-    unknown = set(columns) - {*main, *allowed}
-    if unknown:
-        raise ValueError(f"{min(unknown)} does not go with {main[0]}; these do: {', '.join(allowed)}")
-    if main == ["prompt"] and "response" not in columns:
-        raise ValueError("name the answer's column too, as in prompt=A,response=B")
-    return tuple(columns.items())
+    mains = [part for part in COLUMN_PARTS if part in columns]
+    if not mains and columns.keys() & {"chosen", "rejected"}:
+        mains = ["prompt"]  # a pair may have its prompt inside its answers
+    if len(mains) != 1 or len(columns) < len(pairs) or not all(columns.values()):
+        raise ValueError("write prompt=A,response=B or text=A or messages=A or prompt=A,chosen=B,rejected=C")
+    main = mains[0]
+    choices = [f"choice_{letter}" for letter in "abcdefghij"] if main == "prompt" else []
+    if unknown := set(columns) - {main, *COLUMN_PARTS[main], *choices}:
+        raise ValueError(f"{min(unknown)} does not go with {main}; these do: {', '.join(COLUMN_PARTS[main])}")
+    if len(set(columns.values())) < len(columns) and columns.keys() & {"chosen", "rejected"}:
+        raise ValueError("it names one column for two roles")
+    return tuple(("verdict" if part == "label" and main != "text" else part, name) for part, name in columns.items())
 
 
 def columns_flag(columns: str) -> str:

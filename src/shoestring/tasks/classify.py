@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shoestring.data.chat.examples import LAST, SUPERVISED, WORD, Examples, example_bounds
+from shoestring.data.readers.layouts.labels import class_names, label_key
 from shoestring.data.readers.records import MOST_LABELS, BadRecord, Labelled
 from shoestring.data.sampling.batches import IGNORED, Batch, Overlong, Sample
 from shoestring.data.sampling.token_files import Preprocessor
@@ -57,8 +58,15 @@ class LabelPreprocessor:
         self._skip_bad = bool(tokenization.settings.skip_bad)
         names = tokenization.model.labels
         self._numbers = {name: number for number, name in enumerate(names)}
+        self._by_key = {label_key(name): number for name, number in reversed(self._numbers.items())}
         self.dtype: np.dtype[np.unsignedinteger] = WORD
         self.cache_key: tuple[object, ...] = (self._tokenizer.fingerprint, "labels", list(names), self._skip_bad)
+
+    def _number_of(self, record: Labelled) -> int | None:
+        numbers = (
+            self._numbers.get(name, self._by_key.get(label_key(name))) for name in record.accepted or [record.label]
+        )
+        return next((number for number in numbers if number is not None), None)
 
     def encode(self, pieces: Sequence[TextChunk]) -> Iterable[list[int]]:
         for piece, ids in zip(pieces, self._tokenizer.encode_all([piece.text for piece in pieces]), strict=True):
@@ -66,8 +74,8 @@ class LabelPreprocessor:
             assert record
             if not isinstance(record, Labelled):
                 raise InputError(f"{record.place} is a conversation, and has no label.\nGive texts with labels.")
-            if record.label in self._numbers:
-                yield [*ids, self._numbers[record.label] | SUPERVISED | LAST]
+            if (number := self._number_of(record)) is not None:
+                yield [*ids, number | SUPERVISED | LAST]
                 continue
             nearest = difflib.get_close_matches(record.label, self._numbers, n=1, cutoff=0)[0]
             bad = BadRecord(f"the model has no label {record.label!r}", f"Correct it; the nearest is {nearest!r}.")
@@ -123,21 +131,24 @@ class Classification(Task):
             )
 
     def labels(self, scan: DatasetScan | None, known: tuple[str, ...]) -> tuple[str, ...]:
-        """A classifier that is fine-tuned keeps its own, unless the data has others."""
+        """A classifier that is fine-tuned keeps its labels, unless the data has none of them. New ones come last."""
         if scan is None:
             return known or ("", "")
-        found = scan.stats.labels
-        _require_labels(not found or scan.size(Part()))
-        if found <= set(known):
-            return known
-        if not 1 < len(found) <= MOST_LABELS:
-            count = f"over {MOST_LABELS:,} labels" if len(found) > 1 else f"only the label {min(found)!r}"
+        _require_labels(not scan.stats.labels or scan.size(Part()))
+        found = set(class_names(scan.stats, known).values())
+        kept = known if found & set(known) else ()
+        new = tuple(sorted(found - set(known), key=lambda label: (len(label) * label.isdecimal(), label)))
+        if len(scan.stats.labels) > MOST_LABELS or len(kept + new) < 2:
+            count = f"only the label {new[0]!r}" if len(kept + new) < 2 else f"over {MOST_LABELS:,} labels"
             raise InputError(
                 f"the data has {count}.\nCheck which column has them, and name it: --columns text=A,label=B."
             )
-        labels = tuple(sorted(found, key=lambda label: (len(label) * label.isdecimal(), label)))
-        log.info("The data has %d labels: %s%s", len(labels), ", ".join(labels[:8]), ", ..." if labels[8:] else ".")
-        return labels
+        listed = ", ".join(new[:8]) + (", ..." if new[8:] else ".")
+        if not kept:
+            log.info("The data has %d labels: %s", len(new), listed)
+        elif new:
+            log.info("The model keeps its %d labels, and gains %d: %s", len(kept), len(new), listed)
+        return kept + new
 
     def preprocessor(self, part: Part, tokenization: Tokenization) -> Preprocessor:
         _require_labels(not part.is_chat)

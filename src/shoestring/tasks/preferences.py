@@ -5,6 +5,10 @@ In a file of tokens, a pair is its chosen and its rejected answer. A rated answe
 
 from __future__ import annotations
 
+import copy
+import logging
+import statistics
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +19,12 @@ import numpy as np
 from shoestring.data.chat.examples import SUPERVISED, ChatPreprocessor, Examples, as_sample
 from shoestring.data.chat.paired_examples import PairedExamples, as_example
 from shoestring.data.chat.template import Chat
-from shoestring.data.readers.pairs import holds_only_pairs
+from shoestring.data.readers.pairs import is_preference_data
 from shoestring.data.readers.records import Conversation, PreferenceExample
 from shoestring.data.sampling.batches import Batch, Sample
 from shoestring.data.sampling.dataset import DataInfo
 from shoestring.data.sampling.token_files import Preprocessor
-from shoestring.data.scan import Part
+from shoestring.data.scan import DatasetScan, Part
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.settings.run_config import RunConfig
 from shoestring.settings.schema import Settings
@@ -33,6 +37,8 @@ if TYPE_CHECKING:
     from shoestring.models.config import ModelConfig
     from shoestring.models.stage import Model
     from shoestring.objectives.objective import Objective
+
+log = logging.getLogger(__name__)
 
 
 class Pairs(PairedExamples):
@@ -108,6 +114,39 @@ class _PreferenceTask(PostTraining):
 class KTOTask(_PreferenceTask):
     records = "rated"
 
+    def labels(self, scan: DatasetScan | None, known: tuple[str, ...]) -> tuple[str, ...]:
+        if scan and len(scan.stats.verdicts) == 1:
+            log.warning(
+                "Every answer is %s, so there is no accuracy to report: a model that makes all answers %s would score "
+                "100%%. KTO works best with both kinds.",
+                *(("good", "likelier") if scan.stats.verdicts[True] else ("bad", "less likely")),
+            )
+        return ()
+
+    def validate(self, batches: Iterable[Batch], model: ModelInTraining) -> dict[str, float]:
+        """The accuracy is the mean of that on good and that on bad answers, so moving all one way scores a half."""
+        from shoestring.objectives.sequences import SequenceObjective
+
+        runner = model.runner
+        objective = copy.copy(runner.objective)
+        assert isinstance(objective, SequenceObjective)
+        objective.measure_names = ("accuracy",)
+        loss = 0.0
+        right = {True: 0.0, False: 0.0}
+        answers = Counter[bool]()
+        for batch in batches:
+            prepared = objective.prepare(batch, model).batch
+            for is_good in right:
+                samples = Batch(sample for sample in prepared if (sample.extras["weight"] > 0) == is_good)
+                answers[is_good] += len(samples)
+                for part in runner.at_head(samples, None) if samples else ():
+                    loss += objective.loss(runner.model.head, part)
+                    right[is_good] += part.measures["accuracy"]
+        scores = {"val_loss": loss / answers.total()}
+        if all(answers.values()):
+            scores["val_accuracy"] = statistics.fmean(right[kind] / answers[kind] for kind in right)
+        return scores
+
 
 class ORPOTask(_PreferenceTask):
     records = "pairs"
@@ -118,7 +157,7 @@ class DPOTask(ORPOTask):
     data_description = "preference pairs"
 
     def recognises(self, settings: Settings) -> bool:
-        return holds_only_pairs(settings)
+        return is_preference_data(settings)
 
     def evaluate(
         self, runner: ModelRunner, batches: Iterable[Batch], tokenizer: Tokenizer, step: int | None = None

@@ -7,21 +7,23 @@ import inspect
 import math
 import sys
 import traceback
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from shoestring.data.numbers import last_number
 from shoestring.errors import InputError
 from shoestring.settings.rewards import absolute_reward, parse_reward
 from shoestring.system.signals import TimedOut, time_limit
-from shoestring.tasks.scores import is_exact, is_json, last_number, without_reasoning
+from shoestring.tasks.scores import is_exact, is_json, is_same_number, without_reasoning
 
 LONGEST_CALL_S = 60.0
 _SHOWN = 200  # characters of a prompt or a result
 _BUILT_IN: dict[str, Callable[[str, str], bool]] = {
     "exact": is_exact,
-    "number": lambda answer, expected: last_number(answer) is not None and last_number(answer) == last_number(expected),
+    "number": is_same_number,
     "json": lambda answer, _: is_json(answer),
 }
 
@@ -31,17 +33,34 @@ def _described(error: BaseException, file: str) -> str:
     return f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "")
 
 
+def _package(folder: Path) -> str:
+    """Import the package that the folder is, and return its name. Any other folder is made into one."""
+    top = folder
+    while (top / "__init__.py").is_file() and top.name.isidentifier():
+        top = top.parent
+    # As a script can, the file imports the modules beside it; and as under `python -m`, those of its project.
+    roots = [folder, top, *([Path.cwd()] if folder.is_relative_to(Path.cwd()) else [])]
+    sys.path += [root for root in dict.fromkeys(map(str, roots)) if root not in sys.path]
+    importlib.invalidate_caches()
+    if top != folder:
+        parts = folder.relative_to(top).parts
+        spec = importlib.util.find_spec(parts[0])
+        if spec and str(top / parts[0]) in (spec.submodule_search_locations or ()):
+            return importlib.import_module(".".join(parts)).__name__
+    package = ModuleType(f"shoestring_rewards_{zlib.crc32(bytes(folder)):x}")  # no name, or one that is taken
+    package.__path__ = [str(folder)]
+    return sys.modules.setdefault(package.__name__, package).__name__
+
+
 def _module(file: str) -> ModuleType:
-    """As with a script, it can import the modules beside it."""
-    if not Path(file).is_file():
+    path = Path(file)
+    if not path.is_file():
         raise InputError(f"the reward's file {file} does not exist.\nCheck the path in --reward.")
-    spec = importlib.util.spec_from_file_location(f"shoestring_reward_{Path(file).stem}", file)
-    assert spec is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(Path(file).parent) not in sys.path:
-        sys.path.append(str(Path(file).parent))
     try:
-        exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))  # never a stale .pyc of a mended file
+        spec = importlib.util.spec_from_file_location(f"{_package(path.parent)}.{path.stem.replace('.', '_')}", file)
+        assert spec is not None
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        exec(compile(path.read_bytes(), file, "exec"), vars(module))  # never a stale .pyc of a mended file
     except (Exception, SystemExit) as error:
         raise InputError(f"{file} failed as it was loaded: {_described(error, file)}.\nRepair it.") from error
     return module
@@ -116,12 +135,14 @@ class Rewards:
 
     def _built_in(self, name: str, record: Mapping[str, Any], texts: list[str]) -> list[float | None]:
         expected = (record["expected"] or "").strip()
-        if (name == "exact" and not expected) or (name == "number" and last_number(expected) is None):
+        accepted = [each.strip() for each in record.get("accepted") or [expected]]
+        has_number = any(last_number(each) is not None for each in accepted)
+        if (name == "exact" and not expected) or (name == "number" and not has_number):
             raise InputError(
                 f"--reward {name} needs {'a number' if expected else 'an answer'} to compare with, and "
                 f"{record['place']} has none.\nAdd it, or name its column: --columns prompt=A,response=B."
             )
-        return [float(_BUILT_IN[name](without_reasoning(text), expected)) for text in texts]
+        return [float(any(_BUILT_IN[name](without_reasoning(text), each) for each in accepted)) for text in texts]
 
     def of(self, record: Mapping[str, Any], texts: list[str], ids: list[list[int]], step: int) -> list[float]:
         """For the answers to one prompt. A function gives None where it does not apply."""

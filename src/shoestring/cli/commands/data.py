@@ -28,14 +28,14 @@ if TYPE_CHECKING:
 _SHOWN = 600  # characters of a text
 
 
-def _print_records(scan: "DatasetScan", system: str | None) -> None:
+def _print_records(scan: "DatasetScan", system: str | None, classes: dict[str, str]) -> None:
     from shoestring.data.readers.records import Conversation, Labelled
 
     with contextlib.suppress(AttributeError):
         sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     for document in scan.documents():
         if isinstance(document, Labelled):
-            print(printable(document.as_json()))
+            print(printable(Labelled.of(document.text, classes.get(document.label, document.label)).as_json()))
             continue
         if isinstance(document, Conversation):
             opening = (
@@ -73,7 +73,7 @@ def _answers(conversation: "Conversation") -> list[tuple[str, "Conversation"]]:
     return [(", good" if conversation.is_good else ", bad", conversation)]
 
 
-def _marked(scan: "DatasetScan", settings: Settings) -> Iterator[str]:
+def _marked(scan: "DatasetScan", settings: Settings, classes: dict[str, str]) -> Iterator[str]:
     from shoestring.data.chat.adapting import adapt_template
     from shoestring.data.chat.template import Chat
     from shoestring.data.readers.records import BadRecord, Conversation, Labelled, Prompt
@@ -85,7 +85,8 @@ def _marked(scan: "DatasetScan", settings: Settings) -> Iterator[str]:
     for document in scan.documents():
         if isinstance(document, Labelled):
             more = "..." if len(document.text) > _SHOWN else ""
-            yield f"--- {document.place}\n{document.text[:_SHOWN]}{more} ⟦{document.label}⟧"
+            label = classes.get(document.label, document.label)
+            yield f"--- {document.place}\n{document.text[:_SHOWN]}{more} ⟦{label}⟧"
             continue
         if not isinstance(document, Conversation):
             text = document if isinstance(document, str) else next(document)
@@ -122,6 +123,7 @@ def data(
     **settings: object,
 ) -> None:
     """Show what is read from data, what is skipped and why, and which tokens are supervised."""
+    from shoestring.data.readers.layouts.labels import class_names
     from shoestring.data.readers.options import ReaderOptions
     from shoestring.data.readers.sources import find_sources
     from shoestring.data.scan import DatasetScan, Part
@@ -138,15 +140,16 @@ def data(
         scan = DatasetScan(sources, ReaderOptions.of(given, records), display.progress)
     scan.hold_out(0.0 if any(source.validation for source in sources) else HELD_OUT)
     scan.require_columns_used()
+    classes = class_names(scan.stats)
     for source in sources:
         if source.validation:
             say(f"Training validates on {', '.join(source.validation)}.")
     if jsonl:
-        _print_records(scan, given.system)
+        _print_records(scan, given.system, classes)
         return
     if show:
         is_paired = records == "pairs"
-        print(printable("\n\n".join(itertools.islice(_marked(scan, given), show * (2 if is_paired else 1)))))
+        print(printable("\n\n".join(itertools.islice(_marked(scan, given, classes), show * (2 if is_paired else 1)))))
         return
     counts = Counter[str]()
     for piece in scan.pieces(Part(is_chat=True)):
@@ -169,8 +172,10 @@ def data(
         rows["Labelled texts" if scan.stats.labels else "Conversations"] = f"{counts['conversations']:,}" + (
             ", all of which a fine-tune learns" if scan.has_few_examples else held_out
         )
-    if scan.stats.labels:
-        rows["Labels"] = f"{len(scan.stats.labels):,}"
+    if classes:
+        rows["Labels"] = f"{len(set(classes.values())):,}"
+    if verdicts := scan.stats.verdicts:
+        rows["Answers"] = f"{verdicts[True]:,} good, {verdicts[False]:,} bad"
     print_table(
         rows | {"Skipped": "; ".join(f"{count:,} ({reason})" for reason, count in skipped.items()) or "nothing"}
     )

@@ -18,7 +18,7 @@ _ABOUT_LEARNING = re.compile(r"(^|_)(loss|mask|masks|masked|weight|weights|train
 _FIX = 'Write "weight": 0 on an answer that is not to be learned, and remove the key.'
 
 
-def weighs_something(value: object, key: str, remarks: list[str]) -> bool:
+def weighs_something(value: object, key: str) -> bool:
     truth = as_truth(value)
     if truth is not None:
         return truth
@@ -29,18 +29,21 @@ def weighs_something(value: object, key: str, remarks: list[str]) -> bool:
     if not weight >= 0:
         raise BadRecord(f'"{key}" is neither true, false nor a weight', _FIX)
     if weight not in (0, 1):
-        remarks.append(f'weights other than 0 and 1 in "{key}" are not applied: those answers count in full')
+        cause = f'"{key}" is {weight:g}, and an answer can only be learned in full or not at all'
+        raise BadRecord(
+            cause, "Write 0 or 1. To give some answers more weight, put them in a file apart and use --mix."
+        )
     return weight > 0
 
 
-def is_learned(turn: Mapping[str, Any], remarks: list[str]) -> bool | None:
+def is_learned(turn: Mapping[str, Any]) -> bool | None:
     """None if the turn does not say. Any one key that says no decides."""
     said = []
     for key, value in turn.items():
         if is_blank(value):
             continue
         if key in LEARN_KEYS:
-            said.append(weighs_something(value, key, remarks))
+            said.append(weighs_something(value, key))
         elif key in _SKIP_KEYS and as_truth(value) is not None:
             said.append(not as_truth(value))
         elif key in _VERDICT_KEYS and as_truth(value) is not None:
@@ -53,5 +56,5 @@ def is_learned(turn: Mapping[str, Any], remarks: list[str]) -> bool | None:
 def refuse_partial_mask(part: Mapping[str, Any]) -> None:
     """A turn is learned whole or not at all."""
     for key, value in part.items():
-        if is_learned({key: value}, []) is False:
+        if is_learned({key: value}) is False:
             raise BadRecord(f'"{key}" masks one part of a turn, and only whole turns can be masked', _FIX)

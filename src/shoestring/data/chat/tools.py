@@ -4,7 +4,16 @@ import ast
 import re
 from typing import Any
 
-from shoestring.data.chat.values import as_list, as_structure, as_text, first_of, is_blank, python_syntax, snake_keys
+from shoestring.data.chat.values import (
+    as_list,
+    as_structure,
+    as_text,
+    first_of,
+    is_blank,
+    python_syntax,
+    snake_keys,
+    structure_in_cell,
+)
 from shoestring.data.readers.records import BadRecord, ToolCall
 
 _NAME = ("name", "tool_name")
@@ -17,8 +26,10 @@ _FIX = 'Write {"function": {"name": ..., "arguments": {...}}}.'
 
 
 def tool_call(value: object) -> ToolCall:
+    value = structure_in_cell(value, "tool_calls")
     outer = snake_keys(value) if isinstance(value, dict) else {}
-    function = snake_keys(outer["function"]) if isinstance(outer.get("function"), dict) else outer
+    inner = structure_in_cell(outer.get("function"), "function")
+    function = snake_keys(inner) if isinstance(inner, dict) else outer
     name = first_of(function, *_NAME)
     if not isinstance(name, str):
         raise BadRecord("a tool call names no function", _FIX)
@@ -27,10 +38,10 @@ def tool_call(value: object) -> ToolCall:
         if unknown := [key for key, item in function.items() if key not in _ABOUT_A_CALL and not is_blank(item)]:
             raise BadRecord(f'a tool call has no "arguments", but the unknown key "{unknown[0]}"', _FIX)
         arguments = {}
-    call: ToolCall = {
-        "type": "function",
-        "function": {"name": name, "arguments": as_structure(arguments, "arguments")},
-    }
+    arguments = as_structure(arguments, "arguments")
+    if not is_blank(arguments) and not isinstance(arguments, dict | list):
+        raise BadRecord('the "arguments" of a tool call are not an object', _FIX)
+    call: ToolCall = {"type": "function", "function": {"name": name, "arguments": arguments or {}}}
     # In the Responses API a result refers to `call_id`, and `id` is that of the item.
     if call_id := first_of(outer, "call_id", "id", "tool_use_id"):
         return {"id": as_text(call_id, "id"), **call}
@@ -82,6 +93,14 @@ def _json_schema(value: Any) -> Any:
     return schema
 
 
+def _decoded(tool: dict[str, Any]) -> dict[str, Any]:
+    """Parquet cannot hold schemas of differing shapes, so datasets store each as JSON text."""
+    inner = {key: structure_in_cell(tool[key], key) for key in ("function", "parameters", *_SCHEMA) if key in tool}
+    if isinstance(function := inner.get("function"), dict):
+        inner["function"] = _decoded(function)
+    return tool | inner
+
+
 def _definition(tool: dict[str, Any]) -> dict[str, Any]:
     if "function" in tool or "name" not in tool or tool.get("type", "function") not in ("function", "custom"):
         return tool  # already in that form, or a tool of the API's own such as web_search
@@ -104,5 +123,5 @@ def tool_definitions(value: object, name: str) -> list[Any]:
         if declared := snake_keys(tool).get("function_declarations"):  # Gemini
             definitions += tool_definitions(declared, name)
         else:
-            definitions.append(_definition(tool))
+            definitions.append(_definition(_decoded(tool)))
     return definitions

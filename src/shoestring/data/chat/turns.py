@@ -97,7 +97,7 @@ def _with_roles(entry: dict[str, Any]) -> list[dict[str, Any]]:
     if any(key in entry for key in _SPEAKER_KEYS):
         return [entry]
     if entry.get("type") in (*CALLS, "reasoning", *RESULTS):
-        flags = {key: value for key, value in entry.items() if is_learned({key: value}, []) is not None}
+        flags = {key: value for key, value in entry.items() if is_learned({key: value}) is not None}
         item = {key: value for key, value in entry.items() if key not in flags}
         return [{"role": "user" if entry["type"] in RESULTS else "assistant", "content": [item], **flags}]
     for asked, answered in _PAIRS:
@@ -180,7 +180,7 @@ class TurnReader:
         for key, value in entry.items():
             if key not in _KNOWN_KEYS and _MEANINGFUL_KEY.search(key) and not is_blank(value):
                 self.remarks.append(f'the key "{key}" of a turn is not understood, and not used')
-        learned = is_learned(entry, self.remarks)
+        learned = is_learned(entry)
         content = self._content(entry, speaker)
         turns = [
             Turn("tool", result["content"], name=result.get("name", ""), tool_call_id=result.get("tool_call_id", ""))

@@ -14,6 +14,7 @@ _MOST_SYNTAX = 100_000  # characters of a Python literal outside its strings; it
 _STRING = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
 # pandas writes a NumPy array into a cell with no commas between its items, and as array(...) when it is nested.
 _NUMPY = re.compile(rf"({_STRING})(\s+(?=['\"]))?|(\}})\s+(?=\{{)|\barray(?=\()|,\s*dtype=\w+")
+_ENCODED = re.compile(r'\s*("\\*)*[\[{]')
 _TRUTHS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 
 
@@ -29,6 +30,12 @@ class Number(float):
         return number
 
 
+class ClassLabel(int):
+    """A number in a Parquet or Arrow file, with the name that the file's metadata gives it."""
+
+    name = ""
+
+
 def as_text(value: object, name: str) -> str:
     if isinstance(value, BadRecord):
         raise value
@@ -38,6 +45,8 @@ def as_text(value: object, name: str) -> str:
         raise BadRecord(f'"{name}" is not text', "Give it one string.")
     if isinstance(value, Number):
         return value.written
+    if isinstance(value, ClassLabel):
+        return value.name
     return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
@@ -87,8 +96,24 @@ def _plain(value: object, name: str, depth: int) -> Any:
 
 
 def as_structure(value: object, name: str) -> Any:
-    """Plain JSON data. A string, such as a table's cell, holds it as JSON or as a Python literal."""
-    return _plain(_parse(value, name) if isinstance(value, str) else value, name, 0)
+    """Plain JSON data. A string, such as a table's cell, holds it as JSON or a Python literal, perhaps twice over."""
+    if isinstance(value, BadRecord):
+        raise value
+    if isinstance(value, str):
+        value = _parse(value, name)
+    while isinstance(value, str) and _ENCODED.match(value):
+        value = _parse(value, name)
+    return _plain(value, name, 0)
+
+
+def structure_in_cell(value: object, name: str) -> object:
+    """A table's cell may hold a list or an object, or text that merely opens with a bracket."""
+    if not isinstance(value, str) or not re.match(r"""\s*[\[{]\s*[\[\]{'"\d]""", value):
+        return value
+    try:
+        return as_structure(value, name)
+    except BadRecord:
+        return value
 
 
 def as_list(value: Any) -> list[Any]:

@@ -1,11 +1,13 @@
 """How a command reads its data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from shoestring.data.readers.layouts.columns import FIND_LABEL, Columns, Layout, advice, recognise
+from shoestring.data.readers.layouts.columns import FIND_LABEL, Columns, Layout, advice, keys_by_name, recognise
+from shoestring.data.readers.layouts.conversations import is_about_quality
 from shoestring.data.readers.layouts.preferences import PromptLayout, recognise_pair, recognise_rated
+from shoestring.data.readers.records import PairNotWanted
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 from shoestring.settings.units import format_size, parse_columns
@@ -13,6 +15,13 @@ from shoestring.settings.units import format_size, parse_columns
 # What the records are read as: texts and conversations, labelled texts, preference pairs, answers that are rated
 # good or bad, or prompts that wait for an answer.
 RecordKind = Literal["examples", "labelled", "pairs", "rated", "prompts"]
+_ROLES: dict[RecordKind, tuple[str, ...]] = {  # the columns that each needs
+    "examples": ("prompt", "response"),
+    "labelled": ("text", "label"),
+    "pairs": ("prompt", "chosen", "rejected"),
+    "rated": ("prompt", "response", "label"),
+    "prompts": ("prompt",),
+}
 
 # Bytes of memory that a record takes at its worst, measured with some room to spare.
 BYTES_PER_CHARACTER = 14  # while it is parsed: a few copies, of up to four bytes a character
@@ -42,24 +51,41 @@ class ReaderOptions:
             return recognise_pair(keys, self.columns)
         if self.kind == "rated":
             return recognise_rated(keys, self.columns)
-        layout = recognise(keys, self.columns)
-        if not (layout or self.needs_answers or self.answer_key in keys):
-            layout = recognise((*keys, self.answer_key), self.columns)
+        if self.needs_answers:
+            return recognise(keys, self.columns)
+        layout = self._recognise_question(keys)
         if layout and self.kind == "prompts":
             return PromptLayout(layout.keys, layout.description, layout.is_given, (), self.answer_key)
         return layout
 
+    def _recognise_question(self, keys: tuple[str, ...]) -> Layout | None:
+        """Its answer may be missing. That of a preference pair is the chosen one."""
+        named = {part: name for part, name in self.columns if not is_about_quality(part)}
+        if "chosen" in dict(self.columns) and named.keys() & {"prompt", "messages"}:
+            named["response"] = self.answer_key
+        columns = tuple(named.items())
+        try:
+            layout = recognise(keys, columns)
+        except PairNotWanted:
+            found = {part: matches[0] for part, matches in keys_by_name(keys).items() if matches} | named
+            if "prompt" not in found:
+                raise
+            parts = {part: found[part] for part in ("prompt", "context", "system", "history") if part in found}
+            layout = recognise(keys, (*parts.items(), ("response", found["chosen"])))
+            return layout and replace(layout, is_given=bool(named))
+        if layout or self.answer_key in keys:
+            return layout
+        return recognise((*keys, self.answer_key), columns)
+
     def advice(self, keys: Sequence[str]) -> str:
         """How to have unrecognised columns read."""
-        if self.kind == "pairs":
-            return "A preference pair needs prompt, chosen and rejected."
-        if self.kind == "rated":
-            return "A rated answer needs prompt, completion and label."
-        return advice(keys, self.columns)
+        needs = {"pairs": "A pair needs prompt, chosen and rejected. ", "rated": "A rated answer needs a label. "}
+        return needs.get(self.kind, "") + advice(keys, self.columns, _ROLES[self.kind])
 
     @property
     def answer_key(self) -> str:
-        return dict(self.columns).get("response", "response")
+        columns = dict(self.columns)
+        return columns.get("response") or columns.get("chosen", "response")
 
     def require_memory(self, needed: int, place: str) -> None:
         """It is no bad record to be skipped, as a budget must not change what is learned."""

@@ -1,6 +1,7 @@
 """Reading one file as a stream: plain text in pieces, or records."""
 
 import contextlib
+import functools
 import io
 import itertools
 import logging
@@ -8,36 +9,41 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import IO, Literal, TypeVar
+from typing import IO, Any, Literal, TypeVar
 
 from shoestring.data.readers.encoding import UTF8, binary, declared_encoding, guess_encoding
 from shoestring.data.readers.files import PACKINGS, TextFile, is_compressed, is_url, open_bytes
-from shoestring.data.readers.formats import documents
+from shoestring.data.readers.formats import chat_exports, documents
 from shoestring.data.readers.formats.arrow import arrow_rows, parquet_rows
 from shoestring.data.readers.formats.containers import Row, is_collection, unpacked
 from shoestring.data.readers.formats.json_rows import json_rows
 from shoestring.data.readers.formats.tables import csv_rows, xlsx_rows
 from shoestring.data.readers.layouts.columns import Layout
+from shoestring.data.readers.layouts.conversations import is_number
 from shoestring.data.readers.options import BYTES_PER_TOKENIZED_CHARACTER, ReaderOptions
 from shoestring.data.readers.records import (
+    BAD,
+    LEFT_OUT,
     MOST_LABELS,
     BadRecord,
     Conversation,
     Labelled,
     LeftOut,
     NotData,
+    PreferenceExample,
     ReadStats,
     Record,
+    UnclearColumn,
 )
 from shoestring.errors import InputError
 from shoestring.extras import MissingLibrary, need
+from shoestring.settings.units import columns_flag
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 PIECE = 16 * 1024  # characters
-BAD = "cannot be used"
-LEFT_OUT = "not to be learned"
+_VOTERS = 100  # of the first records, which decide what the data holds
 _OPENING = re.compile(r"\s*(\[\s*)?\{")
 _LIBRARIES = {".parquet": "pyarrow.parquet", ".arrow": "pyarrow", ".feather": "pyarrow", ".xlsx": "openpyxl"}
 _LIBRARIES |= {f".{name}": library for name, library in documents.LIBRARIES.items()}
@@ -107,25 +113,36 @@ def layout_of(row: object, reading: ReaderOptions) -> Layout | None:
 
 def _json_rows(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iterator[Row]:
     def is_record(row: object) -> bool:
-        try:
-            return layout_of(row, reading) is not None or is_collection(row)
-        except BadRecord:
-            return True
+        return _has_layout(row, reading) or is_collection(row) or chat_exports.is_export(row)
 
-    rows = json_rows(file, reading, stats, is_record)
-    return itertools.chain.from_iterable(unpacked(place, row, is_record) for place, row in rows)
+    for place, row in json_rows(file, reading, stats, is_record):
+        if app := None if reading.columns else chat_exports.unsupported_app(row):
+            fix = 'Write each conversation as a line {"messages": [{"role": "user", "content": ...}, ...]}.'
+            raise NotData(file.path, f"an export of {app}, which is not supported", fix)
+        remark = functools.partial(stats.remark, example=f"{file.path}, {place}")
+        yield from unpacked(place, chat_exports.as_conversation(row, remark), is_record)
 
 
-def _opens_with_a_record(file: DataFile, reading: ReaderOptions) -> bool:
+def _has_layout(row: object, reading: ReaderOptions) -> bool:
     try:
-        return bool(
-            _OPENING.match(next(file.text(), ""))
-            and layout_of(next(_json_rows(file, reading, ReadStats()), ("", None))[1], reading)
-        )
+        return layout_of(row, reading) is not None
     except BadRecord:
         return True
+
+
+def _opens_with_records(file: DataFile, reading: ReaderOptions) -> bool:
+    if not _OPENING.match(next(file.text(), "")):
+        return False
+    found: list[bool] = []
+    try:
+        found.extend(
+            _has_layout(row, reading) for _, row in itertools.islice(_json_rows(file, reading, ReadStats()), _VOTERS)
+        )
+    except NotData:
+        raise
     except InputError:
-        return False  # prose or code that happens to open with a brace
+        pass  # prose or code that happens to open with a brace, or damage that the whole reading names
+    return any(found) and 2 * sum(found) >= len(found)
 
 
 def identify(path: str, reading: ReaderOptions, *, named: bool, encoding: str | None = None) -> DataFile:
@@ -147,7 +164,7 @@ def identify(path: str, reading: ReaderOptions, *, named: bool, encoding: str | 
             raise NotData(path, "a table that was compressed again", "Decompress it.")
         return DataFile(path, "", kind)
     file = DataFile(path, encoding or declared_encoding(path, head))
-    if suffix in (".jsonl", ".ndjson") or (suffix == ".json" and named) or _opens_with_a_record(file, reading):
+    if suffix in (".jsonl", ".ndjson") or (suffix == ".json" and named) or _opens_with_records(file, reading):
         return replace(file, kind="json")
     if suffix == ".json":
         raise NotData(path, "JSON without records that can be understood", "Name the file to see why.")
@@ -178,8 +195,8 @@ def decoded(path: str, read: Callable[[DataFile], T], reading: ReaderOptions, *,
 def _has_columns(file: DataFile, reading: ReaderOptions) -> bool:
     """Excel saves "Unicode text" as a table named .txt."""
     with contextlib.suppress(InputError):
-        layout = layout_of(next(csv_rows(file, reading, ReadStats()), ("", None))[1], reading)
-        return bool(layout and layout.is_given)
+        rows = itertools.islice(csv_rows(file, reading, ReadStats()), _VOTERS)
+        return any(layout and layout.is_given for layout in (layout_of(row, reading) for _, row in rows))
     return False
 
 
@@ -214,13 +231,28 @@ def _notice(record: Record, place: str, reading: ReaderOptions, stats: ReadStats
         stats.remark(remark, place)
 
 
+def advice_for(row: object, reading: ReaderOptions) -> str:
+    """For a record that is not understood. Only keys that hold words or turns are proposed."""
+    values = row if isinstance(row, dict) else {}
+    if reading.columns:
+        return reading.advice(list(values))
+    for key, value in values.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict) and value[0].keys() & {"role", "from"}:
+            return f"Name its turns with {columns_flag(f'messages={key}')}."
+    texts = [key for key, value in values.items() if isinstance(value, str)]
+    if not texts or any(isinstance(value, dict | list) for value in values.values()):
+        layouts = '{"prompt": ..., "response": ...}, {"messages": [...]} or {"text": ...}'
+        return f"Write each record as {layouts}, or name such keys with --columns."
+    return reading.advice(texts if len(texts) > 1 else list(values))
+
+
 def understand(row: object, reading: ReaderOptions) -> tuple[Layout, Record]:
     if isinstance(row, BadRecord):
         raise row
     if (layout := layout_of(row, reading)) is None:
         keys = list(row) if isinstance(row, dict) else []
         found = f"has only the keys {', '.join(keys[:30])}" if keys else "has no keys"
-        raise BadRecord(f"the record {found}", reading.advice(keys))
+        raise BadRecord(f"the record {found}", advice_for(row, reading))
     assert isinstance(row, dict)
     record = layout.read(row)
     try:
@@ -231,11 +263,36 @@ def understand(row: object, reading: ReaderOptions) -> tuple[Layout, Record]:
     return layout, record
 
 
+def _is_header(row: Any, layout: Layout) -> bool:
+    """The second row of a header, some of whose cells are merged with the first."""
+    return len(layout.keys) > 1 and all(row.get(key) == key for key in layout.keys.values())
+
+
+def _has_classes(file: DataFile, reading: ReaderOptions, key: str) -> bool:
+    """Whether the column has more than good and bad."""
+    values = (row.get(key) for _, row in rows_of(file, reading, ReadStats()) if isinstance(row, dict))
+    numbers = (float(value) for value in values if is_number(value))  # type: ignore[arg-type]
+    return any(number not in (-1, 0, 1) for number in numbers)
+
+
 def records(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iterator[Record]:
+    has_classes = functools.cache(lambda key: key.casefold().startswith("label") and _has_classes(file, reading, key))
+
+    def settled(row: Any, place: str) -> tuple[Layout, Record]:
+        """An unclear column is not used if `--columns` passes it over, or if it turns out to hold classes."""
+        try:
+            return understand(row, reading)
+        except UnclearColumn as unclear:
+            names = [name.casefold() for _, name in reading.columns]
+            if unclear.key.casefold() in names or not (names or has_classes(unclear.key)):
+                raise unclear.at(place) from None
+            stats.remark(f'"{unclear.key}" is not used: every row is learned alike', place)
+            return settled(row | {unclear.key: ""}, place)
+
     for place, row in rows_of(file, reading, stats):
         place = f"{file.path}, {place}"
         try:
-            layout, record = understand(row, reading)
+            layout, record = settled(row, place)
         except LeftOut as left_out:
             stats.skip(f"{LEFT_OUT}: {left_out}", place)
             continue
@@ -243,6 +300,9 @@ def records(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iterato
             if not reading.skip_bad:
                 raise bad.at(place) from None
             stats.skip(BAD, f"{place}: {bad.cause}")
+            continue
+        if file.kind == "xlsx" and _is_header(row, layout):
+            stats.skip("the header again", place)
             continue
         stats.used_columns |= layout.is_given
         _notice(record, place, reading, stats)
@@ -252,17 +312,40 @@ def records(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iterato
             stats.skip("without text", place)
             continue
         if isinstance(record, Labelled) and len(stats.labels) <= MOST_LABELS:
-            stats.labels.add(record.label)
+            stats.labels[record.label] += 1
+            if record.accepted:
+                stats.label_numbers[record.label] = record.accepted[-1]
+        elif isinstance(record, PreferenceExample) and reading.kind == "rated":
+            stats.verdicts.update((True, False) if record.rejected else (record.is_good,))
         has_room = len(stats.layouts) < 8 or layout.description in stats.layouts
         stats.layouts[layout.description if has_room else "others"] += 1
         yield record
 
 
+def most_rows(paths: Sequence[str], reading: ReaderOptions, test: Callable[[object], bool]) -> bool:
+    """Whether at least half of the first rows pass. One for which `test` raises has no say."""
+
+    def first_rows(path: str, encoding: str | None = None) -> Iterator[object]:
+        file = identify(path, reading, named=len(paths) == 1, encoding=encoding)
+        rows = () if file.kind == "text" else rows_of(file, reading, ReadStats())
+        return (row for _, row in itertools.islice(rows, _VOTERS))
+
+    def vote(rows: Iterator[object]) -> None:
+        for row in rows:
+            with contextlib.suppress(BadRecord, LeftOut):
+                votes.append(test(row))
+
+    votes: list[bool] = []
+    for path in paths[:20]:
+        with contextlib.suppress(InputError, UnicodeError):  # the whole reading that follows says what is wrong
+            try:
+                vote(first_rows(path))
+            except UnicodeDecodeError:
+                vote(first_rows(path, guess_encoding(path)))
+        if len(votes) >= _VOTERS:
+            break
+    return any(votes) and 2 * sum(votes) >= len(votes)
+
+
 def opens_with_a_conversation(path: str, reading: ReaderOptions) -> bool:
-    try:
-        file = identify(path, reading, named=False)
-        return file.kind != "text" and isinstance(next(records(file, reading, ReadStats()), None), Conversation)
-    except (NotData, MissingLibrary):
-        return False
-    except UnicodeError:  # only a whole reading finds the encoding
-        return _suffix(path) in (".csv", ".tsv", ".json", ".jsonl")
+    return most_rows([path], reading, lambda row: isinstance(understand(row, reading)[1], Conversation))

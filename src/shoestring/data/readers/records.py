@@ -8,6 +8,8 @@ from typing import Any, Literal
 from shoestring.errors import InputError
 
 MOST_LABELS = 10_000
+BAD = "cannot be used"  # these two open the reasons for skipping that are warned of
+LEFT_OUT = "not to be learned"
 _MOST_REMARKS = 20  # different ones
 # `role` and `content`; where they apply `reasoning`, `tool_calls`, `tool_call_id`, `name` and a `weight` of 0.
 Message = dict[str, Any]
@@ -21,6 +23,7 @@ class Conversation:
     tools: list[Any] | None = None
     place: str = field(default="", compare=False)  # its file and line
     remarks: tuple[str, ...] = field(default=(), compare=False)  # on what the record had that is not used
+    accepted: tuple[str, ...] = field(default=(), compare=False)  # every right last answer, if there are several
 
     def as_json(self) -> str:
         tools = {"tools": self.tools} if self.tools else {}
@@ -41,8 +44,8 @@ class Labelled(Conversation):
     """A text and its label, which go through reading and holding out as a question and its answer do."""
 
     @classmethod
-    def of(cls, text: str, label: str) -> "Labelled":
-        return cls([{"role": "user", "content": text}, {"role": "assistant", "content": label}])
+    def of(cls, text: str, label: str, accepted: tuple[str, ...] = ()) -> "Labelled":
+        return cls([{"role": "user", "content": text}, {"role": "assistant", "content": label}], accepted=accepted)
 
     @property
     def text(self) -> str:
@@ -76,7 +79,7 @@ class Prompt(Conversation):
     row: dict[str, Any] = field(default_factory=dict)
 
     def as_json(self) -> str:
-        more = {"expected": self.expected, "row": self.row}
+        more = {"expected": self.expected, "row": self.row} | ({"accepted": self.accepted} if self.accepted else {})
         return json.dumps(json.loads(super().as_json()) | more, ensure_ascii=False, default=str)
 
 
@@ -97,6 +100,20 @@ class BadRecord(Exception):
 
 class PairNotWanted(BadRecord):
     """A preference pair, where plain conversations are read."""
+
+    def at(self, place: str) -> InputError:
+        return InputError(f"{place}: {self.cause}.\n{self.fix}")
+
+
+class UnclearColumn(BadRecord):
+    """A column's value may or may not say how much the record counts. `--columns` settles it."""
+
+    def __init__(self, key: str, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.key = key
+
+    def at(self, place: str) -> InputError:
+        return InputError(f"{place}: {self.cause}.\n{self.fix}")
 
 
 class LeftOut(Exception):
@@ -122,7 +139,9 @@ class ReadStats:
     documents: Counter[str] = field(default_factory=Counter)  # files whose text was extracted, by their format
     used_columns: bool = False
     has_reasoning: bool = False
-    labels: set[str] = field(default_factory=set)  # only until there are too many
+    labels: Counter[str] = field(default_factory=Counter)  # as they are spelt; only until there are too many
+    label_numbers: dict[str, str] = field(default_factory=dict)  # where a file stores its labels as numbers
+    verdicts: Counter[bool] = field(default_factory=Counter)  # rated answers, by whether they are good
 
     def skip(self, reason: str, example: str) -> None:
         self.skipped[reason] += 1
@@ -140,5 +159,7 @@ class ReadStats:
         self.remarks += other.remarks
         self.has_reasoning |= other.has_reasoning
         self.examples = other.examples | self.examples
-        self.labels |= other.labels
+        self.labels += other.labels
+        self.label_numbers |= other.label_numbers
+        self.verdicts += other.verdicts
         self.used_columns |= other.used_columns

@@ -7,6 +7,9 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+import torch
+
 from shoestring.data import OnProgress, hub
 from shoestring.data.tokenizers.saved import run_tokenizer
 from shoestring.data.tokenizers.tokenizer import Tokenizer
@@ -24,7 +27,7 @@ from shoestring.models.stage import Model
 from shoestring.runs.folder import RunFolder, is_run
 from shoestring.runs.record import ModelRecord
 from shoestring.settings.presets import PRESETS
-from shoestring.store.tensor_files import Source
+from shoestring.store.tensor_files import Source, Spec
 from shoestring.system.files import existing_parent, link_or_copy
 from shoestring.system.uncached import checksum
 
@@ -87,6 +90,18 @@ def link_model(model: Base, folder: Path) -> ModelRecord:
     return ModelRecord(model.name, model.commit, dict(model.config.source or {}), checksums)
 
 
+def _by_label(old: Source, old_labels: tuple[str, ...], spec: Spec, labels: tuple[str, ...]) -> Source:
+    """A label keeps its row of the head. A new one starts as the mean of the rows, so it outvotes none of them."""
+    numbers = {label: number for number, label in enumerate(old_labels)}
+
+    def read(rows: range, into: torch.Tensor) -> None:
+        old.read(old.spec.rows, values := torch.empty(old.spec.shape))
+        choices = np.concatenate([values.numpy(), values.numpy().mean(0, keepdims=True)])
+        into.copy_(torch.from_numpy(choices[[numbers.get(labels[row], -1) for row in rows]]))
+
+    return Source(spec, read)
+
+
 def base_sources(
     base: Base, files: list[Path], config: ModelConfig, weight_bits: int
 ) -> tuple[dict[str, Source], list[str]]:
@@ -100,6 +115,10 @@ def base_sources(
     sources = weight_sources(
         weights, files, for_this_work, base.name, may_lack_head=is_new_work or config.is_encoder or bool(unfit)
     )
+    if unfit and set(config.labels) & set(base.config.labels):
+        old = base_sources(base, files, replace(config, labels=base.config.labels), 32)[0]
+        for weight in unfit:
+            sources[weight.spec.name] = _by_label(old[weight.spec.name], base.config.labels, weight.spec, config.labels)
     return sources, [weight.spec.name for weight in model.weights if weight.spec.name not in sources]
 
 

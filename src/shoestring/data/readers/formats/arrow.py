@@ -1,10 +1,12 @@
 """Parquet and Arrow files as rows: a few at a time, and only the columns in use."""
 
+import contextlib
 import itertools
+import json
 from collections.abc import Iterator
 from typing import Any
 
-from shoestring.data.chat.values import without_nulls
+from shoestring.data.chat.values import ClassLabel, without_nulls
 from shoestring.data.readers.files import open_bytes
 from shoestring.data.readers.formats.containers import Row
 from shoestring.data.readers.formats.tables import find_header, library_errors, unknown_columns
@@ -23,9 +25,31 @@ def _used_columns(path: str, names: tuple[str, ...], reading: ReaderOptions) -> 
     return list(dict.fromkeys([*layout.keys.values(), *layout.doubtful]))
 
 
-def _rows(
-    path: str, kind: str, batches: Iterator[Any], names: tuple[str, ...], reading: ReaderOptions
-) -> Iterator[Row]:
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """For each column that `datasets` wrote as a ClassLabel, or as a list of them."""
+    found = {}
+    with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):  # another program wrote the file
+        for column, feature in json.loads(schema.metadata[b"huggingface"])["info"]["features"].items():
+            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+                found[column] = list(map(str, feature["names"]))
+    return found
+
+
+def _named(value: object, names: list[str]) -> object:
+    """A number without a name, such as the -1 of a test split, is an empty label."""
+    if isinstance(value, list):
+        return [_named(item, names) for item in value]
+    if not isinstance(value, int):
+        return value
+    label = ClassLabel(value)
+    label.name = names[value] if 0 <= value < len(names) else ""
+    return label
+
+
+def _rows(path: str, kind: str, batches: Iterator[Any], schema: Any, reading: ReaderOptions) -> Iterator[Row]:
+    names = schema.names
+    classes = _class_names(schema)
     numbers = itertools.count(1)
     while True:
         with library_errors(path, kind):
@@ -40,7 +64,8 @@ def _rows(
             with library_errors(path, kind):
                 rows = part.to_pylist()
             for place, row in zip(places, rows, strict=True):
-                yield place, dict.fromkeys(names) | without_nulls(row)
+                labels = {column: _named(row[column], classes[column]) for column in classes.keys() & row.keys()}
+                yield place, dict.fromkeys(names) | without_nulls(row) | labels
 
 
 def parquet_rows(path: str, reading: ReaderOptions) -> Iterator[Row]:
@@ -50,7 +75,7 @@ def parquet_rows(path: str, reading: ReaderOptions) -> Iterator[Row]:
             table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         names = tuple(table.schema_arrow.names)
         batches = table.iter_batches(_BATCH_ROWS, columns=_used_columns(path, names, reading), use_threads=False)
-        yield from _rows(path, "Parquet", batches, names, reading)
+        yield from _rows(path, "Parquet", batches, table.schema_arrow, reading)
     need("pyarrow", "").default_memory_pool().release_unused()
 
 
@@ -68,5 +93,5 @@ def arrow_rows(path: str, reading: ReaderOptions) -> Iterator[Row]:
                 batches = reader = arrow.ipc.open_stream(file)
         names = tuple(reader.schema.names)
         used = _used_columns(path, names, reading)
-        yield from _rows(path, "Arrow", (batch.select(used) for batch in batches), names, reading)
+        yield from _rows(path, "Arrow", (batch.select(used) for batch in batches), reader.schema, reading)
     arrow.default_memory_pool().release_unused()

@@ -2,8 +2,10 @@
 
 import calendar
 import datetime
+import math
 import re
 from decimal import ROUND_HALF_UP, Context, Decimal
+from fractions import Fraction
 from typing import Any
 
 from shoestring.data.readers.records import BadRecord
@@ -50,6 +52,39 @@ def _fill(slots: list[str], digits: str) -> str:
     return "".join(reversed(shown)) + digits
 
 
+def _scientific(value: float, whole: str, places: str, letter: str, exponent_digits: str) -> str:
+    """With ##0, as engineers write it, the exponent is a multiple of three."""
+    step = Decimal(10) ** -len(places)
+    exact = Decimal(f"{value:.15g}")
+    exponent = exact.adjusted() // len(whole) * len(whole) if value else 0
+    if exact.scaleb(-exponent).quantize(step, ROUND_HALF_UP) >= 10 ** len(whole):
+        exponent += len(whole)
+    digits = exact.scaleb(-exponent).quantize(step, ROUND_HALF_UP)
+    return f"{digits:f}{letter}{exponent:+0{len(exponent_digits) + 1}}"
+
+
+def _fraction(value: float, below: str, *, is_mixed: bool) -> str:
+    nearest = Fraction(value).limit_denominator(10 ** len(below) - 1)
+    denominator = int(below) if below.isdigit() else nearest.denominator
+    numerator = math.floor(value * denominator + 0.5)
+    if not is_mixed:
+        return f"{numerator}/{denominator}"
+    whole, numerator = divmod(numerator, denominator)
+    return f"{whole or ''} {numerator}/{denominator}".strip() if numerator else str(whole)
+
+
+def _duration(value: datetime.timedelta, pattern: str) -> str:
+    """Its first unit is in brackets, and does not wrap around."""
+    if not re.fullmatch(r"\[h+\]:mm(:ss)?|\[m+\]:ss|\[(h+|m+|s+)\]", pattern := pattern.lower().removesuffix(";@")):
+        raise _Unsupported
+    seconds = round(abs(value.total_seconds()))
+    shown = []
+    for code in re.findall("[hms]+", pattern):
+        count, seconds = divmod(seconds, {"h": 3600, "m": 60, "s": 1}[code[0]])
+        shown.append(f"{count:0{len(code)}}")
+    return ("-" if value.total_seconds() < 0 else "") + ":".join(shown)
+
+
 def _number(value: float, pattern: str) -> str:
     sections = _sections(_NUMBER_PARTS.findall(pattern))
     index = 0  # the sections are for positive numbers, negative ones and zero
@@ -62,8 +97,15 @@ def _number(value: float, pattern: str) -> str:
     if any(part.lower() in ("general", "@") for part in parts):
         return sign + "".join(_general(abs(value)) if p.lower() in ("general", "@") else _literal(p) for p in parts)
     bare = "".join(part for part in parts if len(part) == 1)
-    if re.search(r"[Ee][+-]|[0#?]/[\d#?]|[0#?],(?![0#?])", bare):  # exponents, fractions, thousands left off
+    if scientific := re.fullmatch(r"(#*0)\.?(0*)([Ee])\+(0+)", bare):
+        return sign + _scientific(abs(value), *scientific.groups())
+    if fraction_format := re.fullmatch(r"([#0] *)?[?#]+/([?#]+|[1-9]\d*)", bare):
+        return sign + _fraction(abs(value), fraction_format[2], is_mixed=bool(fraction_format[1]))
+    if re.search(r"[Ee][+-]|[0#?]/[\d#?]", bare):
         raise _Unsupported
+    if thousands := re.search(r"(?<=[0#?]),+(?![0#?,])", bare):  # each such comma leaves three digits off
+        value /= 1000 ** len(thousands[0])
+        bare = bare[: thousands.start()] + bare[thousands.end() :]
     if not re.search("[0#?]", bare):
         return "".join(map(_literal, parts))
     point = parts.index(".") if "." in parts else len(parts)
@@ -72,7 +114,7 @@ def _number(value: float, pattern: str) -> str:
     rounded = exact.quantize(Decimal(10) ** -len(places), ROUND_HALF_UP, Context(prec=400))
     whole, _, fraction = format(rounded, ",f" if "," in bare else "f").partition(".")
     decimals = iter(fraction.rstrip("0").ljust(places.count("0"), "0"))
-    after = "".join(next(decimals, "") if part in "0#?" else _literal(part) for part in parts[point:])
+    after = "".join(next(decimals, "") if part in "0#?" else _literal(part) for part in parts[point:] if part != ",")
     return sign + _fill(parts[:point], whole.lstrip("0")) + after
 
 
@@ -119,7 +161,7 @@ def displayed(cell: Any) -> str | BadRecord:
         if isinstance(value, int | float):
             return _number(value, cell.number_format).strip()
         if isinstance(value, datetime.timedelta):
-            raise _Unsupported
+            return _duration(value, cell.number_format)
         if isinstance(value, datetime.time):
             value = datetime.datetime.combine(datetime.date(1899, 12, 31), value)
         elif not isinstance(value, datetime.datetime):

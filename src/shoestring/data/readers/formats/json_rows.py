@@ -18,6 +18,7 @@ _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")  # byte-order marks turn up where fil
 _KEY = re.compile(r'("(?:[^"\\]|\\.)*")\s*:\s*')
 _OBJECTS = re.compile(r"\[\s*(?=\{)")
 _TURNS = re.compile(r'\[\s*\{\s*"(role|from)"\s*:\s*"(system|user|human)"\s*,\s*"(content|value)"')
+_SAMPLED = 20  # items of a list, which show whether it holds records
 _CHUNK = 2**16  # characters
 _LOOK_AHEAD = 2**18  # within so many characters, a wrapping object must come to its records
 
@@ -33,6 +34,15 @@ def _may_go_on(error: json.JSONDecodeError) -> bool:
 _DECODER = json.JSONDecoder(strict=False, parse_int=_integer, parse_float=Number)
 
 
+def _first_objects(text: str, at: int) -> Iterator[dict[str, object]]:
+    """Those of a list, as far as the text has them whole."""
+    with contextlib.suppress(ValueError):
+        for _ in range(_SAMPLED):
+            value, at = _DECODER.raw_decode(text, _BETWEEN.match(text, at).end())  # type: ignore[union-attr]
+            if isinstance(value, dict):
+                yield value
+
+
 def _wraps_records(text: str, at: int, is_record: Callable[[object], bool]) -> bool:
     """Whether the object that opens there has a list of records, and is no record itself."""
     keys: dict[str, object] = {}
@@ -43,9 +53,9 @@ def _wraps_records(text: str, at: int, is_record: Callable[[object], bool]) -> b
     ):  # it goes past the window, or the reader will say what is wrong
         while key := _KEY.match(text, _BETWEEN.match(text, at).end()):  # type: ignore[union-attr]
             objects = _OBJECTS.match(text, key.end())
-            first = _DECODER.raw_decode(text, objects.end())[0] if objects else {}
-            has_records |= is_record(first)
-            if not first.keys() & {"messages", "conversations"}:  # no turn has turns
+            firsts = list(_first_objects(text, objects.end())) if objects else []
+            has_records |= any(map(is_record, firsts))
+            if not any(first.keys() & {"messages", "conversations"} for first in firsts):  # no turn has turns
                 keys[json.loads(key[1])] = ""
             at = _DECODER.raw_decode(text, key.end())[1]
     return has_records and not is_record(keys)
@@ -142,11 +152,10 @@ def _wrapped_rows(stream: _Stream, stats: ReadStats, is_record: Callable[[object
             continue
         split = split_named(key[1])
         stream.skip("[")
-        is_wanted = None
+        has_records = any(map(is_record, _first_objects(stream.text, stream.at)))
         for place, row in _array_rows(stream):
-            if is_wanted is None:
-                is_wanted = is_record(row) and split in (None, "train")
-            if is_wanted:
+            has_records = has_records or is_record(row)
+            if has_records and split in (None, "train"):
                 yield place, row
             else:
                 stats.skip(f"in the list {key[1]}", stream.place)

@@ -11,8 +11,9 @@ from typing import IO, Any
 from shoestring.data.readers.files import LONGEST_RECORD, TextFile, open_bytes
 from shoestring.data.readers.formats.cells import displayed
 from shoestring.data.readers.formats.containers import Row
+from shoestring.data.readers.formats.sheets import Banner, Hidden, SheetView, raised_strings
 from shoestring.data.readers.options import ReaderOptions
-from shoestring.data.readers.records import BadRecord, NotData, ReadStats
+from shoestring.data.readers.records import LEFT_OUT, BadRecord, NotData, ReadStats
 from shoestring.errors import InputError
 from shoestring.extras import need
 
@@ -41,8 +42,9 @@ def find_header(path: str, head: list[Line], reading: ReaderOptions) -> int | No
         try:
             layout = reading.recognise(_names(cells))
             width = sum(map(bool, _names(cells)))
-            # One known word may well be data, unless all above it is narrower, as a title is.
-            if layout and (len(layout.keys) > 1 or widest < max(width, 2)):
+            # One known word, or two letters, may well be data, unless all above it is narrower, as a title is.
+            is_clear = layout and len(layout.keys) > 1 and any(len(key) > 1 for key in layout.keys.values())
+            if layout and (is_clear or widest < max(width, 2)):
                 found.append((layout.is_given, width > 1, -index))
             widest = max(widest, width)
         except BadRecord as bad:
@@ -52,11 +54,16 @@ def find_header(path: str, head: list[Line], reading: ReaderOptions) -> int | No
 
 
 def unknown_columns(path: str, candidates: Iterable[tuple[str, ...]], reading: ReaderOptions) -> NotData:
-    names = [name[:40] for name in max(candidates, key=len, default=()) if name]
+    names = [name for name in max(candidates, key=len, default=()) if name]
     if not names:
         return NotData(path, "empty", "Give a file with text in it.")
-    fix = f"Its columns are: {', '.join(names)}. {reading.advice(names)}"
+    fix = f"Its columns are: {', '.join(name[:40] for name in names)}. {reading.advice(names)}"
     return NotData(path, "no columns that look like a text, or a question and an answer", fix, verb="has")
+
+
+def _is_heading(cells: Cells, header: tuple[str, ...]) -> bool:
+    filled = [cell for cell in cells if cell]
+    return len(filled) == 1 and isinstance(filled[0], Banner) and 1 < sum(map(bool, header)) <= filled[0].width
 
 
 def _rows(path: str, lines: Iterator[Line], header_index: int, stats: ReadStats) -> Iterator[Row]:
@@ -69,6 +76,10 @@ def _rows(path: str, lines: Iterator[Line], header_index: int, stats: ReadStats)
             yield place, cells
         elif (names := _names(cells)) == header:
             stats.skip("the header again", f"{path}, {place}")
+        elif names and isinstance(cells, Hidden):
+            stats.skip(f"{LEFT_OUT}: rows that the sheet hides", f"{path}, {place}")
+        elif _is_heading(cells, header):
+            stats.skip("a heading across the table", f"{path}, {place}")
         elif len(names) > len(header):
             cause = f"the row has {len(names)} cells, and the header {len(header)}"
             yield place, BadRecord(cause, "Give each column a name, and quote any cell that holds the separator.")
@@ -181,13 +192,13 @@ def library_errors(path: str, kind: str) -> Iterator[None]:
         raise InputError(f"{path} cannot be read as {kind} ({error}).\nSave it again, or as CSV.") from None
 
 
-def _sheet_lines(path: str, sheet: Any) -> Iterator[Line]:
+def _sheet_lines(path: str, sheet: Any, view: SheetView) -> Iterator[Line]:
     sheet.reset_dimensions()  # some programs write wrong ones
     rows = enumerate(sheet.iter_rows(), 1)
     while True:
         with library_errors(path, "a workbook"):
             number, cells = next(rows, (0, ()))
-            line = f"sheet {sheet.title}, row {number}", [displayed(cell) for cell in cells]
+            line = f"sheet {sheet.title}, row {number}", view.shown(number, [displayed(cell) for cell in cells])
         if not number:
             return
         yield line
@@ -202,16 +213,20 @@ def xlsx_tables(path: str, reading: ReaderOptions, stats: ReadStats) -> Iterator
     """Each visible sheet whose header is understood, with a line for each of its rows, and the header's index."""
     with open_bytes(path) as file:
         with library_errors(path, "a workbook"):
-            sizes = {entry.filename: entry.file_size for entry in zipfile.ZipFile(file).infolist()}
+            archive = zipfile.ZipFile(file)
+            sizes = {entry.filename: entry.file_size for entry in archive.infolist()}
             if "xl/workbook.xml" not in sizes:
                 raise NotData(path, "an archive, not text", "Unpack it, or save its text as .txt, .csv or .xlsx.")
             if sizes.get("xl/sharedStrings.xml", 0) > _MOST_SHARED_TEXT:
                 raise InputError(f"{path} holds over 64 MiB of text, and a workbook is read whole.\nSave it as CSV.")
             book = need("openpyxl", f"reading {path}").load_workbook(file, read_only=True, data_only=True)
+            shared = raised_strings(archive)
         seen = list[tuple[str, ...]]()
         any_read = False
         for sheet in book.worksheets:
-            head = list(itertools.islice(lines := _sheet_lines(path, sheet), _TITLE_ROWS))
+            with library_errors(path, "a workbook"):
+                view = SheetView(archive, sheet._worksheet_path, shared)
+            head = list(itertools.islice(lines := _sheet_lines(path, sheet, view), _TITLE_ROWS))
             if sheet.sheet_state != "visible":
                 stats.skip(f"the hidden sheet {sheet.title}", path)
             elif (index := find_header(path, head, reading)) is not None:

@@ -5,45 +5,36 @@ import string
 from collections.abc import Mapping
 from typing import Any
 
-from shoestring.data.chat.values import as_structure, as_text, first_of, is_blank
+from shoestring.data.chat.values import as_list, as_text, first_of, is_blank, structure_in_cell
 from shoestring.data.readers.records import BadRecord, LeftOut
 
 _FIX = 'Write ["first choice", "second choice", ...].'
 
 
-def _in_cell(value: object, name: str) -> object:
-    """A table's cell may hold a list or an object, or text that merely opens with a bracket."""
-    if not isinstance(value, str) or not re.match(r"""\s*[\[{]\s*[\[\]{'"\d]""", value):
-        return value
-    try:
-        return as_structure(value, name)
-    except BadRecord:
-        return value
-
-
-def accepted_answer(value: object, name: str, remarks: list[str]) -> str:
-    """The first of the answers that SQuAD, TriviaQA, Natural Questions and their kin accept."""
+def accepted_answers(value: object, name: str) -> list[str]:
+    """The answers that SQuAD, TriviaQA, Natural Questions and their kin accept. The first is the one to learn."""
     if isinstance(value, str):
-        parsed = _in_cell(value, name)
+        parsed = structure_in_cell(value, name)
         first = parsed[0] if isinstance(parsed, list) and parsed else parsed
-        if not isinstance(first, dict) or "answer_start" not in first:
-            return value  # JSON is a common answer in its own right
+        is_listed = isinstance(parsed, list) and "answers" in name.casefold() and not isinstance(first, dict | list)
+        if not is_listed and not (isinstance(first, dict) and first.keys() & {"answer_start", "aliases"}):
+            return [value]  # JSON is a common answer in its own right
         value = parsed
-    if isinstance(value, dict):
-        value = first_of(value, "text", "value", "spans") if value.keys() & {"text", "value", "spans"} else value
+    if isinstance(value, dict) and isinstance(value.get("spans"), list):  # DROP's are the parts of one answer
+        value = [", ".join(dict.fromkeys(as_text(span, name) for span in value["spans"]))]
+    elif isinstance(value, dict) and value.keys() & {"text", "value"}:
+        value = as_list(first_of(value, "text", "value")) + as_list(value.get("aliases") or [])
     if not isinstance(value, list):
-        return as_text(value, name)
+        return [as_text(value, name)]
     answers = [as_text(item.get("text", item) if isinstance(item, dict) else item, name) for item in value]
     if not answers:
         raise LeftOut("questions that have no answer")
-    if len(set(answers)) > 1:
-        remarks.append(f'"{name}" lists several answers, and the first is learned')
-    return answers[0]
+    return list(dict.fromkeys(filter(str.strip, answers))) or [""]
 
 
 def listed_choices(value: Any, name: str) -> dict[str, str]:
     """The choices by their labels, from the layouts of MMLU, ARC, CommonsenseQA and MedQA."""
-    value = _in_cell(value, name)
+    value = structure_in_cell(value, name)
     if isinstance(value, dict) and isinstance(value.get("text"), list):
         labels = value.get("label") or string.ascii_uppercase[: len(value["text"])]
         if not isinstance(labels, list | str) or len(labels) != len(value["text"]):

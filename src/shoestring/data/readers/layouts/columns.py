@@ -9,12 +9,21 @@ from typing import Any
 from shoestring.data.chat.masks import LEARN_KEYS
 from shoestring.data.chat.values import as_text, is_blank
 from shoestring.data.readers.layouts.conversations import CHOICE, VERDICT, Row, pairs_error
-from shoestring.data.readers.records import BadRecord, Conversation, Labelled, Record
+from shoestring.data.readers.layouts.labels import labelled
+from shoestring.data.readers.records import BadRecord, Conversation, Record
 from shoestring.settings.units import COLUMN_PARTS, columns_flag
 
 Columns = tuple[tuple[str, str], ...]  # each part's column, as `--columns` names it
 
 FIND_LABEL = ("label", "")  # among the columns: wanted, under any of its usual names
+
+_ANSWERS = ("response", "answer", "completion", "output", "reply", "text", "messages", "conversation")
+
+
+def _of_answers(*adjectives: str) -> tuple[str, ...]:
+    """Such as "chosen response" and "response chosen"."""
+    return tuple(name for word in adjectives for noun in _ANSWERS for name in (f"{word} {noun}", f"{noun} {word}"))
+
 
 _NAMES = {
     "text": ("text",),
@@ -38,12 +47,12 @@ _NAMES = {
     "system": ("system", "system prompt", "system instruction", "systeminstruction", "system message"),
     "history": ("history",),
     "tools": ("tools", "functions"),
-    "calls": ("tool calls", "function call", "function calls"),
+    "tool_calls": ("tool calls", "function call", "function calls"),
     "choices": ("choices", "options"),
-    "mask": (*LEARN_KEYS, "sample weight", "message loss mask"),
-    "last only": ("mask history", "train on last turn", "train on last only"),
-    "chosen": ("chosen", "chosen response", "response chosen", "preferred output", "preferred", "accepted"),
-    "rejected": ("rejected", "rejected response", "response rejected", "non preferred output", "rejected messages"),
+    "weight": (*LEARN_KEYS, "sample weight", "message loss mask"),
+    "last_only": ("mask history", "train on last turn", "train on last only"),
+    "chosen": ("chosen", "preferred", "accepted", *_of_answers("chosen", "preferred")),
+    "rejected": ("rejected", "dispreferred", *_of_answers("rejected", "dispreferred", "non preferred")),
 }
 _RARER_NAMES = {  # looked for only where a record has none of the usual ones
     "messages": ("contents", "chat", "dialog", "dialogue", "turns"),
@@ -59,6 +68,8 @@ _RARER_NAMES = {  # looked for only where a record has none of the usual ones
     ),
     "context": ("passage", "support"),
     "prompt": ("input", "inputs", "question stem"),
+    "chosen": ("better", *_of_answers("good", "better", "winning", "accepted")),
+    "rejected": ("worse", *_of_answers("bad", "worse", "losing")),
 }
 _VERDICTS = (
     "label",
@@ -75,20 +86,21 @@ _VERDICTS = (
     "verdict",
 )
 _CHOICE_COLUMN = re.compile(r"(?:(?:option|choice) ?)?([a-j])|op([a-e])")
-_EXTRA_PARTS = {
-    "text": (),
-    "messages": ("response", "mask", "last only", "chosen", "rejected"),
-    "prompt": ("calls", "choices", "mask", "last only", "chosen", "rejected"),
-}
 _NAMEABLE = {part for main, others in COLUMN_PARTS.items() for part in (main, *others)}
-_ABOUT_QUALITY = ("mask", "last only", "rejected")  # these count even where --columns does not name them
+_ABOUT_QUALITY = ("weight", "last_only", "rejected")  # these count even where --columns does not name them
+# Beside these columns, `text` is the same example in some model's template.
+_TRAINERS_LAYOUTS = ({"messages"}, {"conversations"}, {"instruction", "output"}, {"prompt", "completion"})
+_NOT_CONTENT = re.compile(
+    r"\b(u?u?id|index|idx|unnamed|no|nr|date|time|timestamp|created?|updated?|url|title|model|source|lang|language"
+    r"|rejected|bad|wrong|incorrect|worse|negative)\b"
+)
 _MEANINGFUL = re.compile(
     r"\b(loss|mask|reasoning|reward|score|rating|rejected|bad|images?|audios?|videos?|documents|tools?)\b"
 )
 
 
 def _plain(key: str) -> str:
-    return re.sub(r"[\s_:-]+", " ", key.casefold()).strip()
+    return re.sub(r"[\s_:*-]+", " ", key.casefold()).strip()
 
 
 @dataclass(frozen=True)
@@ -107,9 +119,7 @@ class Layout:
             text = as_text(values["text"], "text")
             if "label" not in values or not text.strip():
                 return text
-            if not (label := as_text(values["label"], self.keys["label"]).strip()):
-                raise BadRecord(f'"{self.keys["label"]}" is empty', "Fill it in.")
-            return Labelled.of(text, label)
+            return labelled(text, values["label"], self.keys["label"])
         if all(value is None or (isinstance(value, str) and not value.strip()) for value in values.values()):
             return ""
         return self._conversation(row)
@@ -129,7 +139,8 @@ def choose_keys(found: Mapping[str, list[str]], keys: tuple[str, ...]) -> tuple[
         if len(matches) > 1:
             if part not in _NAMEABLE:
                 raise BadRecord(f"{' and '.join(matches)} could each be the {part}", "Remove or rename one.")
-            choice = ",".join(f"{name}={options[0]}" for name, options in found.items() if name in _NAMEABLE)
+            named = {name: options for name, options in found.items() if name in _NAMEABLE or name.startswith(CHOICE)}
+            choice = ",".join(f"{name}={options[0]}" for name, options in named.items())
             raise BadRecord(f"{' and '.join(matches)} could each be the {part}", f"Choose: {columns_flag(choice)}.")
     chosen = {part: matches[0] for part, matches in found.items()}
     unused = ", ".join(key for key in keys if key and key not in chosen.values())
@@ -145,8 +156,8 @@ def matching(keys: Iterable[str], names: Iterable[str]) -> list[str]:
 def _choice_columns(keys: tuple[str, ...]) -> dict[str, list[str]]:
     """Such as A, B, C and D, in MMLU's tables."""
     matches = {key: _CHOICE_COLUMN.fullmatch(_plain(key)) for key in keys}
-    found = {CHOICE + (match[1] or match[2]).upper(): [key] for key, match in matches.items() if match}
-    return found if {CHOICE + "A", CHOICE + "B"} <= found.keys() else {}
+    found = {CHOICE + (match[1] or match[2]): [key] for key, match in matches.items() if match}
+    return found if {CHOICE + "a", CHOICE + "b"} <= found.keys() else {}
 
 
 def keys_by_name(keys: tuple[str, ...]) -> dict[str, list[str]]:
@@ -156,65 +167,92 @@ def keys_by_name(keys: tuple[str, ...]) -> dict[str, list[str]]:
     found = {part: matching(free, names) for part, names in _NAMES.items()}
     for part, names in _RARER_NAMES.items():
         is_missing = not found[part] and not (found["text"] and part != "context")
-        if is_missing and not (part == "messages" and found["prompt"]):
+        if is_missing and not (part == "messages" and found["prompt"]) and (part != "rejected" or found["chosen"]):
             found[part] = matching(free, names)
     found["context"] = [key for key in found["context"] if key not in found["prompt"]]
     found["text"] = ["text"] if "text" in keys else found["text"][:1]
+    if found["prompt"] and found["rejected"] and found["text"] and not (found["chosen"] or found["response"]):
+        is_flag = _plain(found["rejected"][0]) == "rejected"  # it may say yes or no about a text
+        found |= {} if is_flag else {"chosen": found["text"], "text": []}
     return found | choices
 
 
 def _conversation_layout(parts: dict[str, list[str]], keys: tuple[str, ...], *, is_given: bool) -> Layout:
     taken = {key for matches in parts.values() for key in matches}
     free = [key for key in keys if key not in taken]
-    verdicts = {VERDICT + key: [key] for key in matching(free, _VERDICTS)}
+    verdicts = {f"{VERDICT} {key}": [key] for key in matching(free, _VERDICTS)}
     doubtful = tuple(key for key in free if _MEANINGFUL.search(_plain(key)))
     return Layout(*choose_keys(parts | verdicts, keys), is_given, doubtful)
 
 
-def _given_layout(given: dict[str, list[str]], found: dict[str, list[str]], keys: tuple[str, ...]) -> Layout:
+def named_keys(keys: tuple[str, ...], columns: Columns) -> dict[str, list[str]]:
+    """The keys that `--columns` names for each part."""
+    return {part: [key for key in keys if key == name] or matching(keys, [name]) for part, name in columns if name}
+
+
+def _given_layout(given: dict[str, list[str]], found: dict[str, list[str]], keys: tuple[str, ...]) -> Layout | None:
     if "text" in given:
         label = {"label": found["label"]} if found["label"] else {}
         return Layout(*choose_keys(label | given if "label" in given else given | label, keys), is_given=True)
     named = {key for matches in given.values() for key in matches}
-    if found["chosen"] and (rejected := named & set(found["rejected"])):
+    others = {part: matches for part, matches in found.items() if matches and not named & set(matches)}
+    if found["chosen"] and "rejected" not in given and (rejected := named & set(found["rejected"])):
         raise BadRecord(
             f'--columns names "{min(rejected)}", which holds the worse answers', f"Name {found['chosen'][0]}."
         )
-    extra = {part: found[part] for part in _ABOUT_QUALITY if found[part] and not named & set(found[part])}
-    return _conversation_layout(given | extra, keys, is_given=True)
+    parts = given | {part: others[part] for part in _ABOUT_QUALITY if part in others and part not in given}
+    if "prompt" in given and not given.keys() & {"response", "chosen"} and "response" in others:
+        parts["response"] = others["response"]
+    if "chosen" in parts or not ("messages" in parts or parts.keys() >= {"prompt", "response"}):
+        _refuse_pairs(others | given)
+        return None
+    return _conversation_layout(parts, keys, is_given=True)
+
+
+def _refuse_pairs(found: Mapping[str, list[str]]) -> None:
+    if found.get("chosen") and found.get("rejected"):
+        raise pairs_error({part: matches[0] for part, matches in found.items() if matches})
 
 
 @functools.lru_cache(maxsize=256)
 def recognise(keys: tuple[str, ...], columns: Columns) -> Layout | None:
     """None if the keys mean nothing. Raises `BadRecord` if they could mean two things."""
-    given = {part: [key for key in keys if key == name] or matching(keys, [name]) for part, name in columns if name}
+    given = named_keys(keys, columns)
     found = keys_by_name(keys)
     found["label"] = (matching(keys, ["label"]) or found["label"]) if FIND_LABEL in columns else []
     if given and all(given.values()):
         return _given_layout(given, found, keys)
+    if FIND_LABEL not in columns and any(names <= set(map(_plain, keys)) for names in _TRAINERS_LAYOUTS):
+        found["text"] = []
     for main, others in COLUMN_PARTS.items():
         if not found[main] or (main == "prompt" and not found["response"]):
             continue
-        parts = {part: found[part] for part in (main, *others, *_EXTRA_PARTS[main]) if found[part]}
         if main == "text":
-            return Layout(*choose_keys(parts, keys), is_given=False)
+            return Layout(*choose_keys({part: found[part] for part in (main, *others) if found[part]}, keys), False)
+        parts = {part: found[part] for part in (main, *others) if found[part] and part != "label"}
         if main == "prompt":
             parts |= _choice_columns(keys)
         return _conversation_layout(parts, keys, is_given=False)
-    if found["chosen"] and found["rejected"]:
-        raise pairs_error({part: matches[0] for part, matches in found.items() if matches})
+    _refuse_pairs(found)
     return None
 
 
-def advice(keys: Iterable[str], columns: Columns) -> str:
-    """How to have unrecognised columns read."""
+def advice(keys: Iterable[str], columns: Columns, roles: tuple[str, ...]) -> str:
+    """How to have unrecognised columns read in those roles. It names columns only where no others could be meant."""
     keys = [key for key in keys if key]
     if missing := [name for _, name in columns if name and not matching(keys, [name])]:
         return f"--columns names {', '.join(missing)}; correct that."
-    if "label" in dict(columns) and len(keys) > 1:
-        return "Name them, as in --columns text=A,label=B."
-    if len(keys) < 2:
-        return f"Name it with {columns_flag(f'text={keys[0]}')}." if keys else 'Put its text under the key "text".'
-    usable = [key for key in keys if not re.search(r"\b(rejected|bad|wrong|incorrect|worse|negative)\b", _plain(key))]
-    first, second, *_ = *[key for key in usable if _plain(key) != "id" or len(usable) == 2], "A", "B"
-    return f"Name them, as in {columns_flag(f'prompt={first},response={second}')}, or --columns text=NAME."
+    if any(len(key) > 40 or key.endswith(("?", ".", "!")) for key in keys):
+        return f"If that row is an example, add a header above it: {','.join(roles)}"
+    usable = [key for key in keys if not _NOT_CONTENT.search(_plain(key))]
+    if len(keys) == 1 and roles == ("prompt", "response") and not columns:
+        return f"Name it with {columns_flag(f'text={keys[0]}')}."
+    if (
+        len(usable) == len(roles) == 2
+        and roles[0] == "prompt"
+        and not any(keys_by_name(tuple(usable[:1]))[part] for part in ("response", "system"))
+    ):
+        flag = columns_flag(",".join(f"{role}={key}" for role, key in zip(roles, usable, strict=True)))
+    else:
+        flag = "--columns " + ",".join(f"{role}=NAME" for role in roles)
+    return f"Name them, as in {flag}" + (", or --columns text=NAME." if roles == ("prompt", "response") else ".")

@@ -9,16 +9,17 @@ from shoestring.data.chat.parts import only_text
 from shoestring.data.chat.tools import tool_calls, tool_definitions
 from shoestring.data.chat.turns import Turn, TurnReader, answer, as_messages, supervised_turns
 from shoestring.data.chat.values import as_structure, as_text, as_truth, is_blank, without_nulls
-from shoestring.data.readers.layouts.choices import accepted_answer, chosen_answer, listed_choices, shown_choices
-from shoestring.data.readers.records import BadRecord, Conversation, LeftOut, PairNotWanted
+from shoestring.data.readers.layouts.choices import accepted_answers, chosen_answer, listed_choices, shown_choices
+from shoestring.data.readers.records import BadRecord, Conversation, LeftOut, PairNotWanted, UnclearColumn
 from shoestring.settings.units import columns_flag
 
-CHOICE = "choice "  # with a label, the part of a column that holds one choice
-VERDICT = "verdict "  # with its key, the part of a column that says whether the answer is good
+CHOICE = "choice_"  # with a letter, the part of a column that holds one choice
+VERDICT = "verdict"  # the part of a column that says whether the answer is good; with its key, unless it was named
 _TURNS_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*(["'])(role|from|content|value)\1\s*:""")
 _BAD_WORDS = re.compile(
     r"bad|wrong|incorrect|rejected|reject|undesirable|dispreferred|disliked?|thumbs?[ _-]?down|down|failed|👎", re.I
 )
+_ANSWER_LISTS = ("target", "gold", "ground_truth", "references")
 _TURN_KEYS = {"role", "from", "messages", "parts"}
 _ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output")
 
@@ -26,6 +27,10 @@ _ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output")
 def _holds_turns(value: object) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, dict) and (bool(first.keys() & _TURN_KEYS) or first.get("type") in _ITEM_TYPES)
+
+
+def is_about_quality(part: str) -> bool:
+    return part in ("weight", "last_only", "chosen", "rejected") or part.startswith(VERDICT)
 
 
 def says_bad(verdict: object) -> bool:
@@ -38,11 +43,22 @@ def says_bad(verdict: object) -> bool:
     return as_truth(verdict) is False or verdict == -1
 
 
+def is_number(value: object) -> bool:
+    return re.fullmatch(r"-?[0-9]+(\.0+)?", str(value).strip()) is not None
+
+
+def rejected_is_a_flag(keys: Mapping[str, str], value: object) -> bool:
+    """Whether the key of the rejected answer holds a yes or no about the other one instead."""
+    if "chosen" in keys or keys["rejected"].strip().casefold() != "rejected":
+        return isinstance(value, bool)
+    return as_truth(value) is not None
+
+
 def pairs_error(keys: Mapping[str, str]) -> BadRecord:
     """`keys` has those of the chosen answer and of the rejected one, and perhaps of the prompt."""
-    prompt = keys.get("prompt") or keys.get("messages")
-    columns = f"prompt={prompt},response={keys['chosen']}" if prompt else f"messages={keys['chosen']}"
-    otherwise = "" if prompt else f" If it is one text, name it as text={keys['chosen']}."
+    main = next((part for part in ("prompt", "messages") if part in keys), None)
+    columns = f"{main}={keys[main]},response={keys['chosen']}" if main else f"messages={keys['chosen']}"
+    otherwise = "" if main else f" If it is one text, name it as text={keys['chosen']}."
     return PairNotWanted(
         f'"{keys["chosen"]}" and "{keys["rejected"]}" make it a preference pair',
         f"Give --objective dpo or, to learn the better answer alone, {columns_flag(columns)}.{otherwise}",
@@ -60,6 +76,7 @@ class Row:
             self._values |= {"prompt": question["stem"], "choices": question.get("choices")}
         self._reader = TurnReader()
         self._remarks = self._reader.remarks
+        self._accepted: list[str] = []
 
     def _text(self, part: str) -> str:
         return as_text(self._values.get(part), self._keys.get(part, part))
@@ -85,7 +102,8 @@ class Row:
         tools = tool_definitions(self._values.get("tools"), self._keys.get("tools", "")) + self._reader.tools
         if self._reader.is_padded:
             tools = without_nulls(tools)
-        return Conversation(messages, tools or None, remarks=tuple(dict.fromkeys(self._remarks)))
+        accepted = tuple(self._accepted) if len(self._accepted) > 1 else ()
+        return Conversation(messages, tools or None, remarks=tuple(dict.fromkeys(self._remarks)), accepted=accepted)
 
     def _check_verdicts(self) -> None:
         """Leave the record out if it says that its answer is bad, as data for KTO does."""
@@ -93,16 +111,24 @@ class Row:
             value = self._values[part]
             is_condemned = part.startswith(VERDICT) and says_bad(value)
             is_rejected = part == "rejected" and self._rejected_is_a_flag and as_truth(value)
+            if is_condemned and part.casefold() in (f"{VERDICT} label", f"{VERDICT} labels") and is_number(value):
+                raise UnclearColumn(
+                    key,
+                    f'"{key}" is {value}, which may mark a bad answer or be the number of a class',
+                    f"To learn every row, give {self._columns_flag()}. To leave out the bad ones, give "
+                    f"{self._columns_flag(label=key)}. To learn from good and bad, give --objective kto.",
+                )
             if is_condemned or is_rejected:
                 raise LeftOut(f'answers that "{key}" marks as bad')
 
+    def _columns_flag(self, **more: str) -> str:
+        """The flag that names the record's content, and no column about its quality."""
+        named = {part: key for part, key in self._keys.items() if not is_about_quality(part)} | more
+        return columns_flag(",".join(f"{part}={key}" for part, key in named.items()))
+
     @property
     def _rejected_is_a_flag(self) -> bool:
-        """Whether the key of the rejected answer holds a yes or no about this one instead."""
-        value = self._values["rejected"]
-        if "chosen" in self._keys or re.search("response|answer|output", self._keys["rejected"], re.I):
-            return isinstance(value, bool)
-        return as_truth(value) is not None
+        return rejected_is_a_flag(self._keys, self._values["rejected"])
 
     def _check_rejected(self, learned: str) -> None:
         key = self._keys["rejected"]
@@ -126,14 +152,19 @@ class Row:
 
     def _apply_mask(self, groups: list[list[Turn]]) -> None:
         """A weight for the whole record, or a list with one for each turn or for each answer."""
-        if not self._has("mask"):
+        if not self._has("weight"):
             return
-        key = self._keys["mask"]
-        mask = self._values["mask"]
+        key = self._keys["weight"]
+        mask = self._values["weight"]
         if isinstance(mask, str) and mask.lstrip().startswith("["):
             mask = as_structure(mask, key)
         if not isinstance(mask, list):
-            if not weighs_something(mask, key, self._remarks):
+            try:
+                is_learned = weighs_something(mask, key)
+            except BadRecord as bad:
+                fix = f"Write 0 or 1. To learn every row alike, give {self._columns_flag()}."
+                raise UnclearColumn(key, bad.cause, fix) from None
+            if not is_learned:
                 raise LeftOut(f'records whose "{key}" is 0 or false')
             return
         answers = [group for group in groups if any(turn.role == "assistant" for turn in group)]
@@ -141,12 +172,12 @@ class Row:
             cause = f'"{key}" has {len(mask)} entries, for {len(groups)} turns of which {len(answers)} are answers'
             raise BadRecord(cause, "Give it one for each turn.")
         for group, weight in zip(groups if len(mask) == len(groups) else answers, mask, strict=True):
-            if not weighs_something(weight, key, self._remarks):
+            if not weighs_something(weight, key):
                 for turn in group:
                     turn.is_learned = False
 
     def _apply_last_only(self, turns: list[Turn]) -> None:
-        if as_truth(self._values.get("last only")):
+        if as_truth(self._values.get("last_only")):
             last_question = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
             for turn in turns[:last_question]:
                 turn.is_learned = False
@@ -177,12 +208,14 @@ class Row:
             value = ""
         if choices:
             text = chosen_answer(choices, value, key)
-        elif "answer" in key.casefold():
-            text = accepted_answer(value, key, self._remarks)
+            self._accepted = next(([text, *each] for each in choices.items() if text == ". ".join(each)), [])
+        elif "answer" in key.casefold() or (isinstance(value, list) and key.casefold() in _ANSWER_LISTS):
+            self._accepted = accepted_answers(value, key)
+            text = self._accepted[0]
         else:
             text = as_text(value, key)
         reply = answer(text, self._text("reasoning"))
-        reply.calls = tool_calls(self._values.get("calls"), self._keys.get("calls", ""))
+        reply.calls = tool_calls(self._values.get("tool_calls"), self._keys.get("tool_calls", ""))
         if not reply.text.strip() and not reply.calls:
             raise BadRecord(f'"{key}" is empty', "Fill it in.")
         return [reply]
@@ -196,7 +229,7 @@ class Row:
         if self._has("choices"):
             return listed_choices(self._values["choices"], self._keys["choices"])
         parts = [part for part in self._keys if part.startswith(CHOICE) and self._has(part)]
-        return {part.removeprefix(CHOICE): self._text(part) for part in parts}
+        return {part.removeprefix(CHOICE).upper(): self._text(part) for part in parts}
 
     def multiple_choice(self) -> tuple[str, str, list[str], int] | None:
         """The context, the question, the choices and the index of the right one; None if the row has no such."""

@@ -8,18 +8,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shoestring.data.chat.values import is_blank
-from shoestring.data.readers.layouts.columns import Columns, Layout, choose_keys, keys_by_name, recognise
-from shoestring.data.readers.layouts.conversations import VERDICT, Row, says_bad
+from shoestring.data.readers.layouts.columns import Columns, Layout, choose_keys, keys_by_name, named_keys, recognise
+from shoestring.data.readers.layouts.conversations import VERDICT, Row, is_about_quality, rejected_is_a_flag, says_bad
 from shoestring.data.readers.records import BadRecord, Conversation, LeftOut, Message, PreferenceExample, Prompt, Record
 
 _UNANSWERED = "\0"  # stands in for the answer while a row is read
-_ABOUT_THE_ANSWER = ("mask", "last only", "chosen", "rejected")
 _OF_A_PAIR = ("context", "system", "history", "tools", "chosen", "rejected")
 _SPEAKERS = re.compile(r"\n\n(Human|Assistant): ?")  # of Anthropic's HH-RLHF
 
 
 def _without_verdicts(keys: Mapping[str, str]) -> dict[str, str]:
-    return {part: key for part, key in keys.items() if part not in _ABOUT_THE_ANSWER and not part.startswith(VERDICT)}
+    return {part: key for part, key in keys.items() if not is_about_quality(part)}
 
 
 def _last_answer_only(conversation: Conversation) -> list[Message]:
@@ -49,7 +48,7 @@ class PairLayout(Layout):
     def _with_answer(self, row: Mapping[str, Any], part: str) -> Conversation:
         keys = _without_verdicts(self.keys)
         if "prompt" in keys:
-            return Row(keys | {"response": self.keys[part]}, row).conversation(())
+            return Row(keys | {"response": self.keys.get(part) or keys["response"]}, row).conversation(())
         if "messages" not in keys:
             return Row(keys | {"messages": self.keys[part]}, row).conversation(())
         # The turns may end in the chosen answer, as ms-swift has them.
@@ -59,9 +58,15 @@ class PairLayout(Layout):
         turns = {keys["messages"]: asked.messages}
         return Row(keys | {"response": self.keys[part]}, {**row, **turns}).conversation(())
 
+    def has_rejected_answer(self, row: Mapping[str, Any]) -> bool:
+        value = row.get(self.keys["rejected"])
+        return not is_blank(value) and not rejected_is_a_flag(self.keys, value)
+
     def read(self, row: Mapping[str, Any]) -> Record:
         if all(is_blank(row.get(key)) for key in self.keys.values()):
             return ""
+        if not self.has_rejected_answer(row):
+            raise BadRecord(f'"{self.keys["rejected"]}" holds no answer', "Give it the worse of the two.")
         if not self.keys.keys() & {"prompt", "messages"}:
             keys = self.keys["chosen"], self.keys["rejected"]
             texts = [row.get(key) for key in keys]
@@ -87,7 +92,7 @@ class RatedLayout(Layout):
         verdicts = [row[key] for key in keys if not is_blank(row.get(key))]
         if not verdicts or not all(says_bad(verdict) or _says_good(verdict) for verdict in verdicts):
             found = f'"{keys[0]}" is {verdicts[0]!r}' if verdicts else "nothing says whether the answer is good"
-            raise BadRecord(found, 'Give "label" as true or false.')
+            raise BadRecord(found, 'Give "label" as true or false, or name its column with label=NAME in --columns.')
         is_good = not any(map(says_bad, verdicts))
         return PreferenceExample(
             _last_answer_only(conversation), conversation.tools, remarks=conversation.remarks, is_good=is_good
@@ -117,7 +122,7 @@ def read_prompt(layout: Layout, row: Mapping[str, Any], answer_key: str) -> Prom
     assert isinstance(conversation, Conversation)
     *messages, answer = conversation.messages
     expected = None if answer["content"] == _UNANSWERED else answer["content"]
-    return Prompt(messages, conversation.tools, expected=expected, row=dict(row))
+    return Prompt(messages, conversation.tools, accepted=conversation.accepted, expected=expected, row=dict(row))
 
 
 @dataclass(frozen=True)
@@ -132,19 +137,26 @@ class PromptLayout(Layout):
 
 @functools.lru_cache(maxsize=256)
 def recognise_pair(keys: tuple[str, ...], columns: Columns) -> Layout | None:
-    found = keys_by_name(keys) | {part: [name] for part, name in columns if name in keys}
-    if not found["chosen"] and not found["messages"]:
-        found["chosen"] = found["response"]
-    if not found["rejected"] or not (found["chosen"] or found["messages"]):
+    given = named_keys(keys, columns)
+    is_given = bool(given) and all(given.values())
+    found = keys_by_name(keys)
+    if is_given:
+        named = {key for matches in given.values() for key in matches}
+        found = {part: [key for key in matches if key not in named] for part, matches in found.items()} | given
+        if "response" in given and "chosen" not in given:
+            found["chosen"] = given["response"]
+    main = "prompt" if found["prompt"] and not (is_given and "messages" in given) else "messages"
+    has_chosen = found["chosen"] or found["response" if main == "prompt" else "messages"]
+    if not found["rejected"] or not has_chosen:
         return None
-    main = "prompt" if found["prompt"] else "messages"
-    parts = {part: found[part] for part in (main, *_OF_A_PAIR) if found[part]}
-    return PairLayout(*choose_keys(parts, keys), is_given=any(name in keys for _, name in columns))
+    answer = () if found["chosen"] else ("response",)  # it is the chosen one, as in ms-swift
+    parts = {part: found[part] for part in (main, *answer, *_OF_A_PAIR) if found[part]}
+    return PairLayout(*choose_keys(parts, keys), is_given=is_given)
 
 
 def recognise_rated(keys: tuple[str, ...], columns: Columns) -> Layout | None:
     """A pair is a good answer and a bad one."""
-    if pair := recognise_pair(keys, columns):
+    if VERDICT not in dict(columns) and (pair := recognise_pair(keys, columns)):
         return pair
     layout = recognise(keys, columns)
     return RatedLayout(**vars(layout)) if layout and "text" not in layout.keys else None
