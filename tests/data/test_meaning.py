@@ -308,9 +308,26 @@ def test_bare_quotes_merge_no_rows_in_silence(tmp_path, caplog):
 
 
 def test_text_with_a_templates_markers_gets_a_warning(caplog):
-    scan(CASES / "already-templated.jsonl")
+    scan(CASES / "already-templated.jsonl", columns="text=text")
     assert "<|im_start|>" in caplog.text
     assert '{"messages": [' in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\nA<|im_end|>\n",
+        "<|begin_of_text|><|start_header_id|>user<|end_header_id|>\n\nQ<|eot_id|>"
+        "<|start_header_id|>assistant<|end_header_id|>\n\nA<|eot_id|>",
+        "<bos><start_of_turn>user\nQ<end_of_turn>\n<start_of_turn>model\nA<end_of_turn>\n<eos>",
+        "<|user|>\nQ</s>\n<|assistant|>\nA</s>\n",
+        "<s>[INST] Q [/INST] A </s>",
+    ],
+)
+def test_a_text_that_is_a_whole_conversation_in_a_template_gives_its_turns(tmp_path, text):
+    assert conversations(written(tmp_path, {"text": text}))[0].messages == [turn("user", "Q"), turn("assistant", "A")]
+    assert conversations(written(tmp_path, {"text": text}), columns="text=text") == [text]
+    assert conversations(written(tmp_path, {"text": "As in " + text})) == ["As in " + text]
 
 
 def test_a_cell_is_never_run(tmp_path):

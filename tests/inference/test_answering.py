@@ -138,6 +138,9 @@ def test_python_answers_and_scores_as_the_commands_do(tuned, tmp_path):
     data = write_faq(tmp_path / "a.csv", FAQ | {"Where is the bread?": "Gone."})
     assert {each.row["Question"]: each.text for each in model.predict_files(data)} == FAQ
     assert model.score_answers(data)["exact_match"] == 0.75
+    several = [{"question": question, "answers": ["Another.", answer]} for question, answer in FAQ.items()]
+    (tmp_path / "b.json").write_text(json.dumps(several))
+    assert model.score_answers(tmp_path / "b.json")["exact_match"] == 1
 
 
 def test_scores():

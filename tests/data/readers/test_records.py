@@ -7,6 +7,7 @@ import io
 import json
 import logging
 import sys
+import unicodedata
 
 import fsspec
 import openpyxl
@@ -82,6 +83,10 @@ SAVED = {
     "title.csv": "Text,\n,\nOur FAQ, as of 2024,\n\n" + table(PAIRS, (" QUESTION", "Answer ")),
     "blank rows.csv": table([PAIRS[0], (), ("", ""), *PAIRS[1:], (" ", "")]),
     "more columns.csv": table([(n, *pair, "", "") for n, pair in enumerate(PAIRS)], ("id", "Prompt", "Completion", "")),
+    "fenced.csv": f"```csv\n{table(PAIRS)}```\n",
+    "fenced.txt": f"```json\n{jsonl(ROWS)}```\n",
+    "macOS.csv": unicodedata.normalize("NFD", table(PAIRS)),
+    "stray spaces.csv": table([(f" {question} ", f" {answer}  ") for question, answer in PAIRS]),
     "joined.csv": table(PAIRS[:2]) + "\ufeff" + table(PAIRS[2:]),
     "really json.csv": jsonl(ROWS),
     "array.jsonl": json.dumps(ROWS, indent=2),
@@ -104,7 +109,7 @@ def test_a_file_as_people_save_it_gives_the_records_of_a_clean_one(tmp_path, nam
     assert scan(path).fingerprint == scan(saved(tmp_path, "clean.jsonl", jsonl(ROWS))).fingerprint
 
 
-cells = st.text('ab ,;\t"\n|é=', min_size=1, max_size=12).filter(str.strip)
+cells = st.text('ab ,;\t"\n|é=', min_size=1, max_size=12).filter(lambda cell: cell.strip() and cell == cell.strip(" "))
 
 
 @given(st.lists(st.tuples(cells, cells), min_size=1, max_size=5), st.sampled_from(",;\t|"))
@@ -164,6 +169,8 @@ SYSTEM, THOUGHT = [{"role": "system", "content": "S"}], exchange("Q", "A", reaso
     [
         ({"Text": "T", "question": "Q", "answer": "A"}, "T"),
         ({"Question": "Q", "Best Answer": "A", "Incorrect Answers": "B"}, exchange("Q", "A")),
+        ({"input": "Q", "output": "    return 1\n"}, exchange("Q", "    return 1\n")),
+        ({"prompt": exchange("Q", "A")[:1], "context": "C", "completion": "A"}, exchange("Q\n\nC", "A")),
         ({"input": "Q", "output": 1.50}, exchange("Q", "1.5")),
         ({"instruction": "Q", "input": "", "output": "A", "system": "S"}, SYSTEM + exchange("Q", "A")),
         (
@@ -235,6 +242,7 @@ SKIPPABLE = [
     ("a.jsonl", GOOD + '{"question": "cut', "line 2: the record is not valid JSON"),
     ("a.json", '[\n  {\n    "q": oops\n  },\n  ' + GOOD + "]", "line 2: the record is not valid JSON"),
     ("a.jsonl", GOOD + jsonl([{"q": "Q", "answer": "A", "solution": "B"}]), "answer and solution could each be"),
+    ("a.jsonl", GOOD + jsonl([{"q": "<image>Q", "a": "A", "images": ["a.png"]}]), "only text can be learned"),
     ("a.jsonl", GOOD + jsonl([{"q": "Q", "a": ["A"]}]), '"a" is not text'),
     ("a.jsonl", GOOD + jsonl([{"q": "Q", "a": "<think>so"}]), "never closes it"),
     ("a.jsonl", GOOD + jsonl([{"q": "Q", "a": "<think>so</think>A", "reasoning": "no"}]), "that differ"),

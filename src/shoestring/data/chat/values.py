@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import unicodedata
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -48,6 +49,11 @@ def as_text(value: object, name: str) -> str:
     if isinstance(value, ClassLabel):
         return value.name
     return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def tidied(text: str) -> str:
+    """Without what nobody sees in a cell: stray spaces around it, and accents stored apart. Indentation stays."""
+    return re.sub(r"\A (?=\S)", "", unicodedata.normalize("NFC", text).rstrip(" "))
 
 
 def as_truth(value: object) -> bool | None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import IO, Any, Literal, TypeVar
 
+from shoestring.data.chat.rendered import MARKER
 from shoestring.data.readers.encoding import UTF8, binary, declared_encoding, guess_encoding
 from shoestring.data.readers.files import PACKINGS, TextFile, is_compressed, is_url, open_bytes
 from shoestring.data.readers.formats import chat_exports, documents
@@ -44,15 +45,12 @@ log = logging.getLogger(__name__)
 
 PIECE = 16 * 1024  # characters
 _VOTERS = 100  # of the first records, which decide what the data holds
-_OPENING = re.compile(r"\s*(\[\s*)?\{")
+_OPENING = re.compile(r"\s*(```\w*\s*)?(\[\s*)?\{")
 _LIBRARIES = {".parquet": "pyarrow.parquet", ".arrow": "pyarrow", ".feather": "pyarrow", ".xlsx": "openpyxl"}
 _LIBRARIES |= {f".{name}": library for name, library in documents.LIBRARIES.items()}
 Kind = Literal["text", "json", "csv", "xlsx", "parquet", "arrow"]
 _BY_MAGIC: dict[bytes, Kind] = {b"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
 _ARROW_MAGIC = {".arrow": (b"\xff\xff\xff\xff", b"ARROW1"), ".feather": (b"ARROW1",)}
-_TEMPLATE_MARKER = re.compile(
-    r"<\|(im_start|start_header_id|user|assistant|eot_id)\|>|\[/?INST\]|<start_of_turn>|<\uff5c(User|Assistant)\uff5c>"
-)
 
 # Pieces end where a tokenizer would split anyway: best before a space between words, else at a line's start.
 _CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL))
@@ -211,7 +209,7 @@ def rows_of(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iterato
 
 
 def notice_markers(text: str, place: str, stats: ReadStats) -> None:
-    if marker := _TEMPLATE_MARKER.search(text):
+    if marker := MARKER.search(text):
         stats.remark(
             f"the text already has a chat template's markers, such as {marker[0]}. They are learned as plain "
             'characters, not as the model\'s own tokens. Give the turns instead: {"messages": [{"role": ..., '

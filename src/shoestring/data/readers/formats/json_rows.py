@@ -14,7 +14,8 @@ from shoestring.data.readers.records import BadRecord, ReadStats
 from shoestring.data.readers.splits import split_named
 from shoestring.errors import InputError
 
-_BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")  # byte-order marks turn up where files were joined
+# Byte-order marks turn up where files were joined, and code fences where one was copied from a chat.
+_BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]|```\w*)*+")
 _KEY = re.compile(r'("(?:[^"\\]|\\.)*")\s*:\s*')
 _OBJECTS = re.compile(r"\[\s*(?=\{)")
 _TURNS = re.compile(r'\[\s*\{\s*"(role|from)"\s*:\s*"(system|user|human)"\s*,\s*"(content|value)"')
@@ -36,7 +37,7 @@ _DECODER = json.JSONDecoder(strict=False, parse_int=_integer, parse_float=Number
 
 def _first_objects(text: str, at: int) -> Iterator[dict[str, object]]:
     """Those of a list, as far as the text has them whole."""
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, RecursionError):
         for _ in range(_SAMPLED):
             value, at = _DECODER.raw_decode(text, _BETWEEN.match(text, at).end())  # type: ignore[union-attr]
             if isinstance(value, dict):

@@ -80,6 +80,8 @@ def _rows(path: str, lines: Iterator[Line], header_index: int, stats: ReadStats)
             stats.skip(f"{LEFT_OUT}: rows that the sheet hides", f"{path}, {place}")
         elif _is_heading(cells, header):
             stats.skip("a heading across the table", f"{path}, {place}")
+        elif names == ("```",):
+            stats.skip("a code fence", f"{path}, {place}")
         elif len(names) > len(header):
             cause = f"the row has {len(names)} cells, and the header {len(header)}"
             yield place, BadRecord(cause, "Give each column a name, and quote any cell that holds the separator.")

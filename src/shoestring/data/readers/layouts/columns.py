@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoestring.data.chat.masks import LEARN_KEYS
+from shoestring.data.chat.rendered import parse_rendered
 from shoestring.data.chat.values import as_text, is_blank
 from shoestring.data.readers.layouts.conversations import CHOICE, VERDICT, Row, pairs_error
 from shoestring.data.readers.layouts.labels import labelled
@@ -117,6 +118,10 @@ class Layout:
             if not isinstance(values["text"], str | BadRecord | None):
                 raise BadRecord(f'"{self.keys["text"]}" is not a string', "Write it in double quotes.")
             text = as_text(values["text"], "text")
+            if not self.is_given and "label" not in values and (messages := parse_rendered(text)):
+                flag = columns_flag(f"text={self.keys['text']}")
+                remark = f"the text is a conversation in a chat template, so its turns are read. {flag} keeps it whole"
+                return Row({"messages": "messages"}, {"messages": messages}).conversation([remark])
             if "label" not in values or not text.strip():
                 return text
             return labelled(text, values["label"], self.keys["label"])
@@ -128,7 +133,12 @@ class Layout:
         remarks = (
             f'the key "{key}" is not understood, and not used' for key in self.doubtful if not is_blank(row[key])
         )
-        return Row(self.keys, row).conversation(remarks)
+        conversation = Row(self.keys, row).conversation(remarks)
+        for key in self.doubtful:
+            medium = _plain(key).removesuffix("s")
+            if medium in ("image", "audio", "video") and f"<{medium}>" in conversation.text:
+                raise BadRecord(f'the conversation is about its "{key}", and only text can be learned', "Remove it.")
+        return conversation
 
 
 def choose_keys(found: Mapping[str, list[str]], keys: tuple[str, ...]) -> tuple[dict[str, str], str]:
@@ -247,11 +257,7 @@ def advice(keys: Iterable[str], columns: Columns, roles: tuple[str, ...]) -> str
     usable = [key for key in keys if not _NOT_CONTENT.search(_plain(key))]
     if len(keys) == 1 and roles == ("prompt", "response") and not columns:
         return f"Name it with {columns_flag(f'text={keys[0]}')}."
-    if (
-        len(usable) == len(roles) == 2
-        and roles[0] == "prompt"
-        and not any(keys_by_name(tuple(usable[:1]))[part] for part in ("response", "system"))
-    ):
+    if roles == ("prompt", "response") and len(usable) == 2 and not matching(usable[:1], _NAMES["response"]):
         flag = columns_flag(",".join(f"{role}={key}" for role, key in zip(roles, usable, strict=True)))
     else:
         flag = "--columns " + ",".join(f"{role}=NAME" for role in roles)

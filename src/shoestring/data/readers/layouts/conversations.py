@@ -8,7 +8,7 @@ from shoestring.data.chat.masks import weighs_something
 from shoestring.data.chat.parts import only_text
 from shoestring.data.chat.tools import tool_calls, tool_definitions
 from shoestring.data.chat.turns import Turn, TurnReader, answer, as_messages, supervised_turns
-from shoestring.data.chat.values import as_structure, as_text, as_truth, is_blank, without_nulls
+from shoestring.data.chat.values import as_structure, as_text, as_truth, is_blank, tidied, without_nulls
 from shoestring.data.readers.layouts.choices import accepted_answers, chosen_answer, listed_choices, shown_choices
 from shoestring.data.readers.records import BadRecord, Conversation, LeftOut, PairNotWanted, UnclearColumn
 from shoestring.settings.units import columns_flag
@@ -79,7 +79,7 @@ class Row:
         self._accepted: list[str] = []
 
     def _text(self, part: str) -> str:
-        return as_text(self._values.get(part), self._keys.get(part, part))
+        return tidied(as_text(self._values.get(part), self._keys.get(part, part)))
 
     def _has(self, part: str) -> bool:
         return not is_blank(self._values.get(part))
@@ -207,14 +207,14 @@ class Row:
                 return turns
             value = ""
         if choices:
-            text = chosen_answer(choices, value, key)
+            text = chosen_answer(choices, tidied(value) if isinstance(value, str) else value, key)
             self._accepted = next(([text, *each] for each in choices.items() if text == ". ".join(each)), [])
         elif "answer" in key.casefold() or (isinstance(value, list) and key.casefold() in _ANSWER_LISTS):
             self._accepted = accepted_answers(value, key)
             text = self._accepted[0]
         else:
             text = as_text(value, key)
-        reply = answer(text, self._text("reasoning"))
+        reply = answer(tidied(text), self._text("reasoning"))
         reply.calls = tool_calls(self._values.get("tool_calls"), self._keys.get("tool_calls", ""))
         if not reply.text.strip() and not reply.calls:
             raise BadRecord(f'"{key}" is empty', "Fill it in.")
@@ -259,9 +259,10 @@ class Row:
 
     def _exchange(self) -> list[Turn]:
         if self._prompt_in_a_cell or _holds_turns(self._values["prompt"]):
-            turns = self._completed(self._reader.read(self._values["prompt"], self._keys["prompt"]))
-            if self._has("context"):
-                self._remarks.append(f'"{self._keys["context"]}" is not used beside a prompt that is a list of turns')
+            turns = self._completed(prompt := self._reader.read(self._values["prompt"], self._keys["prompt"]))
+            asking = next((turn for turn in reversed(prompt) if turn.role == "user"), None)
+            if asking and (context := self._context()).strip() not in asking.text:
+                asking.text += "\n\n" + context
         else:
             choices = self._choices()
             question = "\n\n".join(filter(str.strip, (self._text("prompt"), self._context(), shown_choices(choices))))

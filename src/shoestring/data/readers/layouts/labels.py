@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from shoestring.data.chat.values import ClassLabel, as_text, structure_in_cell
+from shoestring.data.chat.values import ClassLabel, as_text, structure_in_cell, tidied
 from shoestring.data.readers.records import BadRecord, Labelled, ReadStats
 from shoestring.errors import InputError
 
@@ -23,12 +23,13 @@ def labelled(text: str, value: object, key: str) -> Labelled:
         value = listed[0] if listed else None
     if not (label := as_text(value, key).strip()):
         raise BadRecord(f'"{key}" is empty', "Fill it in.")
-    return Labelled.of(text, label, (label, str(int(value))) if isinstance(value, ClassLabel) else ())
+    return Labelled.of(tidied(text), label, (label, str(int(value))) if isinstance(value, ClassLabel) else ())
 
 
 def label_key(label: str) -> str:
-    """Labels are the same if they differ only in letter case, in what joins their words, or as 1 and 1.0 do."""
-    key = unicodedata.normalize("NFC", label).casefold()
+    """Letter case, what joins the words and a full stop make no other label, and 1.0 is 1."""
+    key = unicodedata.normalize("NFKC", label).casefold()
+    key = re.sub(r"(?<=\w)[.。]$", "", key)
     key = re.sub(r"(?<=[^\W\d])-(?=[^\W\d])|[\s_]+", " ", key)
     return re.sub(r"^(-?\d+)\.0+$", r"\1", key)
 

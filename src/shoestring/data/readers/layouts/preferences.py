@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shoestring.data.chat.values import is_blank
+from shoestring.data.chat.values import is_blank, tidied
 from shoestring.data.readers.layouts.columns import Columns, Layout, choose_keys, keys_by_name, named_keys, recognise
 from shoestring.data.readers.layouts.conversations import VERDICT, Row, is_about_quality, rejected_is_a_flag, says_bad
 from shoestring.data.readers.records import BadRecord, Conversation, LeftOut, Message, PreferenceExample, Prompt, Record
@@ -107,7 +107,7 @@ def _says_good(verdict: object) -> bool:
 def read_prompt(layout: Layout, row: Mapping[str, Any], answer_key: str) -> Prompt:
     """The row may have its answer, or lack it. A plain text is a user's turn."""
     if "text" in layout.keys:
-        text = str(layout.read(row))
+        text = tidied(str(replace(layout, is_given=True).read(row)))
         if not text.strip():
             raise BadRecord("the text is empty", "Fill it in.")
         return Prompt([{"role": "user", "content": text}], row=dict(row))
@@ -143,8 +143,7 @@ def recognise_pair(keys: tuple[str, ...], columns: Columns) -> Layout | None:
     if is_given:
         named = {key for matches in given.values() for key in matches}
         found = {part: [key for key in matches if key not in named] for part, matches in found.items()} | given
-        if "response" in given and "chosen" not in given:
-            found["chosen"] = given["response"]
+        found["chosen"] = found["chosen"] or given.get("response", [])
     main = "prompt" if found["prompt"] and not (is_given and "messages" in given) else "messages"
     has_chosen = found["chosen"] or found["response" if main == "prompt" else "messages"]
     if not found["rejected"] or not has_chosen:
