@@ -78,8 +78,8 @@ def tune(options: argparse.Namespace, base: Path) -> None:
     for quant in options.quants:
         merged = folder / f"{quant}.gguf"
         done = shoestring(*exporting, f"--quant={quant}", "--out", merged)
-        survival = next(line for line in done.stderr.splitlines() if "surviv" in line)
-        print(f"Merged into {quant} in {done.peak_bytes / 1e6:.0f} MB: {answered(merged)}. {survival}", flush=True)
+        kept = next(line for line in done.stderr.splitlines() if "keeps" in line)
+        print(f"Merged into {quant} in {done.peak_bytes / 1e6:.0f} MB: {answered(merged)}. {kept}", flush=True)
         merged.unlink()
 
 

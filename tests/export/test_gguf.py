@@ -52,3 +52,17 @@ def test_the_modelfile_has_template_system_prompt_and_stops(tmp_path):
     assert '{{ else }}{{ "<|im_start|>system\\U0000000aSay {{ .Prompt }}.<|im_end|>' in text
     assert '\nSYSTEM """Say {{ .Prompt }}."""\n' in text
     assert '\nPARAMETER stop "<|im_end|>"\n' in text
+
+
+def test_an_adapter_of_gpt2_whose_matrices_are_transposed_adds_up_to_the_merged_file(tmp_path):
+    def tensors(model, name, **options):
+        path = shoestring.export_model(model, format="gguf", quant="f32", out=tmp_path / name, **options).path
+        return {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
+
+    publish(tmp_path / "base", "gpt2")
+    settings = {"model": tmp_path / "base", "lora": 4, "lora_alpha": 4, "steps": 2, "lr": 0.05, "eval_every": 0}
+    run = shoestring.train(write_faq(tmp_path / "faq.csv"), out=tmp_path / "run", **settings).out
+    factors = tensors(run, "adapter", adapter=True)
+    name = "blk.0.ffn_up.weight"
+    change = tensors(run, "merged")[name] - tensors(tmp_path / "base", "untuned")[name]
+    np.testing.assert_allclose(factors[f"{name}.lora_b"] @ factors[f"{name}.lora_a"], change, atol=1e-6)

@@ -58,9 +58,9 @@ def test_pages_on_disk_give_the_same_bits_and_leave_nothing(tmp_path):
     far._loaded.spare_bytes = 5000
     prompts = IDS, IDS[:300] + IDS[:50], IDS[:300] + IDS[:51]
     expected = next_logits(near, *prompts)
-    assert not list(tmp_path.glob("scratch/*/*"))
+    assert not list(tmp_path.glob("scratch/**/*.safetensors"))
     assert all(map(torch.equal, next_logits(far, *prompts), expected))
-    assert len(list(tmp_path.glob("scratch/*/*"))) > 50
+    assert len(list(tmp_path.glob("scratch/**/*.safetensors"))) > 50
     near.close(), far.close()
     assert not list(tmp_path.glob("scratch/*"))
 

@@ -264,7 +264,8 @@ def test_a_real_encoder_computes_what_it_does_in_transformers(name):
     torch.testing.assert_close(our_logits(ours, ids), expected, rtol=0, atol=1e-3)
 
 
-def test_a_masked_adapter_opens_with_the_class_that_export_names(text_file, tmp_path):
+def test_a_masked_adapter_opens_with_the_class_that_export_names(text_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     publish_encoder(tmp_path / "base", "bert", "masked")
     run = shoestring.train(
         text_file, model=tmp_path / "base", lora=4, steps=4, seq=32, lr=0.02, out=tmp_path / "run"

@@ -59,7 +59,7 @@ def test_a_file_gives_the_logits_and_the_tokens_of_the_model_that_it_was_made_fr
 def test_a_file_learns_and_only_the_adapter_is_written(base, tuned):
     model = shoestring.load(tuned)
     assert {question: model.chat(asking(question), temperature=0) for question in FAQ} == FAQ
-    assert (tuned / "base" / base.name).samefile(base)
+    assert (tuned / "base" / base.name).read_bytes() == base.read_bytes()
     for folder in (tuned / "model", *(tuned / "checkpoints").glob("step-*")):
         assert all("lora_" in name for name in tensors_in(folder))
 
@@ -79,7 +79,9 @@ def test_the_adapter_and_the_base_add_up_to_the_merged_file(base, tuned, tmp_pat
     for name, values in dequantized(base).items():
         change = scale * factors[f"{name}.lora_b"] @ factors[f"{name}.lora_a"] if f"{name}.lora_a" in factors else 0
         np.testing.assert_allclose(values + change, expected[name], atol=1e-5)
-    assert exported.modelfile.read_text().startswith(f"FROM {base}\nADAPTER ./adapter.gguf\n")
+    source, adapter = exported.modelfile.read_text().splitlines()[:2]
+    assert (tmp_path / source.removeprefix("FROM ")).read_bytes() == base.read_bytes()
+    assert adapter == "ADAPTER ./adapter.gguf"
 
 
 def test_a_change_far_below_a_step_survives_a_merge_into_the_same_type(base, tmp_path):
@@ -99,16 +101,12 @@ def test_a_change_far_below_a_step_survives_a_merge_into_the_same_type(base, tmp
     np.testing.assert_array_equal(rounded["token_embd.weight"], before["token_embd.weight"])
 
 
-def test_a_merge_says_how_much_survived(base, tuned, tmp_path, command):
-    exported = as_gguf(tuned, tmp_path / "a.gguf", None)
-    data = base.with_name("faq.csv")
-    losses = [shoestring.load(model).evaluate(data).loss for model in (base, tuned, exported.path)]
-    survival = exported.survival
-    assert exported.quant == "q8_0"
-    assert [survival.base, survival.tuned, survival.merged] == pytest.approx(losses, abs=0.02)
-    code, _, said = command("export", tuned, "--format", "gguf", "--out", tmp_path / "b.gguf")
-    assert code == 0
-    assert f"{survival.share:.0%} of the tuning survived" in said
+def test_a_merge_is_q8_0_if_that_keeps_the_answers(tuned, tmp_path, command):
+    code, out, said = command("export", tuned, "--format", "gguf", "--out", tmp_path / "a.gguf")
+    assert (code, "(q8_0," in out) == (0, True)
+    assert f"It keeps {len(FAQ)} of the run's {len(FAQ)} answers" in said
+    merged = shoestring.load(tmp_path / "a.gguf")
+    assert {question: merged.chat(asking(question), temperature=0) for question in FAQ} == FAQ
 
 
 def test_the_parts_of_a_split_file_are_one_model(base, tmp_path):
@@ -145,6 +143,7 @@ def test_a_name_in_ollamas_store(base, tmp_path, monkeypatch):
     data, settings = base.with_name("faq.csv"), TUNING | {"steps": 2, "model": "tiny:1b", "out": tmp_path / "run"}
     shoestring.train(data, **settings, stop_at=1)
     run = shoestring.train(data, **settings).out
+    assert (run / "base" / f"sha256-{digest}").samefile(tmp_path / f"store/blobs/sha256-{digest}")
     assert as_gguf(run, tmp_path / "a.gguf", None, adapter=True).modelfile.read_text().startswith("FROM tiny:1b\n")
     with pytest.raises(InputError, match="ollama list"):
         shoestring.train(data, **settings | {"model": "tiny:2b", "out": tmp_path / "other"})

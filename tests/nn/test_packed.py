@@ -46,7 +46,7 @@ def engine_on(folder, lora, *, shares=True, micro_batch=4, choice=None, resident
     floats = weight_sources(build_model(config).weights, folder.glob("*.safetensors"), config, folder)
     options = {"checksums": {}, "transposed": config.stores_transposed, "progress": lambda *_: None}
     store = Store(folder / "scratch")
-    for source in (floats | packed_sources(model.weights, floats, folder / "cache", **options)).values():
+    for source in (floats | packed_sources(model.weights, floats, folder / "cache", model="tiny", **options)).values():
         store.adopt(*source)
     engine = Engine(job, store, plan)
     for weight in model.trained:

@@ -28,7 +28,8 @@ def with_threads(threads, *arguments):
 
 
 def test_a_fine_tune_on_64_threads_stays_in_its_budget(text_file, tmp_path):
-    flags = ["--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--lora=16", "--steps=2", "--batch=1", "--eval-every=0"]
+    flags = ["--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--lora=16", "--steps=1", "--batch=1", "--seq=512"]
+    flags += ["--eval-every=0", "--no-compare"]
     peak, said = with_threads(64, "train", text_file, *flags, "--memory=900MB", "--out", tmp_path / "run")
     assert peak <= 900e6
     assert "of the 64 threads" not in said

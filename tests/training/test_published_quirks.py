@@ -46,7 +46,8 @@ def test_a_tied_model_opens_as_in_transformers(tmp_path, quirk):
     torch.testing.assert_close(their_logits(opened(run / "model"), IDS), expected, atol=1e-4, rtol=1e-4)
 
 
-def test_a_base_model_with_an_untrained_end_of_turn_learns_to_stop_under_lora(tmp_path):
+def test_a_base_model_with_an_untrained_end_of_turn_learns_to_stop_under_lora(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     model = publish(tmp_path / "base", "qwen2")
     end_of_turn = transformers.AutoTokenizer.from_pretrained(tmp_path / "base").convert_tokens_to_ids("<|im_end|>")
     model.lm_head.weight.data[end_of_turn - 1 :] = model.lm_head.weight.data.mean(0)  # as unused rows end up
@@ -61,7 +62,8 @@ def test_a_base_model_with_an_untrained_end_of_turn_learns_to_stop_under_lora(tm
     )
 
 
-def test_sampling_settings_reach_every_export_and_an_adapter_on_a_run_finds_its_base(tmp_path):
+def test_sampling_settings_reach_every_export_and_an_adapter_on_a_run_finds_its_base(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     publish(tmp_path / "base")
     sampling = {"do_sample": True, "temperature": 0.5, "top_k": 20, "repetition_penalty": 1.25}
     (tmp_path / "base/generation_config.json").write_text(json.dumps(sampling))

@@ -21,7 +21,7 @@ _COMMANDS = {
     "resume": ("train", "resume"),
     **{name: (name, name) for name in ("plan", "data", "status", "plot", "report")},
     "eval": ("evaluate", "evaluate"),
-    **{name: (name, name) for name in ("generate", "chat", "predict", "export")},
+    **{name: (name, name) for name in ("generate", "chat", "predict", "export", "cache")},
     **{name: ("measure", name) for name in ("hardware", "benchmark", "autotune")},
 }
 

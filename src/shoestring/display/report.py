@@ -1,6 +1,7 @@
 """A run on one HTML page, which needs no other file and runs no script."""
 
 import base64
+import os
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
@@ -20,11 +21,16 @@ SIGNATURE = "Written by shoestring report"
 _POINTS = 300
 
 
+def _without_folders(model: str) -> str:
+    """The page may be sent to others."""
+    return os.path.basename(model) if os.path.isabs(model) else model
+
+
 def _facts(folder: RunFolder, status: Mapping[str, Any]) -> dict[str, str]:
     record = folder.record()
     recipe = record.recipe
     facts = {
-        "Model": recipe["model"] + (f", LoRA of rank {recipe['lora']}" if recipe.get("lora") else ""),
+        "Model": _without_folders(recipe["model"]) + (f", LoRA of rank {recipe['lora']}" if recipe.get("lora") else ""),
         "State": f"{status['state']} at step {status['step']:,} of {status['steps']:,}",
         "Recipe": f"batch {recipe['batch']}, {recipe['optimizer']}, learning rate {recipe['lr']:g}",
         "Tokens": f"{status['tokens']:,}",

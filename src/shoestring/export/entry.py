@@ -1,12 +1,10 @@
 """`export`: choosing what to write, and publishing it whole or not at all."""
 
 import contextlib
-import itertools
+import logging
 import math
 import os
 import shlex
-import shutil
-import uuid
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,18 +13,18 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator
 
 from shoestring.errors import DiskError, InputError
+from shoestring.export.check import Kind, check_export
+from shoestring.export.fidelity import Fidelity
 from shoestring.export.gguf import adapter as gguf_adapter
 from shoestring.export.gguf import quants
 from shoestring.export.gguf.layout import placed_tensors
 from shoestring.export.gguf.metadata import NotInLlamaCpp, metadata_of
 from shoestring.export.gguf.model import write_gguf
-from shoestring.export.gguf.ollama import modelfile
 from shoestring.export.hf import model as hf
 from shoestring.export.hf.card import model_card
-from shoestring.export.merge_fidelity import MergeFidelity, measure_merge_fidelity
+from shoestring.export.usage import gguf_usage, hf_usage
 from shoestring.growth.ranks import work_bytes
 from shoestring.models.build import build_model
-from shoestring.models.gguf import ollama
 from shoestring.models.saved import ModelFiles, open_saved
 from shoestring.planning.budget import Budget, baseline_rss_bytes
 from shoestring.planning.execution import computing
@@ -34,9 +32,12 @@ from shoestring.settings.declaration import Checked
 from shoestring.settings.schema import Settings, StrPath
 from shoestring.settings.units import format_count
 from shoestring.settings.values import Text
-from shoestring.system.files import PARTIAL, publish, write_text
+from shoestring.system.files import publish, remedy, write_text
+from shoestring.system.temporary import temporary_folder
 
 _WORK_BYTES = 48_000_000  # a tile, and the copies of a block that quantizing makes
+_READING_BYTES = 12_000_000  # the copies of a block that reading it back makes
+log = logging.getLogger(__name__)
 
 
 class Request(Checked):
@@ -44,6 +45,11 @@ class Request(Checked):
     out: Text
     quant: Annotated[str, AfterValidator(str.lower)] | None = None
     adapter: bool = False
+    check: bool = True
+
+    @property
+    def kind(self) -> Kind:
+        return "adapter" if self.adapter else self.format
 
 
 @dataclass(frozen=True)
@@ -52,14 +58,20 @@ class Exported:
     quant: str
     modelfile: Path | None  # beside a GGUF file
     chats: bool  # whether it has a chat template
-    base: Path | None = None  # the GGUF file that a GGUF adapter goes with
-    merge_fidelity: MergeFidelity | None = None  # of a LoRA run's tuning, in a merged and rounded GGUF file
+    base: Path | None = None  # the GGUF file, or the local folder, that an adapter goes with
+    fidelity: Fidelity | None = None  # of a run in a lossy type
     loader: str | None = None  # the class that opens a Hugging Face folder
+    usage: tuple[str, ...] = ()  # how to run it, a line for each step
 
     @property
-    def survival(self) -> MergeFidelity | None:
-        """Another name for `merge_fidelity`."""
-        return self.merge_fidelity
+    def survival(self) -> Fidelity | None:
+        """Another name for `fidelity`."""
+        return self.fidelity
+
+
+def _require_free(out: Path) -> None:
+    if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):
+        raise InputError(f"{out} already exists. It was left as it is.\nRemove it, or choose another --out.")
 
 
 def _check(request: Request, out: Path) -> None:
@@ -72,51 +84,44 @@ def _check(request: Request, out: Path) -> None:
         raise InputError(f"--quant cannot be {request.quant!r} with {flags}.\nGive {', '.join(known)}.")
     if request.format == "gguf" and out.is_dir():
         raise InputError(f"{out} is a folder, and a GGUF model is one file.\nGive --out {out / 'model.gguf'}.")
-    if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):
-        raise InputError(f"{out} already exists. It was left as it is.\nRemove it, or choose another --out.")
+    _require_free(out)
 
 
-def _require_memory(saved: ModelFiles, request: Request, memory: int | None) -> None:
+def _whole_bytes(saved: ModelFiles, request: Request) -> int:
+    """Of what is held whole rather than a block of rows at a time."""
     largest = max(4 * math.prod(sides) for sides in saved.config.shape.block_matrices)
     whole = (
         largest // 4 * saved.config.ternary if request.format == "hf" else 2 * largest * saved.config.stores_transposed
     )
     whole += 4 * largest if saved.config.uses_transformers else 0  # some matrices are reordered whole
-    whole += work_bytes(build_model(saved.config), factorizes=False) // 4
+    return whole + work_bytes(build_model(saved.config), factorizes=False) // 4
+
+
+def _require_memory(saved: ModelFiles, request: Request, memory: int | None) -> None:
     vocabulary = 900 * saved.config.shape.vocab * (request.format == "gguf")
-    needed = baseline_rss_bytes(saved.config.shape.width) + _WORK_BYTES + whole + vocabulary
+    needed = baseline_rss_bytes(saved.config.shape.width) + _WORK_BYTES + _whole_bytes(saved, request) + vocabulary
     if needed > (budget := Budget.of(memory)).limit:
         raise budget.refusal(needed, "export on another machine")
 
 
 @contextlib.contextmanager
 def _publishing(out: Path) -> Iterator[Path]:
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        (folder := out.with_name(f".{uuid.uuid4().hex[:8]}{PARTIAL}")).mkdir()
-    except OSError as error:
-        raise InputError(f"cannot write to {out.parent}: {error.strerror}.\nChoose another --out.") from None
-    try:
-        yield folder / out.name
-        with contextlib.suppress(FileNotFoundError):
-            out.rmdir()
-        publish(folder / out.name, out)
-    except OSError as error:
-        raise DiskError(
-            f"writing {out} failed: {error.strerror or error}.\nFree some space, and export again."
-        ) from error
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _write_modelfile(out: Path, text: str) -> Path:
-    """Never over another one."""
-    names = itertools.chain(
-        ["Modelfile", f"{out.stem}.Modelfile"], (f"{out.stem}.{n}.Modelfile" for n in itertools.count(2))
-    )
-    path = next(p for p in map(out.with_name, names) if not p.exists() or p.read_bytes() == text.encode())
-    write_text(path, text)
-    return path
+    with contextlib.ExitStack() as stack:
+        try:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            partial = stack.enter_context(temporary_folder(out.parent)) / out.name
+        except OSError as error:
+            raise InputError(f"cannot write to {out.parent}: {error.strerror}.\nChoose another --out.") from None
+        try:
+            yield partial
+            _require_free(out)
+            with contextlib.suppress(FileNotFoundError):
+                out.rmdir()
+            publish(partial, out)
+        except OSError as error:
+            raise DiskError(
+                f"writing {out} failed: {error.strerror or error}.\n{remedy(error)}, and export again."
+            ) from error
 
 
 def _require_in_llama_cpp(saved: ModelFiles) -> None:
@@ -155,44 +160,47 @@ def _require_runnable(saved: ModelFiles, request: Request) -> None:
         raise InputError("a classifier's new head is no part of an adapter.\nLeave out --adapter to merge it.")
 
 
-def _chats(saved: ModelFiles) -> bool:
-    return bool(saved.tokenizer.config.get("chat_template"))
+def _first_quant(saved: ModelFiles, request: Request) -> str:
+    if request.kind == "gguf":
+        return quants.choose_quant(saved.config, request.quant)
+    if request.format == "hf" and saved.config.ternary and not hf.can_pack(saved.config):
+        log.warning("Four rows are packed together, and this model's do not divide by four: its weights stay f32.")
+        return "f32"
+    return request.quant or "f32"
 
 
-def _export_gguf(saved: ModelFiles, request: Request, out: Path) -> Exported:
-    quant = quants.choose_quant(saved.config, request.quant)
-    text = modelfile(f"./{out.name}", saved.tokenizer, saved.config.unwindowed_seq_len)
-    with _publishing(out) as partial:
-        write_gguf(partial, saved, quant, out.stem)
-    return Exported(out, quant, _write_modelfile(out, text), _chats(saved))
+def _write(path: Path, saved: ModelFiles, request: Request, quant: str) -> None:
+    if request.format == "gguf":
+        (gguf_adapter.write_adapter if request.adapter else write_gguf)(path, saved, quant, path.stem)
+        return
+    path.mkdir()
+    (hf.write_adapter if request.adapter else hf.write_model)(path, saved, quant)
+    parameters = format_count(build_model(saved.config.standard).parameters)
+    write_text(path / "README.md", model_card(saved, parameters, adapter=request.adapter))
 
 
-def _export_gguf_adapter(saved: ModelFiles, request: Request, out: Path) -> Exported:
-    quant = request.quant or "f32"
-    name = str(saved.metadata["base"])
-    if not saved.config.ggml_types:  # the user has yet to export or download it
-        base = out.with_name(f"{out.stem}-base.gguf")
-        source = f"./{base.name}"
-    elif ollama.find(name):
-        base = saved.files[0].absolute()
-        source = name
-    else:
-        base = Path(name) if os.path.isfile(name) else saved.files[0].absolute()
-        source = str(base)
-    text = modelfile(source, saved.tokenizer, saved.config.unwindowed_seq_len, adapter=f"./{out.name}")
-    with _publishing(out) as partial:
-        gguf_adapter.write_adapter(partial, saved, quant, out.stem)
-    return Exported(out, quant, _write_modelfile(out, text), _chats(saved), base)
-
-
-def _export_hf(saved: ModelFiles, request: Request, out: Path) -> Exported:
-    quant = request.quant or "f32"
-    parameters = build_model(saved.config.standard).parameters
-    with _publishing(out) as partial:
-        partial.mkdir()
-        (hf.write_adapter if request.adapter else hf.write_model)(partial, saved, quant)
-        write_text(partial / "README.md", model_card(saved, format_count(parameters), adapter=request.adapter))
-    return Exported(out, quant, None, _chats(saved), loader=hf.loader(saved.config, adapter=request.adapter))
+def _write_checked(path: Path, saved: ModelFiles, request: Request, settings: Settings) -> tuple[str, Fidelity | None]:
+    """Return the type that was written. Unless the user chose it, it is one that keeps the run's answers."""
+    quant = _first_quant(saved, request)
+    _write(path, saved, request, quant)
+    if quant == "f32" or saved.step is None or not request.check:
+        return quant, None
+    log.info("Comparing the export with the run. To skip this: --no-check")
+    try:
+        found = check_export(saved, request.kind, quant, path, settings, _READING_BYTES + _whole_bytes(saved, request))
+    except InputError as error:
+        log.warning("The export was not compared with the run: %s", str(error).splitlines()[0])
+        found = {}
+    better = next((each for each in found if each != quant), None)
+    if request.quant:
+        return quant, replace(found[quant], better_quant=better) if found else None
+    if not better and quant in quants.LOSSY and not (found and found[quant].is_enough):
+        better = "f16"  # nothing shows that fewer bits will do
+    if better:
+        log.info("Writing %s, as %s %s.", better, quant, f"keeps only {found[quant]}" if found else "may lose answers")
+        path.unlink()
+        _write(path, saved, request, better)
+    return better or quant, found.get(better or quant)
 
 
 def export_model(
@@ -205,9 +213,13 @@ def export_model(
     checkpoint: str | int | None = None,
     memory: str | int | None = None,
     threads: int | None = None,
+    check: bool = True,
 ) -> Exported:
-    """Write a model for transformers (`format="hf"`) or for llama.cpp and Ollama (`"gguf"`)."""
-    request = Request.parse({"format": format, "out": out, "quant": quant, "adapter": adapter})
+    """Write a model for transformers (`format="hf"`) or for llama.cpp and Ollama (`"gguf"`).
+
+    With `check`, a run that is written in a lossy type is compared with its exact weights; see `Exported.fidelity`.
+    """
+    request = Request.parse({"format": format, "out": out, "quant": quant, "adapter": adapter, "check": check})
     settings = Settings.parse({"memory": memory, "threads": threads})
     path = Path(request.out).expanduser()
     path = path if path.name not in ("", "..") else path.resolve()
@@ -216,11 +228,9 @@ def export_model(
     with computing(settings.threads), open_saved(os.fspath(model), chosen) as saved:
         _require_memory(saved, request, settings.memory)
         _require_runnable(saved, request)
-        if request.format == "hf":
-            return _export_hf(saved, request, path)
-        if request.adapter:
-            return _export_gguf_adapter(saved, request, path)
-        exported = _export_gguf(saved, request, path)
-        if saved.config.lora and exported.quant in quants.LOSSY:
-            return replace(exported, merge_fidelity=measure_merge_fidelity(saved, path, settings))
-        return exported
+        with _publishing(path) as partial:
+            written, fidelity = _write_checked(partial, saved, request, settings)
+        usage = (hf_usage if request.format == "hf" else gguf_usage)(saved, path, adapter=request.adapter)
+        loader = hf.loader(saved.config, adapter=request.adapter) if request.format == "hf" else None
+        chats = bool(saved.tokenizer.config.get("chat_template"))
+        return Exported(path, written, usage.modelfile, chats, usage.base, fidelity, loader, usage.lines)

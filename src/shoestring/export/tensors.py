@@ -1,7 +1,8 @@
 """A saved model's weights as they are shipped, a block of rows at a time, with adapters and factors multiplied out."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -23,6 +24,7 @@ from shoestring.store.tensor_files import Spec
 _BLOCK_BYTES = 2**21
 
 Contents = tuple[list[Spec], Iterator[Tensor]]  # of some tensors of a file, in blocks
+RowReader = Callable[[range], Tensor]  # gives those rows of a weight, which may be overwritten
 
 
 def rounded(block: Tensor, dtype: torch.dtype, name: str) -> Tensor:
@@ -32,8 +34,19 @@ def rounded(block: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     return result
 
 
+def block_rows(weight: Weight, multiple: int = 1) -> int:
+    """How many of its rows to work on at once."""
+    return max(1, _BLOCK_BYTES // weight.spec.row_bytes // multiple) * multiple
+
+
+def _blocks(read: RowReader, weight: Weight, multiple: int) -> Iterator[Tensor]:
+    height = block_rows(weight, multiple)
+    return (read(weight.spec.rows[start : start + height]) for start in range(0, weight.shape[0], height))
+
+
 class Tensors:
     def __init__(self, saved: ModelFiles) -> None:
+        self._scales: dict[str, float] = {}
         self._config = saved.config
         self._store = Store()
         model = build_model(replace(saved.config, ggml_types={}))  # a GGUF base is read as floats
@@ -51,29 +64,23 @@ class Tensors:
         """Whether it is held as [inputs, outputs]."""
         return self._config.stores_transposed and weight.role == "matrix"
 
-    def _factors(self, weight: Weight) -> tuple[Tensor, Tensor] | None:
-        """Two matrices whose product is what the adapter adds."""
+    def reader(self, weight: Weight, adapter_dtype: torch.dtype = torch.float32) -> RowReader:
+        """Its adapter is rounded to that type before it is added."""
+        if factored := self._factored.get(weight.spec.name):
+            return self._multiplied_out(factored, transposed=self.is_transposed(weight))
         lora = self._config.lora
         specs = [self._store.specs.get(name) for name in adapter_names(weight.spec.name)]
         if lora is None or None in specs:
-            return None
-        a, b = (self._store.read(spec, spec.rows) for spec in specs if spec)
+            return functools.partial(self._store.read, weight.spec)
+        a, b = (self._store.read(spec, spec.rows).to(adapter_dtype).float() for spec in specs if spec)
         b.mul_(lora.alpha / lora.rank)
-        return (a.T, b.T) if self.is_transposed(weight) else (b, a)
+        left, right = (a.T, b.T) if self.is_transposed(weight) else (b, a)
+        return lambda rows: self._store.read(weight.spec, rows).addmm_(left[rows.start : rows.stop], right)
 
-    def blocks(self, weight: Weight, multiple: int = 1) -> Iterator[Tensor]:
-        """Each has a multiple of that many rows, and may be overwritten."""
-        spec = weight.spec
-        factors = self._factors(weight)
-        height = max(1, _BLOCK_BYTES // spec.row_bytes // multiple) * multiple
-        if factored := self._factored.get(spec.name):
-            yield from self._multiplied_out(factored, height, transposed=self.is_transposed(weight))
-            return
-        for start in range(0, spec.shape[0], height):
-            block = self._store.read(spec, spec.rows[start : start + height])
-            yield block.addmm_(factors[0][start : start + height], factors[1]) if factors else block
+    def blocks(self, weight: Weight) -> Iterator[Tensor]:
+        yield from _blocks(self.reader(weight), weight, 1)
 
-    def _multiplied_out(self, factored: Factored, height: int, *, transposed: bool) -> Iterator[Tensor]:
+    def _multiplied_out(self, factored: Factored, *, transposed: bool) -> RowReader:
         u, s, v = (self._store.read(weight.spec, weight.spec.rows) for weight in factored.triple)
         left, right = (v.T, u.mul_(s).T) if transposed else (u.mul_(s), v)
         rows = columns = torch.empty(0, dtype=torch.long)
@@ -82,30 +89,38 @@ class Tensors:
             values = self._store.read(part.spec, part.spec.rows).view(-1)
             places = torch.arange(len(u)).repeat_interleave(part.spec.shape[1]), factored.places().view(-1).long()
             rows, columns = places[::-1] if transposed else places
-        for start in range(0, len(left), height):
-            inside = (rows >= start) & (rows < start + height)
-            block = left[start : start + height] @ right
-            yield block.index_put_((rows[inside] - start, columns[inside]), values[inside], accumulate=True)
+
+        def read(wanted: range) -> Tensor:
+            inside = (rows >= wanted.start) & (rows < wanted.stop)
+            block = left[wanted.start : wanted.stop] @ right
+            return block.index_put_((rows[inside] - wanted.start, columns[inside]), values[inside], accumulate=True)
+
+        return read
 
     def scale(self, matrix: Weight) -> float:
-        weight_cache = WeightCache(self._store)
-        weight_cache.hold = False
-        return ternary_scale(matrix, weight_cache)
+        if matrix.spec.name not in self._scales:
+            weight_cache = WeightCache(self._store)
+            weight_cache.hold = False
+            self._scales[matrix.spec.name] = ternary_scale(matrix, weight_cache)
+        return self._scales[matrix.spec.name]
 
-    def codes(self, matrix: Weight, scale: float, multiple: int = 1) -> Iterator[Tensor]:
-        """Blocks of ternary weights plus one, rounded as in training."""
-        for block in self.blocks(matrix, multiple):
-            ternarize(block, scale, codes := empty(*block.shape, dtype=torch.int8))
-            yield codes
+    def codes(self, matrix: Weight, block: Tensor) -> Tensor:
+        """Rows of the matrix as ternary weights plus one, rounded as in training."""
+        ternarize(block, self.scale(matrix), codes := empty(*block.shape, dtype=torch.int8))
+        return codes
+
+    def effective_reader(self, weight: Weight) -> RowReader:
+        """With ternary weights rounded as the forward pass rounds them."""
+        read = self.reader(weight)
+        if self._config.fully_ternary and not weight.is_vector:
+            return lambda rows: round_groups(read(rows))
+        if self.is_ternary(weight):
+            return lambda rows: self.codes(weight, read(rows)).float().sub_(1).mul_(self.scale(weight))
+        return read
 
     def effective_blocks(self, weight: Weight, multiple: int = 1) -> Iterator[Tensor]:
-        """As `blocks`, with ternary weights rounded as the forward pass rounds them."""
-        if self._config.fully_ternary and not weight.is_vector:
-            return map(round_groups, self.blocks(weight, multiple))
-        if self.is_ternary(weight):
-            scale = self.scale(weight)
-            return (codes.float().sub_(1).mul_(scale) for codes in self.codes(weight, scale, multiple))
-        return self.blocks(weight, multiple)
+        """Each has a multiple of that many rows."""
+        yield from _blocks(self.effective_reader(weight), weight, multiple)
 
     def close(self) -> None:
         self._store.close()

@@ -1,15 +1,17 @@
 """A saved model in a memory budget. Everything that runs one opens it here."""
 
 import contextlib
+import functools
 import logging
 import math
-import tempfile
 import threading
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Self, TypeVar
+
+from torch import Tensor
 
 from shoestring.data.tokenizers.tokenizer import LEFT_BY_TOKENIZING
 from shoestring.engine.runner import ModelRunner
@@ -21,16 +23,19 @@ from shoestring.kernels.buffers import POOL
 from shoestring.kernels.library import is_native
 from shoestring.models.build import build_model
 from shoestring.models.loading import weight_sources
-from shoestring.models.packed_base import is_packed_in, packed_sources, shared_cache
+from shoestring.models.packed_base import is_packed_in, packed_sources
 from shoestring.models.saved import ModelFiles, open_saved
 from shoestring.models.stage import Model
+from shoestring.nn.weights import Weight
 from shoestring.planning.budget import Budget, baseline_rss_bytes
 from shoestring.planning.execution import computing
 from shoestring.planning.planner import plan_inference
+from shoestring.runs.cache import shared_cache
 from shoestring.settings.schema import Settings
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import Source
 from shoestring.system import machine
+from shoestring.system.temporary import temporary_folder
 
 T = TypeVar("T")
 _LOCK = threading.RLock()  # one for all models, as the buffer pool and the thread count belong to the process
@@ -85,10 +90,16 @@ def _sources(saved: ModelFiles, model: Model, stack: contextlib.ExitStack) -> di
     checksums = saved.base_checksums
     cache = shared_cache(saved.metadata["settings"].cache) if checksums else None
     if cache is None or not is_packed_in(cache, model.weights, checksums):
-        cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shoestring-")))
+        cache = stack.enter_context(temporary_folder())
     transposed = config.stores_transposed
     return floats | packed_sources(
-        model.weights, floats, cache, checksums=checksums, transposed=transposed, progress=lambda *_: None
+        model.weights,
+        floats,
+        cache,
+        model=str(saved.metadata.get("base")),
+        checksums=checksums,
+        transposed=transposed,
+        progress=lambda *_: None,
     )
 
 
@@ -108,10 +119,16 @@ class LoadedModel:
         checkpoint: str | None = None,
         window: int | None = None,
         packs_from: float = math.inf,
+        read: Callable[[Weight, range, Tensor], None] | None = None,
+        work_bytes: int = 0,
+        slots: int = 1,
     ) -> None:
         if settings.scratch and window is None:
             raise InputError("--scratch has no effect without --window.\nLeave it out.")
         self.settings = settings
+        self._read = read
+        self._slots = slots
+        self._work_bytes = work_bytes
         self._stack = contextlib.ExitStack()
         self._close = weakref.finalize(self, self._stack.close)
         with _LOCK, computing(settings.threads):
@@ -137,8 +154,9 @@ class LoadedModel:
         model = runner.model if runner else build_model(replace(config, applies_dropout=False))
         if not runner:  # later, the process would be weighed with its weights
             self._baseline_rss = baseline_rss_bytes(model.width, is_packed=model.is_packed) + LEFT_BY_TOKENIZING
-        baseline_rss = self._baseline_rss + (self.window.work_bytes(config) if self.window else 0)
-        plan = plan_inference(model, seq, self._budget.limit, baseline_rss, windowed=bool(self.window))
+        baseline_rss = self._baseline_rss + self._work_bytes + (self.window.work_bytes(config) if self.window else 0)
+        limit = self._budget.limit - (self._slots - 1) * model.cache_bytes(seq)
+        plan = plan_inference(model, seq, limit, baseline_rss, windowed=bool(self.window))
         if plan.peak_bytes > self._budget.limit:
             raise self._budget.refusal(plan.peak_bytes, f"give a smaller {'--window' if self.window else '--seq'}")
         self.spare_bytes = int(0.9 * (self._budget.limit - plan.peak_bytes))
@@ -147,8 +165,12 @@ class LoadedModel:
             runner.follow(plan)
             return runner
         store = self._stack.enter_context(contextlib.closing(Store()))
-        for source in _sources(self.saved, model, self._stack).values():
-            store.adopt(*source)
+        if self._read:
+            for weight in model.weights:
+                store.adopt(weight.spec, functools.partial(self._read, weight))
+        else:
+            for source in _sources(self.saved, model, self._stack).values():
+                store.adopt(*source)
         self._runner = ModelRunner(model, seq, store, plan)
         return self._runner
 
@@ -228,12 +250,11 @@ class LoadedModel:
         assert self.window
         self._streamer = None
         scratch = self.settings.scratch
+        stack = contextlib.ExitStack()
         try:
-            folder = tempfile.TemporaryDirectory(prefix="shoestring-", dir=scratch and Path(scratch).expanduser())
+            path = stack.enter_context(temporary_folder(Path(scratch).expanduser() if scratch else None))
         except OSError as error:
             raise InputError(f"cannot write to {scratch}: {error.strerror}.\nChoose another --scratch.") from None
-        stack = contextlib.ExitStack()
-        path = Path(stack.enter_context(folder))
         if machine.is_in_ram(path):
             log.warning("%s is held in RAM, so a long text may pass the budget. Give --scratch on a disk.", path)
         store = stack.enter_context(contextlib.closing(Store(path)))

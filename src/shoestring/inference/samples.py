@@ -1,10 +1,8 @@
 """Users' files as samples for a saved model to score."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from shoestring.data import OnProgress
 from shoestring.data.readers.options import ReaderOptions, RecordKind
@@ -17,6 +15,7 @@ from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.models.config import ModelConfig
 from shoestring.settings.schema import Settings
+from shoestring.system.temporary import temporary_folder
 from shoestring.tasks.task import Task, Tokenization
 
 
@@ -44,7 +43,7 @@ def tokenized(
     record_seq: int | None = None,
 ) -> Iterator[list[Samples]]:
     """The text and the conversations, each in a temporary file of tokens. The latter may be `record_seq` long."""
-    with tempfile.TemporaryDirectory(prefix="shoestring-") as folder:
+    with temporary_folder() as folder:
         files = []
         for part in (Part(False), Part(True)):
             if not scan.size(part):
@@ -52,8 +51,8 @@ def tokenized(
             name = "chat" if part.is_chat else "text"
             length = (record_seq or seq) if part.is_chat else seq
             preprocessor = task.preprocessor(part, Tokenization(tokenizer, settings, length, config))
-            write_token_files(Path(folder), [name], ((name, piece) for piece in scan.pieces(part)), preprocessor)
-            files.append(preprocessor.open(Path(folder, name)))
+            write_token_files(folder, [name], ((name, piece) for piece in scan.pieces(part)), preprocessor)
+            files.append(preprocessor.open(folder / name))
         if not any(file.tokens or file.overlong.lost for file in files):
             raise InputError("every record was left out, so there is nothing to evaluate.\nGive other data.")
         yield files

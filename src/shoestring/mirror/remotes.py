@@ -4,7 +4,6 @@ import contextlib
 import mmap
 import re
 import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,6 +11,7 @@ from typing import Any, Protocol
 from shoestring.data.hub import frugal_client
 from shoestring.data.readers.files import file_system
 from shoestring.errors import InputError
+from shoestring.system.temporary import temporary_folder
 from shoestring.system.uncached import read_into, write_at
 
 _BLOCK = 8 * 2**20
@@ -123,9 +123,9 @@ class HubRemote:
         return [name.removeprefix(self._prefix) for name in names if name.startswith(f"{self._prefix}{folder}/")]
 
     def read(self, name: str) -> bytes | None:
-        with tempfile.TemporaryDirectory() as folder:
+        with temporary_folder() as folder:
             try:
-                self.download(name, path := Path(folder, "file"))
+                self.download(name, path := folder / "file")
             except FileNotFoundError:
                 return None
             return path.read_bytes()
@@ -137,7 +137,7 @@ class HubRemote:
         self._commit([self._hub.CommitOperationAdd(self._prefix + name, path) for name, path in files.items()])
 
     def download(self, name: str, path: Path) -> None:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder, frugal_client():
+        with temporary_folder(path.parent) as folder, frugal_client():
             try:
                 found = self._api.hf_hub_download(
                     self._repo, self._prefix + name, repo_type=self._type, local_dir=folder

@@ -87,13 +87,13 @@ class LogitHead(Head):
             tokens_C = supervised[start : start + chunk]
             yield tokens_C, self.linear.prepare(gathered(h_TD, tokens_C))
 
-    def _logits(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> Iterator[tuple[Tensor, Tensor]]:
+    def logit_chunks(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> Iterator[tuple[Tensor, Tensor]]:
         """Each chunk's tokens, and their logits."""
         for tokens_C, saved in self._chunks(self.features(x_TD, context), targets_T, self.chunk):
             yield tokens_C, self.linear.forward(saved, context.weight_cache)
 
     def _losses(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> Iterator[tuple[Tensor, Tensor]]:
-        for tokens_C, logits_CV in self._logits(x_TD, targets_T, context):
+        for tokens_C, logits_CV in self.logit_chunks(x_TD, targets_T, context):
             yield tokens_C, cross_entropy(logits_CV, targets_T[tokens_C], 0.0)
             del logits_CV  # before the next chunk's are made
 
@@ -112,7 +112,7 @@ class LogitHead(Head):
     def score_targets(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         log_probs_T = x_TD.new_zeros(len(x_TD))
         is_missed_T = torch.zeros_like(log_probs_T, dtype=torch.bool)
-        for tokens_C, logits_CV in self._logits(x_TD, targets_T, context):
+        for tokens_C, logits_CV in self.logit_chunks(x_TD, targets_T, context):
             targets_C = targets_T[tokens_C]
             is_missed_T[tokens_C] = logits_CV.amax(1) > logits_CV.gather(1, targets_C[:, None])[:, 0]
             log_probs_T[tokens_C] = -cross_entropy(logits_CV, targets_C, 0.0)

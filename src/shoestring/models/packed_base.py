@@ -1,12 +1,12 @@
 """A float model's matrices, rounded and packed once into a cache that every run on that model shares."""
 
+import functools
 import json
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import platformdirs
 import torch
 import xxhash
 from filelock import FileLock
@@ -18,12 +18,13 @@ from shoestring.kernels.frozen import ggml_quantize, packed
 from shoestring.models.loading import tensors_in
 from shoestring.nn.weights import Weight
 from shoestring.runs import formats
-from shoestring.store.tensor_files import Source, TensorWriter
+from shoestring.runs.cache import INDEX_FILE, LOCK_FILE, PREFIX
+from shoestring.store.tensor_files import Source, Stored, TensorWriter, bytes_of
 from shoestring.system.files import PARTIAL, publish, read_json, sync, write_json
-from shoestring.system.uncached import checksum
+from shoestring.system.temporary import temporary_folder
+from shoestring.system.uncached import OpenFile, checksum
 
 WEIGHTS_FILE = "packed.safetensors"
-INDEX_FILE = "index.json"
 _BLOCK_VALUES = 2**19  # held as floats at once
 _ROW_MULTIPLE = 64  # rows are packed in groups of so many
 
@@ -31,12 +32,7 @@ _ROW_MULTIPLE = 64  # rows are packed in groups of so many
 def _entry(cache: Path, weights: Sequence[Weight], checksums: Mapping[str, str]) -> Path:
     layout = [(weight.spec.name, weight.packing.kind) for weight in weights if weight.packing]
     key = json.dumps([formats.PACKED_BASE, sorted(checksums.values()), layout])
-    return cache / f"base-{xxhash.xxh3_64_hexdigest(key.encode())}"
-
-
-def shared_cache(setting: str | None) -> Path:
-    """The folder that `--cache` names, or else the user's."""
-    return Path(setting).expanduser() if setting else platformdirs.user_cache_path("shoestring")
+    return cache / f"{PREFIX}{xxhash.xxh3_64_hexdigest(key.encode())}"
 
 
 def is_packed_in(cache: Path, weights: Sequence[Weight], checksums: Mapping[str, str]) -> bool:
@@ -93,11 +89,16 @@ def _write(
     return writer.checksum
 
 
+def _read(file: OpenFile, stored: Stored, rows: range, into: Tensor) -> None:
+    file.read_into(stored.offset + rows.start * stored.spec.row_bytes, bytes_of(into))
+
+
 def packed_sources(
     weights: Sequence[Weight],
     floats: Mapping[str, Source],
     cache: Path,
     *,
+    model: str,
     checksums: Mapping[str, str],
     transposed: bool,
     progress: Callable[[int, int], None],
@@ -105,19 +106,21 @@ def packed_sources(
     """Those of the weights that are packed. A missing or damaged entry of the cache is made again, to the same bits.
 
     `checksums` are those of the files that `floats` reads. `transposed` says that they hold the blocks' matrices as
-    [inputs, outputs].
+    [inputs, outputs]. The sources keep their file open, so the cache may be deleted while they are in use.
     """
     weights = [weight for weight in weights if weight.packing]
     entry = _entry(cache, weights, checksums)
-    entry.mkdir(parents=True, exist_ok=True)
-    with FileLock(entry / ".lock"):
+    entry.mkdir(0o700, parents=True, exist_ok=True)
+    with FileLock(entry / LOCK_FILE):
+        entry.chmod(0o700)  # the model may be private, and an earlier release left its copy readable by all
         if not _is_sound(entry):
-            partial = entry / f"{WEIGHTS_FILE}{PARTIAL}"
-            partial.unlink(missing_ok=True)
-            try:
+            (entry / f"{WEIGHTS_FILE}{PARTIAL}").unlink(missing_ok=True)
+            with temporary_folder(cache) as folder:
+                (partial := folder / WEIGHTS_FILE).touch(0o600)
                 written = _write(partial, weights, floats, transposed, progress)
                 publish(partial, entry / WEIGHTS_FILE)
-            finally:
-                partial.unlink(missing_ok=True)
-            write_json(entry / INDEX_FILE, {"format": formats.PACKED_BASE, "checksum": written})
-    return {name: Source(each.spec, each.read) for name, each in tensors_in([entry / WEIGHTS_FILE]).items()}
+            write_json(entry / INDEX_FILE, {"format": formats.PACKED_BASE, "checksum": written, "model": model})
+        os.utime(entry)  # `shoestring cache` shows when it was last used
+        file = OpenFile(entry / WEIGHTS_FILE)
+        found = tensors_in([entry / WEIGHTS_FILE])
+    return {name: Source(stored.spec, functools.partial(_read, file, stored)) for name, stored in found.items()}

@@ -1,6 +1,7 @@
 """Writing files so that a kill or a power cut leaves the old version or the new, never a part."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -58,8 +59,11 @@ def publish(partial: Path, path: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     partial = path.with_name(path.name + PARTIAL)
-    partial.write_bytes(text.encode())
-    publish(partial, path)
+    try:
+        partial.write_bytes(text.encode())
+        publish(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -89,6 +93,19 @@ def link_or_copy(source: Path, target: Path) -> None:
     except OSError:  # another file system, or one without hard links
         shutil.copyfile(source, target)
     sync(target)
+
+
+def is_forbidden(error: OSError) -> bool:
+    return error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
+
+
+def remedy(error: OSError) -> str:
+    """What to do about a failed read or write, as a clause that begins a sentence."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "Free some space"
+    if is_forbidden(error):
+        return "Give yourself access to it"
+    return "It was deleted or moved meanwhile: leave it in place" if error.errno == errno.ENOENT else "Check the disk"
 
 
 def existing_parent(path: Path) -> Path:

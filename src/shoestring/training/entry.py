@@ -16,6 +16,7 @@ from shoestring.runs.folder import RunFolder, is_run, without_secrets
 from shoestring.runs.status import read_status
 from shoestring.settings.rewards import require_named_code
 from shoestring.settings.schema import Settings, StrPath
+from shoestring.system.files import remedy
 from shoestring.system.power import staying_awake
 from shoestring.system.signals import StopRequest
 from shoestring.training.alarms import RolledBack
@@ -92,7 +93,7 @@ def _train(
     except OSError as error:
         raise DiskError(
             f"reading or writing {error.filename or folder.path} failed: {error.strerror or error}.\n"
-            f"Free some space, or check the disk. {_where_it_stands(folder)}"
+            f"{remedy(error)}. {_where_it_stands(folder)}"
         ) from error
 
 

@@ -13,6 +13,7 @@ from shoestring.growth.factorizing import factorize
 from shoestring.kernels.device import CPU, using
 from shoestring.planning.execution import executing
 from shoestring.runs import formats
+from shoestring.runs.cache import require_writable
 from shoestring.runs.checkpoints import STATE, WEIGHTS, Checkpoint, Progress
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.record import Origin
@@ -135,6 +136,8 @@ def open_run(
         setup.refuse_early(*setup.baseline_and_peak_rss())
 
         cache = Path(setup.config.cache).expanduser() if setup.config.cache else folder.cache
+        if setup.config.cache:
+            require_writable(cache)
         data = prepare_data(setup, cache, observer.progress)
         observer.progress("Checking", 0, 0)
         setup = replace(setup, data=data.info)

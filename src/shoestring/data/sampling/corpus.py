@@ -54,9 +54,25 @@ class Texts:
         ]
 
 
+def _entry_path(cache: Path, kind: str, *labels: object) -> Path:
+    return without_length_limit(cache) / f"{kind}-{derive_seed(formats.TOKENS, *labels):016x}"
+
+
+def _tokens_key(fingerprint: str, part: Part, preprocessor: Preprocessor) -> tuple[object, ...]:
+    return fingerprint, *preprocessor.cache_key, *([] if part == Part() else part)
+
+
+def stored_samples(cache: Path, fingerprint: str, part: Part, preprocessor: Preprocessor) -> list[Samples]:
+    """The validation file and the first shard of a corpus, as far as they are there and sound. Nothing is written."""
+    folder = _entry_path(cache, "tokens", *_tokens_key(fingerprint, part, preprocessor))
+    checksums = (read_json(folder / "index.json") or {}).get("files", {})
+    paths = (folder / _VALIDATION, folder / Corpus._name(0))
+    return [preprocessor.open(path) for path in paths if path.is_file() and checksum(path) == checksums.get(path.name)]
+
+
 def _entry(cache: Path, kind: str, *labels: object) -> Path:
     """A folder in the cache. The tag goes there and not on the cache, which may hold the user's files too."""
-    folder = without_length_limit(cache) / f"{kind}-{derive_seed(formats.TOKENS, *labels):016x}"
+    folder = _entry_path(cache, kind, *labels)
     if not (folder / CACHE_TAG).exists():
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -92,7 +108,7 @@ class Corpus:
         progress: OnProgress,
     ) -> None:
         """`texts` is called only if something is missing from the cache."""
-        self.folder = _entry(cache, "tokens", fingerprint, *preprocessor.cache_key, *([] if part == Part() else part))
+        self.folder = _entry(cache, "tokens", *_tokens_key(fingerprint, part, preprocessor))
         self.part = part
         self._preprocessor = preprocessor
         self._texts = texts

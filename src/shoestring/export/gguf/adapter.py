@@ -14,7 +14,7 @@ from shoestring.export.gguf.file import Entry, encoded, write_file
 from shoestring.export.gguf.layout import placed_tensors
 from shoestring.export.gguf.quants import QUANTS
 from shoestring.export.tensors import Tensors
-from shoestring.models.gguf.names import architecture, interleaved
+from shoestring.models.gguf.names import architecture
 from shoestring.models.saved import ModelFiles
 from shoestring.nn.lora import adapter_names
 from shoestring.nn.weights import Weight
@@ -46,8 +46,7 @@ def write_adapter(path: Path, saved: ModelFiles, quant: str, name: str) -> None:
                 raise InputError("adapters on experts are not written as GGUF.\nLeave out --adapter to merge them.")
             down = factors[down_name]
             up = factors[up_name]
-            rows = torch.arange(up.shape[0]) if placed.rows is None else placed.rows
-            rows = interleaved(rows, placed.head_size) if placed.head_size else rows
+            rows = placed.row_order
             columns = slice(None), slice(None) if placed.columns is None else placed.columns
             entries.append(Entry(f"{placed.name}.lora_a", down.shape, kind, _values(tensors, down, kind, columns)))
             entries.append(

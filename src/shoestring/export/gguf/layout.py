@@ -49,6 +49,13 @@ class PlacedTensor:
             return shape[1:]
         return (len(self.weights), *shape) if self.is_stack else shape
 
+    @property
+    def row_order(self) -> Tensor:
+        """For each row that the file has of a weight, which of the weight's rows it is."""
+        height = self.weights[0].shape[-1 if self.is_transposed else 0]
+        rows = torch.arange(height) if self.rows is None else self.rows
+        return interleaved(rows, self.head_size) if self.head_size else rows
+
     def blocks(self, tensors: Tensors) -> Iterator[Tensor]:
         for weight in self.weights:
             blocks: Iterable[Tensor] = tensors.effective_blocks(weight, self.head_size or 1)

@@ -16,12 +16,13 @@ from shoestring.export.gguf.file import Entry, encoded, write_file
 from shoestring.export.gguf.layout import PlacedTensor, placed_tensors, rope_factors
 from shoestring.export.gguf.metadata import metadata_of
 from shoestring.export.gguf.quants import QUANTS, choose_type
-from shoestring.export.gguf.vocabulary import add_vocabulary
+from shoestring.export.gguf.vocabulary import add_sampling, add_vocabulary
 from shoestring.export.tensors import Tensors, rounded
 from shoestring.kernels.frozen import ggml, ggml_quantize
 from shoestring.models.config import ModelConfig
 from shoestring.models.gguf.file import GgufFile, GgufTensor, read_gguf
 from shoestring.models.gguf.names import ROPE_FACTORS, architecture
+from shoestring.models.gguf.vocabulary import SAMPLING_KEYS, START_OF_TEMPLATE
 from shoestring.models.gguf.weights import read_vector
 from shoestring.models.native.rope import Rope
 from shoestring.models.saved import ModelFiles
@@ -37,7 +38,9 @@ _NOT_CARRIED = (
     "general.file_type",
     "general.name",
     "general.quantization_version",
+    *SAMPLING_KEYS,  # the model's own are written
 )
+_TEMPLATE = "tokenizer.chat_template"
 log = logging.getLogger(__name__)
 
 
@@ -80,12 +83,19 @@ def _add_sizes(writer: gguf.GGUFWriter, config: ModelConfig) -> Tensor | None:
     return _add_rope(writer, config)
 
 
-def _carry_metadata(writer: gguf.GGUFWriter, base: GgufFile) -> Tensor | None:
-    """So the tokenizer and the template stay exactly the base's. Return what `_add_sizes` does."""
+def _carry_metadata(writer: gguf.GGUFWriter, base: GgufFile, template: str | None) -> Tensor | None:
+    """The tokenizer stays exactly the base's, and so does the template unless the run changed it, as --system does.
+
+    Return what `_add_sizes` does.
+    """
+    own = base.metadata.get(_TEMPLATE, "")
+    is_changed = template and template not in (own, START_OF_TEMPLATE + own)
     for key in base.metadata:
         value = base.metadata[key]
-        if not key.startswith(_NOT_CARRIED) and value != []:
+        if not key.startswith(_NOT_CARRIED) and value != [] and not (is_changed and key == _TEMPLATE):
             writer.add_key_value(key, value, *base.metadata.types(key))
+    if template and is_changed:
+        writer.add_chat_template(template)
     return torch.from_numpy(read_vector(base.tensors[ROPE_FACTORS])) if ROPE_FACTORS in base.tensors else None
 
 
@@ -150,7 +160,7 @@ def write_gguf(path: Path, saved: ModelFiles, quant: str, name: str) -> None:
     with contextlib.closing(Tensors(saved)) as tensors:
         layout = placed_tensors(config, tensors.weights)
         if base:
-            vectors = {ROPE_FACTORS: _carry_metadata(writer, base)}
+            vectors = {ROPE_FACTORS: _carry_metadata(writer, base, saved.tokenizer.config.get("chat_template"))}
         elif config.uses_transformers:
             _add_hf_sizes(writer, config, layout)
             vectors = {**rope_factors(config)}
@@ -158,7 +168,17 @@ def write_gguf(path: Path, saved: ModelFiles, quant: str, name: str) -> None:
             vectors = {ROPE_FACTORS: _add_sizes(writer, config)}
         if not base:
             add_vocabulary(writer, saved.tokenizer, config.shape.vocab)
+        add_sampling(writer, saved.tokenizer)
         entries = [Entry(key, tuple(x.shape), "F32", [x.numpy()]) for key, x in vectors.items() if x is not None]
         entries += [_entry(placed, tensors, quant, config, base) for placed in layout]
         _report_fallbacks(entries, quant, config)
         write_file(writer, path, entries)
+
+
+def write_weights_only(path: Path, saved: ModelFiles, quant: str) -> None:
+    """The same tensors as `write_gguf` writes, to try a type out."""
+    config = saved.config
+    base = read_gguf(saved.files[0]) if config.ggml_types else None
+    with contextlib.closing(Tensors(saved)) as tensors:
+        entries = [_entry(placed, tensors, quant, config, base) for placed in placed_tensors(config, tensors.weights)]
+        write_file(gguf.GGUFWriter(path, architecture(config)), path, entries)

@@ -64,7 +64,7 @@ def _template(chat: Chat) -> tuple[str, str | None]:
 
 def modelfile(source: str, tokenizer: Tokenizer, context: int, adapter: str | None = None) -> str:
     """`source` and `adapter` are paths from the Modelfile's folder, or `source` is a name in Ollama."""
-    template = "{{ .Prompt }}"
+    template: str | None = "{{ .Prompt }}"
     system = None
     stops = tokenizer.stop_ids
     if tokenizer.config.get("chat_template"):
@@ -72,14 +72,16 @@ def modelfile(source: str, tokenizer: Tokenizer, context: int, adapter: str | No
         try:
             template, system = _template(chat)
         except BadRecord as bad:
-            log.warning("The Modelfile has no chat template, as %s.", bad.cause)
+            template = None
+            log.warning("The Modelfile leaves it to Ollama to choose a chat template, as %s.", bad.cause)
     lines = [f"FROM {source}"]
     if adapter:
         lines.append(f"ADAPTER {adapter}")
-    lines.append(f'TEMPLATE """{template}"""')
+    if template:
+        lines.append(f'TEMPLATE """{template}"""')
     if system and _is_safe(system):  # otherwise the template has it
         lines.append(f'SYSTEM """{system}"""')
     lines += [f'PARAMETER stop "{tokenizer.decode([stop])}"' for stop in stops]
     sampling = tokenizer.sampling
     lines += [f"PARAMETER {name} {sampling[key]}" for key, name in _PARAMETERS.items() if key in sampling]
-    return "\n".join([*lines, f"PARAMETER num_ctx {min(context, 4096)}", ""])
+    return "\n".join([*lines, f"PARAMETER num_ctx {context}", ""])

@@ -1,11 +1,13 @@
 """Which ggml type each tensor gets for a `--quant`. The mixes are those of llama-quantize."""
 
 import logging
+import math
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from shoestring.errors import InputError
-from shoestring.kernels.frozen.ggml import block_size
+from shoestring.kernels.frozen.ggml import block_size, row_bytes
 from shoestring.models.config import ModelConfig
 
 QUANTS = {  # and the type that most of their matrices have
@@ -86,3 +88,15 @@ def choose_type(name: str, shape: tuple[int, ...], quant: str, config: ModelConf
         return TypeChoice("F32", "F32")
     wanted = _wanted(name, quant, config)
     return TypeChoice(wanted, _fitting(wanted, shape[-1]))
+
+
+def larger_quants(quant: str, shapes: Mapping[str, tuple[int, ...]], config: ModelConfig) -> list[str]:
+    """The lossy types that give a larger file than `quant`, smallest first. `shapes` are the file's tensors."""
+
+    def size(each: str) -> int:
+        kinds = ((choose_type(name, shape, each, config).kind, shape) for name, shape in shapes.items())
+        return sum(math.prod(shape[:-1]) * row_bytes(kind, shape[-1]) for kind, shape in kinds)
+
+    candidates = ("tq1_0", "tq2_0") if config.ternary else LOSSY  # the other block types cannot hold ternary weights
+    by_size = {size(each): each for each in ("f16", *candidates)[::-1]}  # of equal sizes, the plainest name
+    return [by_size[each] for each in sorted(by_size) if each > size(quant)]

@@ -120,6 +120,9 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
     writer.add_add_eos_token(False)
     if template := tokenizer.config.get("chat_template"):
         writer.add_chat_template(template)
+
+
+def add_sampling(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
     for key, name in SAMPLING_KEYS.items():
         if name == "top_k" and name in tokenizer.sampling:
             writer.add_int32(key, int(tokenizer.sampling[name]))

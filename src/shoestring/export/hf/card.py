@@ -12,8 +12,8 @@ _USE = """\
 ```python
 import {libraries}
 
-model = {library}.{loader}.from_pretrained("path/to/this/folder")
-tokenizer = transformers.AutoTokenizer.from_pretrained("path/to/this/folder")
+model = {opening}
+tokenizer = transformers.AutoTokenizer.from_pretrained('path/to/this/folder')
 ```
 """
 
@@ -23,7 +23,9 @@ def model_card(saved: ModelFiles, parameters: str, *, adapter: bool) -> str:
     metadata = saved.metadata
     base = metadata.get("base") if metadata.get("commit") else None  # only one from the Hub has a name that others know
     tag = _TAGS[config.head]
-    library, loader = hf.loader(config, adapter=adapter).split(".")
+    library = "peft" if adapter else "transformers"
+    local_base = "path/to/its/base" if adapter and not base else None
+    opening = hf.opening(config, "path/to/this/folder", adapter=adapter, base=local_base)
     front = {"library_name": library, "pipeline_tag": tag, "base_model": base, "tags": ["shoestring"]}
     kind = f"{'ternary ' if config.ternary else ''}{config.family} model of {parameters} parameters"
     origin = f"fine-tuned from {base or 'another model'}" if metadata.get("base") else "trained from scratch"
@@ -45,7 +47,7 @@ def model_card(saved: ModelFiles, parameters: str, *, adapter: bool) -> str:
         lines += ["", "| Training | |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]
     lines += [
         "",
-        _USE.format(libraries=("peft, " if adapter else "") + "transformers", library=library, loader=loader),
+        _USE.format(libraries=("peft, " if adapter else "") + "transformers", opening=opening),
     ]
     if config.ternary:
         lines.append("For ternary weights, transformers needs the `accelerate` package.\n")

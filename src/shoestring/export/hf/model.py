@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -24,11 +23,11 @@ from shoestring.models.saved import ModelFiles
 from shoestring.nn.weights import Weight
 from shoestring.runs.folder import is_run
 from shoestring.store.tensor_files import Spec, TensorWriter, read_header
-from shoestring.system.files import link_or_copy, sync, write_json, write_text
+from shoestring.system.files import sync, write_json, write_text
+from shoestring.system.uncached import copy_file
 
 ADAPTER_CONFIG = "adapter_config.json"
 TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-log = logging.getLogger(__name__)
 
 
 def special_tokens(tokenizer: Tokenizer) -> dict[str, str]:
@@ -89,8 +88,8 @@ def _packed(tensors: Tensors, matrix: Weight) -> Iterator[Tensor]:
     (rows, columns) = matrix.spec.shape
     codes = empty(rows, columns, dtype=torch.int8).view(torch.uint8)
     start = 0
-    for block in tensors.codes(matrix, scale):
-        codes[start : (start := start + len(block))] = block
+    for block in tensors.blocks(matrix):
+        codes[start : (start := start + len(block))] = tensors.codes(matrix, block)
     first, *others = codes.chunk(4)
     for pair, quarter in enumerate(others, 1):
         first.bitwise_or_(quarter.bitwise_left_shift_(2 * pair))
@@ -124,22 +123,25 @@ def write_weights(path: Path, saved: ModelFiles, dtype: torch.dtype = torch.floa
     return writer.checksum
 
 
-def _link_weights(folder: Path, files: list[Path]) -> None:
+def _copy_weights(folder: Path, files: list[Path]) -> dict[str, str]:
+    """Return their checksums. They are no links, as writing over a link would destroy the checkpoint too."""
+    checksums = {}
     count = len(files)
     weight_map = {}
     size = 0
     for number, file in enumerate(files, 1):
         name = SINGLE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
-        link_or_copy(file, folder / name)
+        checksums[name] = copy_file(file, folder / name)
         for stored in read_header(file):
             weight_map[stored.spec.name] = name
             size = size + stored.spec.nbytes
     if count > 1:
         write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
+    return checksums
 
 
 def write_run_model(folder: Path, saved: ModelFiles) -> dict[str, str]:
-    """Links to the checkpoint, unless adapters must be merged or factors multiplied out.
+    """A copy of the checkpoint's weights, unless adapters must be merged or factors multiplied out.
 
     8-bit latent weights, which no other tool reads, become packed ternary ones.
     On a GGUF base it is the adapter alone, as a merged model would be several times the base's size.
@@ -156,21 +158,21 @@ def write_run_model(folder: Path, saved: ModelFiles) -> dict[str, str]:
     if saved.weight_bits == 8:
         write_model(folder, saved, "f32")
         return {}
-    checksums = {}
     if saved.is_as_published:
-        _link_weights(folder, saved.files)
+        checksums = _copy_weights(folder, saved.files)
     else:
-        checksums[SINGLE] = write_weights(folder / SINGLE, saved)
+        checksums = {SINGLE: write_weights(folder / SINGLE, saved)}
     write_json(folder / CONFIG, to_hf_config(saved.config) | _write_tokenizer(folder, saved))
     return checksums
 
 
+def can_pack(config: ModelConfig) -> bool:
+    """Four rows of a ternary matrix are packed together."""
+    return not any(rows % 4 for rows in (config.shape.ff, *(rows for rows, _ in config.shape.block_matrices)))
+
+
 def write_model(folder: Path, saved: ModelFiles, quant: str) -> None:
-    packed = saved.config.ternary
-    if packed and any(rows % 4 for rows in (saved.config.shape.ff, *(r for r, _ in saved.config.shape.block_matrices))):
-        log.warning("Four rows are packed together, and this model's do not divide by four: its weights stay floats.")
-        packed = False
-        quant = "f32"
+    packed = saved.config.ternary and can_pack(saved.config)
     write_weights(folder / SINGLE, saved, TYPES[quant], packed=packed)
     config = to_hf_config(saved.config, dtype=str(TYPES[quant]).removeprefix("torch."), packed=packed)
     write_json(folder / CONFIG, config | _write_tokenizer(folder, saved))
@@ -194,12 +196,41 @@ def loader(config: ModelConfig, *, adapter: bool) -> str:
     return f"transformers.AutoModelFor{classes[config.head]}"
 
 
+def opening(config: ModelConfig, folder: str, *, adapter: bool, base: str | None = None) -> str:
+    """The Python that opens the export. `base` is the folder of an adapter's base, if the Hub does not have that."""
+    if base is None:
+        return f"{loader(config, adapter=adapter)}.from_pretrained({folder!r})"
+    return f"peft.PeftModel.from_pretrained({opening(config, base, adapter=False)}, {folder!r})"
+
+
 def _own_adapter(saved: ModelFiles, tensors: Tensors) -> tuple[list[Contents], dict[str, Any]]:
     """Its tensors, and what its config says of their places."""
     places: dict[str, Any] = {"target_modules": sorted({each.spec.name.split(".")[-3] for each in tensors.adapters})}
     if saved.config.lora and (layers := saved.config.lora.layers):
         places["layers_to_transform"] = list(range(saved.config.shape.layers))[-layers:]
     return [([weight.spec], tensors.blocks(weight)) for weight in tensors.adapters], places
+
+
+def local_base(saved: ModelFiles) -> Path | None:
+    """The folder or file of an adapter's base, unless that is a name on the Hub or in Ollama."""
+    base = Path(saved.metadata["base"])
+    if not base.is_absolute():
+        return None
+    return base / "model" if is_run(base) else base
+
+
+def _base_name(saved: ModelFiles) -> str:
+    """An adapter may be published, so it names no folder outside the current one.
+
+    Without the leading "./", transformers would take a missing folder for a name on the Hub, and load another model.
+    """
+    base = local_base(saved)
+    if base is None:
+        return str(saved.metadata["base"])
+    here = Path.cwd()
+    if base.is_relative_to(here) and here not in Path.home().parents:
+        return f"./{base.relative_to(here).as_posix()}"
+    return f"./{Path(saved.metadata['base']).name}"
 
 
 def write_adapter(folder: Path, saved: ModelFiles, quant: str) -> None:
@@ -213,11 +244,10 @@ def write_adapter(folder: Path, saved: ModelFiles, quant: str) -> None:
                 writer.append(rounded(block, TYPES[quant], spec.name))
     sync(writer.path)
     _write_tokenizer(folder, saved)
-    base = Path(saved.metadata["base"])
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if _is_plain_decoder(saved.config) else None,
-        "base_model_name_or_path": str(base / "model") if is_run(base) else saved.metadata["base"],
+        "base_model_name_or_path": _base_name(saved),
         "revision": saved.metadata["commit"],
         "r": saved.config.lora.rank,
         "lora_alpha": saved.config.lora.alpha,

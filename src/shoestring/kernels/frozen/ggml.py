@@ -26,7 +26,7 @@ def block_size(kind: str) -> int:
 
 
 def row_bytes(kind: str, columns: int) -> int:
-    return gguf.quant_shape_to_byte_shape((columns,), TYPES[kind])[0]
+    return gguf.quant_shape_to_byte_shape((columns,), gguf.GGMLQuantizationType[kind])[0]
 
 
 def dequantize(kind: str, blocks_RB: Tensor, columns: int, out_RC: Tensor | None = None) -> Tensor:
@@ -36,7 +36,7 @@ def dequantize(kind: str, blocks_RB: Tensor, columns: int, out_RC: Tensor | None
     require_shape((rows, columns), out_RC)
     result_RC = host_empty(rows, columns) if out_RC is None else out_RC
     host_RB = blocks_RB.cpu().contiguous()
-    if kernel() == REFERENCE:
+    if kernel() == REFERENCE or kind not in TYPES:
         _dequantize_in_numpy(kind, host_RB, result_RC)
     else:
         _dequantize(TYPES[kind], host_RB, rows, columns, result_RC)
@@ -47,4 +47,4 @@ def _dequantize_in_numpy(kind: str, blocks_RB: Tensor, out_RC: Tensor) -> None:
     height = max(1, _REFERENCE_WEIGHTS // out_RC.shape[1])
     with np.errstate(invalid="ignore"):  # an infinite scale gives NaN, as in the native kernel
         for blocks, out in zip(blocks_RB.split(height), out_RC.split(height), strict=True):
-            out.numpy()[:] = gguf.dequantize(blocks.view(torch.uint8).numpy(), TYPES[kind])
+            out.numpy()[:] = gguf.dequantize(blocks.view(torch.uint8).numpy(), gguf.GGMLQuantizationType[kind])

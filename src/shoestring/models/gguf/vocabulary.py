@@ -28,6 +28,7 @@ _END_TOKENS = (
     "<EOT>",
 )
 
+START_OF_TEMPLATE = "{{ bos_token }}"  # added to a template that leaves the start token to llama.cpp
 SAMPLING_KEYS = {  # and their names in generation_config.json
     "general.sampling.temp": "temperature",
     "general.sampling.top_k": "top_k",
@@ -204,7 +205,7 @@ def _chat_template(file: GgufFile, start: str | None) -> str:
     """llama.cpp begins every prompt with the start token, even if the template does not."""
     template = file.metadata.typed("tokenizer.chat_template", str, "")
     if template and start and "bos_token" not in template and start not in template:
-        return "{{ bos_token }}" + template
+        return START_OF_TEMPLATE + template
     return template
 
 

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import logging
 import statistics
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -24,6 +23,7 @@ from shoestring.runs.folder import RunFolder
 from shoestring.settings.schema import Settings
 from shoestring.system import machine
 from shoestring.system.files import existing_parent
+from shoestring.system.temporary import temporary_folder
 from shoestring.training.estimate.search import in_fresh_process, measure_while_fitting, micro_batch_sizes
 from shoestring.training.estimate.trial import trial_steps, warming_steps
 from shoestring.training.observer import Observer
@@ -40,12 +40,12 @@ log = logging.getLogger(__name__)
 def _workplace(given: Settings) -> Iterator[Path]:
     """On the disk that the run would use."""
     parent = existing_parent(Path(given.scratch or Path(given.out or "run").parent).expanduser())
-    try:
-        folder = tempfile.TemporaryDirectory(prefix=".shoestring-", dir=parent)
-    except OSError as error:
-        raise InputError(f"cannot write to {parent}: {error.strerror}.\nGive a --scratch folder.") from None
-    with folder as name:
-        yield Path(name)
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = stack.enter_context(temporary_folder(parent))
+        except OSError as error:
+            raise InputError(f"cannot write to {parent}: {error.strerror}.\nGive a --scratch folder.") from None
+        yield folder
 
 
 def benchmark(given: Settings, seconds: float, observer: Observer | None = None) -> Result:

@@ -1,9 +1,9 @@
 """`plan`: a forecast without a run."""
 
+import contextlib
 import logging
 import math
-import tempfile
-import uuid
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from shoestring.planning.plan import Job
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.schema import Settings
 from shoestring.system.files import existing_parent
+from shoestring.system.temporary import temporary_folder
 from shoestring.training.estimate.forecast import Forecast, make_forecast, measure_step
 from shoestring.training.observer import Observer
 from shoestring.training.setup.prepare import prepare_data, report_training_cuts
@@ -33,8 +34,8 @@ def _data_info(setup: RunSetup) -> DataInfo:
     if not any(opens_with_a_conversation(path, reading) for path in paths):
         samples = math.ceil(setup.data.size / (seq * (1 if setup.config.tokenizer == "bytes" else 3.5)))
         return replace(setup.data, samples=max(1, samples), longest=seq, mean_length=seq)
-    with tempfile.TemporaryDirectory(prefix="shoestring-") as cache:
-        data = prepare_data(setup, Path(cache), Observer().progress)
+    with temporary_folder() as cache:
+        data = prepare_data(setup, cache, Observer().progress)
         report_training_cuts(data.dataset, seq)
         return data.info
 
@@ -42,14 +43,18 @@ def _data_info(setup: RunSetup) -> DataInfo:
 def plan_training(given: Settings) -> Forecast:
     folder = RunFolder(Path(given.out or "run").expanduser())
     started = folder if given.out and folder.has_started else None
-    with executing(given, started):
+    with executing(given, started), contextlib.ExitStack() as stack:
         Tracker(given.track)  # its library counts towards the baseline
         setup = make_setup(given, started)
         baseline_rss, preparing = setup.baseline_and_peak_rss()
         setup.refuse_early(baseline_rss, preparing)
         data = _data_info(setup)
         setup = replace(setup, data=data).for_all_phases(baseline_rss)
-        probe = existing_parent(folder.scratch(setup.settings).parent) / f".shoestring-{uuid.uuid4().hex}"
+        disk = existing_parent(folder.scratch(setup.settings).parent)
+        probe = (
+            stack.enter_context(temporary_folder(disk if disk.is_dir() and os.access(disk, os.W_OK) else None))
+            / "probe"
+        )
         setup = with_length(setup, lambda _: data.samples, lambda phase: measure_step(phase, baseline_rss, probe, 0.3))
         taken = min(setup.config.lr_schedule.steps, max(started.checkpoints.steps() if started else [], default=0))
         forecast = make_forecast(setup, baseline_rss, folder, taken, probe=probe, patience=0.7)

@@ -93,6 +93,8 @@ def _disk_needs(setup: RunSetup, job: Job, plan: Plan, folder: RunFolder) -> dic
         setup.model_config.uses_transformers or not setup.model_config.is_standard
     ) and not setup.model_config.ggml_types
     merged = 4 * build_model(setup.model_config.standard).parameters if is_merged else 0  # for `model/`
+    if not (is_merged or setup.model_config.ggml_types):  # a copy of the weights, in the place of their gradients
+        merged = sum(each.spec.nbytes for each in job.model.weights if each.gradient.name not in plan.on_disk)
     own = unlinked_bytes(job, plan, folder, setup.settings) + merged
     changed = 0 if setup.config.reshaping.is_static else sum(spec.nbytes for spec in job.checkpoint_specs)
     if _same_disk(folder.path, scratch):

@@ -1,7 +1,6 @@
 """What this machine has, and how fast it is."""
 
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from shoestring.planning import devices, rates
 from shoestring.planning.precision import cpu_features, fastest_precision, has_bf16
 from shoestring.settings.presets import PRESETS
 from shoestring.system import machine
+from shoestring.system.temporary import temporary_folder
 
 _NOTABLE = (
     "avx2",
@@ -45,11 +45,15 @@ def accelerators() -> list[dict[str, Any]]:
     return found
 
 
+def _disk_rate(folder: Path) -> float:
+    with temporary_folder(folder) as temporary:
+        return rates.disk_rate(temporary / "probe", PRESETS["1b"].shape, 0.3)
+
+
 def describe(folder: Path) -> dict[str, Any]:
     """The disk is that of `folder`, which must exist. It is left as it was."""
     POOL.set_limit(2**26)
     precisions = ["fp32", *(["int", "int8"] if library.is_native() else []), *(["bf16"] if has_bf16() else [])]
-    probe = folder / f".shoestring-{uuid.uuid4().hex}"
     return {
         "cpu": torch.cpu.get_capabilities().get("cpu_name", "unknown"),
         "features": [name for name in _NOTABLE if name in cpu_features()],
@@ -70,7 +74,7 @@ def describe(folder: Path) -> dict[str, Any]:
         "peak_flops": rates.float_peak(1.0),
         "ceilings": rates.ceilings(0.3),
         "product_flops": {name: rates.product_rate(ARITHMETICS[name].backward, 0.3, side=1536) for name in precisions},
-        "disk_bytes_per_s": rates.disk_rate(probe, PRESETS["1b"].shape, 0.3) if os.access(folder, os.W_OK) else None,
+        "disk_bytes_per_s": _disk_rate(folder) if os.access(folder, os.W_OK) else None,
         "disk_free_bytes": psutil.disk_usage(str(folder)).free,
         "disk_is_ram": machine.is_in_ram(folder),
         "accelerators": accelerators(),

@@ -1,8 +1,9 @@
-"""The model that a run fine-tunes. The run keeps links to its files, so that it never needs the original again."""
+"""The model that a run fine-tunes. The run keeps its weights, so that it never needs the original again."""
 
 import functools
 import logging
 import os
+import re
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,16 +22,18 @@ from shoestring.models.gguf import ollama
 from shoestring.models.head import LogitHead
 from shoestring.models.hf_config import from_hf_config, to_hf_config
 from shoestring.models.loading import weight_sources
-from shoestring.models.packed_base import packed_sources, shared_cache
+from shoestring.models.packed_base import packed_sources
 from shoestring.models.saved import base_config, describe, locate, open_saved, run_model_config
 from shoestring.models.stage import Model
+from shoestring.runs.cache import shared_cache
 from shoestring.runs.folder import RunFolder, is_run
 from shoestring.runs.record import ModelRecord
 from shoestring.settings.presets import PRESETS
 from shoestring.store.tensor_files import Source, Spec
-from shoestring.system.files import existing_parent, link_or_copy
-from shoestring.system.uncached import checksum
+from shoestring.system.files import is_forbidden, link_or_copy, remedy
+from shoestring.system.uncached import checksum, copy_file
 
+_NAMED_BY_HASH = re.compile(r"(sha256-)?[0-9a-f]{64}")  # in the Hugging Face cache and in Ollama's store
 log = logging.getLogger(__name__)
 
 
@@ -71,7 +74,16 @@ def find_base(name: str, earlier: RunFolder | None) -> Base:
     return Base(record.name, record.commit, base_config(earlier), run_tokenizer(earlier))
 
 
-def link_model(model: Base, folder: Path) -> ModelRecord:
+def _keep(file: Path, folder: Path) -> str:
+    """Return its checksum. A link would change with the original, so only files named by their hash are linked."""
+    original = file.resolve()
+    if original.parent.name == "blobs" and _NAMED_BY_HASH.fullmatch(original.name):
+        link_or_copy(original, folder / file.name)
+        return checksum(folder / file.name)
+    return copy_file(original, folder / file.name)
+
+
+def keep_model(model: Base, folder: Path) -> ModelRecord:
     """Put its weights in that folder, and return what run.json records of it."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
@@ -81,12 +93,10 @@ def link_model(model: Base, folder: Path) -> ModelRecord:
                 f"{model.name} has a head of its own, though its config ties it to the embedding.\n"
                 "Run the same command again: now that the weights are here, the plan allows for that."
             )
-        if not saved.is_as_published:
-            write_weights(folder / hub.SINGLE, saved)
+        if saved.is_as_published:
+            checksums = {file.name: _keep(file, folder) for file in sorted(saved.files)}
         else:
-            for file in saved.files:
-                link_or_copy(file.resolve(), folder / file.name)
-    checksums = {file.name: checksum(file) for file in sorted(folder.iterdir())}
+            checksums = {hub.SINGLE: write_weights(folder / hub.SINGLE, saved)}
     return ModelRecord(model.name, model.commit, dict(model.config.source or {}), checksums)
 
 
@@ -126,29 +136,31 @@ def packed_base_sources(
     model: Model, floats: dict[str, Source], base: Base, folder: RunFolder, cache: str | None, progress: OnProgress
 ) -> dict[str, Source]:
     """The model's packed matrices, from the float ones of its base. `cache` is the setting."""
+    pack = functools.partial(
+        packed_sources,
+        model.weights,
+        floats,
+        model=base.name,
+        checksums=folder.base_record().files,
+        transposed=base.config.stores_transposed,
+        progress=lambda done, total: progress("Packing the base", done, total),
+    )
     where = shared_cache(cache)
-    if not cache and not os.access(existing_parent(where), os.W_OK):
-        log.info("%s cannot be written to, so the packed base is kept in the run.", where)
-        where = folder.cache
     try:
-        return packed_sources(
-            model.weights,
-            floats,
-            where,
-            checksums=folder.base_record().files,
-            transposed=base.config.stores_transposed,
-            progress=lambda done, total: progress("Packing the base", done, total),
-        )
+        return pack(where)
     except OSError as error:
-        raise DiskError(
-            f"writing the packed base to {where} failed: {error.strerror or error}.\n"
-            "Free some space, or give another folder with --cache."
-        ) from error
+        if not is_forbidden(error):
+            raise DiskError(
+                f"writing the packed base to {where} failed: {error.strerror or error}.\n"
+                f"{remedy(error)}, or give another folder with --cache."
+            ) from error
+    log.info("The packed base is kept in the run, as it cannot be written to %s.", where)
+    return pack(folder.cache)
 
 
 def install_base(base: Base, folder: RunFolder, config: ModelConfig) -> list[Path]:
     """Return its files."""
-    record = link_model(base, folder.base)
+    record = keep_model(base, folder.base)
     files = [folder.base / name for name in record.files]
     if new := base_sources(base, files, config, 32)[1]:
         if config.lora and not config.labels:

@@ -1,4 +1,4 @@
-"""The model that a run learns from. As with a fine-tune's base, the run keeps links to its files."""
+"""The model that a run learns from. As with a fine-tune's base, the run keeps its own copy of the weights."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from shoestring.runs.folder import RunFolder
 from shoestring.settings.schema import Settings
 from shoestring.store.tensor_files import Source
 from shoestring.system.uncached import checksum
-from shoestring.training.setup.base import Base, find_model, link_model
+from shoestring.training.setup.base import Base, find_model, keep_model
 
 
 def find_teacher(settings: Settings, earlier: RunFolder | None, tokenizer: Tokenizer | None) -> Base | None:
@@ -39,7 +39,7 @@ def teacher_sources(teacher: Base, folder: RunFolder, weight_bits: int) -> dict[
     if known is None or not all(
         (folder.teacher / n).is_file() and checksum(folder.teacher / n) == known[n] for n in known
     ):
-        record = link_model(teacher, folder.teacher)
+        record = keep_model(teacher, folder.teacher)
         if known not in (None, record.files):
             raise InputError(f"the teacher, {teacher.name}, has changed since the run began.\nPut it back as it was.")
         folder.note(teacher=record)
