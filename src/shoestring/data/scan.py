@@ -21,7 +21,8 @@ from shoestring.errors import InputError
 from shoestring.settings.units import counted, format_size
 
 _MOST_HELD_OUT = 2_000_000  # characters
-_FEW_EXAMPLES = 2000  # of fewer, the usual share is under a hundred: too few to score by, and each is missed
+_FEW_EXAMPLES = 400  # of fewer, the usual share is under twenty: too few to score by
+_LITTLE_TEXT = 32_000  # characters; a document of some pages is there to be learned whole
 _SHORT = 8192  # characters; a shorter file is held out whole or not at all, like a record
 _SEARCHED = 2**22  # characters of a text file, for a template's markers
 log = logging.getLogger(__name__)
@@ -166,8 +167,8 @@ class DatasetScan:
 
     @property
     def has_few_examples(self) -> bool:
-        """Whether it is only conversations or labelled texts, and so few that a fine-tune learns them all."""
-        return not self.size(Part()) and self.stats.layouts.total() < _FEW_EXAMPLES
+        """Whether it is so little that a fine-tune learns it all."""
+        return self.size(Part()) < _LITTLE_TEXT and self.stats.layouts.total() < _FEW_EXAMPLES
 
     def require_columns_used(self, *others: "DatasetScan") -> None:
         names = " and ".join(name for _, name in self._reading.columns if name)

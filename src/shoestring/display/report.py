@@ -42,6 +42,8 @@ def _facts(folder: RunFolder, status: Mapping[str, Any]) -> dict[str, str]:
         facts[name] = ", ".join(f"{losses[step]:.4f} at step {step:,}" for step in steps)
     if status["val_accuracy"] is not None:
         facts["Accuracy"] = f"{status['val_accuracy']:.1%}"
+    if record.overlong_remark:
+        facts["Too long"] = record.overlong_remark
     return facts
 
 

@@ -1,6 +1,8 @@
 """Learning from preferences: DPO (Rafailov et al. 2023), ORPO (Hong et al. 2024) and KTO (Ethayarajh et al. 2024).
 
-Each loss is TRL's default one. In a batch of pairs, each chosen answer comes just before its rejected one.
+Each loss is TRL's default one. By itself, DPO's and KTO's also lower the likelihood of the good answers, until the
+model no longer gives them. So they add the mean cross-entropy of those answers' tokens (RPO, Pang et al. 2024).
+In a batch of pairs, each chosen answer comes just before its rejected one.
 """
 
 import numpy as np
@@ -36,8 +38,9 @@ class DPO(SequenceObjective):
     measure_names = ("reward", "margin", "accuracy", "answer_tokens", "distance")
     preparing_work = 0.4  # the reference's pass, before the first step
 
-    def __init__(self, beta: float) -> None:
+    def __init__(self, beta: float, sft_weight: float) -> None:
         self._beta = beta
+        self._sft_weight = sft_weight
 
     def referenced(self, batch: Batch) -> list[Batch]:
         return [unpaired(batch)]
@@ -45,12 +48,16 @@ class DPO(SequenceObjective):
     def prepare(self, batch: Batch, policy: Policy) -> PreparedBatch:
         samples = unpaired(batch)
         pairs = zip(samples, policy.reference_log_probs(samples), strict=True)
-        return PreparedBatch(Batch(sample.with_extras(reference=value) for sample, value in pairs))
+        weight = (
+            self._sft_weight * len(batch) / len(batch.targets)
+        )  # the step's mean is over pairs, and this over tokens
+        return PreparedBatch(Batch(sample.with_extras(reference=value, sft_weight=weight) for sample, value in pairs))
 
     def losses(self, sequences: Sequences) -> dict[str, Tensor]:
         log_ratios_B = sequences.log_probs - sequences.references
         measures = _of_pairs(self._beta * log_ratios_B, sequences)
-        return measures | {"loss": -functional.logsigmoid(measures["margin"]), "distance": log_ratios_B.abs() / 2}
+        loss = -functional.logsigmoid(measures["margin"]) - (sequences.sft_weights * sequences.log_probs)[::2]
+        return measures | {"loss": loss, "distance": log_ratios_B.abs() / 2}
 
 
 class ORPO(SequenceObjective):
@@ -84,8 +91,9 @@ class KTO(SequenceObjective):
     measure_names = ("margin", "answer_tokens")  # no accuracy: on a batch of one kind it could not fail
     preparing_work = 1.2
 
-    def __init__(self, beta: float) -> None:
+    def __init__(self, beta: float, sft_weight: float) -> None:
         self._beta = beta
+        self._sft_weight = sft_weight
 
     def referenced(self, batch: Batch) -> list[Batch]:
         return [batch, _mismatched(batch)]
@@ -96,10 +104,13 @@ class KTO(SequenceObjective):
         rise = policy.sequence_log_probs(mismatched).numpy() - policy.reference_log_probs(mismatched)
         divergence = max(0.0, float(rise.mean()))
         pairs = zip(batch, policy.reference_log_probs(batch), strict=True)
-        samples = (each.with_extras(reference=value + divergence) for each, value in pairs)
+        good_tokens = sum(len(Batch([each]).targets) for each in batch if each.extras["weight"] > 0)
+        weight = self._sft_weight * len(batch) / max(1, good_tokens)
+        samples = (each.with_extras(reference=value + divergence, sft_weight=weight) for each, value in pairs)
         return PreparedBatch(Batch(samples), {"distance": divergence})
 
     def losses(self, sequences: Sequences) -> dict[str, Tensor]:
         margins_B = sequences.weights * self._beta * (sequences.log_probs - sequences.references)
+        cross_entropy_B = -sequences.sft_weights * sequences.log_probs * (sequences.weights > 0)
         measures = {"margin": margins_B, "accuracy": margins_B > 0, "answer_tokens": sequences.lengths}
-        return measures | {"loss": 1 - torch.sigmoid(margins_B)}
+        return measures | {"loss": 1 - torch.sigmoid(margins_B) + cross_entropy_B}

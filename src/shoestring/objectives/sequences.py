@@ -16,8 +16,8 @@ from shoestring.models.stage import Head
 from shoestring.objectives.objective import HeadInput, Objective
 
 # The extras of a sample: its weight, such as 1 for a good answer and -1 for a bad one; the log-probability that its
-# own is measured against; and how many of its first targets are the prompt's.
-_EXTRAS = ("weight", "reference", "prompt_targets")
+# own is measured against; the weight of its cross-entropy; and how many of its first targets are the prompt's.
+_EXTRAS = ("weight", "reference", "sft_weight", "prompt_targets")
 
 
 def token_weights(packed: PackedBatch) -> np.ndarray:
@@ -34,6 +34,7 @@ class Sequences(NamedTuple):
     lengths: Tensor  # of the answers: the sum of those weights
     weights: Tensor
     references: Tensor
+    sft_weights: Tensor
 
 
 class SequenceObjective(Objective):
@@ -49,7 +50,7 @@ class SequenceObjective(Objective):
     def _summed_loss(self, log_probs_T: Tensor, micro_batch: HeadInput) -> Tensor:
         samples = micro_batch.packed.samples
         extras = [[sample.extras.get(name, 0) for name in _EXTRAS] for sample in samples]
-        weights, references, prompt_targets = torch.tensor(extras, dtype=torch.float64).T
+        weights, references, sft_weights, prompt_targets = torch.tensor(extras, dtype=torch.float64).T
         is_answer_T = micro_batch.context.positions_T >= prompt_targets[micro_batch.sample_indices()]
         is_answer_T &= micro_batch.targets_T.cpu() >= 0
         answer_weights_T = torch.from_numpy(token_weights(micro_batch.packed)) * is_answer_T
@@ -59,6 +60,7 @@ class SequenceObjective(Objective):
             micro_batch.by_sample(answer_weights_T),
             weights,
             references,
+            sft_weights,
         )
         losses = self.losses(sequences)
         for name in self.measure_names:

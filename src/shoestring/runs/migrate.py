@@ -11,6 +11,9 @@ def _implied_recipe(values: dict[str, Any]) -> dict[str, Any]:
     """What the earlier release did, where it wrote no setting down."""
     recipe = values["recipe"]
     implied: dict[str, Any] = {"objective": "causal", "state_bits": 32, "weight_bits": 32, "activation_bits": 32}
+    implied["overlong"] = "cut"
+    if recipe.get("objective") in ("dpo", "kto"):
+        implied["sft_weight"] = 0
     if not values.get("base"):
         return implied | {"init_std": 0.02}
     if values["format"] < 3:

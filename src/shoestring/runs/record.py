@@ -67,6 +67,9 @@ class RunRecord:
     chat_cache_key: tuple[int, ...] = (3,)  # part of the name under which its conversations' tokens are cached
     labels: tuple[str, ...] = ()  # of a classifier
     validates_on_taught: bool = False  # its validation data is its training data
+    cut: int = 0  # training records that `--overlong` cut off
+    left_out: int = 0  # and those that it left out
+    reference_checksum: str | None = None  # of reference.bin, once it is complete
     tokenizer_fingerprint: str = ""
     tokenizer_config: dict[str, Any] = field(default_factory=dict)
     end_token: str = ""
@@ -90,6 +93,12 @@ class RunRecord:
     emergency_step: int | None = None  # the checkpoint from before the last alarm
     model_step: int | None = None  # the checkpoint in model/
     model_files: dict[str, FileRecord] = field(default_factory=dict)  # in model/, by name
+
+    @property
+    def overlong_remark(self) -> str | None:
+        if not (self.cut or self.left_out):
+            return None
+        return f"Of the training records, {self.cut:,} were cut off at {self.recipe['seq']:,} tokens and {self.left_out:,} left out"
 
     @property
     def has_started(self) -> bool:

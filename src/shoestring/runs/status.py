@@ -82,4 +82,6 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         "alarms": [row for row in folder.events.rows() if row["event"] == "alarm"],
         "loss_curve": binned(losses, 48),
         "kernel": record.kernel,
+        "records_cut": record.cut,
+        "records_left_out": record.left_out,
     }

@@ -74,7 +74,7 @@ class Settings(Checked):
     )
     hold_out: Annotated[Amount, Field(le=0.5)] | None = setting(
         "Data",
-        "The share that is validated on, and not learned. Default: 0.05; to fine-tune on under 2,000 rows, 0.",
+        "The share that is validated on, and not learned. Default: 0.05; 0 to fine-tune on little data.",
         "X",
         follows=("objective", "data"),
     )
@@ -159,6 +159,9 @@ class Settings(Checked):
     )
 
     beta: Rate | None = task_setting(_REWARDS, "For dpo, orpo and kto.", "X", default=0.1)
+    sft_weight: Amount | None = task_setting(
+        _REWARDS, "For dpo and kto: of the cross-entropy on the good answers, which keeps them.", "X", default=1.0
+    )
     reward: Rewards | None = task_setting(
         _REWARDS,
         "For grpo: exact, number, json or FILE.py:FUNCTION. Several are added up.",
@@ -200,7 +203,9 @@ class Settings(Checked):
     )
 
     batch: Extent | None = task_setting("Update", "Sequences or conversations per update. Default: the preset's, or 8.")
-    seq: Extent | None = setting("Update", "Most tokens in one of them. Default: the preset's, or 1,024.")
+    seq: Extent | None = setting(
+        "Update", "Most tokens in one of them. Default: the preset's; or 1,024, and more if needed."
+    )
     optimizer: Optimizer | None = setting(
         "Update", f"{', '.join(get_args(Optimizer))}. Default: muon where it is cheap, else adamw.", "NAME"
     )

@@ -37,7 +37,7 @@ _ENOUGH_NATS = 4.0  # in a whole answer
 def _has_few_examples(settings: Settings, base: ModelConfig, data: DataInfo) -> bool:
     has_schedule = any(getattr(settings, name) is not None for name in (*LENGTHS, "schedule", "warmup"))
     has_more_to_learn = base.ternary or settings.ternary or settings.factor_rank or settings.teacher
-    is_few = data.validates_on_taught and data.samples <= _FEW_STEPS * (settings.batch or TUNING_BATCH)
+    is_few = 0 < data.samples <= _FEW_STEPS * (settings.batch or TUNING_BATCH)
     is_plain = not (settings.format or has_schedule or has_more_to_learn or settings.sync_every)
     return is_plain and is_few and data.has_conversations
 
@@ -59,7 +59,7 @@ class CausalLM(Task):
         tokenizer, settings, seq, *_ = tokenization
         if not part.is_chat:
             return TextPreprocessor(tokenizer, seq)
-        preprocessor = ChatPreprocessor(Chat(tokenizer, settings.system), seq, skip_bad=bool(settings.skip_bad))
+        preprocessor = ChatPreprocessor(Chat(tokenizer, settings.system), seq, settings)
         preprocessor.cache_key += tokenization.chat_cache_key
         return preprocessor
 

@@ -56,6 +56,7 @@ class LabelPreprocessor:
         self._tokenizer = tokenization.tokenizer
         self._classifier_input = ClassifierInput(tokenization)
         self._skip_bad = bool(tokenization.settings.skip_bad)
+        self._skips = tokenization.settings.overlong == "skip"
         names = tokenization.model.labels
         self._numbers = {name: number for number, name in enumerate(names)}
         self._by_key = {label_key(name): number for name, number in reversed(self._numbers.items())}
@@ -85,22 +86,24 @@ class LabelPreprocessor:
             yield []
 
     def open(self, path: Path) -> LabelledTexts:
-        return LabelledTexts(path, self._classifier_input)
+        return LabelledTexts(path, self._classifier_input, skips=self._skips)
 
 
 class LabelledTexts(Examples):
-    """A text that is too long is cut at its end."""
-
-    def __init__(self, path: Path, classifier_input: ClassifierInput) -> None:
+    def __init__(self, path: Path, classifier_input: ClassifierInput, *, skips: bool) -> None:
         self.path = path
         self._classifier_input = classifier_input
         starts, labels, _ = example_bounds(path)
-        lengths = np.clip(labels - starts, 1, classifier_input.max_text_tokens) + classifier_input.extra
-        self.samples = len(starts)
+        wanted = np.maximum(labels - starts, 1) + classifier_input.extra
+        is_overlong = labels - starts > classifier_input.max_text_tokens
+        self.usable = ~(is_overlong & skips)
+        lengths = np.minimum(wanted, classifier_input.max_text_tokens + classifier_input.extra)[self.usable]
+        self.samples = len(lengths)
         self.tokens = int(lengths.sum())
         self.longest = int(lengths.max(initial=0))
-        cut = int((labels - starts > classifier_input.max_text_tokens).sum())
-        self.overlong = Overlong(cut, wanted=int((labels - starts).max(initial=0)) + classifier_input.extra)
+        self.overlong = Overlong(
+            int(is_overlong[self.usable].sum()), len(wanted) - len(lengths), int(wanted.max(initial=0))
+        )
 
     def sample(self, index: int, key: int = 0) -> Sample:
         start, _, stop = map(int, _bounds(self)[:, index])
@@ -108,7 +111,9 @@ class LabelledTexts(Examples):
         return self._classifier_input.sample(ids, label & (LAST - 1))
 
 
-_bounds = functools.lru_cache(maxsize=16)(lambda file: example_bounds(file.path))  # of the shards in use
+_bounds = functools.lru_cache(maxsize=16)(
+    lambda file: example_bounds(file.path)[:, file.usable]
+)  # of the shards in use
 
 
 def _require_labels(has_plain_text: object) -> None:

@@ -42,8 +42,8 @@ log = logging.getLogger(__name__)
 
 
 class Pairs(PairedExamples):
-    def __init__(self, path: Path, seq: int) -> None:
-        super().__init__(path, seq, are_both_sequences=True)
+    def __init__(self, path: Path, seq: int, *, skips: bool) -> None:
+        super().__init__(path, seq, skips=skips, are_both_sequences=True)
 
     def sample(self, index: int, key: int = 0) -> Sample:
         chosen, rejected = (as_sample(words[: self.seq + 1]) for words in self.examples(index))
@@ -62,7 +62,7 @@ class RatedAnswers(PairedExamples):
 
 class PreferencePreprocessor(ChatPreprocessor):
     def __init__(self, chat: Chat, tokenization: Tokenization, *, as_pairs: bool) -> None:
-        super().__init__(chat, tokenization.seq, skip_bad=bool(tokenization.settings.skip_bad))
+        super().__init__(chat, tokenization.seq, tokenization.settings)
         self._as_pairs = as_pairs
         self.cache_key += ("pairs" if as_pairs else "kto",)
 
@@ -75,24 +75,17 @@ class PreferencePreprocessor(ChatPreprocessor):
         return first + second if self._as_pairs else first + as_example([1]) + second + as_example([0])
 
     def open(self, path: Path) -> Examples:
-        return (Pairs if self._as_pairs else RatedAnswers)(path, self._seq)
+        return (Pairs if self._as_pairs else RatedAnswers)(path, self._seq, skips=self._skips)
 
 
 class _PreferenceTask(PostTraining):
-    settings = (*PostTraining.settings, "beta")
+    settings: tuple[str, ...] = (*PostTraining.settings, "beta")
 
     def defaults(self, settings: Settings, base: ModelConfig | None, data: DataInfo) -> Defaults:
         return Defaults(lr_factor=1 / 8)
 
     def preprocessor(self, part: Part, tokenization: Tokenization) -> Preprocessor:
         return PreferencePreprocessor(self.chat(part, tokenization), tokenization, as_pairs=self.records == "pairs")
-
-    def objective(self, config: RunConfig, model: Model, teacher: Model | None, processes: int) -> Objective:
-        from shoestring.objectives.preferences import DPO, KTO, ORPO
-
-        assert config.beta
-        objectives: dict[str, Callable[[float], Objective]] = {"dpo": DPO, "orpo": ORPO, "kto": KTO}
-        return objectives[self.name](config.beta)
 
     def validate(self, batches: Iterable[Batch], model: ModelInTraining) -> dict[str, float]:
         """The objective's own loss and accuracy."""
@@ -113,6 +106,12 @@ class _PreferenceTask(PostTraining):
 
 class KTOTask(_PreferenceTask):
     records = "rated"
+    settings = (*_PreferenceTask.settings, "sft_weight")
+
+    def objective(self, config: RunConfig, model: Model, teacher: Model | None, processes: int) -> Objective:
+        from shoestring.objectives.preferences import KTO
+
+        return KTO(config.beta or 0, config.sft_weight or 0)
 
     def labels(self, scan: DatasetScan | None, known: tuple[str, ...]) -> tuple[str, ...]:
         if scan and len(scan.stats.verdicts) == 1:
@@ -152,9 +151,22 @@ class ORPOTask(_PreferenceTask):
     records = "pairs"
     sequences_per_record = 2
 
+    def objective(self, config: RunConfig, model: Model, teacher: Model | None, processes: int) -> Objective:
+        from shoestring.objectives.preferences import ORPO
 
-class DPOTask(ORPOTask):
+        return ORPO(config.beta or 0)
+
+
+class DPOTask(_PreferenceTask):
+    records = "pairs"
+    sequences_per_record = 2
     data_description = "preference pairs"
+    settings = (*_PreferenceTask.settings, "sft_weight")
+
+    def objective(self, config: RunConfig, model: Model, teacher: Model | None, processes: int) -> Objective:
+        from shoestring.objectives.preferences import DPO
+
+        return DPO(config.beta or 0, config.sft_weight or 0)
 
     def recognises(self, settings: Settings) -> bool:
         return is_preference_data(settings)

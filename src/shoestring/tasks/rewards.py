@@ -24,6 +24,7 @@ from shoestring.errors import InputError
 from shoestring.settings.rewards import BUILT_IN
 from shoestring.settings.run_config import RunConfig
 from shoestring.settings.schema import Settings
+from shoestring.settings.units import counted
 from shoestring.tasks.post_training import PostTraining
 from shoestring.tasks.reward_functions import Rewards
 from shoestring.tasks.task import Defaults, ModelInTraining, Tokenization
@@ -35,12 +36,14 @@ if TYPE_CHECKING:
     from shoestring.objectives.objective import Objective, PreparedBatch
 
 _NOTED_TIMES = 20  # in a run, a group's best and worst answers are noted in its events
+_PATIENCE = 10  # steps that a run may begin with and have no gradient
 _VALIDATED_AT_ONCE = 256
 
 
 class Prompts(PairedExamples):
     def __init__(self, path: Path, seq: int, max_tokens: int) -> None:
-        super().__init__(path, seq)
+        super().__init__(path, seq, skips=True)
+        self.overlong = self.overlong._replace(wanted=self.overlong.wanted + max_tokens)
         self.longest = min(seq, self.longest + max_tokens)
         self.tokens = int(np.minimum(self.lengths_R + max_tokens // 3, seq).sum())  # a guess at the answers' length
 
@@ -54,7 +57,7 @@ class Prompts(PairedExamples):
 
 class PromptPreprocessor(ChatPreprocessor):
     def __init__(self, chat: Chat, tokenization: Tokenization) -> None:
-        super().__init__(chat, tokenization.seq, skip_bad=bool(tokenization.settings.skip_bad))
+        super().__init__(chat, tokenization.seq, tokenization.settings)
         self._max_tokens = tokenization.settings.max_tokens or 0
         self.cache_key += ("grpo",)
 
@@ -126,7 +129,15 @@ class GRPOTask(PostTraining):
 
         objective = model.runner.objective
         assert isinstance(objective, GRPO)
-        return objective.with_advantages(self.rollouts(batch, model, model.config.group or 1, temperature=1.0))
+        prepared = objective.with_advantages(self.rollouts(batch, model, model.config.group or 1, temperature=1.0))
+        if not (prepared.batch or model.updates) and model.step >= min(_PATIENCE, model.config.steps or 0):
+            raise InputError(
+                f"in {counted(model.step, 'step')}, all the answers to each prompt got the same reward (last "
+                f"{prepared.measures['reward']:g} on average), so there is nothing to learn from.\n"
+                "Fine-tune on some right answers first, and give that run as --from. Or use a reward that gives "
+                "partial credit, or raise --max-tokens if the answers are cut off."
+            )
+        return prepared
 
     def validate(self, batches: Iterable[Batch], model: ModelInTraining) -> dict[str, float]:
         """The mean reward of greedy answers."""

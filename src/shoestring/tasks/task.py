@@ -59,6 +59,7 @@ class ModelInTraining(Protocol):
     config: RunConfig
     tokenizer: Tokenizer
     step: int
+    updates: int  # so far
 
     def sequence_log_probs(self, batch: Batch) -> Tensor: ...
 

@@ -63,6 +63,7 @@ class Loop:
         engine = run.engine
         before = self._progress
         step = self._policy.step = before.step + 1
+        self._policy.updates = before.updates
         began = time.perf_counter()
         waited_s = engine.store.disk.wait_s
         position = before.samples

@@ -22,10 +22,11 @@ class RunPolicy:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._engine = run.engine
-        self._reference = Reference(run.folder.path)
+        self._reference = Reference(run.folder, can_be_made_again=run.start.step == run.folder.record().origin.step)
         self.runner: ModelRunner = run.engine
         self.config = run.config
         self.tokenizer = run.data.tokenizer
+        self.updates = 0
         self.step = 0  # for which answers are sampled
 
     def sequence_log_probs(self, batch: Batch) -> Tensor:

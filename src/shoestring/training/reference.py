@@ -1,7 +1,6 @@
 """reference.bin: the log-probabilities that the model gave the run's sequences before it was trained."""
 
 import shlex
-from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -9,7 +8,9 @@ import xxhash
 from shoestring.data.sampling.batches import Batch
 from shoestring.errors import InputError
 from shoestring.runs import formats
+from shoestring.runs.folder import RunFolder
 from shoestring.system.files import sync
+from shoestring.system.uncached import checksum
 
 FILE = "reference.bin"
 _ENTRY = np.dtype([("key", "<u8"), ("log_prob", "<f8")])
@@ -21,8 +22,14 @@ def _keys(batch: Batch) -> np.ndarray:
 
 
 class Reference:
-    def __init__(self, run: Path) -> None:
-        self._path = run / FILE
+    def __init__(self, folder: RunFolder, *, can_be_made_again: bool) -> None:
+        self._folder = folder
+        self._path = folder.path / FILE
+        expected = folder.record().reference_checksum
+        if expected and not (self._path.exists() and checksum(self._path) == expected):
+            if not can_be_made_again:
+                raise self._error("is missing or damaged")
+            self._path.unlink(missing_ok=True)
         self.load()
 
     def load(self) -> None:
@@ -36,6 +43,13 @@ class Reference:
         self._keys, firsts = np.unique(entries["key"], return_index=True)
         self._log_probs = entries["log_prob"][firsts]
 
+    def _error(self, cause: str) -> InputError:
+        run = shlex.quote(str(self._folder.path))
+        return InputError(
+            f"{self._path} {cause}.\nPut it back, or go on with the present model as the reference: "
+            f"shoestring train DATA --model {run} --objective {self._folder.config().objective} --out NEW"
+        )
+
     def _find(self, batch: Batch) -> np.ndarray | None:
         keys = _keys(batch)
         places = np.searchsorted(self._keys, keys)
@@ -46,11 +60,7 @@ class Reference:
 
     def of(self, batch: Batch) -> list[float]:
         if (places := self._find(batch)) is None:
-            raise InputError(
-                f"{self._path} lacks some of the data: it is damaged, or the run was extended past what it covers.\n"
-                f"Put it back, or go on with the present model as the reference: "
-                f"--from {shlex.quote(str(self._path.parent))} --out NEW"
-            )
+            raise self._error("lacks some of the data, as the run was extended past what it covers")
         return [float(value) for value in self._log_probs[places]]
 
     def add(self, batch: Batch, log_probs: list[float]) -> None:
@@ -64,4 +74,5 @@ class Reference:
 
     def finish(self) -> None:
         sync(self._path)
+        self._folder.note(reference_checksum=checksum(self._path))
         self.load()

@@ -26,8 +26,8 @@ from shoestring.training.estimate.forecast import Forecast, make_forecast
 from shoestring.training.estimate.trial import timed_step
 from shoestring.training.observer import Observer
 from shoestring.training.setup.base import base_sources, inherit_base, install_base, packed_base_sources
-from shoestring.training.setup.inherit import split_origin, with_absolute_paths
-from shoestring.training.setup.prepare import PreparedData, prepare_data, report_training_cuts
+from shoestring.training.setup.inherit import split_origin, starts_afresh, with_absolute_paths
+from shoestring.training.setup.prepare import PreparedData, check_overlong, prepare_data
 from shoestring.training.setup.record import record_start
 from shoestring.training.setup.run_setup import RunSetup, make_setup
 from shoestring.training.setup.settle_length import check_length, with_length
@@ -54,11 +54,11 @@ class Run:
         return self.setup.config
 
 
-def _branch(setup: RunSetup, parent: RunFolder, data: PreparedData, start: Progress) -> Progress:
+def _branch(given: Settings, setup: RunSetup, parent: RunFolder, data: PreparedData, start: Progress) -> Progress:
     """Where a branch starts. It keeps the parent's optimizer state and place in the data, if they still apply."""
     before = parent.config()
-    if before.objective != setup.config.objective:
-        log.info("Starting from step %d of %s. With another objective, steps count from 0.", start.step, parent.path)
+    if before.objective != setup.config.objective or starts_afresh(given, parent):
+        log.info("Starting from step %d of %s. The steps count from 0.", start.step, parent.path)
         return Progress(form=start.form)
     is_same_data = parent.record().data_fingerprint == data.fingerprint
     if not is_same_data or (before.seq, before.mix) != (setup.config.seq, setup.config.mix):
@@ -72,12 +72,12 @@ def _branch(setup: RunSetup, parent: RunFolder, data: PreparedData, start: Progr
     return start
 
 
-def _starting_point(setup: RunSetup, folder: RunFolder, data: PreparedData) -> Checkpoint | None:
+def _starting_point(given: Settings, setup: RunSetup, folder: RunFolder, data: PreparedData) -> Checkpoint | None:
     """The checkpoint in this run's own folder from which it goes on. A branch first links its parent's there."""
     checkpoints = folder.checkpoints
     if setup.earlier and setup.settings.from_ and not folder.has_started:
         with setup.earlier.checkpoints.reading(split_origin(setup.settings.from_)[1]) as found:
-            start = _branch(setup, setup.earlier, data, found.progress)
+            start = _branch(given, setup, setup.earlier, data, found.progress)
             if setup.base:
                 inherit_base(setup.earlier, folder)
             folder.note(origin=Origin(str(setup.earlier.path), start.step, start.tokens, found.progress.step))
@@ -141,14 +141,14 @@ def open_run(
         data = prepare_data(setup, cache, observer.progress)
         observer.progress("Checking", 0, 0)
         setup = replace(setup, data=data.info)
-        checkpoint = _starting_point(setup, folder, data)
+        checkpoint = _starting_point(given, setup, folder, data)
         start = checkpoint.progress if checkpoint else Progress()
         setup = setup.at(start.form).for_all_phases(setup.baseline_rss())
         setup = with_length(
             setup, data.dataset.prepare, lambda phase: timed_step(phase, data.dataset, scratch, stop.check), start.step
         )
         check_length(setup, folder, data.dataset, start)
-        report_training_cuts(data.dataset, setup.config.seq)
+        overlong = check_overlong(data.dataset, setup)
 
         if setup.base and not setup.earlier:
             base_files = install_base(setup.base, folder, setup.model_config)
@@ -165,6 +165,9 @@ def open_run(
         if start.step > folder.record().origin.step and not any(folder.metrics.rows()):
             log.warning("%s is missing or empty, so the curves begin anew at step %d.", folder.metrics.path, start.step)
         record_start(folder, setup, forecast, data)
+        folder.note(cut=overlong.cut, left_out=overlong.lost)
+        if remark := folder.record().overlong_remark:
+            log.warning("%s.", remark)
         observer.started(forecast, validates_on_taught=data.info.validates_on_taught)
 
         engine_factory = stack.enter_context(contextlib.closing(EngineFactory(scratch, process_group, stop, teacher)))

@@ -16,6 +16,7 @@ from shoestring.data.sampling.batches import IGNORED
 from shoestring.data.sampling.token_files import write_token_files
 from shoestring.data.scan import TextChunk
 from shoestring.data.tokenizers.saved import model_tokenizer
+from shoestring.settings.schema import Settings
 
 INSTRUCT = (
     "{{ bos_token }}{% for m in messages %}"
@@ -141,7 +142,7 @@ def test_a_template_cannot_reach_outside_its_sandbox(tmp_path):
 
 def test_examples_that_do_not_fit_are_cut_or_left_out_aloud(tokenizers, tmp_path, caplog):
     def examples(*conversations):
-        preprocessor = ChatPreprocessor(Chat(tokenizers["chatml"][0]), 64, skip_bad=False)
+        preprocessor = ChatPreprocessor(Chat(tokenizers["chatml"][0]), 64, Settings())
         pieces = (("a", TextChunk("", False, True, True, Conversation(turns(*texts)))) for texts in conversations)
         write_token_files(tmp_path, ["a"], pieces, preprocessor)
         return preprocessor.open(tmp_path / "a")

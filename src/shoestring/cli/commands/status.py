@@ -46,6 +46,8 @@ def status(run: RunPath, /, *, as_json: Json = False) -> None:
         rows["Accuracy"] = f"{found['val_accuracy']:.1%}"
     if found["seconds_left"]:
         rows["Time left"] = format_duration(found["seconds_left"])
+    if found["records_cut"] or found["records_left_out"]:
+        rows["Too long"] = f"{found['records_cut']:,} records cut off, and {found['records_left_out']:,} left out"
     rows["Checkpoints"] = ", ".join(map(str, found["checkpoints"])) or "none"
     if alarms := found["alarms"]:
         rows["Alarms"] = f"{len(alarms)}; the last at step {alarms[-1]['step']}: {alarms[-1]['message']}"

@@ -40,6 +40,8 @@ def _run(settings: Settings, began: float) -> int:
     is_adapter = (result.out / "model" / "adapter_config.json").exists()
     if is_adapter:
         say(f"For llama.cpp or Ollama: shoestring export {run} --format gguf --adapter --out adapter.gguf")
+    if record.overlong_remark:
+        say(f"{record.overlong_remark}.")
     shipped = "adapter" if is_adapter else "model"
     say(f"Finished at step {result.step}{score}. The {shipped} is in {result.out / 'model'}.", sys.stdout)
     return 0

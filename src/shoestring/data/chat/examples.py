@@ -12,6 +12,7 @@ from shoestring.data.readers.records import BadRecord, Conversation
 from shoestring.data.sampling.batches import IGNORED, Overlong, Sample, Samples, spread_indices
 from shoestring.data.scan import TextChunk
 from shoestring.errors import InputError
+from shoestring.settings.schema import Settings
 from shoestring.settings.units import counted
 
 SUPERVISED = 1 << 31
@@ -22,10 +23,11 @@ log = logging.getLogger(__name__)
 
 
 class ChatPreprocessor:
-    def __init__(self, chat: Chat, seq: int, *, skip_bad: bool) -> None:
+    def __init__(self, chat: Chat, seq: int, settings: Settings) -> None:
         self._chat = chat
         self._seq = seq
-        self._skip_bad = skip_bad
+        self._skip_bad = skip_bad = bool(settings.skip_bad)
+        self._skips = settings.overlong == "skip"
         self.dtype: np.dtype[np.unsignedinteger] = WORD
         names = sorted((key, value) for key, value in chat.tokenizer.config.items() if key.endswith("_token"))
         self.cache_key: tuple[object, ...] = (
@@ -57,7 +59,7 @@ class ChatPreprocessor:
             yield words
 
     def open(self, path: Path) -> "Examples":
-        return Examples(path, self._seq)
+        return Examples(path, self._seq, skips=self._skips)
 
 
 def example_bounds(path: Path) -> np.ndarray:
@@ -81,18 +83,23 @@ def as_sample(words: np.ndarray) -> Sample:
 
 
 class Examples:
-    """One that is too long is cut at its end. If that leaves nothing to learn, it is left out."""
+    """One that is too long is cut at its end. It is left out if it `skips`, or if nothing would be left to learn."""
 
-    def __init__(self, path: Path, seq: int) -> None:
+    def __init__(self, path: Path, seq: int, *, skips: bool = False) -> None:
         self.path = path
+        self._skips = skips
         self._seq = seq
         starts, firsts, stops = example_bounds(path)
         lengths = stops - starts - 1
-        usable = firsts - starts <= seq
+        usable = self._usable(starts, firsts, stops)
         self.samples = int(usable.sum())
         self.tokens = int(np.minimum(lengths[usable], seq).sum())
         self.overlong = Overlong(int((lengths[usable] > seq).sum()), int((~usable).sum()), int(lengths.max(initial=0)))
-        self.longest = min(seq, self.overlong.wanted)
+        self.longest = min(seq, int(lengths[usable].max(initial=0)))
+
+    def _usable(self, starts: np.ndarray, firsts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        usable: np.ndarray = (stops - 1 if self._skips else firsts) - starts <= self._seq
+        return usable
 
     def sample(self, index: int, key: int = 0) -> Sample:
         start, count = map(int, _index(self)[:, index])
@@ -103,7 +110,7 @@ class Examples:
 
     def locate(self) -> np.ndarray:
         starts, firsts, stops = example_bounds(self.path)
-        return np.stack([starts, np.minimum(stops - starts, self._seq + 1)])[:, firsts - starts <= self._seq]
+        return np.stack([starts, np.minimum(stops - starts, self._seq + 1)])[:, self._usable(starts, firsts, stops)]
 
 
 _index = functools.lru_cache(maxsize=16)(Examples.locate)  # of the shards in use, never of a whole corpus

@@ -21,17 +21,17 @@ def as_example(values: Iterable[int]) -> list[int]:
 @functools.lru_cache(maxsize=16)  # of the shards in use
 def _bounds(file: "PairedExamples") -> np.ndarray:
     """For each record that is usable: where it starts, where its second example does, and where it stops."""
-    starts, firsts, stops = example_bounds(file.path)
-    return np.stack([starts[::2], starts[1::2], stops[1::2]])[:, (firsts - starts)[::2] <= file.seq]
+    starts, _, stops = example_bounds(file.path)
+    return np.stack([starts[::2], starts[1::2], stops[1::2]])[:, file.usable_R]
 
 
 class PairedExamples(Examples):
-    def __init__(self, path: Path, seq: int, *, are_both_sequences: bool = False) -> None:
+    def __init__(self, path: Path, seq: int, *, skips: bool, are_both_sequences: bool = False) -> None:
         self.path = path
         self.seq = seq
         starts, firsts, stops = example_bounds(path)
-        usable = (firsts - starts)[::2] <= seq
         lengths_R2 = (stops - starts - 1).reshape(-1, 2)[:, : 1 + are_both_sequences]
+        self.usable_R = usable = (lengths_R2.max(1, initial=0) if skips else (firsts - starts)[::2]) <= seq
         self.lengths_R = np.minimum(lengths_R2[usable], seq).sum(1)
         self.samples = int(usable.sum())
         self.tokens = int(self.lengths_R.sum())

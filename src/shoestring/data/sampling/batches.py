@@ -147,8 +147,15 @@ class Overlong(NamedTuple):
     """The records of a file that do not fit in `--seq`."""
 
     cut: int = 0
-    lost: int = 0  # they are left out, as they do not even reach their answer
+    lost: int = 0  # they are left out
     wanted: int = 0  # the tokens of the longest record
+
+    @classmethod
+    def of(cls, files: "Sequence[Samples]") -> "Overlong":
+        each = [file.overlong for file in files]
+        return cls(
+            sum(own.cut for own in each), sum(own.lost for own in each), max((own.wanted for own in each), default=0)
+        )
 
 
 class Samples(Protocol):

@@ -7,10 +7,11 @@ shard holds depends on the data and the tokenizer alone, never on how many have 
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from filelock import FileLock
+from pydantic import PositiveInt
 
 from shoestring.data import OnProgress
 from shoestring.data.readers.sources import CACHE_TAG
@@ -21,6 +22,7 @@ from shoestring.data.tokenizers.tokenizer import Tokenizer, read_tokenizer, trai
 from shoestring.errors import InputError
 from shoestring.randomness import derive_seed
 from shoestring.runs import formats
+from shoestring.runs.stored import Damaged, from_json
 from shoestring.settings.schema import HELD_OUT
 from shoestring.system.files import read_json, without_length_limit, write_json, write_text
 from shoestring.system.uncached import checksum
@@ -68,6 +70,12 @@ def stored_samples(cache: Path, fingerprint: str, part: Part, preprocessor: Prep
     checksums = (read_json(folder / "index.json") or {}).get("files", {})
     paths = (folder / _VALIDATION, folder / Corpus._name(0))
     return [preprocessor.open(path) for path in paths if path.is_file() and checksum(path) == checksums.get(path.name)]
+
+@dataclass(frozen=True)
+class _Index:
+    format: int
+    files: dict[str, str]  # their checksums, by name
+    shards: PositiveInt
 
 
 def _entry(cache: Path, kind: str, *labels: object) -> Path:
@@ -142,15 +150,19 @@ class Corpus:
     def _files(self, names: list[str]) -> list[Samples]:
         index_path = self.folder / "index.json"
         with FileLock(self.folder / ".lock"):
-            index = read_json(index_path) or {"format": formats.TOKENS, "files": {}}
-            missing = [name for name in names if not self._is_sound(name, index["files"].get(name))]
-            if missing:
+            try:
+                index = from_json(_Index, read_json(index_path))
+            except Damaged:
+                index = _Index(formats.TOKENS, {}, 1)
+            if missing := [name for name in names if not self._is_sound(name, index.files.get(name))]:
                 texts = self._texts()
-                index["shards"] = max(1, math.ceil(texts.train.size(self.part) / SHARD))
-                write_token_files(self.folder, missing, self._deal(texts, index["shards"], missing), self._preprocessor)
-                index["files"] |= {name: checksum(self.folder / name) for name in missing}
-                write_json(index_path, index)
-        self.shard_count: int = index["shards"]
+                shards = max(1, math.ceil(texts.train.size(self.part) / SHARD))
+                write_token_files(self.folder, missing, self._deal(texts, shards, missing), self._preprocessor)
+                index = _Index(
+                    index.format, index.files | {name: checksum(self.folder / name) for name in missing}, shards
+                )
+                write_json(index_path, asdict(index))
+        self.shard_count: int = index.shards
         return [self._preprocessor.open(self.folder / name) for name in names]
 
     def _is_sound(self, name: str, expected: str | None) -> bool:

@@ -24,6 +24,7 @@ class DataInfo:
     size: int = 0  # bytes
     tokenizer_size: int | None = None  # None while the tokenizer is still to be trained
     samples: int = 0  # in an epoch; an estimate until all are tokenized
+    seq: int | None = None  # that its records need, if that is more than the usual
     longest: int = 0  # no sample has more tokens
     mean_length: float = 0.0
     mean_targets: float = 0.0  # supervised tokens in a sample
@@ -50,6 +51,11 @@ class Dataset:
     @property
     def has_conversations(self) -> bool:
         return any(corpus.part.is_chat for corpus in self._used)
+
+    @property
+    def shards(self) -> list[Samples]:
+        """Those that have been tokenized."""
+        return [shard for corpus in self.corpora for shard in corpus.shards]
 
     def is_used(self, source: int | None) -> bool:
         return any(corpus.part.source == source for corpus in self._used)

@@ -54,7 +54,7 @@ class TextTokens:
         self.longest = seq
         self.overlong = Overlong()
         self.tokens = path.stat().st_size // dtype.itemsize
-        self.samples = self.tokens // seq if self.tokens > seq else 0
+        self.samples = self.tokens // seq or min(1, self.tokens)
 
     def read(self, start: int, count: int) -> np.ndarray:
         """The file is a ring: it ends with an end token, which thus also comes before its first text."""
@@ -63,6 +63,8 @@ class TextTokens:
         return ids if len(ids) == count else np.concatenate([ids, self.read(0, count - len(ids))])
 
     def sample(self, index: int, key: int) -> Sample:
+        if self.tokens <= self.longest:  # all of it, from its beginning
+            return Sample.of(self.read(-1, self.tokens + 1))
         return Sample.of(self.read(key % self.tokens + index * self.longest, self.longest + 1))  # cut anew each epoch
 
     def spread(self, share: float) -> Iterator[Sample]:

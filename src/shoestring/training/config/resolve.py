@@ -83,8 +83,9 @@ def _from_scratch(settings: Settings, task: Task, data: DataInfo) -> Settings:
     ).changed(ternary=bool(settings.ternary or settings.fully_ternary or settings.hadamard))
 
 
-def _fine_tuning(settings: Settings, task: Task, base: Base, machine: MachineInfo) -> Settings:
+def _fine_tuning(settings: Settings, task: Task, base: Base, data: DataInfo, machine: MachineInfo) -> Settings:
     model = base.config
+    is_short_text = data.samples and not data.has_conversations
     if settings.dropout and _is_new(settings) and not base.has_dropout:
         raise InputError(f"--dropout has no effect, as the config of {base.name} asks for none.\nLeave it out.")
     if _is_new(settings) and "dropout" in task.settings and base.has_dropout:
@@ -98,8 +99,8 @@ def _fine_tuning(settings: Settings, task: Task, base: Base, machine: MachineInf
     return settings.with_defaults(
         keep_template=False,
         ternary=model.ternary,
-        batch=TUNING_BATCH,
-        seq=min(model.max_seq_len, _TUNING_SEQ),
+        batch=min(TUNING_BATCH, data.samples) if is_short_text else TUNING_BATCH,
+        seq=data.seq or min(model.max_seq_len, _TUNING_SEQ),
         optimizer="adamw",
         weight_decay=0.0,
     )
@@ -171,7 +172,7 @@ def resolve(given: Settings, task: Task, base: Base | None, data: DataInfo, mach
     check_base(given, base.config if base else None)
     own = task.defaults(given, base.config if base else None, data)
     settings = given.with_defaults(objective=task.name, hold_out=data.hold_out, **own.settings)
-    settings = _fine_tuning(settings, task, base, machine) if base else _from_scratch(settings, task, data)
+    settings = _fine_tuning(settings, task, base, data, machine) if base else _from_scratch(settings, task, data)
     shape = base.config.shape if base else scratch_shape(settings)
     check_reshaping(settings, shape)
     reshaping = reshaping_of(settings)

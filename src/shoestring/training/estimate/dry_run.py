@@ -19,7 +19,7 @@ from shoestring.system.files import existing_parent
 from shoestring.system.temporary import temporary_folder
 from shoestring.training.estimate.forecast import Forecast, make_forecast, measure_step
 from shoestring.training.observer import Observer
-from shoestring.training.setup.prepare import prepare_data, report_training_cuts
+from shoestring.training.setup.prepare import prepare_data
 from shoestring.training.setup.run_setup import RunSetup, make_setup
 from shoestring.training.setup.settle_length import with_length
 
@@ -36,7 +36,6 @@ def _data_info(setup: RunSetup) -> DataInfo:
         return replace(setup.data, samples=max(1, samples), longest=seq, mean_length=seq)
     with temporary_folder() as cache:
         data = prepare_data(setup, cache, Observer().progress)
-        report_training_cuts(data.dataset, seq)
         return data.info
 
 

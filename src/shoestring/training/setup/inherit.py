@@ -53,12 +53,23 @@ def _differences(given: Settings, stored: Settings, names: Sequence[str]) -> lis
     ]
 
 
-def refuse_change(folder: RunFolder, differences: list[str]) -> InputError:
+def refuse_change(folder: RunFolder, differences: list[str], *, is_of_the_data: bool = False) -> InputError:
+    otherwise = "give the same command another --out, to train anew"
+    if folder.record().state != "finished" and folder.checkpoints.steps() and not is_of_the_data:
+        otherwise = f"branch: --from {shlex.quote(str(folder.path))} --out NEW"
     return InputError(
         f"{folder.path} holds a run with another recipe.\n"
         + "".join(f"  {line}\n" for line in differences)
-        + f"Leave these as they were to continue it, or branch: --from {shlex.quote(str(folder.path))} --out NEW"
+        + f"Leave these as they were to continue it, or {otherwise}"
     )
+
+
+def starts_afresh(given: Settings, parent: RunFolder) -> bool:
+    """Whether a branch has a schedule of its own, from step 0: with another objective, or data after the end."""
+    if given.objective not in (None, parent.config().objective):
+        return True
+    is_at_the_end = parent.record().state == "finished" and split_origin(str(given.from_))[1] is None
+    return is_at_the_end and bool(given.data) and not any(getattr(given, name) for name in LENGTHS)
 
 
 def _as_stored(given: Settings, stored: Settings) -> Settings:
@@ -123,6 +134,8 @@ def branching(given: Settings, parent: RunFolder) -> Settings:
     changed = with_absolute_paths(given)
     dropped = [name for name in EXECUTION if not DECLARATIONS[name].follows]
     dropped += [name for name, declared in DECLARATIONS.items() if _differences(changed, stored, declared.follows)]
+    if starts_afresh(given, parent):
+        dropped += [*LENGTHS, "warmup", "schedule", "cooldown", "lr", "min_lr", "eval_every", "eval_tokens"]
     return given.over(stored.changed(**dict.fromkeys(dropped)))
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,9 +11,9 @@ from typing import Any
 
 from shoestring.data import OnProgress
 from shoestring.data.chat.adapting import adapt_template
-from shoestring.data.chat.examples import report_cuts
 from shoestring.data.chat.template import Chat
 from shoestring.data.readers.options import ReaderOptions
+from shoestring.data.sampling.batches import Overlong
 from shoestring.data.sampling.corpus import Corpus, Texts, cached_bpe
 from shoestring.data.sampling.dataset import DataInfo, Dataset
 from shoestring.data.scan import Part
@@ -56,31 +57,36 @@ class PreparedData:
         }
 
 
-def report_training_cuts(dataset: Dataset, seq: int) -> None:
-    """Of all that has been tokenized."""
-    report_cuts([shard for corpus in dataset.corpora for shard in corpus.shards], seq, "training")
+def check_overlong(dataset: Dataset, setup: RunSetup) -> Overlong:
+    """Refuse records that do not fit, unless the settings say what to do. Return those of the training data."""
+    config = setup.config
+    limit = setup.base.config.max_seq_len if setup.base else None
+    found = Overlong.of(dataset.shards)
+    for purpose, files in (
+        ("training", dataset.shards),
+        ("validation", dataset.validation if config.eval_every != 0 else []),
+    ):
+        cut, lost, wanted = Overlong.of(files)
+        records = counted(cut + lost, f"{purpose} record")
+        longer = f"The longest needs --seq {wanted} or more"
+        if limit and wanted > limit:
+            longer = f"The model takes {limit:,} tokens. Shorten them"
+        if (cut or lost) and config.overlong == "error":
+            raise InputError(
+                f"{records} would not fit in {config.seq:,} tokens.\n{longer}, or add --overlong cut or --overlong skip."
+            )
+        if lost and not any(file.samples for file in files):
+            raise InputError(f"no {purpose} record is left within {config.seq:,} tokens.\n{longer}.")
+    return found
 
 
 def _check(dataset: Dataset, setup: RunSetup) -> None:
-    seq = setup.config.seq
-    settings = setup.settings
-    if not any(corpus.shards[0].samples for corpus in dataset.corpora):
-        report_training_cuts(dataset, seq)
+    check_overlong(dataset, setup)
     for corpus in dataset.corpora:
-        first = corpus.shards[0]
-        source = corpus.part.source
-        if not first.samples and (first.tokens or not dataset.is_used(source)):
-            what = "the data" if source is None else (settings.data or ())[source]
-            cause = (
-                f"{what} gives {counted(first.tokens, 'token')} of text to train on, and one sequence takes {seq + 1}"
-            )
-            if not dataset.is_used(source):
-                raise InputError(f"{cause}.\nGive more text, or a smaller --seq.")
-            log.warning("Only the conversations are used: %s.", cause)
-    if settings.eval_every == 0:
-        return
-    report_cuts(dataset.validation, seq, "validation")
-    if not any(file.tokens for file in dataset.validation):
+        if not dataset.is_used(source := corpus.part.source):
+            what = "the data" if source is None else (setup.settings.data or ())[source]
+            raise InputError(f"{what} has nothing to train on.\nGive more, or a smaller --hold-out.")
+    if setup.config.eval_every != 0 and not any(file.tokens for file in dataset.validation):
         raise InputError(
             "the data has too few different questions to hold any out.\nGive --val, --hold-out 0 or --eval-every 0."
         )
@@ -88,13 +94,16 @@ def _check(dataset: Dataset, setup: RunSetup) -> None:
 
 def _say_what_is_held_out(dataset: Dataset, share: float) -> None:
     if not share:
-        log.info("Nothing is held out, so the scores are of taught examples. For unseen ones: --val or --hold-out.")
+        log.info("Nothing is held out, so the loss is of the training data. For a test: --val or --hold-out.")
     elif dataset.has_conversations:
         held = counted(sum(file.samples for file in dataset.validation), "example")
         log.info("Holding out %s to score by. To teach them too: --hold-out 0", held)
+    else:
+        log.info("Holding out %s of the text to score by. To teach all of it: --hold-out 0", f"{share:.0%}")
 
 
-def _describe(dataset: Dataset, setup: RunSetup) -> DataInfo:
+def _checked_info(dataset: Dataset, setup: RunSetup) -> DataInfo:
+    _check(dataset, setup)
     config = setup.config
     seq = setup.task.sequences_per_record * config.seq
     probed = dataset.batch(0, min(dataset.prepare(0), _PROBED), config.seed)
@@ -126,9 +135,20 @@ def _open_dataset(
     elif setup.config.system:
         raise InputError("--system has no effect, as the data has no conversations.\nLeave it out.")
     corpora = [Corpus(cache, fingerprint, part, preprocessors[part.is_chat], texts, progress) for part in parts]
-    dataset = Dataset(corpora, parse_weights(setup.config.mix) if setup.config.mix else None)
-    _check(dataset, setup)
-    return dataset
+    return Dataset(corpora, parse_weights(setup.config.mix) if setup.config.mix else None)
+
+
+def _longer_seq(dataset: Dataset, setup: RunSetup) -> int | None:
+    """The `--seq` to try next, if it was left to the run and some records need more."""
+    if setup.settings.seq or not setup.base:
+        return None
+    if dataset.has_conversations and not (setup.settings.steps or setup.settings.tokens or setup.settings.time):
+        dataset.prepare(math.inf)  # the run will take all of it
+    seq = setup.config.seq
+    wanted = Overlong.of([*dataset.shards, *dataset.validation]).wanted
+    # A conversation is tokenized only until it passes --seq, so it may need still more.
+    longer = min(max(wanted, 3 * seq // 2), setup.base.config.max_seq_len)
+    return longer if wanted > seq and longer > seq else None
 
 
 def _stamp(setup: RunSetup) -> str | None:
@@ -159,9 +179,13 @@ def _prepare_anew(setup: RunSetup, texts: Texts, cache: Path, progress: OnProgre
         tokenizer = with_encoder_tokens(tokenizer) if model.is_encoder else tokenizer
     if any(part.is_chat for part in parts) and model.generates and not (setup.is_resumed or config.keep_template):
         adapt_template(tokenizer, has_reasoning=texts.train.stats.has_reasoning, is_head_frozen=bool(config.lora))
-    tokenization = Tokenization(tokenizer, config, config.seq, model)
-    dataset = _open_dataset(setup, tokenization, cache, texts.fingerprint, parts, lambda: texts, progress)
-    info = replace(_describe(dataset, setup), labels=model.labels, validates_on_taught=texts.validates_on_taught)
+    while True:
+        tokenization = Tokenization(tokenizer, setup.config, setup.config.seq, model)
+        dataset = _open_dataset(setup, tokenization, cache, texts.fingerprint, parts, lambda: texts, progress)
+        if (seq := _longer_seq(dataset, setup)) is None:
+            break
+        setup = replace(setup, data=replace(setup.data, seq=seq))
+    info = replace(_checked_info(dataset, setup), labels=model.labels, validates_on_taught=texts.validates_on_taught)
     if config.is_tuning and not setup.is_resumed and texts.val in (None, texts.train):
         info = replace(info, hold_out=texts.share)
         _say_what_is_held_out(dataset, texts.share)
@@ -185,7 +209,7 @@ def _prepare_again(setup: RunSetup, folder: RunFolder, cache: Path, progress: On
                 "the run needs more tokens, and its data no longer reads as it did.\n"
                 f"Go on in a new run: --model {shlex.quote(str(folder.path))} --out NEW"
             )
-        raise refuse_change(folder, ["DATA or --val: the text is not what the run began with"])
+        raise refuse_change(folder, ["DATA or --val: the text is not what the run began with"], is_of_the_data=True)
 
     stamp = _stamp(setup)
     if setup.sources is None:
@@ -214,7 +238,7 @@ def _prepare_again(setup: RunSetup, folder: RunFolder, cache: Path, progress: On
         dataset = _open_dataset(setup, tokenization, cache, record.data_fingerprint, parts, texts_to_tokenize, progress)
     except _ReadOtherwise:
         return _prepare_anew(setup, read(), cache, progress)
-    info = replace(_describe(dataset, setup), validates_on_taught=record.validates_on_taught)
+    info = replace(_checked_info(dataset, setup), validates_on_taught=record.validates_on_taught)
     return PreparedData(
         dataset, setup.tokenizer, record.data_fingerprint, stamp, info, record.chat_cache_key, record.has_older_tokens
     )

@@ -33,11 +33,11 @@ def _stored_config(setup: RunSetup, folder: RunFolder) -> RunConfig:
     )
 
 
-def _can_choose_a_checkpoint(data: PreparedData, eval_tokens: int | None) -> bool:
-    if data.info.validates_on_taught:
+def _can_choose_a_checkpoint(data: PreparedData, config: RunConfig) -> bool:
+    if data.info.validates_on_taught or config.enough_loss:  # those go on until they know their examples
         return False
     files = data.dataset.validation
-    share = min(1.0, (eval_tokens or math.inf) / max(1, sum(file.tokens for file in files)))
+    share = min(1.0, (config.eval_tokens or math.inf) / max(1, sum(file.tokens for file in files)))
     has_text = any(corpus.validation.tokens and not corpus.part.is_chat for corpus in data.dataset.corpora)
     return has_text or share * sum(file.samples for file in files) >= FEWEST_TO_CHOOSE_BY
 
@@ -78,6 +78,6 @@ def record_start(folder: RunFolder, setup: RunSetup, forecast: Forecast, data: P
         enough_loss=config.enough_loss,
         head=setup.task.head,
         time=setup.settings.time or before.time,
-        ships_last=before.ships_last if folder.has_started else not _can_choose_a_checkpoint(data, config.eval_tokens),
+        ships_last=before.ships_last if folder.has_started else not _can_choose_a_checkpoint(data, config),
         **data.as_record(),
     )
