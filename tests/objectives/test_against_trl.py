@@ -51,6 +51,7 @@ def second_step(base, folder, rows, **settings):
         gradients.update(stored(engine.store, [weight.gradient for weight in engine.model.trained]))
         update(engine, *arguments, **more)
 
+    settings["replay"] = 0
     settings |= {"batch": len(rows), "steps": 2, "lr": 0.002, "save_every": 1, "eval_every": 0, "precision": "fp32"}
     with mock.patch.object(Engine, "update", noting):
         run = shoestring.train(rows, model=base, out=folder / "run", micro_batch=1, **settings).out
@@ -82,9 +83,10 @@ def assert_same_step(trainer, row, gradients):
         assert (gradients[name] - parameter.grad).norm() < 2e-3 * parameter.grad.norm(), name
 
 
-def test_dpo(base, tmp_path):
-    model, row, gradients = second_step(base, tmp_path, PAIRS, beta=0.3)
-    arguments = base, tmp_path, model, PAIRS, 4, {"beta": 0.3}
+@pytest.mark.parametrize(("ours", "theirs"), [({"sft_weight": 0}, {}), ({}, {"loss_type": ["sigmoid", "sft"]})])
+def test_dpo(base, tmp_path, ours, theirs):
+    model, row, gradients = second_step(base, tmp_path, PAIRS, beta=0.3, **ours)
+    arguments = base, tmp_path, model, PAIRS, 4, {"beta": 0.3} | theirs
     trainer = trainer_of(trl.DPOTrainer, trl.DPOConfig, *arguments, ref_model=opened(base))
     assert_same_step(trainer, row, gradients)
     theirs = trainer._metrics["train"]
@@ -103,7 +105,7 @@ def test_orpo(base, tmp_path):
 @pytest.mark.parametrize("all_good", [False, True])
 def test_kto(base, tmp_path, all_good):
     rows = [row | {"label": all_good or row["label"]} for row in RATED]
-    model, row, gradients = second_step(base, tmp_path, rows, objective="kto")
+    model, row, gradients = second_step(base, tmp_path, rows, objective="kto", sft_weight=0)
     trainer = trainer_of(trl.KTOTrainer, trl.KTOConfig, base, tmp_path, model, rows, 2, ref_model=opened(base))
     assert_same_step(trainer, row, gradients)
     assert row["distance"] == pytest.approx(trainer._metrics["train"]["kl"][0], rel=1e-3)

@@ -2,7 +2,6 @@
 
 import base64
 import json
-from importlib import resources
 
 import bs4
 import datasets
@@ -15,7 +14,6 @@ from support.published import FAQ, asking, publish, transformers_reply, write_fa
 import shoestring
 from shoestring import InputError
 from shoestring.data import scan
-from shoestring.training import comparison
 from shoestring.training.estimate import forecast
 
 HOSTILE = "<script>alert(1)</script> {{ 7*7 }} \x1b[2J"
@@ -62,25 +60,23 @@ def test_the_bases_sampling_is_kept_unless_answers_were_learned_by_heart(tmp_pat
     assert shoestring.load(exported.path)._tokenizer.sampling["temperature"] == pytest.approx(temperature)
 
 
-def test_before_is_the_base_and_drift_is_the_rise_of_the_general_loss(command, base, tmp_path, monkeypatch):
+def test_even_a_short_run_ends_with_the_bases_answers_and_its_own(command, base, tmp_path, monkeypatch):
     monkeypatch.setattr("shoestring.inference.loading._in_bits", lambda saved, *_: saved)
-    monkeypatch.setattr(comparison, "_SHARE_OF_THE_RUN", 100)
-    monkeypatch.setattr(comparison, "FORGETTING", -9)
-    settings = {"model": base, "steps": 5, "lr": 0.02, "out": (run := tmp_path / "run")}
-    assert "has forgotten much" in command("train", write_faq(tmp_path / "a.csv"), *flags(settings))[2]
-    found = recorded(run, "comparison.json")
-    first = found["answers"][0]
-    assert transformers_reply(base, first["question"])[0].strip().startswith(first["before"][:10].strip())
-    general = resources.files("shoestring.inference") / "general_questions.jsonl"
-    before, after = (shoestring.load(model).evaluate(general).loss for model in (base, run))
-    assert found["drift"] == pytest.approx(after - before, abs=1e-4)
+    settings = {"model": base, "steps": 1, "lr": 0.02, "augment": 0, "out": (run := tmp_path / "run")}
+    said = command("train", write_faq(tmp_path / "a.csv"), *flags(settings))[2]
+    assert "It was trained on those examples" in said
+    first = recorded(run, "comparison.json")["answers"][0]
+    for model, text in ((base, first["before"]), (run / "model", first["after"])):
+        assert transformers_reply(model, first["question"])[0].strip().startswith(text[:10].strip())
+    assert json.loads(command("status", run, "--json")[1])["scores"]["unseen"] is None
 
 
-@pytest.mark.parametrize("settings", [{"steps": 3}, {"steps": 3, "compare": False}], ids=str)
-def test_a_short_run_or_one_that_declines_is_not_compared(base, tmp_path, monkeypatch, settings):
-    monkeypatch.setattr(comparison, "_SHARE_OF_THE_RUN", 100 if "compare" in settings else 0.1)
-    run = shoestring.train(write_faq(tmp_path / "a.csv"), model=base, out=tmp_path / "run", **settings).out
+@pytest.mark.parametrize(("option", "is_said"), [("--no-compare", False), ("--deadline=1h", True)])
+def test_it_is_left_out_only_on_request_or_aloud(command, base, tmp_path, option, is_said):
+    run = tmp_path / "run"
+    said = command("train", write_faq(tmp_path / "a.csv"), option, *flags({"model": base, "steps": 1, "out": run}))[2]
     assert not (run / "comparison.json").exists()
+    assert ("were not compared" in said) == is_said
 
 
 @pytest.mark.parametrize(
@@ -90,7 +86,9 @@ def test_a_short_run_or_one_that_declines_is_not_compared(base, tmp_path, monkey
 def test_rows_are_held_out_only_of_many_or_on_request(base, tmp_path, monkeypatch, few, settings, taught, chooses):
     monkeypatch.setattr(scan, "_FEW_EXAMPLES", few)
     data = write_faq(tmp_path / "a.csv", NUMBERED)
-    run = shoestring.train(data, model=base, out=tmp_path / "run", epochs=1, batch=1, stop_at=1, **settings).out
+    run = shoestring.train(
+        data, model=base, out=tmp_path / "run", epochs=1, batch=1, stop_at=1, augment=0, **settings
+    ).out
     assert recorded(run)["recipe"]["steps"] in taught
     assert recorded(run)["ships_last"] is not chooses
     monkeypatch.setattr(scan, "_FEW_EXAMPLES", 0)
@@ -100,7 +98,14 @@ def test_rows_are_held_out_only_of_many_or_on_request(base, tmp_path, monkeypatc
 def test_no_checkpoint_is_chosen_on_a_handful(base, tmp_path):
     val = write_faq(tmp_path / "val.csv", {"Why?": "Zq jx!"})
     result = shoestring.train(
-        write_faq(tmp_path / "a.csv"), val=val, model=base, out=tmp_path / "run", steps=30, lr=0.02, eval_every=5
+        write_faq(tmp_path / "a.csv"),
+        val=val,
+        model=base,
+        out=tmp_path / "run",
+        steps=30,
+        lr=0.02,
+        eval_every=5,
+        augment=0,
     )
     losses = {row["step"]: row["val_loss"] for row in metrics(result.out) if "val_loss" in row and row["step"]}
     assert min(losses, key=losses.get) < result.model_step == 30
@@ -112,11 +117,11 @@ def test_the_report_has_every_held_out_answer_with_the_wrong_first(command, tune
     run = shoestring.train(out=tmp_path / "run", **settings).out
     assert command("report", run)[:2] == (0, f"Wrote {run / 'report.html'}.\n")
     page = bs4.BeautifulSoup((run / "report.html").read_text(encoding="utf-8"), "html.parser")
-    rows = [[cell.text for cell in row("td")] for row in page.select(".answers tr")[1:]]
+    rows = [[cell.text for cell in row("td")] for row in page.select_one(".answers")("tr")[1:]]
     assert [row[0] for row in rows] == 24 * ["wrong"] + ["right"]
     assert rows[0][2] == HOSTILE.replace("\x1b", "\\x1b")
     assert rows[-1][1:4] == ["Who paints the moon?", "My aunt paints it.", "My aunt paints it."]
-    assert "On 25 held-out examples" in page.text
+    assert "on 25 held-out examples" in page.text
     (picture,) = page.select("script, link, img, [src], [href]")
     curves = base64.b64decode(picture["src"].removeprefix("data:image/svg+xml;base64,")).decode()
     assert all(title in curves for title in ("Loss", "Learning rate", "Tokens per second", "Peak memory"))

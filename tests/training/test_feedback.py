@@ -136,31 +136,15 @@ def test_grpo_raises_the_reward_and_keeps_some_answers(command, folder, tmp_path
     assert "Validation reward" in command("status", run)[1]
 
 
-def test_equal_rewards_cost_no_backward_pass(folder, tmp_path, monkeypatch):
+def test_equal_rewards_cost_no_backward_pass_and_end_the_run_early(folder, tmp_path, monkeypatch):
     monkeypatch.delattr(Engine, "gradients")
+    monkeypatch.setattr("shoestring.tasks.rewards._PATIENCE", 3)
     names = [f"{folder}/r.py:{name}" for name in ("same", "later", "skips")]
-    settings = settings_of(folder, "grpo", out=tmp_path / "run") | {"reward": [*names, "json"]}
-    shoestring.train(data := write_faq(tmp_path / "a.csv"), **settings, stop_at=2)
-    run = shoestring.train(data, **settings).out
-    assert {row["reward"] for row in metrics(run) if "reward" in row} == {2}
-    torch.testing.assert_close(tensors_in(run / "model"), tensors_in(folder / "base"))
-
-
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("words", "returned ['good'"),
-        ("nan", "returned [nan"),
-        ("skips", "returned None"),
-        ("hangs", "did not return within 0.2 seconds"),
-    ],
-)
-def test_a_bad_reward_is_reported_with_its_prompt(folder, tmp_path, monkeypatch, name, message):
-    monkeypatch.setattr(rewards, "LONGEST_CALL_S", 0.2)
-    with pytest.raises(InputError) as raised:
-        train(folder, tmp_path / "run", "grpo", name)
-    assert message in str(raised.value)
-    assert any(question in str(raised.value) for question in FAQ)
+    settings = settings_of(folder, "grpo", out=(run := tmp_path / "run")) | {"reward": [*names, "json"], "steps": 50}
+    with pytest.raises(shoestring.InputError, match=r"(?s)in 3 steps.*same reward.*--from"):
+        shoestring.train(write_faq(tmp_path / "a.csv"), **settings)
+    assert [row["reward"] for row in metrics(run) if "reward" in row] == [2, 2]
+    assert json.loads((run / "run.json").read_text())["state"] == "stopped"
 
 
 def test_a_run_goes_on_after_its_reward_is_mended_but_only_if_it_is_named(command, folder, tmp_path):

@@ -12,6 +12,7 @@ SCORE_NAMES = {
     "valid_json": "Valid JSON",
     "number_match": "Same last number",
 }
+NOT_A_TEST = "It was trained on those examples, so they do not show how it does on new ones. For that, give --val."
 _SHOWN = 3
 _WIDTH = 100  # characters of each text
 
@@ -19,11 +20,34 @@ _WIDTH = 100  # characters of each text
 def scored_on(comparison: Comparison) -> str:
     asked = len(comparison.scored)
     count = f"{asked:,}" if asked == comparison.examples else f"{asked:,} of {comparison.examples:,}"
+    if comparison.is_table and comparison.is_held_out:
+        return f"{count} unseen wordings"
     return f"{count} {'held-out' if comparison.is_held_out else 'taught'} examples"
 
 
-def drift_in_words(comparison: Comparison) -> str:
-    return f"The loss on general questions has moved by {comparison.drift:+.2f} nats a token."
+def _share(verdicts: list[bool]) -> str:
+    return f"{sum(verdicts) / len(verdicts):.0%}"
+
+
+def score_rows(comparison: Comparison) -> list[tuple[str, str, str]]:
+    """A title, and the scores before and after."""
+    rows = []
+    if comparison.is_table and comparison.is_held_out:
+        taught = comparison.taught
+        verdicts = [each.was_right for each in taught], [each.is_right for each in taught]
+        rows.append((f"Right, of {len(taught):,} taught questions", _share(verdicts[0]), _share(verdicts[1])))
+    for name, after in comparison.after.items():
+        if name == "exact_match" or not comparison.is_table:
+            rows.append(
+                (f"{SCORE_NAMES[name]}, on {scored_on(comparison)}", f"{comparison.before[name]:.0%}", f"{after:.0%}")
+            )
+    scores = comparison.scores
+    if scores.lookup is not None:
+        rows.append(("The same by a keyword lookup, with no training", "", f"{scores.lookup:.0%}"))
+    if comparison.everyday:
+        title = f"Right, of {len(comparison.everyday)} everyday questions"
+        rows.append((title, f"{scores.everyday_before:.0%}", f"{scores.everyday_after:.0%}"))
+    return rows
 
 
 def _side_by_side(answer: Answer) -> list[str]:
@@ -33,13 +57,18 @@ def _side_by_side(answer: Answer) -> list[str]:
 
 
 def before_and_after(comparison: Comparison) -> str:
+    """A few answers, of which the last is a miss if there is one, and the scores."""
     scored = comparison.scored
+    misses = [answer for answer in scored if answer.expected and not answer.is_right]
+    shown = dict.fromkeys([*scored[:: max(1, len(scored) // _SHOWN)][: _SHOWN - 1], *(misses[:1] or scored[-1:])])
     lines = [""]
-    for answer in scored[:: max(1, len(scored) // _SHOWN)][:_SHOWN]:
+    for answer in shown:
         lines += [*_side_by_side(answer), ""]
-    if scored:
-        title = f"On {scored_on(comparison)}"
-        lines.append(f"{title}  Before   After")
-        for name, after in comparison.after.items():
-            lines.append(f"{SCORE_NAMES[name]:{len(title)}}  {comparison.before[name]:6.0%}  {after:6.0%}")
-    return "\n".join([*lines, drift_in_words(comparison), ""])
+    if rows := score_rows(comparison):
+        width = max(len(title) for title, _, _ in rows)
+        lines += [
+            f"{title:{width}}  {before:>6}  {after:>6}" for title, before, after in [("", "Before", "After"), *rows]
+        ]
+    if comparison.after and not comparison.is_held_out:
+        lines.append(NOT_A_TEST)
+    return "\n".join([*lines, ""])

@@ -51,8 +51,11 @@ def _model(forecast: "Forecast") -> str:
 def _recipe(forecast: "Forecast") -> str:
     config = forecast.config
     steps = forecast.schedule.steps
-    length = f"{forecast.step_tokens / config.sequences:.0f}"
-    if forecast.step_tokens < config.sequences * config.seq * forecast.phases[0].setup.task.sequences_per_record:
+    length = f"{forecast.step_tokens / (config.sequences + config.replayed):.0f}"
+    if (
+        config.replay
+        or forecast.step_tokens < config.sequences * config.seq * forecast.phases[0].setup.task.sequences_per_record
+    ):
         length = f"about {length}"
     rank = f" at rank {config.optimizer_config.rank}" if config.optimizer_config.rank else ""
     parts = [f"{config.optimizer}{rank}", f"lr {forecast.schedule.lr:g}"]
@@ -104,6 +107,13 @@ def summary(forecast: "Forecast") -> dict[str, str]:
         "Disk": f"up to {format_size(forecast.disk_bytes)}; {writes} written a day",
         "Time": f"about {format_duration(forecast.seconds)} at {forecast.tokens_per_s:,.0f} tokens/s{until}",
     }
+    config = forecast.config
+    if config.augment:
+        rows["Facts"] = (
+            f"{counted(config.augment, 'wording')} of each; other questions on the subject get {config.decline!r}"
+        )
+    if config.replay:
+        rows["Replay"] = f"{counted(config.replayed, 'general prompt')} in each step, to keep what the model knew"
     if forecast.schedule.enough_loss:
         rows["Time"] += "; less if it learns its examples sooner"
     if forecast.faster:

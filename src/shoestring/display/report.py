@@ -9,10 +9,10 @@ from typing import Any
 import jinja2
 
 from shoestring.display.charts import draw
-from shoestring.display.comparison import SCORE_NAMES, drift_in_words, scored_on
+from shoestring.display.comparison import NOT_A_TEST, score_rows
 from shoestring.display.console import printable
 from shoestring.display.progress import loss_name
-from shoestring.runs.comparison import FORGETTING, Comparison
+from shoestring.runs.comparison import Comparison
 from shoestring.runs.curves import read_curves
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.status import read_status
@@ -63,8 +63,6 @@ def page(folder: RunFolder, comparison: Comparison | None, remarks: Sequence[str
         remarks=remarks,
         curves=base64.b64encode(picture).decode(),
         comparison=comparison,
-        score_names=SCORE_NAMES,
-        scored_on=scored_on,
-        drift_in_words=drift_in_words,
-        forgetting=FORGETTING,
+        score_rows=score_rows,
+        not_a_test=NOT_A_TEST,
     )

@@ -16,7 +16,7 @@ from shoestring.data.readers.pairs import holds_only_pairs, holds_pairs
 from shoestring.data.readers.reading import pieces
 from shoestring.data.readers.records import BadRecord, Message
 from shoestring.data.readers.sources import find_sources
-from shoestring.data.sampling.batches import Batch, Sample, Samples, evaluation_batches, spread_indices
+from shoestring.data.sampling.batches import Batch, Overlong, Samples, evaluation_batches, spread_indices
 from shoestring.data.scan import TextChunk
 from shoestring.engine.runner import ModelRunner
 from shoestring.errors import InputError
@@ -49,11 +49,6 @@ log = logging.getLogger(__name__)
 def _require_unicode(text: str) -> None:
     if text != text.encode(errors="replace").decode():
         raise InputError("the prompt is not valid Unicode.\nSet the terminal to UTF-8.")
-
-
-def _length(sample: Sample) -> int:
-    """Of it or of a sequence that goes with it, such as a rejected answer."""
-    return max(len(each.ids_S) for each in (sample, *sample.extras.values()) if isinstance(each, Sample))
 
 
 def _split(data: Sequence[StrPath], options: Mapping[str, object]) -> tuple[Settings, dict[str, object]]:
@@ -221,27 +216,15 @@ class LanguageModel:
         scan = scan_dataset(settings, settings.columns or self._trained_columns, self._progress, task.records)
         self._progress("Tokenizing", 0, 0)
         limit = loaded.max_seq_len
-        skips = settings.overlong == "skip"
-        record_seq = limit + 1 if skips else limit  # so that a record that was cut shows by its length
-        with tokenized(scan, task, settings, self._config, self._tokenizer, loaded.seq, record_seq) as files:
-            too_long = sum(file.overlong.lost + (0 if skips else file.overlong.cut) for file in files)
+        with tokenized(scan, task, settings, self._config, self._tokenizer, loaded.seq, limit) as files:
+            cut, lost, wanted = Overlong.of(files)
+            too_long = cut + lost
             if too_long and settings.overlong not in ("cut", "skip"):
                 raise loaded.overlong_error(f"{counted(too_long, 'record')} {'is' if too_long == 1 else 'are'}")
-
-            def fitting(batches: Iterable[Batch]) -> Iterator[Batch]:
-                nonlocal too_long
-                is_empty = True
-                for batch in batches:
-                    kept = Batch(sample for sample in batch if not skips or _length(sample) <= limit)
-                    too_long += len(batch) - len(kept)
-                    if kept:
-                        is_empty = False
-                        yield kept
-                if is_empty:
-                    raise InputError("no record fits, so there is nothing to evaluate.\nGive shorter ones.")
-
-            with loaded.running(min(limit, max(loaded.seq, *(file.overlong.wanted for file in files)))) as runner:
-                batches = fitting(self._batches(runner, files, settings.eval_tokens))
+            if not any(file.tokens for file in files):
+                raise InputError("no record fits, so there is nothing to evaluate.\nGive shorter ones.")
+            with loaded.running(min(limit, max(loaded.seq, wanted))) as runner:
+                batches = self._batches(runner, files, settings.eval_tokens)
                 if loaded.window:
                     scorer = WindowScorer(runner, loaded.window_cache(peeks=False))
                     result = evaluate_tokens(scorer, batches, self._tokenizer)

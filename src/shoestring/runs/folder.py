@@ -82,6 +82,7 @@ class RunFolder:
         self.cache = path / "cache"
         self.data = path / _DATA
         self.base = path / "base"
+        self.origin = path / "origin"  # the weights that a branch of a fine-tune began with
         self.teacher = path / "teacher"
         self.metrics = Metrics(path / "metrics.jsonl")
         self.events = Events(path)
@@ -257,7 +258,15 @@ class RunFolder:
             raise
 
     def _take_back(self, created: list[Path]) -> None:
-        for folder in (self.cache, self.data, self.base, self.teacher, self.checkpoints.folder, self.path / _COPIES):
+        for folder in (
+            self.cache,
+            self.data,
+            self.base,
+            self.origin,
+            self.teacher,
+            self.checkpoints.folder,
+            self.path / _COPIES,
+        ):
             shutil.rmtree(folder, ignore_errors=True)
         for file in (self.config_file, self.tokenizer, self.path / _RECORD, self.path / _LOCK):
             file.unlink(missing_ok=True)

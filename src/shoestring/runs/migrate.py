@@ -16,6 +16,7 @@ def _implied_recipe(values: dict[str, Any]) -> dict[str, Any]:
         implied["sft_weight"] = 0
     if not values.get("base"):
         return implied | {"init_std": 0.02}
+    implied |= {"replay": 0, "augment": 0}
     if values["format"] < 3:
         implied["keep_template"] = True
     if values["format"] < 3 and "-" not in values["data_fingerprint"]:  # it has no --val, and the usual share

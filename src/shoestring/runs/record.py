@@ -21,6 +21,7 @@ class Origin:
     step: int = 0  # from which the branch counts on
     tokens: int = 0
     checkpoint: int | None = None  # the parent's step; if None, it is `step`
+    shape: dict[str, Any] | None = None  # as that checkpoint records it
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class RunRecord:
     cut: int = 0  # training records that `--overlong` cut off
     left_out: int = 0  # and those that it left out
     reference_checksum: str | None = None  # of reference.bin, once it is complete
+    facts: int = 0  # in its table, if it is taught in other words
+    generated_checksum: str | None = None  # of generated.safetensors, once that is written
     tokenizer_fingerprint: str = ""
     tokenizer_config: dict[str, Any] = field(default_factory=dict)
     end_token: str = ""
@@ -98,7 +101,8 @@ class RunRecord:
     def overlong_remark(self) -> str | None:
         if not (self.cut or self.left_out):
             return None
-        return f"Of the training records, {self.cut:,} were cut off at {self.recipe['seq']:,} tokens and {self.left_out:,} left out"
+        seq = self.recipe["seq"]
+        return f"Of the training records, {self.cut:,} were cut off at {seq:,} tokens and {self.left_out:,} left out"
 
     @property
     def has_started(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from operator import itemgetter
 from typing import Any
 
+from shoestring.runs.comparison import Scores, read_comparison
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.metrics import Row
 
@@ -60,6 +61,7 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         step_s = sum(row["step_s"] for row in recent) / len(recent)
         speed = step_tokens(recent, settings["batch"] * settings["seq"]) / step_s
         left = (steps - step) * step_s
+    comparison = read_comparison(folder.path, record.model_step)
     return {
         "state": state,
         "reason": record.reason,
@@ -81,6 +83,7 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         "emergency_step": record.emergency_step,
         "alarms": [row for row in folder.events.rows() if row["event"] == "alarm"],
         "loss_curve": binned(losses, 48),
+        "scores": asdict(comparison.scores if comparison else Scores()),
         "kernel": record.kernel,
         "records_cut": record.cut,
         "records_left_out": record.left_out,

@@ -103,6 +103,11 @@ class RunConfig(Settings):
         return self.batch * (self.group or 1)
 
     @property
+    def replayed(self) -> int:
+        """The general prompts in a step, beside its `sequences`."""
+        return max(1, round(self.sequences * self.replay / (1 - self.replay))) if self.replay else 0
+
+    @property
     def teacher_bits(self) -> int:
         return max(16, self.weight_bits)
 

@@ -51,6 +51,7 @@ Rewards = Annotated[tuple[Annotated[Text, readable_by(parse_reward)], ...], Befo
 Growths = Annotated[tuple[Annotated[str, readable_by(parse_growth)], ...], BeforeValidator(as_list)]
 
 _REWARDS = "Preferences and rewards"
+_KNOWLEDGE = "Facts, and what the model knew"
 _GROWTH = "Factors and growth"
 HELD_OUT = 0.05  # the usual share of the data
 
@@ -156,6 +157,22 @@ class Settings(Checked):
     )
     from_: Text | None = setting(
         "Model", "RUN or RUN@STEP: branch from that run's checkpoint.", "RUN", on_resume="compared"
+    )
+
+    replay: Annotated[Amount, Field(le=0.9)] | None = setting(
+        _KNOWLEDGE,
+        "The share of each batch that holds a chat model to what its base would say; 0 for none. Default: 0.2.",
+        "SHARE",
+    )
+    augment: Annotated[Natural, Field(le=1000)] | None = setting(
+        _KNOWLEDGE,
+        "Wordings made of each question of a table of facts; 0 for none. Default: one for each epoch.",
+        follows=("objective", "data"),
+    )
+    decline: Text | None = task_setting(
+        _KNOWLEDGE,
+        "The answer to a question on a table's subject that the table does not answer. Default: by its language.",
+        "TEXT",
     )
 
     beta: Rate | None = task_setting(_REWARDS, "For dpo, orpo and kto.", "X", default=0.1)

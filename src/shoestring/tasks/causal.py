@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # A fine-tune on a few examples goes on until it knows them. The rate stays level until the loss is low.
 _FEW_STEPS = 20  # in an epoch
-_FEW_EXAMPLES = {
+_FEW_EXAMPLES: dict[str, object] = {
     "epochs": 15,
     "schedule": "wsd",
     "warmup": 2,
@@ -33,6 +33,12 @@ _ADAPTED_SHARE = 2 / 3  # of the blocks. Without the first, it learns in as many
 _LEVEL_LR_FACTOR = 0.5  # a level rate must be lower than a cosine's peak
 _ENOUGH_NATS = 4.0  # in a whole answer
 
+# A table of facts is taught in a new wording each epoch.
+_FACTS: dict[str, object] = {"batch": 14, "schedule": "wsd", "cooldown": 0.5, "momentum": 0.6}
+_FACTS_ADAPTED_SHARE = 0.4
+_FACTS_LR_FACTOR = 1.15
+_WORDINGS_IN_ALL = 2400
+
 
 def _has_few_examples(settings: Settings, base: ModelConfig, data: DataInfo) -> bool:
     has_schedule = any(getattr(settings, name) is not None for name in (*LENGTHS, "schedule", "warmup"))
@@ -42,18 +48,34 @@ def _has_few_examples(settings: Settings, base: ModelConfig, data: DataInfo) -> 
     return is_plain and is_few and data.has_conversations
 
 
+def _adapters(settings: Settings, base: ModelConfig, share: float) -> dict[str, object]:
+    """Strong adapters on that share of the blocks. A branch keeps those that it has."""
+    if not settings.lora or settings.format:
+        return {}
+    has_like_blocks = not (settings.lora_targets or base.uses_transformers)
+    layers = math.ceil(share * base.shape.layers) if has_like_blocks else None
+    return {"lora_alpha": _ALPHA_A_RANK * settings.lora, "lora_layers": layers}
+
+
+def default_wordings(facts: int) -> int:
+    return min(max(_WORDINGS_IN_ALL // facts, 16), 200)
+
+
 class CausalLM(Task):
-    settings = (*Task.settings, "teacher", "probe", "system")
+    settings = (*Task.settings, "teacher", "probe", "system", "replay", "augment", "decline")
 
     def defaults(self, settings: Settings, base: ModelConfig | None, data: DataInfo) -> Defaults:
-        if not (base and _has_few_examples(settings, base, data)):
-            return Defaults()
-        values = dict(_FEW_EXAMPLES)
-        if settings.lora:
-            values["lora_alpha"] = _ALPHA_A_RANK * settings.lora
-        if settings.lora and not (settings.lora_targets or base.uses_transformers):  # whose blocks may not be alike
-            values["lora_layers"] = math.ceil(_ADAPTED_SHARE * base.shape.layers)
-        return Defaults(values, _LEVEL_LR_FACTOR, enough_loss=_ENOUGH_NATS / data.mean_targets)
+        if base and data.facts:
+            values = _FACTS | _adapters(settings, base, _FACTS_ADAPTED_SHARE) | {"decline": data.decline}
+            if not any(getattr(settings, name) for name in LENGTHS):
+                values["epochs"] = settings.augment or default_wordings(data.facts)
+            if settings.schedule:
+                del values["cooldown"]
+            return Defaults(values, _FACTS_LR_FACTOR)
+        if base and _has_few_examples(settings, base, data):
+            values = _FEW_EXAMPLES | _adapters(settings, base, _ADAPTED_SHARE)
+            return Defaults(values, _LEVEL_LR_FACTOR, enough_loss=_ENOUGH_NATS / data.mean_targets)
+        return Defaults()
 
     def preprocessor(self, part: Part, tokenization: Tokenization) -> Preprocessor:
         tokenizer, settings, seq, *_ = tokenization

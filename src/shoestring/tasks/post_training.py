@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class PostTraining(Task):
-    settings: tuple[str, ...] = ("probe", "system")
+    settings: tuple[str, ...] = ("probe", "system", "replay")
     epochs = Epochs(1, 50, 3)
     is_supervised = False
 

@@ -131,7 +131,7 @@ def run_training(given: Settings, observer: Observer, began: float) -> tuple[Tra
     result, has_led = _take_part(given, folder, observer, began)
     if has_led and result.state == "finished":
         gc.collect()  # the engine's memory is needed
-        finish_with_a_comparison(folder, result.step, result.tokens, observer)
+        finish_with_a_comparison(folder, result.step, observer)
     return result, has_led
 
 

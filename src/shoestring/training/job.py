@@ -6,16 +6,22 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from shoestring.data.sampling.batches import REPLAY
 from shoestring.data.sampling.dataset import DataInfo
 from shoestring.distributed.compression import compressor_for
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
 from shoestring.nn.activations import InputCodec, Int8Codec
 from shoestring.objectives.distillation import TEACHER
+from shoestring.objectives.divergence import TopKDivergence
+from shoestring.objectives.objective import LossTerm
 from shoestring.planning.plan import Job
 from shoestring.planning.sharing import World
 from shoestring.settings.run_config import RunConfig, compression_config_of
+from shoestring.synth.replay import MAX_REPLAY_TOKENS, replayed_prompts
 from shoestring.tasks import task_named
+
+_REPLAY_WEIGHT = 1.0
 
 
 @dataclass(frozen=True)
@@ -40,22 +46,28 @@ class JobSpec:
         if self.teacher:
             teacher = build_model(self.teacher, self.precision, weight_bits=config.teacher_bits, prefix=TEACHER)
         seq = data.longest or task.sequences_per_record * config.seq
+        mean_length = data.mean_length or seq
+        if config.replay:
+            seq = max(seq, min(data.prompt_overhead + MAX_REPLAY_TOKENS, self.model.max_seq_len))
         compression = compression_config_of(config)
-        is_revisited = task.is_supervised and ((config.steps or 0) - 1) * config.batch >= data.samples
+        is_revisited = (
+            task.is_supervised and not data.facts and ((config.steps or 0) - 1) * config.batch >= data.samples
+        )
         return Job(
             model,
             config.optimizer_config,
-            config.sequences,
+            config.sequences + config.replayed,
             seq,
-            fill=(data.mean_length or seq) / seq,
+            fill=mean_length / seq,
             inputs=Int8Codec(model.width) if config.activation_bits == 8 else InputCodec(),
             seed=config.seed,
             recomputes=bool(config.recompute),
             world=self.world,
             compressor=compressor_for(compression) if compression else None,
             objective=task.objective(config, model, teacher, self.world.size),
+            other_losses={REPLAY: LossTerm(TopKDivergence(), _REPLAY_WEIGHT)} if config.replay else {},
             shared_prefix=data.shared_prefix if model.shares_prefixes else 0,
-            revisited_samples=data.samples if is_revisited else 0,
+            revisited_samples=data.samples + replayed_prompts(config) if is_revisited else 0,
             sync_every=config.sync_every or 0,
             last_step=config.steps or 0,
         )

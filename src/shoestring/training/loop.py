@@ -72,6 +72,7 @@ class Loop:
 
         records = run.data.dataset.batch(position, run.config.batch, run.config.seed)
         batch, measures = self._retrying_oom(lambda: run.setup.task.prepare(records, self._policy))
+        batch = run.with_replay(batch, step)
         outcome = self._retrying_oom(lambda: engine.gradients(batch, step)) if batch else Outcome(0.0, 0.0)
         self._alarms.check_loss(outcome, before, position)
         if not outcome.is_finite:  # it is tried again, in case the fault was the machine's

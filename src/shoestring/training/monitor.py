@@ -19,7 +19,15 @@ from shoestring.settings.units import parse_duration
 from shoestring.system.signals import StopRequest
 
 NOTIFY_VARIABLE = "SHOESTRING_NOTIFY"
-_SMALL_FILES = ("metrics.jsonl", "events.jsonl", "tokenizer.json", "reference.bin", "config.toml", "run.json")
+_SMALL_FILES = (
+    "metrics.jsonl",
+    "events.jsonl",
+    "tokenizer.json",
+    "reference.bin",
+    "generated.safetensors",
+    "config.toml",
+    "run.json",
+)
 _SAFETY = 1.5  # on the time that stopping is expected to take
 _SPARE_S = 5.0  # before a deadline, for exiting
 log = logging.getLogger(__name__)

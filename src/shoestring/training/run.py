@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from shoestring.data import OnProgress
+from shoestring.data.sampling.batches import Batch
 from shoestring.distributed.process_group import ProcessGroup
 from shoestring.engine.step import Engine
 from shoestring.growth.factorizing import factorize
@@ -20,6 +22,8 @@ from shoestring.runs.record import Origin
 from shoestring.settings.run_config import RunConfig
 from shoestring.settings.schema import Settings
 from shoestring.store.tensor_files import Source
+from shoestring.synth.stored import GeneratedData
+from shoestring.system.files import link_or_copy
 from shoestring.system.signals import StopRequest
 from shoestring.training.engine_factory import EngineFactory
 from shoestring.training.estimate.forecast import Forecast, make_forecast
@@ -32,6 +36,7 @@ from shoestring.training.setup.record import record_start
 from shoestring.training.setup.run_setup import RunSetup, make_setup
 from shoestring.training.setup.settle_length import check_length, with_length
 from shoestring.training.setup.teacher import teacher_sources
+from shoestring.training.start_model import generated_data
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +49,7 @@ class Run:
     setup: RunSetup
     forecast: Forecast
     data: PreparedData
+    generated: GeneratedData
     engine: Engine
     start: Progress
     engine_factory: EngineFactory
@@ -52,6 +58,12 @@ class Run:
     @property
     def config(self) -> RunConfig:
         return self.setup.config
+
+    def with_replay(self, batch: Batch, step: int) -> Batch:
+        """A batch that has nothing to learn from stays empty."""
+        return (
+            Batch([*batch, *self.generated.replayed(step, self.config.replayed, self.config.seed)]) if batch else batch
+        )
 
 
 def _branch(given: Settings, setup: RunSetup, parent: RunFolder, data: PreparedData, start: Progress) -> Progress:
@@ -80,12 +92,25 @@ def _starting_point(given: Settings, setup: RunSetup, folder: RunFolder, data: P
             start = _branch(given, setup, setup.earlier, data, found.progress)
             if setup.base:
                 inherit_base(setup.earlier, folder)
-            folder.note(origin=Origin(str(setup.earlier.path), start.step, start.tokens, found.progress.step))
+                folder.origin.mkdir(exist_ok=True)
+                for file in found.files(WEIGHTS):
+                    link_or_copy(file, folder.origin / file.name)
+            folder.note(
+                origin=Origin(str(setup.earlier.path), start.step, start.tokens, found.progress.step, start.form)
+            )
             return checkpoints.adopt(found, start, (WEIGHTS, STATE) if start.updates else (WEIGHTS,))
     if not checkpoints.steps():
         return None
     with checkpoints.reading() as found:
         return found
+
+
+def _stoppable(observer: Observer, stop: StopRequest) -> OnProgress:
+    def progress(what: str, done: int, total: int) -> None:
+        stop.check()
+        observer.progress(what, done, total)
+
+    return progress
 
 
 def _base_tensors(
@@ -97,11 +122,7 @@ def _base_tensors(
     tensors = base_sources(setup.base, base_files, setup.model_config, weight_bits)[0]
     if setup.model_config.base_bits == 32:
         return tensors
-
-    def progress(what: str, done: int, total: int) -> None:
-        stop.check()
-        observer.progress(what, done, total)
-
+    progress = _stoppable(observer, stop)
     model = setup.job.model
     with using(CPU):
         return tensors | packed_base_sources(model, tensors, setup.base, folder, setup.settings.cache, progress)
@@ -113,6 +134,7 @@ def _clear_leftovers(given: Settings, folder: RunFolder) -> None:
         folder.checkpoints.recover()
     else:
         shutil.rmtree(folder.checkpoints.folder, ignore_errors=True)  # of a branch that was cut off as it began
+        shutil.rmtree(folder.origin, ignore_errors=True)
         folder.note(origin={}, base=None, teacher=None, format=formats.RUN)
         folder.write_settings(with_absolute_paths(given))
 
@@ -170,9 +192,11 @@ def open_run(
             log.warning("%s.", remark)
         observer.started(forecast, validates_on_taught=data.info.validates_on_taught)
 
+        generated = generated_data(setup, folder, data, _stoppable(observer, stop))
+        data.dataset.lessons = generated.lessons
         engine_factory = stack.enter_context(contextlib.closing(EngineFactory(scratch, process_group, stop, teacher)))
         snapshot = engine_factory.snapshot(setup.job_spec, checkpoint, base_tensors)
         if base_tensors and setup.model_shape.factors:
             factorize(snapshot, setup, folder, 0, stop.check)
         engine = engine_factory.engine(setup.job_spec, forecast.plan, snapshot, start.loss_scale)
-        yield Run(folder, setup, forecast, data, engine, start, engine_factory, baseline_rss)
+        yield Run(folder, setup, forecast, data, generated, engine, start, engine_factory, baseline_rss)

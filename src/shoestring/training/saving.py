@@ -107,7 +107,7 @@ class Saver:
             return False
         losses = [row["loss"] for row in run.folder.metrics.rows() if "loss" in row and row["step"] <= step]
         is_memorized = bool(losses) and statistics.fmean(losses[-_RECENT_STEPS:]) < _MEMORIZED
-        return is_memorized or not run.data.tokenizer.sampling
+        return is_memorized or bool(run.config.augment) or not run.data.tokenizer.sampling
 
     def save_final_model(self, step: int) -> None:
         """Write `model/`, and mark the run finished."""

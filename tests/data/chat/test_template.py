@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.published import CHATML, byte_level_tokenizer, sentencepiece_tokenizer
 
 from shoestring import InputError
-from shoestring.data.chat.examples import ChatPreprocessor, report_cuts
+from shoestring.data.chat.examples import ChatPreprocessor
 from shoestring.data.chat.template import Chat
 from shoestring.data.readers.records import BadRecord, Conversation
 from shoestring.data.sampling.batches import IGNORED
@@ -140,7 +140,7 @@ def test_a_template_cannot_reach_outside_its_sandbox(tmp_path):
         Chat(model_tokenizer(tmp_path))
 
 
-def test_examples_that_do_not_fit_are_cut_or_left_out_aloud(tokenizers, tmp_path, caplog):
+def test_examples_that_do_not_fit_are_cut_or_left_out_and_counted(tokenizers, tmp_path):
     def examples(*conversations):
         preprocessor = ChatPreprocessor(Chat(tokenizers["chatml"][0]), 64, Settings())
         pieces = (("a", TextChunk("", False, True, True, Conversation(turns(*texts)))) for texts in conversations)
@@ -148,10 +148,7 @@ def test_examples_that_do_not_fit_are_cut_or_left_out_aloud(tokenizers, tmp_path
         return preprocessor.open(tmp_path / "a")
 
     file = examples(("1" * 200, "123"), ("1", "2" * 200), ("1", "23"))
-    report_cuts([file], 64, "training")
-    assert "Of 3 training examples, 1 are cut off at 64 tokens inside an answer, and 1 are left out" in caplog.text
+    assert file.overlong[:2] == (1, 1)
     cut, whole = file.spread(1)
     assert len(cut.ids_S) == 64
     assert tokenizers["chatml"][0].decode(whole.targets_S[whole.targets_S != IGNORED].tolist()) == "23<|im_end|>"
-    with pytest.raises(InputError, match=r"(?s)nothing is left to learn.*--seq 2\d\d"):
-        report_cuts([examples(("1" * 200, "123"))], 64, "training")

@@ -42,14 +42,15 @@ def report(
         )
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"{path.parent} is not a folder that can be written to.\nChoose another --out.")
-    from shoestring.training.comparison import can_compare, compare
+    from shoestring.training.comparison import MOST_ASKED, can_compare, compare
 
     comparison = read_comparison(folder.path, folder.record().model_step)
     remarks = []
-    if can_compare(folder):
+    is_complete = comparison and len(comparison.scored) >= min(comparison.examples, MOST_ASKED) and not examples
+    if can_compare(folder) and not (is_complete and comparison and comparison.everyday):
         try:
             with Display() as display:
-                comparison = compare(folder, given, display.progress, examples)
+                comparison = compare(folder, given, display.progress, examples or MOST_ASKED)
         except InputError as error:
             remarks.append(f"The model was not asked for this page: {' '.join(str(error).splitlines())}")
             say(f"warning: {remarks[0]}")

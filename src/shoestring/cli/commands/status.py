@@ -11,6 +11,13 @@ from shoestring.runs.folder import RunFolder
 from shoestring.runs.status import MEASURES, read_status
 from shoestring.settings.units import format_count, format_duration, format_size
 
+_SCORES = {
+    "unseen": "Right, of unseen inputs",
+    "lookup": "By a keyword lookup",
+    "everyday_before": "Everyday questions before",
+    "everyday_after": "Everyday questions after",
+}
+
 
 def _sparkline(values: list[float]) -> str:
     bars = "▁▂▃▄▅▆▇█" if (sys.stdout.encoding or "").lower().startswith("utf") else "_.-=+*%#"
@@ -44,6 +51,9 @@ def status(run: RunPath, /, *, as_json: Json = False) -> None:
         rows["Validation"] = f"{found['val_loss']:.4f}{best}"
     if found["val_accuracy"] is not None:
         rows["Accuracy"] = f"{found['val_accuracy']:.1%}"
+    rows |= {
+        title: f"{found['scores'][name]:.0%}" for name, title in _SCORES.items() if found["scores"][name] is not None
+    }
     if found["seconds_left"]:
         rows["Time left"] = format_duration(found["seconds_left"])
     if found["records_cut"] or found["records_left_out"]:

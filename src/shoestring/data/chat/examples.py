@@ -9,11 +9,9 @@ import numpy as np
 
 from shoestring.data.chat.template import Chat
 from shoestring.data.readers.records import BadRecord, Conversation
-from shoestring.data.sampling.batches import IGNORED, Overlong, Sample, Samples, spread_indices
+from shoestring.data.sampling.batches import IGNORED, Overlong, Sample, spread_indices
 from shoestring.data.scan import TextChunk
-from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
-from shoestring.settings.units import counted
 
 SUPERVISED = 1 << 31
 LAST = 1 << 30
@@ -114,20 +112,3 @@ class Examples:
 
 
 _index = functools.lru_cache(maxsize=16)(Examples.locate)  # of the shards in use, never of a whole corpus
-
-
-def report_cuts(files: Sequence[Samples], seq: int, purpose: str) -> None:
-    examples = [file for file in files if file.overlong.wanted]
-    kept = sum(file.samples for file in examples)
-    cut = sum(file.overlong.cut for file in examples)
-    lost = sum(file.overlong.lost for file in examples)
-    fix = f"The longest needs --seq {max((file.overlong.wanted for file in examples), default=0)} or more."
-    if lost and not kept:
-        raise InputError(
-            f"no {purpose} example reaches its answer within {seq} tokens, so nothing is left to learn.\n{fix}"
-        )
-    if cut or lost:
-        log.warning(
-            "Of %s, %d are cut off at %d tokens inside an answer, and %d are left out as they reach none. %s",
-            *(counted(kept + lost, f"{purpose} example"), cut, seq, lost, fix),
-        )

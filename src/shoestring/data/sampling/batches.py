@@ -12,6 +12,7 @@ from shoestring.randomness import derive_seed
 
 IGNORED = -1
 DATA = "data"  # the source of the samples that come from the user's data
+REPLAY = "replay"  # and of those that hold a model to its base
 
 
 class Sample(NamedTuple):

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Protocol
 
 from shoestring.data.sampling.batches import Batch, Sample, Samples, evaluation_batches, sample_at
 from shoestring.data.sampling.corpus import Corpus
@@ -31,14 +32,25 @@ class DataInfo:
     shared_prefix: int = 0  # tokens with which the samples of a batch usually all begin
     labels: tuple[str, ...] = ()
     has_conversations: bool = False
+    prompt_overhead: int = 0  # tokens of a chat's prompt beside the user's own
+    facts: int = 0  # if it is a table of facts that is taught in other words
+    decline: str | None = None  # the usual sentence in that table's language
     hold_out: float | None = None
     validates_on_taught: bool = False  # its validation data is its training data
+
+
+class Lessons(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Sample: ...
 
 
 class Dataset:
     def __init__(self, corpora: Sequence[Corpus], mix: Sequence[Fraction] | None) -> None:
         """`mix` is each source's weight. Without it, and within a source, a part's weight is its size."""
         self.corpora = corpora
+        self.epoch_size: int | None = None  # if it is taught as lessons
+        self.lessons: Lessons = ()  # once they are written, they take the place of its own samples
         self._used = [corpus for corpus in corpora if _size(corpus)]
         self.validation: list[Samples] = [corpus.validation for corpus in corpora]
         weights = []
@@ -62,6 +74,8 @@ class Dataset:
 
     def prepare(self, samples: float) -> int:
         """Tokenize enough for that many samples. Return an epoch's: exactly, if there are at most that many."""
+        if self.epoch_size:
+            return self.epoch_size
         for corpus, share in zip(self._used, self._shares, strict=True):
             corpus.prepare(samples if share == 1 else samples * float(share) + len(self._used))
         return sum(corpus.samples for corpus in self._used)
@@ -86,6 +100,8 @@ class Dataset:
 
     def _sample(self, position: int, seed: int) -> Sample:
         """Each part takes its share of the positions that those before it have left, evenly spaced."""
+        if len(self.lessons):
+            return self.lessons[position % len(self.lessons)]
         left = Fraction(1)
         for corpus, share in zip(self._used, self._shares, strict=True):
             taken = math.floor(position * share / left)

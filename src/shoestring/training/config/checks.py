@@ -45,6 +45,8 @@ def check_consistent(settings: Settings, task: Task) -> None:
     for name in ("eval_tokens", "probe"):
         if getattr(settings, name) and settings.eval_every == 0:
             raise InputError(f"{flag(name)} has no effect with --eval-every 0.\nLeave one of them out.")
+    if settings.decline and settings.augment == 0:
+        raise InputError("--decline has no effect with --augment 0.\nLeave one of them out.")
     if settings.ternary is False and (settings.fully_ternary or settings.hadamard):
         raise InputError("--fully-ternary and --hadamard are kinds of --ternary.\nLeave out --no-ternary.")
     if settings.columns and "label" in dict(parse_columns(settings.columns)) and task.records != "labelled":
@@ -67,7 +69,7 @@ def check_base(settings: Settings, base: ModelConfig | None) -> None:
     if base is None:
         if settings.lora:
             raise InputError("--lora adapts a trained model, and this run is from scratch.\nName one with --model.")
-        for name in ("compare", "dropout"):
+        for name in ("compare", "dropout", "replay", "augment", "decline"):
             if getattr(settings, name) is not None:
                 raise InputError(f"{flag(name)} has no effect on a run from scratch.\nLeave it out.")
         return
@@ -119,10 +121,9 @@ def check_resolved(config: RunConfig, model: ModelConfig, base: ModelConfig | No
         )
     if config.error_feedback and config.optimizer != "galore-mini":
         raise InputError(f"--error-feedback has no effect on {config.optimizer}.\nUse galore-mini, or leave it out.")
-    if (config.micro_batch or 0) > config.sequences:
+    if (config.micro_batch or 0) > (samples := config.sequences + config.replayed):
         raise InputError(
-            f"--micro-batch {config.micro_batch} is larger than the batch of {config.sequences}.\n"
-            "Lower it, or raise --batch."
+            f"--micro-batch {config.micro_batch} is larger than the batch of {samples}.\nLower it, or raise --batch."
         )
     if config.batch < processes:
         raise InputError(

@@ -19,6 +19,7 @@ from shoestring.training.config.learning_rate import default_lr
 from shoestring.training.setup.base import Base
 
 _TUNING_SEQ = 1024
+_REPLAY = 0.2
 _SMALL_BATCH_TOKENS = 2048
 _SMALL_BATCH_MOMENTUM = 0.85  # Muon's usual 0.95 is from far larger batches
 _TIMED_COOLDOWN = 0.4  # the clock cannot move this last part of a run
@@ -98,6 +99,7 @@ def _fine_tuning(settings: Settings, task: Task, base: Base, data: DataInfo, mac
         settings = settings.with_defaults(lora_alpha=2.0 * settings.lora, base_bits=base_bits)
     return settings.with_defaults(
         keep_template=False,
+        replay=_REPLAY if base.is_chat_model and "replay" in task.settings else 0.0,
         ternary=model.ternary,
         batch=min(TUNING_BATCH, data.samples) if is_short_text else TUNING_BATCH,
         seq=data.seq or min(model.max_seq_len, _TUNING_SEQ),
@@ -194,4 +196,6 @@ def resolve(given: Settings, task: Task, base: Base | None, data: DataInfo, mach
         return config
     steps = _steps(config, task, final_shape, data, machine)
     config = _with_length(config, task, steps, is_ramped=bool(base and config.ternary and not base.config.ternary))
+    if base:  # each epoch has a new wording of each fact
+        config = config.with_defaults(augment=max(1, round(steps * config.batch / data.samples)) if data.facts else 0)
     return _with_evaluation(config, task, data, steps, is_timed=bool(given.time))

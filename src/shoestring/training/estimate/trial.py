@@ -75,4 +75,4 @@ def timed_step(setup: RunSetup, dataset: Dataset, scratch: Path, check: Callable
     with trial_steps(setup, plan, dataset, scratch, check) as steps:
         while len(seconds) < fewest or (len(seconds) < _MOST_TRIAL_STEPS and time.perf_counter() + seconds[-1] < end):
             seconds.append(next(steps)["step_s"])
-    return statistics.median(seconds[warming_steps(plan) :])
+    return statistics.median(seconds[warming_steps(plan) :]) * setup.job.batch / setup.config.sequences  # with replay

@@ -43,6 +43,7 @@ class Base:
     commit: str | None  # on the Hub
     config: ModelConfig
     tokenizer: Tokenizer
+    is_chat_model: bool = False
 
     @functools.cached_property
     def has_dropout(self) -> bool:
@@ -64,7 +65,10 @@ def find_model(name: str, flag: str) -> Base:
     config, tokenizer = describe(path, name)
     if is_run(path):
         config = from_hf_config(to_hf_config(config), path)
-    return Base(os.path.abspath(path) if is_local else name, path.name if is_on_hub else None, config, tokenizer)
+    is_chat_model = config.generates and bool(tokenizer.config.get("chat_template"))
+    return Base(
+        os.path.abspath(path) if is_local else name, path.name if is_on_hub else None, config, tokenizer, is_chat_model
+    )
 
 
 def find_base(name: str, earlier: RunFolder | None) -> Base:

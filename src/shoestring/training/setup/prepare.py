@@ -1,6 +1,7 @@
 """A run's data, read and tokenized."""
 
 import functools
+import itertools
 import logging
 import math
 import shlex
@@ -12,6 +13,7 @@ from typing import Any
 from shoestring.data import OnProgress
 from shoestring.data.chat.adapting import adapt_template
 from shoestring.data.chat.template import Chat
+from shoestring.data.facts.table import Row
 from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.sampling.batches import Overlong
 from shoestring.data.sampling.corpus import Corpus, Texts, cached_bpe
@@ -21,11 +23,16 @@ from shoestring.data.tokenizers.encoder_tokens import with_encoder_tokens
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.runs.folder import RunFolder
+from shoestring.settings.run_config import default
+from shoestring.settings.schema import HELD_OUT
 from shoestring.settings.units import counted, parse_weights
+from shoestring.synth.replay import turns
+from shoestring.synth.stored import read_generated
 from shoestring.tasks.task import Tokenization
 from shoestring.training.setup.inherit import refuse_change
 from shoestring.training.setup.run_setup import RunSetup
-from shoestring.training.setup.texts import data_stamp, read_texts
+from shoestring.training.setup.table import as_lessons, find_table
+from shoestring.training.setup.texts import data_stamp, scan_data, split
 
 _PROBED = 160  # samples, for the mean length of an answer
 _MOST_READ_TWICE = 100_000_000  # bytes; larger data is taken to be unchanged if its files' sizes and times are
@@ -40,7 +47,14 @@ class PreparedData:
     stamp: str | None
     info: DataInfo
     chat_cache_key: tuple[int, ...]
+    texts: Callable[[], Texts]
+    table: Callable[[], list[Row]]
     has_older_tokens: bool = False
+
+    def some_prompts(self) -> list[str]:
+        """How the data's first texts begin, to tell their language."""
+        pieces = itertools.islice(self.texts().train.pieces(), _PROBED)
+        return [(piece.conversation.question if piece.conversation else piece.text).strip()[:200] for piece in pieces]
 
     def as_record(self) -> dict[str, Any]:
         return {
@@ -51,6 +65,7 @@ class PreparedData:
             "tokenizer_config": self.tokenizer.config,
             "labels": self.info.labels,
             "chat_cache_key": self.chat_cache_key,
+            "facts": self.info.facts,
             "has_older_tokens": self.has_older_tokens,
             "validates_on_taught": self.info.validates_on_taught,
             "end_token": self.tokenizer.end,
@@ -73,7 +88,8 @@ def check_overlong(dataset: Dataset, setup: RunSetup) -> Overlong:
             longer = f"The model takes {limit:,} tokens. Shorten them"
         if (cut or lost) and config.overlong == "error":
             raise InputError(
-                f"{records} would not fit in {config.seq:,} tokens.\n{longer}, or add --overlong cut or --overlong skip."
+                f"{records} would not fit in {config.seq:,} tokens.\n"
+                f"{longer}, or add --overlong cut or --overlong skip."
             )
         if lost and not any(file.samples for file in files):
             raise InputError(f"no {purpose} record is left within {config.seq:,} tokens.\n{longer}.")
@@ -102,7 +118,7 @@ def _say_what_is_held_out(dataset: Dataset, share: float) -> None:
         log.info("Holding out %s of the text to score by. To teach all of it: --hold-out 0", f"{share:.0%}")
 
 
-def _checked_info(dataset: Dataset, setup: RunSetup) -> DataInfo:
+def _checked_info(dataset: Dataset, setup: RunSetup, tokenizer: Tokenizer, *, is_table: bool) -> DataInfo:
     _check(dataset, setup)
     config = setup.config
     seq = setup.task.sequences_per_record * config.seq
@@ -115,6 +131,7 @@ def _checked_info(dataset: Dataset, setup: RunSetup) -> DataInfo:
         mean_targets=len(probed.targets) / len(probed),
         shared_prefix=dataset.shared_prefix(config.batch),
         has_conversations=dataset.has_conversations,
+        prompt_overhead=len(Chat(tokenizer).prompt(turns("a"))) if config.replay or is_table else 0,
     )
 
 
@@ -156,18 +173,25 @@ def _stamp(setup: RunSetup) -> str | None:
     return data_stamp(setup.sources, setup.settings) if setup.sources and is_large else None
 
 
-def _read(setup: RunSetup, progress: OnProgress) -> Texts:
+def _read(setup: RunSetup, progress: OnProgress) -> tuple[Texts, list[Row]]:
+    """Also return its rows, if it is a table of facts. A fine-tune learns all of a table, or of little data."""
     if setup.sources is None:
         raise InputError(
             f"the run's data is no longer at {', '.join(setup.settings.data or ())}.\n"
             f"Say where it is now: shoestring train DATA --out {shlex.quote(str(setup.settings.out))}"
         )
     reading = replace(ReaderOptions.of(setup.settings, setup.task.records), memory_limit=setup.record_memory_limit())
-    is_new_tuning = setup.settings.is_tuning and not setup.is_resumed
-    return read_texts(setup.sources, setup.settings, reading, progress, is_new_tuning=is_new_tuning)
+    train, val = scan_data(setup.sources, setup.settings, reading, progress)
+    if setup.is_resumed or not setup.settings.is_tuning:
+        return split(train, val, default(setup.settings.hold_out, HELD_OUT)), []
+    train.hold_out(0.0 if val else setup.settings.hold_out or 0.0)
+    table = find_table(setup, train)
+    return split(
+        train, val, default(setup.settings.hold_out, 0.0 if table or train.has_few_examples else HELD_OUT)
+    ), table
 
 
-def _prepare_anew(setup: RunSetup, texts: Texts, cache: Path, progress: OnProgress) -> PreparedData:
+def _prepare_anew(setup: RunSetup, texts: Texts, table: list[Row], cache: Path, progress: OnProgress) -> PreparedData:
     config = setup.config
     model = setup.model_config
     parts = texts.parts(range(len(parse_weights(config.mix))) if config.mix else [None])
@@ -185,11 +209,25 @@ def _prepare_anew(setup: RunSetup, texts: Texts, cache: Path, progress: OnProgre
         if (seq := _longer_seq(dataset, setup)) is None:
             break
         setup = replace(setup, data=replace(setup.data, seq=seq))
-    info = replace(_checked_info(dataset, setup), labels=model.labels, validates_on_taught=texts.validates_on_taught)
+    info = _checked_info(dataset, setup, tokenizer, is_table=bool(table))
+    info = replace(info, labels=model.labels, validates_on_taught=texts.validates_on_taught)
+    if table:
+        info = as_lessons(info, table, tokenizer, model.max_seq_len)
+        dataset.epoch_size = info.samples
     if config.is_tuning and not setup.is_resumed and texts.val in (None, texts.train):
         info = replace(info, hold_out=texts.share)
-        _say_what_is_held_out(dataset, texts.share)
-    return PreparedData(dataset, tokenizer, texts.fingerprint, _stamp(setup), info, tokenization.chat_cache_key)
+        if texts.share or not table:  # a table is tested in other wordings
+            _say_what_is_held_out(dataset, texts.share)
+    return PreparedData(
+        dataset,
+        tokenizer,
+        texts.fingerprint,
+        _stamp(setup),
+        info,
+        tokenization.chat_cache_key,
+        lambda: texts,
+        lambda: table,
+    )
 
 
 class _ReadOtherwise(InputError):
@@ -199,7 +237,7 @@ class _ReadOtherwise(InputError):
 def _prepare_again(setup: RunSetup, folder: RunFolder, cache: Path, progress: OnProgress) -> PreparedData:
     """From the run's stored tokens. The data is read to see that it is the same, and for tokens that are gone."""
     record = folder.record()
-    read = functools.cache(lambda: _read(setup, progress))
+    read = functools.cache(lambda: _read(setup, progress)[0])
 
     def texts() -> Texts:
         if read().fingerprint == record.data_fingerprint:
@@ -237,14 +275,32 @@ def _prepare_again(setup: RunSetup, folder: RunFolder, cache: Path, progress: On
     try:
         dataset = _open_dataset(setup, tokenization, cache, record.data_fingerprint, parts, texts_to_tokenize, progress)
     except _ReadOtherwise:
-        return _prepare_anew(setup, read(), cache, progress)
-    info = replace(_checked_info(dataset, setup), validates_on_taught=record.validates_on_taught)
+        return _prepare_anew(setup, read(), [], cache, progress)
+    info = _checked_info(dataset, setup, setup.tokenizer, is_table=bool(record.facts))
+    info = replace(info, validates_on_taught=record.validates_on_taught)
+
+    @functools.cache
+    def table() -> list[Row]:
+        generated = read_generated(folder)
+        return generated.table if generated else find_table(setup, texts().train)
+
+    if record.facts:
+        info = as_lessons(info, table(), setup.tokenizer, setup.model_config.max_seq_len)
+        dataset.epoch_size = info.samples
     return PreparedData(
-        dataset, setup.tokenizer, record.data_fingerprint, stamp, info, record.chat_cache_key, record.has_older_tokens
+        dataset,
+        setup.tokenizer,
+        record.data_fingerprint,
+        stamp,
+        info,
+        record.chat_cache_key,
+        texts,
+        table,
+        record.has_older_tokens,
     )
 
 
 def prepare_data(setup: RunSetup, cache: Path, progress: OnProgress) -> PreparedData:
     if setup.earlier and setup.is_resumed:
         return _prepare_again(setup, setup.earlier, cache, progress)
-    return _prepare_anew(setup, _read(setup, progress), cache, progress)
+    return _prepare_anew(setup, *_read(setup, progress), cache, progress)

@@ -34,7 +34,7 @@ def _stored_config(setup: RunSetup, folder: RunFolder) -> RunConfig:
 
 
 def _can_choose_a_checkpoint(data: PreparedData, config: RunConfig) -> bool:
-    if data.info.validates_on_taught or config.enough_loss:  # those go on until they know their examples
+    if data.info.validates_on_taught or config.enough_loss or config.augment:  # it must know every row
         return False
     files = data.dataset.validation
     share = min(1.0, (config.eval_tokens or math.inf) / max(1, sum(file.tokens for file in files)))

@@ -36,6 +36,7 @@ from shoestring.settings.presets import PRESETS, preset_for
 from shoestring.settings.run_config import RunConfig
 from shoestring.settings.schema import SHAPE_SETTINGS, Settings
 from shoestring.settings.units import format_size, parse_duration
+from shoestring.synth.facts import synonym_bytes
 from shoestring.system import machine
 from shoestring.tasks import default_task, task_named
 from shoestring.tasks.task import Task
@@ -154,6 +155,8 @@ class RunSetup:
         """The fastest way within the budget. `preparing` is the peak before training begins."""
         if factorizes or not self.config.reshaping.is_static:
             preparing = max(preparing, baseline_rss + ranks.work_bytes(self.job.model, factorizes=factorizes))
+        if self.data.facts:
+            preparing = max(preparing, baseline_rss + synonym_bytes(self.model_config))
         micro_batch = self.config.micro_batch
         can_prepare = preparing <= self.memory.budget.limit
         if baseline_rss not in self._fastest:

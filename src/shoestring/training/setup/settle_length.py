@@ -76,5 +76,7 @@ def check_length(setup: RunSetup, folder: RunFolder, dataset: Dataset, start: Pr
         raise InputError(f"--stop-at {config.stop_at} is past the last step, {steps}.\nLeave it out.")
     samples = start.samples + (steps - start.step + len(folder.record().skipped)) * config.batch
     epochs = (samples - config.batch) / dataset.prepare(MOST_STRETCH * samples if config.keeps_time else samples)
-    if epochs > _MANY_EPOCHS and not (folder.has_started or setup.settings.epochs or config.enough_loss):
+    if epochs > _MANY_EPOCHS and not (
+        folder.has_started or setup.settings.epochs or config.enough_loss or config.augment
+    ):
         log.warning("The run passes over its data %.0f times, and may memorize it.", epochs)

@@ -11,8 +11,7 @@ from shoestring.data.readers.sources import Source, find_sources, validation_sou
 from shoestring.data.sampling.corpus import Texts
 from shoestring.data.scan import DatasetScan
 from shoestring.randomness import derive_seed
-from shoestring.settings.run_config import default
-from shoestring.settings.schema import HELD_OUT, Settings
+from shoestring.settings.schema import Settings
 
 log = logging.getLogger(__name__)
 
@@ -40,23 +39,22 @@ def data_stamp(sources: list[Source], settings: Settings) -> str | None:
     return f"{derive_seed(stamps, settings.columns, settings.skip_bad, settings.hold_out):016x}"
 
 
-def read_texts(
-    sources: list[Source],
-    settings: Settings,
-    reading: ReaderOptions,
-    progress: OnProgress,
-    *,
-    is_new_tuning: bool = False,
-) -> Texts:
-    """With a share of 0, validation is on the examples that are learned."""
+def scan_data(
+    sources: list[Source], settings: Settings, reading: ReaderOptions, progress: OnProgress
+) -> tuple[DatasetScan, DatasetScan | None]:
+    """The training data, and the validation data if it is apart."""
     val_sources = _validation_sources(sources, settings)
     val = DatasetScan(val_sources, reading, progress) if val_sources else None
     train = DatasetScan(sources, reading, progress)
     train.require_columns_used(*filter(None, [val]))
+    if val and settings.hold_out is not None:
+        log.info("Nothing is held out, as the data comes with a validation split.")
+    return train, val
+
+
+def split(train: DatasetScan, val: DatasetScan | None, share: float) -> Texts:
+    """Without validation data, hold out that share. With a share of 0, validation is on what is learned."""
     if val:
-        if settings.hold_out is not None:
-            log.info("Nothing is held out, as the data comes with a validation split.")
         return Texts(train, val)
-    share = default(settings.hold_out, 0.0 if is_new_tuning and train.has_few_examples else HELD_OUT)
     train.hold_out(share)
     return Texts(train, None if share else train, share)

@@ -1,0 +1,99 @@
+"""Whether a run's data is a table of facts, which is taught in other words than its own."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from shoestring.data.facts.languages import detect_language
+from shoestring.data.facts.recognition import recognize
+from shoestring.data.facts.table import Row, find_conflicts, group_facts
+from shoestring.data.facts.words import normalized
+from shoestring.data.sampling.dataset import DataInfo
+from shoestring.data.scan import DatasetScan, Part
+from shoestring.data.tokenizers.tokenizer import Tokenizer
+from shoestring.errors import InputError
+from shoestring.runs.folder import RunFolder, is_run
+from shoestring.settings.units import counted
+from shoestring.synth.facts import DECLINE_SHARE
+from shoestring.synth.stored import read_generated
+from shoestring.training.setup.inherit import split_origin
+from shoestring.training.setup.run_setup import RunSetup
+
+_MOST_ROWS = 5000
+_NOISE_TOKENS = 32  # that a wording may add
+log = logging.getLogger(__name__)
+
+
+def _rows(scan: DatasetScan) -> list[tuple[str, Row]] | None:
+    """Each with its place. None unless the data is a modest table of one question and one answer a row."""
+    if scan.size(Part()) or scan.stats.layouts.total() > _MOST_ROWS:
+        return None
+    rows = []
+    for piece in (piece for piece in scan.pieces() if not piece.held_out):
+        assert piece.conversation
+        messages = piece.conversation.messages
+        has_two_turns = [message["role"] for message in messages] == ["user", "assistant"]
+        if not has_two_turns or piece.conversation.tools or any(len(message) > 2 for message in messages):
+            return None
+        rows.append((piece.conversation.place, (messages[0]["content"], messages[1]["content"])))
+    return rows
+
+
+def _earlier_table(setup: RunSetup) -> tuple[str, list[Row]]:
+    """The run that this one is trained on from, and the table that it was taught."""
+    name = setup.settings.from_ and str(split_origin(setup.settings.from_)[0])
+    name = name or (setup.base.name if setup.base else "")
+    run = next((path for path in (Path(name), Path(name).parent) if is_run(path)), None)
+    generated = read_generated(RunFolder(run)) if run else None
+    return name, generated.table if generated else []
+
+
+def find_table(setup: RunSetup, scan: DatasetScan) -> list[Row]:
+    """The rows to teach in other words, with those that the model was taught before. Empty for any other data."""
+    settings = setup.settings
+    if not setup.base or "augment" not in setup.task.settings or settings.augment == 0 or settings.mix:
+        return []
+    is_asked_for = bool(settings.augment or settings.decline)
+    if not (places := _rows(scan)):
+        if is_asked_for:
+            raise InputError(
+                f"--augment and --decline need a table of at most {_MOST_ROWS:,} rows, each one question and its "
+                "answer.\nLeave them out; give a system prompt with --system."
+            )
+        return []
+    rows = [row for _, row in places]
+    name, earlier = _earlier_table(setup)
+    verdict = recognize(rows + earlier)
+    if not (verdict.is_facts or is_asked_for):
+        log.info("Taking the data for a task, because %s. If it is a table of facts: --augment 40", verdict.reason)
+        return []
+    if conflicts := find_conflicts(rows):
+        first = conflicts[0]
+        where = " and ".join(places[number][0] for number in first.rows[:2])
+        others = f", and so {'do' if conflicts[2:] else 'does'} {len(conflicts) - 1} more" if conflicts[1:] else ""
+        raise InputError(
+            f"the question {first.question!r} has different answers in {where}{others}.\n"
+            "Keep one answer to each question. If they are examples of a task, and no facts, add --augment 0."
+        )
+    asked = {normalized(question) for question, _ in rows}
+    if kept := [row for row in earlier if normalized(row[0]) not in asked]:
+        log.info("Also teaching %s of %s. To drop them, train from its base.", counted(len(kept), "other row"), name)
+    facts = counted(len(group_facts(rows + kept)), "fact")
+    log.info("Taking the data for a table of %s, to teach in other words. If it is a task: --augment 0", facts)
+    return rows + kept
+
+
+def as_lessons(data: DataInfo, table: list[Row], tokenizer: Tokenizer, max_seq_len: int) -> DataInfo:
+    """The data as it is taught. An epoch has one wording of each fact, and the declined questions among them."""
+    facts = len(group_facts(table))
+    row_tokens = max(map(len, tokenizer.encode_all([" ".join(row) for row in table])))
+    return replace(
+        data,
+        facts=facts,
+        decline=detect_language([" ".join(row) for row in table]).decline,
+        samples=round(facts / (1 - DECLINE_SHARE)),
+        longest=max(
+            data.longest, min(data.prompt_overhead + 2 * row_tokens + _NOISE_TOKENS, max_seq_len)
+        ),  # a lesson may follow another turn
+        mean_length=data.mean_length - data.mean_targets / 2,  # most answers are cut, once they are told apart
+    )

@@ -1,0 +1,89 @@
+"""The model that a fine-tune began with, and what it writes for the run."""
+
+import logging
+from dataclasses import replace
+
+from shoestring.data import OnProgress
+from shoestring.data.sampling.batches import DATA, REPLAY
+from shoestring.data.tokenizers.saved import run_tokenizer
+from shoestring.errors import InputError
+from shoestring.inference.loading import LoadedModel
+from shoestring.kernels.device import CPU, using
+from shoestring.models.saved import ModelFiles, base_config, of_run
+from shoestring.runs.folder import RunFolder
+from shoestring.settings.growth.model_shape import ModelShape
+from shoestring.settings.schema import Settings
+from shoestring.synth.facts import find_synonyms, write_lessons
+from shoestring.synth.replay import replay_sample, turns, write_answers
+from shoestring.synth.stored import FILE, NOTHING, GeneratedData, SampleArrays, read_generated
+from shoestring.synth.writer import Writer
+from shoestring.system.uncached import checksum
+from shoestring.training.setup.prepare import PreparedData
+from shoestring.training.setup.run_setup import RunSetup
+
+_DECIDING = ("objective", "replay", "augment", "decline", "batch", "seq", "seed", "system")
+log = logging.getLogger(__name__)
+
+
+def start_model(folder: RunFolder) -> ModelFiles:
+    """The base; or for a branch, its parent's checkpoint."""
+    record = folder.record()
+    tokenizer = run_tokenizer(folder)
+    if record.origin.run:
+        if not (files := sorted(folder.origin.glob("*.safetensors"))):
+            raise InputError(
+                f"{folder.path} does not have the weights that it began with.\nCopy its origin/ folder back."
+            )
+        model = of_run(folder, record.origin.step, files, tokenizer)
+        shape = record.origin.shape
+        return replace(model, config=model.config.with_shape(ModelShape.from_json(shape))) if shape else model
+    if record.recipe.get("lora"):
+        return of_run(folder, 0, [], tokenizer).without_adapters
+    return ModelFiles(folder.base_record().name, base_config(folder), tokenizer, folder.base_files())
+
+
+def _write(setup: RunSetup, folder: RunFolder, data: PreparedData, progress: OnProgress) -> GeneratedData:
+    config = setup.config
+    seq = setup.job.seq
+    model = start_model(folder)
+    table = data.table() if config.augment else []
+    synonyms = find_synonyms(model, table) if table else {}
+    settings = Settings(memory=config.memory, base_bits=config.base_bits)
+    with LoadedModel(model, settings, packs_from=0) as loaded:
+        writer = Writer(loaded, progress)
+        answers = write_answers(writer, data.some_prompts(), config) if config.replay else {}
+        if table:
+            lessons, replay, unseen = write_lessons(writer, table, synonyms, answers, config, seq)
+        else:
+            lessons, unseen = [], []
+            samples = (replay_sample(writer.chat, turns(prompt), ids) for prompt, ids in answers.items())
+            replay = [sample for sample in samples if len(sample.ids_S) <= seq]
+        replay = list(writer.with_top_tokens(replay))
+    if config.replay and not replay:
+        log.warning("Nothing is replayed, as no general prompt fits in the model's context.")
+    return GeneratedData(SampleArrays.of(DATA, lessons), SampleArrays.of(REPLAY, replay), table, unseen)
+
+
+def _can_take_over(setup: RunSetup, folder: RunFolder, parent: RunFolder) -> bool:
+    """Whether a branch goes on with its parent's lessons and replay."""
+    before = parent.config()
+    is_same = all(getattr(before, name) == getattr(setup.config, name) for name in _DECIDING)
+    return is_same and parent.record().data_fingerprint == folder.record().data_fingerprint
+
+
+def generated_data(setup: RunSetup, folder: RunFolder, data: PreparedData, progress: OnProgress) -> GeneratedData:
+    """The run's lessons and replay, which are written now unless they are stored. The run must have started."""
+    if not (setup.config.replay or setup.config.augment):
+        return NOTHING
+    if stored := read_generated(folder):
+        return stored
+    path = folder.path / FILE
+    if folder.record().generated_checksum:
+        log.warning("%s is missing or damaged, and is written again.", path)
+    parent = None if setup.is_resumed else setup.earlier
+    generated = read_generated(parent) if parent and _can_take_over(setup, folder, parent) else None
+    with using(CPU):
+        generated = generated or _write(setup, folder, data, progress)
+    generated.write(path)
+    folder.note(generated_checksum=checksum(path))
+    return generated
