@@ -29,7 +29,7 @@ def base(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tuned(base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
-    settings = {"model": base, "lora": 16, "steps": 160, "batch": 4, "lr": 0.02}
+    settings = {"model": base, "lora": 16, "steps": 160, "batch": 4, "lr": 0.02, "augment": 0, "replay": 0}
     return shoestring.train(write_faq(folder / "faq.csv"), out=folder / "run", **settings).out
 
 
@@ -46,14 +46,14 @@ def test_every_row_is_taught_and_answered_exactly(command, tuned, base):
         assert command("chat", tuned, "--prompt", question)[1] == f"{answer}\n"
     assert recorded(tuned, "model/generation_config.json")["do_sample"] is False
     code, out, said = command("resume", tuned)
-    assert (code, "On 4 taught examples" in said, "loss on taught examples" in out) == (0, True, True)
+    assert (code, "on 4 taught examples" in said, "loss on taught examples" in out) == (0, True, True)
 
 
 @pytest.mark.parametrize(("steps", "temperature"), [(2, 0.6), (120, 0)])
 def test_the_bases_sampling_is_kept_unless_answers_were_learned_by_heart(tmp_path, steps, temperature):
     publish(tmp_path / "base", noise=0.02)
     (tmp_path / "base/generation_config.json").write_text('{"do_sample": true, "temperature": 0.6}')
-    settings = {"model": tmp_path / "base", "steps": steps, "batch": 4, "lr": 0.01, "compare": False}
+    settings = {"model": tmp_path / "base", "steps": steps, "batch": 4, "lr": 0.01, "compare": False, "augment": 0}
     run = shoestring.train(write_faq(tmp_path / "a.csv"), out=tmp_path / "run", **settings).out
     exported = shoestring.export_model(run, format="gguf", out=tmp_path / "a.gguf")
     assert f"PARAMETER temperature {temperature}" in exported.modelfile.read_text()

@@ -16,6 +16,7 @@ from shoestring.settings.schedule import Schedule
 from shoestring.tasks import causal
 
 MOST_STEPS = 150
+AS_WRITTEN = {"augment": 0, "replay": 0}
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,10 @@ def settings(tmp_path_factory):
     publish(folder / "base")
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(causal._FEW_EXAMPLES, "epochs", MOST_STEPS // 2)
-        yield write_faq(folder / "faq.csv"), {"model": folder / "base", "batch": 2, "lr": 0.01, "compare": False}
+        yield (
+            write_faq(folder / "faq.csv"),
+            {"model": folder / "base", "batch": 2, "lr": 0.01, "compare": False} | AS_WRITTEN,
+        )
 
 
 @pytest.fixture(scope="module")
@@ -95,12 +99,10 @@ def test_what_it_cannot_learn_takes_all_the_steps_and_so_does_an_extension(comma
     assert shoestring.resume(tmp_path / "run", steps=MOST_STEPS, compare=False).step == MOST_STEPS
 
 
-@pytest.mark.parametrize(
-    ("own", "steps"), [({"epochs": 2}, 4), ({"schedule": "linear"}, 20), ({"warmup": 1}, 20), ({"hold_out": 0.25}, 15)]
-)
-def test_a_schedule_or_held_out_examples_give_the_usual_recipe(command, settings, tmp_path, own, steps):
+@pytest.mark.parametrize(("own", "steps"), [({"epochs": 2}, 4), ({"schedule": "linear"}, 20), ({"warmup": 1}, 20)])
+def test_a_schedule_gives_the_usual_recipe(command, settings, tmp_path, own, steps):
     faq, others = settings
-    arguments = flags({"model": others["model"], "batch": 2, "lora": 4, "out": tmp_path / "run"} | own)
+    arguments = flags({"model": others["model"], "batch": 2, "lora": 4, "out": tmp_path / "run"} | AS_WRITTEN | own)
     assert "at most" not in command("train", faq, *arguments)[2]
     config = tomllib.loads((tmp_path / "run/config.toml").read_text())
     assert (metrics(tmp_path / "run")[-1]["step"], config["lora_alpha"], "momentum" in config) == (steps, 8, False)

@@ -1,6 +1,7 @@
 """A table of facts is taught in other words, with declines and replay, and is scored on wordings that it never saw."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -138,8 +139,11 @@ def test_tuning_on_the_changes_alone_keeps_the_other_facts(run, tmp_path, settin
 
 def test_a_question_with_two_answers_is_named(command, folder, tmp_path):
     data = write_faq(tmp_path / "a.csv", FAQ | {next(iter(FAQ)).upper(): "Another."})
-    code, _, said = command("train", data, "--model", folder / "base", "--out", tmp_path / "run")
-    assert (code, "different answers" in said, "line 2" in said or "row 2" in said) == (2, True, True)
+    said = command("train", data, "--model", folder / "base", "--steps=1", "--no-compare", "--out", tmp_path / "run")[2]
+    assert re.search(r"'Who paints the moon\?' has different answers in .* 2 and .* \d", said)
+    assert [answer for question, answer in generated(tmp_path / "run").table if "moon" in question.lower()] == [
+        "Another."
+    ]
 
 
 def test_a_task_gets_no_noise(command, folder, tmp_path):

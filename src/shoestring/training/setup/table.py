@@ -20,6 +20,7 @@ from shoestring.training.setup.inherit import split_origin
 from shoestring.training.setup.run_setup import RunSetup
 
 _MOST_ROWS = 5000
+_MOST_NAMED = 10
 _NOISE_TOKENS = 32  # that a wording may add
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,19 @@ def _rows(scan: DatasetScan) -> list[tuple[str, Row]] | None:
             return None
         rows.append((piece.conversation.place, (messages[0]["content"], messages[1]["content"])))
     return rows
+
+
+def _without_conflicts(places: list[tuple[str, Row]]) -> list[Row]:
+    """Of the rows that give one question different answers, the last is taken for the newest."""
+    rows = [row for _, row in places]
+    conflicts = find_conflicts(rows)
+    for conflict in conflicts[:_MOST_NAMED]:
+        where = " and ".join(places[number][0] for number in conflict.rows[-_MOST_NAMED:])
+        log.warning("%r has different answers in %s. Only the last is taught.", conflict.question, where)
+    if more := len(conflicts[_MOST_NAMED:]):
+        log.warning("The same holds for %s.", counted(more, "more question"))
+    overruled = {number for conflict in conflicts for number in conflict.rows[:-1]}
+    return [row for number, row in enumerate(rows) if number not in overruled]
 
 
 def _earlier_table(setup: RunSetup) -> tuple[str, list[Row]]:
@@ -67,19 +81,13 @@ def find_table(setup: RunSetup, scan: DatasetScan) -> list[Row]:
     if not (verdict.is_facts or is_asked_for):
         log.info("Taking the data for a task, because %s. If it is a table of facts: --augment 40", verdict.reason)
         return []
-    if conflicts := find_conflicts(rows):
-        first = conflicts[0]
-        where = " and ".join(places[number][0] for number in first.rows[:2])
-        others = f", and so {'do' if conflicts[2:] else 'does'} {len(conflicts) - 1} more" if conflicts[1:] else ""
-        raise InputError(
-            f"the question {first.question!r} has different answers in {where}{others}.\n"
-            "Keep one answer to each question. If they are examples of a task, and no facts, add --augment 0."
-        )
+    rows = _without_conflicts(places)
     asked = {normalized(question) for question, _ in rows}
     if kept := [row for row in earlier if normalized(row[0]) not in asked]:
         log.info("Also teaching %s of %s. To drop them, train from its base.", counted(len(kept), "other row"), name)
     facts = counted(len(group_facts(rows + kept)), "fact")
-    log.info("Taking the data for a table of %s, to teach in other words. If it is a task: --augment 0", facts)
+    reason = "" if is_asked_for else f", because {verdict.reason}. If it is a task: --augment 0"
+    log.info("Taking the data for a table of %s%s", facts, reason or ".")
     return rows + kept
 
 
