@@ -94,6 +94,7 @@ def test_what_it_cannot_learn_takes_all_the_steps_and_so_does_an_extension(comma
     faq, others = settings
     monkeypatch.setitem(causal._FEW_EXAMPLES, "epochs", 3)
     arguments = [faq, "--model", others["model"], "--batch", 2, "--lr", 0.01]
+    arguments += flags(AS_WRITTEN)
     assert "at most 6 steps" in command("plan", *arguments)[1]
     assert "Finished at step 6" in command("train", *arguments, "--out", tmp_path / "run")[1]
     assert shoestring.resume(tmp_path / "run", steps=MOST_STEPS, compare=False).step == MOST_STEPS

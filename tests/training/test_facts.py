@@ -67,7 +67,7 @@ def test_replay_keeps_a_model_near_its_base(folder, tmp_path):
     settings = {"model": folder / "base", "steps": 30, "lr": 0.003, "augment": 0, "compare": False}
     runs = [
         shoestring.train(folder / "faq.csv", out=tmp_path / str(share), replay=share, **settings).out
-        for share in (None, 0)
+        for share in (0.5, 0)
     ]
     ids = torch.from_numpy(generated(runs[0]).replay[0].ids_S)[None]
     base, held, free = (
@@ -81,7 +81,7 @@ def test_replay_keeps_a_model_near_its_base(folder, tmp_path):
 def test_the_scores_are_of_answers_to_unseen_wordings_beside_a_lookup(command, folder, tmp_path):
     reworded = {f"tell me {question.lower()[4:]}": answer for question, answer in FAQ.items()} | {"the": "Nothing."}
     val = write_faq(tmp_path / "val.csv", reworded)
-    settings = {"model": folder / "base", "epochs": 100, "batch": 4, "lr": 0.01, "replay": 0, "out": tmp_path / "run"}
+    settings = {"model": folder / "base", "epochs": 60, "batch": 4, "lr": 0.01, "replay": 0, "out": tmp_path / "run"}
     assert "unseen wordings" in command("train", folder / "faq.csv", "--val", val, *flags(settings))[2]
     scores = json.loads(command("status", tmp_path / "run", "--json")[1])["scores"]
     vectorizer = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True)

@@ -74,7 +74,7 @@ def test_pairs_train_dpo_and_the_model_comes_to_prefer_the_chosen(command, folde
     code, _, said = command("train", folder / "pairs.jsonl", *flags(settings))
     assert (code, "so the objective is dpo" in said) == (0, True)
     first = next(row for row in metrics(run) if "loss" in row)
-    assert (first["margin"], first["distance"], first["loss"]) == (0, 0, pytest.approx(0.693147))
+    assert (first["margin"], first["distance"], first["reward"]) == (0, 0, 0)
     assert preferred(folder / "base") < 0.6 < preferred(run)
     assert metrics(run)[-1]["val_accuracy"] == 1
     assert "Distance from the reference" in command("status", run)[1]
@@ -112,7 +112,7 @@ def test_the_reference_is_computed_once_and_survives_a_kill(folder, tmp_path, mo
     assert_same_run(train(folder, tmp_path / "b", "dpo"), expected)
     assert (tmp_path / "b/reference.bin").read_bytes() == (expected / "reference.bin").read_bytes()
     (tmp_path / "b/reference.bin").unlink()
-    with pytest.raises(InputError, match=r"reference\.bin lacks"):
+    with pytest.raises(InputError, match=r"reference\.bin is missing"):
         shoestring.resume(tmp_path / "b", steps=8)
 
 

@@ -27,6 +27,8 @@ from shoestring.training.observer import Observer
 
 IDS = list(range(5, 60))
 
+AS_WRITTEN = {"augment": 0, "replay": 0, "compare": False}  # test_facts.py has the defaults
+
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
@@ -41,7 +43,7 @@ def faq(tmp_path_factory):
 
 def tune(faq, base, out, **settings):
     return shoestring.train(
-        faq, **{"val": faq, "model": base, "out": out, "batch": 4, "steps": 6, "lr": 0.01} | settings
+        faq, **{"val": faq, "model": base, "out": out, "batch": 4, "steps": 6, "lr": 0.01} | AS_WRITTEN | settings
     )
 
 
@@ -54,7 +56,17 @@ def test_a_first_fine_tune(command, faq, base, tmp_path, monkeypatch):
     records = [json.loads(line)["messages"] for line in command("data", faq, "--jsonl")[1].splitlines()]
     assert {question["content"]: answer["content"] for question, answer in records} == FAQ
 
-    settings = {"model": base, "val": faq, "system": system, "batch": 4, "steps": 120, "lr": 0.01, "out": run}
+    settings = {
+        "model": base,
+        "val": faq,
+        "system": system,
+        "batch": 4,
+        "steps": 120,
+        "lr": 0.01,
+        "out": run,
+        "augment": 0,
+        "replay": 0,
+    }
     code, out, err = command("train", faq, *flags(settings))
     assert (code, f"shoestring chat {run}" in err) == (0, True)
     before, *_, after = (row for row in metrics(run) if "val_loss" in row)
@@ -216,7 +228,7 @@ def test_plan_counts_the_examples(command, faq, base):
         ("train {faq} --model {base} --lora 4 --lora-targets query", "Choose among q_proj"),
         ("train {faq} --model {base} --lora-alpha 4", "no effect"),
         ("train {faq} --model {base} --ternary-ramp 4", "only with --ternary"),
-        ("train {faq} --model {base} --seq 8", "nothing is left to learn"),
+        ("train {faq} --model {base} --seq 8", "would not fit in 8 tokens"),
         ("train {faq} --model {base} --system <|im_end|>", "control token"),
         ("train {faq} --model {base} --columns prompt=x,response=y", "no effect"),
         ("train {faq} --model {base} --columns prompt=x", "answer's column too"),

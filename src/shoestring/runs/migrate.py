@@ -19,7 +19,7 @@ def _implied_recipe(values: dict[str, Any]) -> dict[str, Any]:
     implied |= {"replay": 0, "augment": 0}
     if values["format"] < 3:
         implied["keep_template"] = True
-    if values["format"] < 3 and "-" not in values["data_fingerprint"]:  # it has no --val, and the usual share
+    if "-" not in values["data_fingerprint"]:  # it has no --val, and the usual share
         implied["hold_out"] = 0.05
     if values["format"] < 3 and recipe.get("lora"):
         implied["base_bits"] = 32
