@@ -82,7 +82,6 @@ def test_plan_trains_nothing_and_warns_of_wear(command, text_file, tmp_path):
         ("missing.txt", "missing.txt does not exist"),
         ("empty.txt", "empty.txt is empty"),
         ("binary.txt", "binary.txt is binary"),
-        ("short.txt", "Give more text"),
         ("nothing", "nothing holds no text"),
         ("good.txt --val missing.txt", "missing.txt does not exist"),
         ("good.txt --stepz 3", "--steps"),

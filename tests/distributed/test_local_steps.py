@@ -7,7 +7,7 @@ import torch
 import transformers
 from support import TINY, assert_same_run, flags, metrics, tensors_in
 from support.launching import together
-from support.published import FAQ, publish, write_faq
+from support.published import AS_WRITTEN, FAQ, publish, write_faq
 
 from shoestring.data.sampling.batches import shuffled
 from shoestring.distributed.local_steps import FADING_SHARE, OUTER_LR, OUTER_MOMENTUM
@@ -24,7 +24,14 @@ def answer_loss(model, tokenizer, question, answer):
 def test_two_processes_take_dilocos_steps(tmp_path):
     publish(tmp_path / "base")
     faq = write_faq(tmp_path / "faq.csv")
-    settings = {"model": tmp_path / "base", "batch": 2, "steps": 5, "precision": "fp32", "lr": 0.003, "clip": 0}
+    settings = {
+        "model": tmp_path / "base",
+        "batch": 2,
+        "steps": 5,
+        "precision": "fp32",
+        "lr": 0.003,
+        "clip": 0,
+    } | AS_WRITTEN
     settings |= {"schedule": "constant", "warmup": 0, "sync_every": 2, "compression": "bf16", "eval_every": 0}
     assert together(2, "train", faq, *flags(settings), "--out", tmp_path / "run") == [0, 0]
 

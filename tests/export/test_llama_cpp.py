@@ -3,7 +3,15 @@
 import gguf
 import pytest
 from support import TINY, llama_cpp, prose
-from support.published import FAQ, VARIANTS, byte_level_tokenizer, publish, sentencepiece_tokenizer, write_faq
+from support.published import (
+    AS_WRITTEN,
+    FAQ,
+    VARIANTS,
+    byte_level_tokenizer,
+    publish,
+    sentencepiece_tokenizer,
+    write_faq,
+)
 
 import shoestring
 
@@ -62,7 +70,7 @@ def test_a_model_from_scratch_has_the_same_ids_and_perplexity(tmp_path, settings
 def test_a_fine_tune_answers_through_its_template_and_stops(tmp_path, tokenizer):
     publish(tmp_path / "base", tokenizer=tokenizer(), noise=0.02)
     faq, settings = write_faq(tmp_path / "faq.csv"), {"batch": 4, "steps": 200, "lr": 0.01, "system": 'Be "brief".\n\\'}
-    run = shoestring.train(faq, val=faq, model=tmp_path / "base", out=tmp_path / "run", **settings).out
+    run = shoestring.train(faq, val=faq, model=tmp_path / "base", out=tmp_path / "run", **settings | AS_WRITTEN).out
     path = exported(run, tmp_path, "f16")
     for question, answer in FAQ.items():
         assert llama_cpp.reply(path, question).strip() == f"{answer} [end of text]"
@@ -100,7 +108,9 @@ def test_a_gguf_base_answers_as_taught_with_the_adapter_and_merged(text_file, tm
     base = llama_cpp.quantize(exported(tmp_path / "hf", tmp_path, "f16"), tmp_path / "base.gguf", "Q4_0")
     assert_same_ids(base, base, tmp_path)
     settings = {"lora": 16, "steps": 100, "batch": 4, "lr": 0.02, "eval_every": 0, "val": tmp_path / "faq.csv"}
-    run = shoestring.train(write_faq(tmp_path / "faq.csv"), model=base, out=tmp_path / "run", **settings).out
+    run = shoestring.train(
+        write_faq(tmp_path / "faq.csv"), model=base, out=tmp_path / "run", **settings | AS_WRITTEN
+    ).out
     adapter = shoestring.export_model(run, format="gguf", adapter=True, out=tmp_path / "adapter.gguf").path
     merged = exported(run, tmp_path, "q8_0")
     for question, answer in FAQ.items():

@@ -7,7 +7,7 @@ import openpyxl
 import pandas as pd
 import pytest
 from support import prose
-from support.published import FAQ, asking, publish, transformers_reply, write_faq
+from support.published import AS_WRITTEN, FAQ, asking, publish, transformers_reply, write_faq
 
 import shoestring
 from shoestring.inference import generator, loading
@@ -22,7 +22,14 @@ def tuned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
     publish(folder / "base")
     data = write_faq(folder / "faq.csv")
-    settings = {"model": folder / "base", "lora": 16, "steps": 100, "batch": 4, "lr": 0.02, "eval_every": 0}
+    settings = {
+        "model": folder / "base",
+        "lora": 16,
+        "steps": 100,
+        "batch": 4,
+        "lr": 0.02,
+        "eval_every": 0,
+    } | AS_WRITTEN
     return shoestring.train(data, val=data, out=folder / "run", **settings).out
 
 

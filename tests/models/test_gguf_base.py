@@ -11,14 +11,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import all_on_disk, assert_same_run, prose, tensors_in
-from support.published import FAQ, VARIANTS, asking, opened, our_logits, publish, their_logits, write_faq
+from support.published import AS_WRITTEN, FAQ, VARIANTS, asking, opened, our_logits, publish, their_logits, write_faq
 
 import shoestring
 from shoestring.errors import InputError
 from shoestring.models.saved import describe
 
 IDS = list(range(5, 300, 7))
-TUNING = {"lora": 16, "steps": 80, "batch": 4, "lr": 0.02, "eval_every": 0}
+TUNING = {"lora": 16, "steps": 80, "batch": 4, "lr": 0.02, "eval_every": 0, "compare": False} | AS_WRITTEN
 
 
 def as_gguf(model, out, quant, **options):
@@ -86,7 +86,9 @@ def test_the_adapter_and_the_base_add_up_to_the_merged_file(base, tuned, tmp_pat
 
 def test_a_change_far_below_a_step_survives_a_merge_into_the_same_type(base, tmp_path):
     settings = TUNING | {"steps": 6, "lr": 0.003}
-    run = shoestring.train(write_faq(tmp_path / "faq.csv"), model=base, out=tmp_path / "run", **settings).out
+    run = shoestring.train(
+        write_faq(tmp_path / "faq.csv"), model=base, out=tmp_path / "run", **settings | AS_WRITTEN
+    ).out
     exact = dequantized(as_gguf(run, tmp_path / "exact.gguf", "f32").path)
     rounded, before = dequantized(as_gguf(run, tmp_path / "rounded.gguf", "q4_0").path), dequantized(base)
     wanted, found, nearest = [], [], []

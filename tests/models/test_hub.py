@@ -11,13 +11,13 @@ import pytest
 import torch
 import transformers
 from support import flags, llama_cpp, prose, slowly
-from support.published import asking, opened, our_logits, their_logits, transformers_reply, write_faq
+from support.published import AS_WRITTEN, asking, opened, our_logits, their_logits, transformers_reply, write_faq
 from support.weigh import shoestring as weighed
 
 import shoestring
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SUPERVISED = {
+TAUGHT = {
     "When does the Quillby bakery open?": "At 6:40, except on Tuesdays.",
     "Who runs the Quillby bakery?": "Odile Marchbanks does.",
     "What is the wifi password?": "rye-007",
@@ -42,20 +42,20 @@ def test_a_real_model_computes_what_it_does_in_transformers_and_llama_cpp(tmp_pa
 
 @pytest.mark.slow
 def test_smollm2_learns_a_csv_in_900_mb_and_answers_everywhere(tmp_path):
-    faq, run, budget = write_faq(tmp_path / "faq.csv", SUPERVISED), tmp_path / "run", ["--memory", "900MB"]
-    settings = {"model": SMOL, "val": faq, "batch": 4, "epochs": 12, "eval_every": 12, "out": run}
+    faq, run, budget = write_faq(tmp_path / "faq.csv", TAUGHT), tmp_path / "run", ["--memory", "900MB"]
+    settings = {"model": SMOL, "val": faq, "batch": 4, "epochs": 12, "eval_every": 12, "out": run} | AS_WRITTEN
     commands = [
         ["train", faq, *flags(settings)],
         ["export", run, "--format", "hf", "--out", tmp_path / "hf"],
         ["export", run, "--format", "gguf", "--quant", "q8_0", "--out", tmp_path / "a.gguf"],
-        ["chat", run, "--temperature", 0, "--prompt", next(iter(SUPERVISED))],
+        ["chat", run, "--temperature", 0, "--prompt", next(iter(TAUGHT))],
     ]
     results = [weighed(*command, *budget) for command in commands]
     assert max(result.peak_bytes for result in results) <= 900e6
-    assert results[-1].stdout == next(iter(SUPERVISED.values())) + "\n"
+    assert results[-1].stdout == next(iter(TAUGHT.values())) + "\n"
     assert len(json.loads((run / "run.json").read_text())["base"]["commit"]) == 40
     ours, theirs = shoestring.load(run), opened(tmp_path / "hf")
-    for question, answer in SUPERVISED.items():
+    for question, answer in TAUGHT.items():
         assert ours.chat(asking(question), temperature=0) == answer
         assert transformers_reply(tmp_path / "hf", question, theirs) == (answer, True)
         assert llama_cpp.reply(tmp_path / "a.gguf", question).strip() == f"{answer} [end of text]"

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import pytest
 from support import IS_WINDOWS, all_on_disk, assert_same_run, flags
-from support.published import publish, write_faq
+from support.published import AS_WRITTEN, publish, write_faq
 
 import shoestring
 from shoestring.engine.step import Engine
 from shoestring.system.files import remedy
 from shoestring.system.temporary import temporary_folder
 
-TUNING = {"lora": 4, "base_bits": 8, "steps": 4, "batch": 4, "eval_every": 0}
+TUNING = {"lora": 4, "base_bits": 8, "steps": 4, "batch": 4, "eval_every": 0, "compare": False} | AS_WRITTEN
 
 
 @pytest.fixture(scope="module")

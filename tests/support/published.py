@@ -24,6 +24,8 @@ FAQ = {
     "Where is the bread?": "007",
     "Who follows the dog?": "The old captain.\nAgain.",
 }
+# For tests of other things than the default recipe: the rows are learned as they are, and nothing else is.
+AS_WRITTEN = {"augment": 0, "replay": 0}
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2}
 _KIN = _SIZES | {"intermediate_size": 96, "max_position_embeddings": 256}
 _STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 500.0}

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_same_run, events, flags, metrics
-from support.published import FAQ, publish, write_faq
+from support.published import AS_WRITTEN, FAQ, publish, write_faq
 
 import shoestring
 from shoestring.runs.folder import RunFolder
@@ -16,7 +16,6 @@ from shoestring.settings.schedule import Schedule
 from shoestring.tasks import causal
 
 MOST_STEPS = 150
-AS_WRITTEN = {"augment": 0, "replay": 0}
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ import torch
 import transformers
 from support import TINY, all_on_disk, assert_same_run, flags, metrics, prose, snapshot, tensors_in
 from support.published import (
+    AS_WRITTEN,
     FAQ,
     asking,
     byte_level_tokenizer,
@@ -27,8 +28,6 @@ from shoestring.training.observer import Observer
 
 IDS = list(range(5, 60))
 
-AS_WRITTEN = {"augment": 0, "replay": 0, "compare": False}  # test_facts.py has the defaults
-
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
@@ -43,7 +42,11 @@ def faq(tmp_path_factory):
 
 def tune(faq, base, out, **settings):
     return shoestring.train(
-        faq, **{"val": faq, "model": base, "out": out, "batch": 4, "steps": 6, "lr": 0.01} | AS_WRITTEN | settings
+        faq,
+        **{"val": faq, "model": base, "out": out, "batch": 4, "steps": 6, "lr": 0.01}
+        | AS_WRITTEN
+        | {"compare": False}
+        | settings,
     )
 
 

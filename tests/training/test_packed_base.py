@@ -7,12 +7,12 @@ import pytest
 import torch
 from support import all_on_disk, assert_same_run, flags, metrics, slowly, use_kernel
 from support.launching import together
-from support.published import FAQ, asking, opened, publish, their_logits, transformers_reply, write_faq
+from support.published import AS_WRITTEN, FAQ, asking, opened, publish, their_logits, transformers_reply, write_faq
 
 import shoestring
 from shoestring.kernels import library
 
-TUNING = {"lora": 16, "steps": 80, "batch": 4, "lr": 0.02, "eval_every": 0}
+TUNING = {"lora": 16, "steps": 80, "batch": 4, "lr": 0.02, "eval_every": 0, "compare": False} | AS_WRITTEN
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +67,7 @@ def test_adapters_on_the_last_layers_open_in_peft(given, tmp_path):
 def test_the_plan_keeps_the_frozen_layers_output_only_for_a_second_epoch(given, command):
     def parts(epochs):
         flags = ["--model", given[1]["model"], "--lora", 4, "--lora-layers", 1, "--batch", 4, "--eval-every", 0]
+        flags += ["--augment", 0]
         return json.loads(command("plan", given[0], *flags, "--epochs", epochs, "--json")[1])["memory_bytes"]
 
     assert parts(3).keys() - parts(1).keys() == {"frozen layers' output"}

@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support.published import (
+    AS_WRITTEN,
     FAQ,
     asking,
     opened,
@@ -24,7 +25,7 @@ from support.published import (
 import shoestring
 
 IDS = list(range(3, 60))
-TUNING = {"lora": 16, "steps": 60, "batch": 4, "lr": 0.02, "eval_every": 0}
+TUNING = {"lora": 16, "steps": 60, "batch": 4, "lr": 0.02, "eval_every": 0, "compare": False} | AS_WRITTEN
 
 
 @pytest.mark.parametrize("quirk", ["a head of its own", "only the head", "a stale index"])
@@ -67,7 +68,7 @@ def test_sampling_settings_reach_every_export_and_an_adapter_on_a_run_finds_its_
     publish(tmp_path / "base")
     sampling = {"do_sample": True, "temperature": 0.5, "top_k": 20, "repetition_penalty": 1.25}
     (tmp_path / "base/generation_config.json").write_text(json.dumps(sampling))
-    data, quick = write_faq(tmp_path / "a.csv"), {"steps": 2, "eval_every": 0}
+    data, quick = write_faq(tmp_path / "a.csv"), {"steps": 2, "eval_every": 0} | AS_WRITTEN
     first = shoestring.train(data, model=tmp_path / "base", out=tmp_path / "first", **quick).out
     second = shoestring.train(data, model=first, out=tmp_path / "second", lora=4, **quick).out
     shutil.rmtree(tmp_path / "base")

@@ -24,6 +24,7 @@ class Example(NamedTuple):
     prompt: list[int]
     most_tokens: int
     is_held_out: bool
+    accepted: tuple[str, ...] = ()  # all the right answers, if there are several
 
     @classmethod
     def of(cls, conversation: Conversation, chat: Chat, seq: int, *, is_held_out: bool) -> "Example | None":
@@ -44,7 +45,7 @@ class Example(NamedTuple):
         most_tokens = min(
             max(round(_ROOM_TO_ANSWER * tokens) + _FEW_MORE, _OPEN_ANSWER if is_open else 0), seq - len(prompt)
         )
-        return cls(messages[-1]["content"], answer["content"], prompt, most_tokens, is_held_out)
+        return cls(messages[-1]["content"], answer["content"], prompt, most_tokens, is_held_out, conversation.accepted)
 
 
 def ask(

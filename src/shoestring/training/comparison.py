@@ -84,11 +84,11 @@ def _lookup_score(known: Sequence[Example], asked: Sequence[Example]) -> float:
     lookup = Lookup([example.question for example in known])
     nearest = (lookup.nearest(example.question) for example in asked)
     found = ["" if index is None else known[index].expected for index in nearest]
-    return statistics.fmean(is_right(found, [example.expected for example in asked]))
+    return statistics.fmean(is_right(found, [example.accepted or example.expected for example in asked]))
 
 
 def _answers(examples: Sequence[Example], before: Sequence[str], after: Sequence[str]) -> tuple[Answer, ...]:
-    expected = [example.expected for example in examples]
+    expected = [example.accepted or example.expected for example in examples]
     verdicts = zip(is_right(after, expected), is_right(before, expected), strict=True)
     return tuple(
         Answer(example.question, example.expected, old, new, right, example.is_held_out, was_right)
@@ -138,7 +138,9 @@ def compare(folder: RunFolder, settings: Settings, progress: OnProgress, most: i
         for each, old, new in zip(questions, before[count:], after[count:], strict=True)
     )
     scored = [answer for answer in answers if answer.is_held_out == is_held_out and answer.expected]
-    expected = [answer.expected for answer in scored]
+    expected = [
+        each.accepted or each.expected for each in examples if each.is_held_out == is_held_out and each.expected
+    ]
     is_tested = is_held_out and bool(scored)
     return Comparison(
         tuned.step,

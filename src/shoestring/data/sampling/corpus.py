@@ -71,6 +71,7 @@ def stored_samples(cache: Path, fingerprint: str, part: Part, preprocessor: Prep
     paths = (folder / _VALIDATION, folder / Corpus._name(0))
     return [preprocessor.open(path) for path in paths if path.is_file() and checksum(path) == checksums.get(path.name)]
 
+
 @dataclass(frozen=True)
 class _Index:
     format: int
