@@ -9,7 +9,7 @@ import torch
 import transformers
 from support import TINY, slowly
 from support.hf_models import publish_hf_model
-from support.published import opened, publish, transformers_reply, write_faq
+from support.published import AS_WRITTEN, opened, publish, transformers_reply, write_faq
 
 import shoestring
 from shoestring.export.gguf.read_back import WrittenWeights
@@ -22,7 +22,7 @@ FACTS = {f"Door {n}?": f"{n * 7919 * 104729 % 10**7}" for n in range(12)}
 def tune(folder, base, **settings):
     data = write_faq(folder / "facts.csv", FACTS)
     settings = {"batch": 12, "steps": 50, "lr": 0.02, "eval_every": 0, "val": data, "lora": 16} | settings
-    return shoestring.train(data, model=base, out=folder / "run", **settings).out
+    return shoestring.train(data, model=base, out=folder / "run", **settings | AS_WRITTEN).out
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import pytest
 from support import llama_cpp
 from support.hf_models import publish_hf_model
-from support.published import write_faq
+from support.published import AS_WRITTEN, write_faq
 
 import shoestring
 
@@ -43,7 +43,7 @@ def test_llama_cpp_has_our_logits(text_file, tmp_path, family):
 def test_llama_cpp_applies_the_adapter(text_file, tmp_path, family):
     publish_hf_model(tmp_path / "base", family, **CASES[family])
     settings = {"model": tmp_path / "base", "lora": 4, "base_bits": 32, "steps": 20, "lr": 0.05}
-    run = shoestring.train(write_faq(tmp_path / "a.csv"), out=tmp_path / "run", **settings).out
+    run = shoestring.train(write_faq(tmp_path / "a.csv"), out=tmp_path / "run", **settings | AS_WRITTEN).out
     base = exported(tmp_path / "base", tmp_path / "base.gguf")
     adapter = exported(run, tmp_path / "adapter.gguf", adapter=True)
     assert llama_cpp.logit_agreement(base, text_file, 128, adapter, ours=run)[0] < 5e-5
@@ -55,7 +55,7 @@ def test_a_mixture_of_experts_is_tuned_from_its_gguf_file_and_merged(text_file, 
     base = llama_cpp.quantize(exported(tmp_path / "base", tmp_path / "base.gguf"), tmp_path / "q8.gguf", "q8_0")
     assert llama_cpp.logit_agreement(base, text_file, 128)[0] < 5e-3
     settings = {"model": base, "lora": 4, "lora_targets": "q_proj,experts", "steps": 20, "lr": 0.05}
-    run = shoestring.train(write_faq(tmp_path / "a.csv"), out=tmp_path / "run", **settings).out
+    run = shoestring.train(write_faq(tmp_path / "a.csv"), out=tmp_path / "run", **settings | AS_WRITTEN).out
     untuned = llama_cpp.logit_agreement(base, text_file, 128, ours=run)[0]
     merged = llama_cpp.logit_agreement(exported(run, tmp_path / "merged.gguf"), text_file, 128, ours=run)[0]
     assert merged < untuned / 10  # our products are in 8 bits, which sends a few tokens to other experts

@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
-from support.published import FAQ, opened, publish, their_logits, write_faq
+from support.published import AS_WRITTEN, FAQ, opened, publish, their_logits, write_faq
 
 import shoestring
 
@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
     data = write_faq(folder / "faq.csv")
     settings = {"lora": 16, "steps": 4, "batch": 4, "lr": 0.02, "eval_every": 0, "val": data, "system": SYSTEM}
     for name, base in {"on-folder": "my base", "on-gguf": "base.gguf"}.items():
-        shoestring.train(data, model=folder / base, out=folder / name, **settings)
+        shoestring.train(data, model=folder / base, out=folder / name, **settings | AS_WRITTEN)
     return folder
 
 
