@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from support import TINY, tensors_in
-from support.published import publish, write_faq
+from support.published import AS_WRITTEN, publish, write_faq
 
 import shoestring
 
@@ -60,7 +60,14 @@ def test_an_adapter_of_gpt2_whose_matrices_are_transposed_adds_up_to_the_merged_
         return {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
 
     publish(tmp_path / "base", "gpt2")
-    settings = {"model": tmp_path / "base", "lora": 4, "lora_alpha": 4, "steps": 2, "lr": 0.05, "eval_every": 0}
+    settings = {
+        "model": tmp_path / "base",
+        "lora": 4,
+        "lora_alpha": 4,
+        "steps": 2,
+        "lr": 0.05,
+        "eval_every": 0,
+    } | AS_WRITTEN
     run = shoestring.train(write_faq(tmp_path / "faq.csv"), out=tmp_path / "run", **settings).out
     factors = tensors(run, "adapter", adapter=True)
     name = "blk.0.ffn_up.weight"

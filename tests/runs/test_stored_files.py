@@ -18,7 +18,7 @@ from shoestring.engine.step import Engine
 from shoestring.system.files import remedy
 from shoestring.system.temporary import temporary_folder
 
-TUNING = {"lora": 4, "base_bits": 8, "steps": 4, "batch": 4, "eval_every": 0, "compare": False} | AS_WRITTEN
+TUNING = {"lora": 4, "base_bits": 8, "steps": 4, "batch": 4, "eval_every": 0} | AS_WRITTEN
 
 
 @pytest.fixture(scope="module")

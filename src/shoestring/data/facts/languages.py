@@ -32,7 +32,8 @@ def _languages() -> dict[str, Language]:
         code: Language(
             code,
             entry["decline"],
-            *(frozenset(entry[name].split()) for name in ("question_words", "common_words")),
+            frozenset(entry["question_words"].split()),
+            frozenset(entry["common_words"].split()),
             *(tuple(entry[name]) for name in ("greetings", "openers", "closers")),
         )
         for code, entry in tomllib.loads(shipped_text("languages.toml")).items()
