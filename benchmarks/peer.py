@@ -15,8 +15,6 @@ def transformers_step(
     *,
     checkpointing: bool = False,
     compiled: bool = False,
-    device: str = "cpu",
-    dtype: torch.dtype = torch.float32,
 ) -> Callable[[torch.Tensor], float]:
     """Return a function that takes one AdamW step on a batch of ids, [sequences, seq + 1]."""
     values = to_hf_config(config)
@@ -31,19 +29,15 @@ def transformers_step(
         model.gradient_checkpointing_enable()
     for layer in model.model.layers if compiled else ():
         layer.compile()
-    optimizer = torch.optim.AdamW(model.to(device).train().parameters(), lr=3e-4, betas=(0.9, 0.95), fused=True)
-    scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=3e-4, betas=(0.9, 0.95), fused=True)
 
     def step(ids: torch.Tensor) -> float:
-        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
-            logits = model((ids := ids.to(device))[:, :-1]).logits
+        logits = model(ids[:, :-1]).logits
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
         del logits
-        scaler.scale(loss).backward()
-        scaler.unscale_(optimizer)
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        scaler.step(optimizer)
-        scaler.update()
+        optimizer.step()
         optimizer.zero_grad()
         return loss.item()
 

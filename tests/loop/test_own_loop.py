@@ -162,6 +162,7 @@ def test_an_example_that_is_killed_and_restarted_matches_its_unbroken_run(tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_the_notebook_runs_and_goes_on_from_its_mirror(tmp_path, capsys):
     cells = [cell["source"] for cell in json.loads((ROOT / "examples/colab_t4.ipynb").read_text())["cells"]]
     byte_level_tokenizer().save_pretrained(tmp_path / "tokenizer")

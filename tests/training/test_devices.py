@@ -1,6 +1,7 @@
 """The GPU path: on a pretended GPU everywhere, and with `make test-gpu` on a real one."""
 
 import json
+import sys
 from unittest import mock
 
 import pytest
@@ -151,6 +152,16 @@ def test_a_gpu_run_that_finds_no_gpu_asks_for_the_cpu(command, text_file, tmp_pa
     assert command("resume", tmp_path, "--device", "cpu")[0] == 0
     for setting in ({"device": "cuda"}, {"device_memory": "1GB"}):
         assert command("plan", text_file, *flags(setting))[0] == 2
+
+
+def test_fp8_names_the_hardware_or_the_package_that_it_lacks(command, text_file, tmp_path, monkeypatch):
+    arguments = ("train", text_file, *flags(QUICK | {"precision": "fp8", "out": tmp_path}))
+    code, _, err = command(*arguments)
+    assert (code, "needs an NVIDIA GPU" in err) == (2, True)
+    monkeypatch.setattr(devices, "has_fp8", lambda _: True)
+    monkeypatch.setitem(sys.modules, "torchao.float8", None)
+    code, _, err = command(*arguments)
+    assert (code, "pip install torchao" in err) == (2, True)
 
 
 def test_loss_scaling_saves_small_gradients_and_backs_off_from_overflow(monkeypatch):

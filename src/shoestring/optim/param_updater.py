@@ -35,7 +35,7 @@ def _named_rule(optimizer_config: OptimizerConfig, role: str, arithmetic: Arithm
     if name == "adam-mini" and role in ("matrix", "embedding"):
         return AdamMini()
     rules = {
-        "muon": Muon(arithmetic=FLOAT if arithmetic.dtype == torch.float16 else arithmetic),
+        "muon": Muon(arithmetic=FLOAT if arithmetic.dtype == torch.float16 else arithmetic.fine),
         "galore": GaLore(rank=rank),
         "galore-mini": GaLoreMini(rank=rank, error_feedback=optimizer_config.error_feedback),
         "apollo": Apollo(rank=rank),

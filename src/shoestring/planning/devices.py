@@ -1,6 +1,7 @@
 """Finding a GPU, and what it has room for."""
 
 import contextlib
+import importlib
 import logging
 import os
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from shoestring.system import machine
 VARIABLE = "SHOESTRING_DEVICE"
 RUNTIME_BYTES = 1_000_000_000  # of RAM, for the libraries that a GPU loads as it starts computing; a guess
 AMPERE = 8  # the first generation of cards with bf16
+_FP8_CAPABILITY = (8, 9)  # Ada
+_COMPILED_FORMS = 64  # of one function, for its types and layouts; torch stops at 8
 _RESERVE = 0.1  # of a card's memory, for its context and for gaps between tensors
 _PREPARING_BYTES = 200_000_000  # by which the process grows before its first step, at most
 log = logging.getLogger(__name__)
@@ -52,6 +55,12 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_properties(device).major >= AMPERE
 
 
+def has_fp8(device: torch.device) -> bool:
+    return (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= _FP8_CAPABILITY
+    )
+
+
 def name() -> str:
     return torch.cuda.get_device_name(HERE.device) if HERE.device.type == "cuda" else HERE.device.type
 
@@ -86,6 +95,8 @@ def computing_on(device: torch.device, device_memory: int | None, *, compiles: b
         stack.enter_context(using(device, compiles=compiles))
         if device != CPU:  # layers use the store in their backward passes
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        if compiles:
+            stack.enter_context(importlib.import_module("torch._dynamo.config").patch(recompile_limit=_COMPILED_FORMS))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
             whole = torch.cuda.mem_get_info(device)[1]

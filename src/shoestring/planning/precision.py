@@ -5,6 +5,7 @@ import logging
 import torch
 
 from shoestring.errors import InputError
+from shoestring.extras import need
 from shoestring.kernels.device import HERE
 from shoestring.kernels.library import is_native, kernel
 from shoestring.kernels.products.arithmetic import ARITHMETICS, FLOAT
@@ -53,6 +54,13 @@ def check_precision(precision: str) -> None:
     """Refuse one that this device cannot do, and give the cost of one that it only emulates."""
     if precision in ("int", "int8") and not HERE.is_cpu:
         raise InputError(f"--precision {precision} is for CPUs.\nGive --precision auto, or --device cpu.")
+    if precision == "fp8":
+        if not devices.has_fp8(HERE.device):
+            raise InputError(
+                f"--precision fp8 needs an NVIDIA GPU from the RTX 40, L4 or H100 on, and this is {devices.name()}.\n"
+                "Give --precision auto."
+            )
+        need("torchao.float8", "--precision fp8")
     on_cpu = has_bf16() if precision == "bf16" else bool({"amx_fp16", "avx512_fp16", "fp16_arith"} & {*cpu_features()})
     is_real = on_cpu if HERE.is_cpu else precision == "fp16" or devices.has_bf16(HERE.device)
     if precision in ("bf16", "fp16") and not is_real:

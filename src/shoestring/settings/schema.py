@@ -302,9 +302,9 @@ class Settings(Checked):
     micro_batch: Positive | None = execution_setting(
         "Speed", "Sequences computed at once. Default: planned.", follows=("objective", "grow", "batch", "seq")
     )
-    precision: Literal["auto", "fp32", "int", "int8", "bf16", "fp16"] | None = execution_setting(
+    precision: Literal["auto", "fp32", "int", "int8", "bf16", "fp16", "fp8"] | None = execution_setting(
         "Speed",
-        "Of the matrix products: fp32, int, int8, bf16, fp16, or auto for the fastest on this hardware.",
+        "Of the matrix products: fp32, int, int8, bf16, fp16, fp8, or auto for the fastest on this hardware.",
         "NAME",
         default="auto",
         follows=("ternary",),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.library import is_native
-from shoestring.kernels.products import blocked
+from shoestring.kernels.products import blocked, float8
 
 
 @dataclass(frozen=True)
@@ -80,23 +80,52 @@ class HalfArithmetic(Arithmetic):
 
     packs = True
 
-    def right(self, b_KN: Tensor) -> Tensor:
+    def right(self, b_KN: Tensor) -> Any:
         if b_KN.stride(1) != 1 and b_KN.stride(0) == 1:
             return self.right(b_KN.T).T
         return empty(*b_KN.shape, dtype=self.dtype).copy_(b_KN)
 
     def multiply(self, a_MK: Tensor, b: Any, out_MN: Tensor, onto_MN: Tensor | None = None) -> None:
-        part_MN = torch.mm(self.right(a_MK), b, out=empty(*out_MN.shape, dtype=self.dtype))
-        if onto_MN is None:
-            out_MN.copy_(part_MN)
-        else:
-            torch.add(onto_MN, part_MN, out=out_MN)
+        _set_sum(out_MN, torch.mm(self.right(a_MK), b, out=empty(*out_MN.shape, dtype=self.dtype)), onto_MN)
 
     def right_bytes(self, depth: int, columns: int) -> int:
         return 2 * depth * columns
 
     def work_bytes(self, rows: int, depth: int, columns: int) -> int:
         return 2 * rows * (depth + 3 * columns)  # torch widens the part in order to add it
+
+
+@dataclass(frozen=True)
+class Float8Arithmetic(HalfArithmetic):
+    """The blocks' products take 8-bit floats, with one scale for each operand. All others are in bfloat16."""
+
+    left_dtype: torch.dtype = torch.float8_e4m3fn
+
+    @functools.cached_property
+    def backward(self) -> "Float8Arithmetic":
+        """Gradients need range more than precision."""
+        return replace(self, left_dtype=torch.float8_e5m2)
+
+    @property
+    def fine(self) -> HalfArithmetic:
+        return HalfArithmetic(self.dtype)
+
+    def right(self, b_KN: Tensor) -> float8.Scaled:
+        return float8.scaled(b_KN.T, torch.float8_e4m3fn)
+
+    def multiply(self, a_MK: Tensor, b: Any, out_MN: Tensor, onto_MN: Tensor | None = None) -> None:
+        part = float8.product(float8.scaled(a_MK, self.left_dtype), b)
+        _set_sum(out_MN, part[: len(out_MN), : out_MN.shape[1]], onto_MN)
+
+    def work_bytes(self, rows: int, depth: int, columns: int) -> int:
+        return 14 * max(rows, columns) * depth + 2 * rows * columns  # rounding goes through three float32 copies
+
+
+def _set_sum(out_MN: Tensor, part_MN: Tensor, onto_MN: Tensor | None) -> None:
+    if onto_MN is None:
+        out_MN.copy_(part_MN)
+    else:
+        torch.add(onto_MN, part_MN, out=out_MN)
 
 
 FLOAT = Arithmetic()
@@ -106,4 +135,5 @@ ARITHMETICS = {
     "int8": IntegerArithmetic(gradient_form=blocked.INT8),
     "bf16": HalfArithmetic(torch.bfloat16),
     "fp16": HalfArithmetic(torch.float16),
+    "fp8": Float8Arithmetic(torch.bfloat16),
 }
