@@ -69,7 +69,7 @@ class Comparison:
             found.append(f"It gets {missed} of the {len(self.taught)} taught questions wrong. More --epochs may help.")
         if scores.unseen is not None and scores.lookup is not None and scores.lookup > scores.unseen:
             found.append(
-                f"A keyword lookup in the data, with no training, does better: {scores.lookup:.0%} against "
+                f"On the same questions a keyword lookup, with no training, does better: {scores.lookup:.0%} against "
                 f"{scores.unseen:.0%}."
             )
         if (scores.everyday_after or 0) < _ENOUGH_KEPT * (scores.everyday_before or 0):

@@ -1,5 +1,6 @@
 """A table of facts as samples: each fact in many wordings, declined questions, and general prompts with like noise."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,26 +8,31 @@ import numpy as np
 from shoestring.data.chat.template import Chat
 from shoestring.data.facts import declines, unseen
 from shoestring.data.facts.keywords import Keywords
-from shoestring.data.facts.lessons import Lesson, deciding_lengths, make_lessons
+from shoestring.data.facts.lessons import DECLINE_SHARE, Lesson, deciding_lengths, make_lessons
 from shoestring.data.facts.synonyms import embedding_neighbours
 from shoestring.data.facts.table import Row, group_facts
 from shoestring.data.facts.words import split_words
 from shoestring.data.readers.records import Conversation
 from shoestring.data.sampling.batches import DATA, IGNORED, REPLAY, Batch, Sample
+from shoestring.data.sampling.dataset import DataInfo
 from shoestring.export.tensors import Tensors
-from shoestring.inference.sampling import Sampling
 from shoestring.models.config import ModelConfig
 from shoestring.models.saved import ModelFiles
 from shoestring.settings.run_config import RunConfig
 from shoestring.synth.replay import replay_sample, turns
 from shoestring.synth.writer import Writer
 
-DECLINE_SHARE = 0.14  # of the lessons
 _WRITTEN_QUESTIONS = 256
-_QUESTION_TOKENS = 24
-_CUT_REPLAY_TOKENS = 6
+_REPLAY_BYTES = 6000  # of a replayed prompt, with the top tokens of its answer
 _MOST_WORDS = 24_000  # the commonest of the vocabulary
 _MOST_WIDTH = 576  # wider embeddings are projected to this
+log = logging.getLogger(__name__)
+
+
+def lesson_bytes(config: RunConfig, data: DataInfo) -> int:
+    """About the memory that a run's stored lessons and their replay take. Making them takes three times that."""
+    lessons = (config.augment or 0) * data.samples if data.facts else 0
+    return round(lessons * (8 * data.mean_length + _REPLAY_BYTES * (config.replay or 0)))
 
 
 def synonym_bytes(model: ModelConfig) -> int:
@@ -80,11 +86,12 @@ def write_lessons(
     assert config.augment
     chat = writer.chat
     facts, test_rows = unseen.hold_out_questions(group_facts(table), config.seed)
+    if test_rows:
+        log.info("Holding out one wording each of %d facts to score by.", len(test_rows))
     keywords = Keywords(facts, synonyms)
-    sampling = Sampling(max_tokens=_QUESTION_TOKENS, temperature=1, seed=config.seed, stop=("\n",))
     count = min(_WRITTEN_QUESTIONS, config.augment * len(facts))
     lists = declines.list_prompts(facts, count, config.seed)
-    written = declines.clean_questions(writer.continue_texts("Writing questions on the subject", lists, sampling))
+    written = declines.clean_questions(writer.continue_texts("Writing questions on the subject", lists, config.seed))
     replay_share = config.replayed / (config.batch + config.replayed)
     lessons = make_lessons(
         keywords,
@@ -98,7 +105,7 @@ def write_lessons(
     )
     if not test_rows:
         prompts = unseen.paraphrase_prompts(facts, config.seed)[:count]
-        texts = writer.continue_texts("Writing wordings to test with", [each.text for each in prompts], sampling)
+        texts = writer.continue_texts("Writing wordings to test with", [each.text for each in prompts], config.seed)
         trained = [*(lesson.prompt for lesson in lessons), *(question for question, _ in table)]
         test_rows = unseen.unseen_rows(prompts, texts, keywords, trained)
 
@@ -108,8 +115,7 @@ def write_lessons(
 
     def as_sample(lesson: Lesson) -> Sample:
         if lesson.source == "replay":
-            answer = replayed[lesson.answer][: None if lesson.is_whole else _CUT_REPLAY_TOKENS]
-            sample = replay_sample(chat, turns(lesson.prompt, lesson.earlier), answer)
+            sample = replay_sample(chat, turns(lesson.prompt, lesson.earlier), replayed[lesson.answer])
         else:
             tokens = None if lesson.is_whole else deciding[lesson.answer]
             sample = _taught(chat, lesson.prompt, lesson.answer, lesson.earlier, tokens)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from shoestring.data.chat.template import Chat
-from shoestring.data.facts.general import general_prompts
-from shoestring.data.facts.languages import detect_language
+from shoestring.data.facts.declines import clean_questions
+from shoestring.data.facts.general import general_prompts, prompt_openings
 from shoestring.data.facts.table import Row
-from shoestring.data.facts.words import normalized, split_words
+from shoestring.data.facts.words import normalized
 from shoestring.data.readers.records import Message
 from shoestring.data.sampling.batches import IGNORED, REPLAY, Sample
 from shoestring.inference.generator import shared_prefix
@@ -19,10 +19,8 @@ from shoestring.settings.run_config import RunConfig
 from shoestring.synth.writer import Writer
 
 MAX_REPLAY_TOKENS = 64  # of a prompt and its answer, beside the template's
-_ANSWER_TOKENS = 20
-_PROMPT_TOKENS = 24
+_ANSWER_TOKENS = 16
 _MOST_PROMPTS = 256
-_OWN_LANGUAGE_SHARE = 0.4  # of the prompts, if the data is not in English
 
 
 def replayed_prompts(config: RunConfig) -> int:
@@ -45,29 +43,20 @@ def replay_sample(chat: Chat, messages: list[Message], answer: Sequence[int]) ->
     return sample
 
 
-def _prompts_in_its_language(writer: Writer, texts: Sequence[str], count: int, seed: int) -> list[str]:
-    """A chat model writes a prompt if it is sampled from a user's turn (Magpie, Xu et al. 2024).
-
-    Each turn opens with the first word of one of the data's texts, which settles the language and no more.
-    """
-    rng = random.Random(derive_seed(seed, "openings"))
+def _prompts_in_its_language(writer: Writer, texts: Sequence[str], most: int, seed: int) -> list[str]:
+    """A chat model writes a prompt if it is sampled from a user's turn. None are needed if the texts are English."""
+    openings = prompt_openings(texts, seed)[:most]
     user_turn = shared_prefix(writer.chat.prompt(turns(text)) for text in ("a", "b"))
-    openings = [rng.choice(texts).partition(" ")[0][:12] for _ in range(count)]
-    sampling = Sampling(max_tokens=_PROMPT_TOKENS, temperature=1, seed=seed, stop=("\n",))
-    prompts = [list(user_turn) + ids for ids in writer.tokenizer.encode_all(openings)]
-    answers = writer.write("Writing prompts to replay", prompts, sampling)
-    written = (writer.tokenizer.decode(each.request.prompt[len(user_turn) :] + each.ids) for each in answers if each)
+    rests = writer.continue_texts("Writing prompts to replay", openings, seed, before=user_turn)
     known = set(map(normalized, texts))
-    lines = (text.partition("\n")[0].strip() for text in written)
-    return [line for line in dict.fromkeys(lines) if len(split_words(line)) > 1 and normalized(line) not in known]
+    written = clean_questions([opening + rest for opening, rest in zip(openings, rests, strict=True)])
+    return [prompt for prompt in written if normalized(prompt) not in known]
 
 
 def write_answers(writer: Writer, texts: Sequence[str], config: RunConfig) -> dict[str, list[int]]:
     """The start of the model's greedy answer to each general prompt. `texts` are some of the data's own prompts."""
     count = replayed_prompts(config)
-    prompts = []
-    if texts and detect_language(texts).code != "en":
-        prompts = _prompts_in_its_language(writer, texts, round(_OWN_LANGUAGE_SHARE * count), config.seed)
+    prompts = _prompts_in_its_language(writer, texts, count // 2, config.seed)
     shipped = general_prompts()
     prompts += random.Random(derive_seed(config.seed, "replay")).sample(
         shipped, min(len(shipped), count - len(prompts))

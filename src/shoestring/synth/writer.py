@@ -12,6 +12,7 @@ from shoestring.inference.generator import Answer, Request
 from shoestring.inference.loading import LoadedModel
 from shoestring.inference.sampling import Sampling
 
+_QUESTION_TOKENS = 24
 _TOP_TOKENS = 32
 _SCORED_AT_ONCE = 64  # samples
 _CHUNK = 64  # tokens whose logits exist at once
@@ -36,10 +37,11 @@ class Writer:
             self._progress(what, count, len(requests))
         return answers
 
-    def continue_texts(self, what: str, texts: Sequence[str], sampling: Sampling) -> list[str]:
-        """As plain text, with no chat template."""
-        prompts = [self.tokenizer.start + ids for ids in self.tokenizer.encode_all(texts)]
-        return [answer.text if answer else "" for answer in self.write(what, prompts, sampling)]
+    def continue_texts(self, what: str, texts: Sequence[str], seed: int, before: Sequence[int] = ()) -> list[str]:
+        """Sample the rest of a question after each text. It is plain text, unless those tokens come `before` it."""
+        sampling = Sampling(max_tokens=_QUESTION_TOKENS, temperature=1, seed=seed, stop=("\n", "?"))
+        prompts = [[*(before or self.tokenizer.start), *ids] for ids in self.tokenizer.encode_all(texts)]
+        return [self.tokenizer.decode(answer.ids) if answer else "" for answer in self.write(what, prompts, sampling)]
 
     @torch.no_grad()
     def with_top_tokens(self, samples: Sequence[Sample]) -> Iterator[Sample]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from shoestring.data.chat.examples import ChatPreprocessor
 from shoestring.data.chat.template import Chat
+from shoestring.data.facts.lessons import default_wordings
 from shoestring.data.sampling.dataset import DataInfo
 from shoestring.data.sampling.token_files import Preprocessor, TextPreprocessor
 from shoestring.data.scan import Part
@@ -33,11 +34,10 @@ _ADAPTED_SHARE = 2 / 3  # of the blocks. Without the first, it learns in as many
 _LEVEL_LR_FACTOR = 0.5  # a level rate must be lower than a cosine's peak
 _ENOUGH_NATS = 4.0  # in a whole answer
 
-# A table of facts is taught in a new wording each epoch.
-_FACTS: dict[str, object] = {"batch": 14, "schedule": "wsd", "cooldown": 0.5, "momentum": 0.6}
-_FACTS_ADAPTED_SHARE = 0.4
-_FACTS_LR_FACTOR = 1.15
-_WORDINGS_IN_ALL = 2400
+# A table of facts is taught in a new wording each epoch. benchmarks/sweeps/ has the runs behind these.
+_FACTS: dict[str, object] = {"batch": 13, "schedule": "wsd", "warmup": 0.02, "cooldown": 0.5, "momentum": 0.7}
+_FACTS_ADAPTED_SHARE = 0.53
+_FACTS_LR_FACTOR = 0.58
 
 
 def _has_few_examples(settings: Settings, base: ModelConfig, data: DataInfo) -> bool:
@@ -57,10 +57,6 @@ def _adapters(settings: Settings, base: ModelConfig, share: float) -> dict[str, 
     return {"lora_alpha": _ALPHA_A_RANK * settings.lora, "lora_layers": layers}
 
 
-def default_wordings(facts: int) -> int:
-    return min(max(_WORDINGS_IN_ALL // facts, 16), 200)
-
-
 class CausalLM(Task):
     settings = (*Task.settings, "teacher", "probe", "system", "replay", "augment", "decline")
 
@@ -71,6 +67,8 @@ class CausalLM(Task):
                 values["epochs"] = settings.augment or default_wordings(data.facts)
             if settings.schedule:
                 del values["cooldown"]
+            else:
+                values["min_lr"] = 0.0
             return Defaults(values, _FACTS_LR_FACTOR)
         if base and _has_few_examples(settings, base, data):
             values = _FEW_EXAMPLES | _adapters(settings, base, _ADAPTED_SHARE)

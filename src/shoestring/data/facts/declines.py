@@ -9,7 +9,6 @@ from shoestring.data.facts.words import join_words, normalized, split_words
 from shoestring.randomness import derive_seed
 
 MAX_COVERAGE = 0.22  # a question that covers more of a fact may be a wording of it
-_MIN_ROWS_OF_A_PATTERN = 4  # as in "When does the ... open?"
 _LISTED = 8  # questions in a prompt
 _WRITTEN_A_PROMPT = 16  # these share the prompt's tokens
 _MAX_WORDS = 20
@@ -48,6 +47,6 @@ def with_other_subject(question: str, keywords: Keywords, foreign_words: Sequenc
     for index in sorted(places, key=lambda index: -keywords.weight(words[index])):
         words[index] = rng.choice(foreign_words)
         text = join_words(words)
-        if keywords.coverage(text) < MAX_COVERAGE or keywords.count_best_matches(text) >= _MIN_ROWS_OF_A_PATTERN:
+        if keywords.coverage(text) < MAX_COVERAGE or keywords.lacks_subject(text):
             break
     return join_words(words)

@@ -1,9 +1,15 @@
-"""The shipped prompts. All of them are model-written."""
+"""General prompts, to replay and to measure forgetting with. The shipped ones are model-written."""
 
+import random
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from shoestring.data.facts.languages import shipped_text
+from shoestring.data.facts.languages import detect_language, shipped_text
+from shoestring.data.facts.words import is_unspaced
+from shoestring.randomness import derive_seed
+
+_OPENINGS = 64
 
 
 class EverydayQuestion(NamedTuple):
@@ -22,6 +28,18 @@ def _lines(name: str) -> list[str]:
 def general_prompts() -> list[str]:
     """Return the prompts to replay: general knowledge, small talk, sums and short instructions."""
     return _lines("general.txt")
+
+
+def prompt_openings(prompts: Sequence[str], seed: int) -> list[str]:
+    """Return first words of the data's prompts, or none if the data is in English, as the shipped prompts are.
+
+    The base continues a user's turn from each, which gives general prompts in the data's language (Xu et al. 2024).
+    """
+    first_words = [words[0] for prompt in prompts if (words := prompt.split())]
+    if not first_words or detect_language(prompts).code == "en":
+        return []
+    chosen = random.Random(derive_seed(seed, "openings")).choices(first_words, k=_OPENINGS)
+    return [word[:2] if is_unspaced(word) else word for word in chosen]
 
 
 def help_desk_questions() -> list[str]:

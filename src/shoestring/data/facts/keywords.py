@@ -13,6 +13,7 @@ from shoestring.data.facts.words import split_words, stem
 _COMMON_WEIGHT = 0.15  # of a word such as "when", beside a keyword that is as rare
 _ANSWER_WEIGHT = 0.35  # of a word that only the answer has
 _MAX_SYNONYMS = 5
+_MIN_FACTS_OF_A_PATTERN = 4
 
 
 class Keywords:
@@ -97,10 +98,10 @@ class Keywords:
         # A question that is part of another can do no better than to lack the other's further words.
         return all(own < self._asked[rival] and terms.isdisjoint(self._asked[rival] - own) for rival in rivals)
 
-    def count_best_matches(self, text: str) -> int:
-        """Return how many facts the text's keywords speak for equally, and more than for the others."""
+    def lacks_subject(self, text: str) -> bool:
+        """Whether the text's keywords fit many facts equally well, as those of "What is the door code?" may."""
         evidence = self._evidence(self.terms(self.of(text)))
-        return int((evidence > evidence.max() - 1e-9).sum())
+        return bool(evidence.any() and (evidence > evidence.max() - 1e-9).sum() >= _MIN_FACTS_OF_A_PATTERN)
 
     def coverage(self, text: str) -> float:
         """Return the greatest share of any fact's question that the text's keywords or their synonyms cover."""

@@ -12,13 +12,18 @@ from shoestring.data.facts.noise import Noise
 from shoestring.data.facts.table import Row
 from shoestring.randomness import derive_seed
 
-_WHOLE_ANSWERS = 14  # times that each answer is taught to its end
+DECLINE_SHARE = 0.145  # of the lessons that are not replay
+_WORDINGS = 3400  # in all, unless that gives a fact too few or too many
+_WORDINGS_A_FACT = (40, 150)
+_WHOLE_ANSWERS = 18  # times that each answer is taught to its end
 _WHOLE_DECLINES = 0.1
 _UNCHANGED = 0.1
 _SWAPPED_DECLINES = 0.3
 _HELP_DESK_DECLINES = 0.2
-_NATURAL = 0.5  # of the declines and replayed prompts, this share keeps its word order
-_UNCHANGED_REPLAY = 0.4
+_NATURAL_DECLINES = 0.5  # these keep their words and their order
+_UNCHANGED_REPLAY = 0.35
+_NATURAL_REPLAY = 0.7
+_MAX_REPLAY_COVERAGE = 0.5
 _AFTER_A_TURN = 0.04
 _MAX_EARLIER_ANSWER = 200  # characters
 _MIN_TAUGHT_TOKENS = 3
@@ -32,6 +37,12 @@ class Lesson(NamedTuple):
     answer: str  # for replay, the base's answer to the prompt as it was before the noise
     is_whole: bool  # otherwise only the answer's first tokens are taught
     earlier: tuple[Row, ...] = ()  # the turns of the chat before the prompt
+
+
+def default_wordings(facts: int) -> int:
+    """Return how many wordings each fact is taught in."""
+    fewest, most = _WORDINGS_A_FACT
+    return min(most, max(fewest, _WORDINGS // facts))
 
 
 def deciding_lengths(answers: Sequence[Sequence[int]]) -> list[int]:
@@ -77,18 +88,16 @@ def _decline_lessons(
             question = with_other_subject(own, keywords, noise.foreign_words, rng)
         if question is None:
             return
-        reword = noise.retype if rng.random() < _NATURAL else noise.reword
+        reword = noise.retype if rng.random() < _NATURAL_DECLINES else noise.reword
         yield Lesson("decline", reword(question, rng), decline, rng.random() < _WHOLE_DECLINES)
 
 
 def _replay_lessons(keywords: Keywords, noise: Noise, replayed: Sequence[Row], rng: random.Random) -> Iterator[Lesson]:
     """A prompt that a fact may answer is left out: the table overrules the base."""
-    for prompt, answer in _cycled([row for row in replayed if keywords.coverage(row[0]) < 0.5], rng):
-        if rng.random() < _UNCHANGED_REPLAY:
-            yield Lesson("replay", prompt, answer, is_whole=True)
-        else:
-            reword = noise.retype if rng.random() < 0.7 else noise.reword
-            yield Lesson("replay", reword(prompt, rng), answer, is_whole=False)
+    for prompt, answer in _cycled([row for row in replayed if keywords.coverage(row[0]) < _MAX_REPLAY_COVERAGE], rng):
+        reword = noise.retype if rng.random() < _NATURAL_REPLAY else noise.reword
+        wording = prompt if rng.random() < _UNCHANGED_REPLAY else reword(prompt, rng)
+        yield Lesson("replay", wording, answer, is_whole=True)
 
 
 def make_lessons(

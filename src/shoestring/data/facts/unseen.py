@@ -60,14 +60,14 @@ def unseen_rows(
 ) -> list[Row]:
     """Choose from what the base wrote for each prompt. `trained` are all the prompts that the run trains on.
 
-    Neither the lookup nor the tuned model has a say in the choice.
+    The choice does not depend on what the lookup or the tuned model answers.
     """
     seen = {normalized(prompt) for prompt in trained}
     hard: list[Row] = []
     easy: list[Row] = []
     for prompt, text in zip(prompts, written, strict=True):
         wording = re.split('["\n]', text)[0].strip()
-        if normalized(wording) in seen or len(split_words(wording)) < 2:
+        if normalized(wording) in seen or len(split_words(wording)) < 2 or keywords.lacks_subject(wording):
             continue
         seen.add(normalized(wording))
         keeps_keywords = keywords.terms(keywords.of(prompt.question)) <= keywords.terms(keywords.of(wording))

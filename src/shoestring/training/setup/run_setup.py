@@ -36,7 +36,7 @@ from shoestring.settings.presets import PRESETS, preset_for
 from shoestring.settings.run_config import RunConfig
 from shoestring.settings.schema import SHAPE_SETTINGS, Settings
 from shoestring.settings.units import format_size, parse_duration
-from shoestring.synth.facts import synonym_bytes
+from shoestring.synth.facts import lesson_bytes, synonym_bytes
 from shoestring.system import machine
 from shoestring.tasks import default_task, task_named
 from shoestring.tasks.task import Task
@@ -156,7 +156,10 @@ class RunSetup:
         if factorizes or not self.config.reshaping.is_static:
             preparing = max(preparing, baseline_rss + ranks.work_bytes(self.job.model, factorizes=factorizes))
         if self.data.facts:
-            preparing = max(preparing, baseline_rss + synonym_bytes(self.model_config))
+            preparing = max(
+                preparing,
+                baseline_rss + max(synonym_bytes(self.model_config), 3 * lesson_bytes(self.config, self.data)),
+            )
         micro_batch = self.config.micro_batch
         can_prepare = preparing <= self.memory.budget.limit
         if baseline_rss not in self._fastest:
@@ -187,6 +190,7 @@ class RunSetup:
         width = max(self.model_shape.shape.width, *(growth.width for growth in reshaping.growths), 0)
         changing = _RESHAPING_BYTES * bool(not reshaping.is_static or (self.base and reshaping.factors))
         own = self.memory.baseline_rss(width, is_packed=self.model_config.is_packed)
+        own += lesson_bytes(self.config, self.data)
         return own + mirror.MEMORY_BYTES * bool(self.settings.mirror) + tracker + changing
 
     def record_memory_limit(self) -> int:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from shoestring.data.facts.languages import detect_language
+from shoestring.data.facts.lessons import DECLINE_SHARE
 from shoestring.data.facts.recognition import recognize
 from shoestring.data.facts.table import Row, find_conflicts, group_facts
 from shoestring.data.facts.words import normalized
@@ -14,12 +15,11 @@ from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.runs.folder import RunFolder, is_run
 from shoestring.settings.units import counted
-from shoestring.synth.facts import DECLINE_SHARE
 from shoestring.synth.stored import read_generated
 from shoestring.training.setup.inherit import split_origin
 from shoestring.training.setup.run_setup import RunSetup
 
-_MOST_ROWS = 5000
+_MOST_ROWS = 2000
 _MOST_NAMED = 10
 _NOISE_TOKENS = 32  # that a wording may add
 log = logging.getLogger(__name__)
