@@ -20,6 +20,7 @@ def arguments(function):
 
 
 def interface():
+    """The constructors of what Shoestring only returns or raises are left out, as the docs do not show them."""
     found = {}
     for module in map(importlib.import_module, ("shoestring", "shoestring.optim", "shoestring.nn", "shoestring.loop")):
         for name in module.__all__:
@@ -27,9 +28,10 @@ def interface():
             found[full] = arguments(value) if inspect.isfunction(value) else []
             if not inspect.isclass(value):
                 continue
+            is_made_by_users = module.__name__ != "shoestring" and name not in ("Alarm", "Benchmark")
             for owner in (each for each in reversed(value.__mro__) if each.__module__.startswith("shoestring")):
                 for key, member in vars(owner).items():
-                    if key == "__init__" or not key.startswith("_"):
+                    if (key == "__init__" and is_made_by_users) or not key.startswith("_"):
                         found[f"{full}.{key}"] = arguments(member) if inspect.isfunction(member) else []
             if dataclasses.is_dataclass(value):
                 found |= {f"{full}.{field.name}": [] for field in dataclasses.fields(value)}

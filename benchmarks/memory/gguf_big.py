@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
-from support.weigh import cpu_name, shoestring, step_rows
+from support.weigh import AS_WRITTEN, cpu_name, shoestring, step_rows
 
 from shoestring.data.hub import locate
 from shoestring.data.tokenizers.saved import model_tokenizer
@@ -111,7 +111,7 @@ def main() -> None:
         budgets = [[f"--memory={options.memory}"], *([] if options.only_budget else [[], ["--recompute"]])]
         for number, budget in enumerate(budgets):
             out = folder / f"run-{number}"
-            run = shoestring("train", options.data, *recipe, "--eval-every=0", *budget, "--out", out)
+            run = shoestring("train", options.data, *recipe, *AS_WRITTEN, "--eval-every=0", *budget, "--out", out)
             first, *rows = step_rows(out)
             tokens = rows[-1]["tokens"] - first["tokens"]
             seconds = sum(row["step_s"] for row in rows)

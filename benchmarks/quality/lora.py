@@ -8,7 +8,7 @@ import json
 import statistics
 import tempfile
 
-from support.weigh import cpu_name, shoestring
+from support.weigh import AS_WRITTEN, cpu_name, shoestring
 
 
 def held_out_loss(options: argparse.Namespace, seed: int, base_bits: int) -> float:
@@ -16,7 +16,7 @@ def held_out_loss(options: argparse.Namespace, seed: int, base_bits: int) -> flo
     recipe += ["--lr=0.00063", "--hold-out=0.05", "--no-compare"]
     recipe += [f"--base-bits={base_bits}", "--precision=fp32", "--eval-every=0"]
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        shoestring("train", options.train, *recipe, "--out", folder)
+        shoestring("train", options.train, *recipe, *AS_WRITTEN, "--out", folder)
         scored = shoestring("eval", folder, options.test, f"--eval-tokens={options.eval_tokens}", "--json")
     return json.loads(scored.stdout)["loss"]
 

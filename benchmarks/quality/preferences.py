@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from support.weigh import cpu_name, shoestring, step_rows, weigh
+from support.weigh import AS_WRITTEN, cpu_name, shoestring, step_rows, weigh
 
 from benchmarks.sweeps.tuning_defaults import first_rows
 from shoestring.tasks.scores import is_exact
@@ -75,9 +75,16 @@ def dpo(options: argparse.Namespace, folder: Path) -> None:
     rows = json.loads(Path(options.data).read_bytes())
     (folder / "train.json").write_text(json.dumps(rows[:PAIRS]))
     (folder / "test.json").write_text(json.dumps([row | {"output": None} for row in rows[PAIRS:]]))
-    flags = [f"--model={options.model}", "--objective=dpo", "--lora=16", "--memory=900MB", *options.flags.split()]
+    flags = [
+        f"--model={options.model}",
+        "--objective=dpo",
+        "--sft-weight=0",
+        "--lora=16",
+        "--memory=900MB",
+        *options.flags.split(),
+    ]
     flags += [f"--val={folder / 'test.json'}", "--eval-every=1000", "--eval-tokens=1M"]
-    run = shoestring("train", folder / "train.json", *flags, "--out", folder / "run")
+    run = shoestring("train", folder / "train.json", *flags, *AS_WRITTEN, "--out", folder / "run")
     steps = len(step_rows(folder / "run"))
     print(f"Shoestring: {run.seconds:.0f} s for {steps} steps, {run.peak_bytes / 1e9:.2f} GB")
     last = json.loads((folder / "run/metrics.jsonl").read_text().splitlines()[-1])
@@ -93,11 +100,21 @@ def grpo(options: argparse.Namespace, folder: Path) -> None:
     brief = first_rows(options.data, options.brief_rows, folder / "brief.jsonl")
     test = first_rows(options.test, options.test_rows, folder / "test.jsonl")
     start = folder / "start"
-    shoestring("train", brief, f"--model={options.model}", "--lora=16", "--epochs=1", "--no-compare", "--out", start)
+    shoestring(
+        "train",
+        brief,
+        f"--model={options.model}",
+        "--lora=16",
+        "--epochs=1",
+        "--no-compare",
+        *AS_WRITTEN,
+        "--out",
+        start,
+    )
     flags = ["--objective=grpo", f"--reward={SLOTS}:slots", f"--batch={PROMPTS}", f"--group={GROUP}"]
     flags += [f"--max-tokens={MAX_TOKENS}", f"--steps={options.steps}", f"--seed={options.seed}", "--eval-every=0"]
     flags += [f"--save-every={options.eval_every}", "--keep=99", *options.flags.split()]
-    run = shoestring("train", options.data, "--from", start, *flags, "--out", folder / "run")
+    run = shoestring("train", options.data, "--from", start, *flags, *AS_WRITTEN, "--out", folder / "run")
 
     def exact_match(step: int) -> float:
         answers = shoestring("predict", folder / "run", test, f"--checkpoint={step}", "--max-tokens=100", "--jsonl")

@@ -1,4 +1,4 @@
-"""A fine-tune with default settings, beside transformers at each of some rates.
+"""A fine-tune on the rows as they are written, beside transformers at each of some rates.
 
 Without --data: the time until examples/faq.csv is learned. transformers tunes every weight at a constant rate, and
 stops at the first epoch after which it has 38 of the 40 answers; its checks are not timed. Ours is the whole command.
@@ -17,7 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from support.weigh import cpu_name, shoestring, weigh
+from support.weigh import AS_WRITTEN, cpu_name, shoestring, weigh
 
 from benchmarks.sweeps.tuning_defaults import FAQ, first_rows
 from shoestring.tasks.scores import scores
@@ -120,7 +120,9 @@ def llama_cpp_is_right(model: Path, question: str, answer: str) -> bool:
 
 def facts(options: argparse.Namespace, folder: Path) -> None:
     print(f"On {cpu_name()}\n| Trainer | Right of 40 | Seconds | Peak (GB) |\n|---|---|---|---|")
-    run = shoestring("train", FAQ, f"--model={options.model}", "--lora=16", "--out", folder / "run", "--memory=900MB")
+    run = shoestring(
+        "train", FAQ, f"--model={options.model}", "--lora=16", *AS_WRITTEN, "--out", folder / "run", "--memory=900MB"
+    )
     right = 40 * json.loads(shoestring("eval", folder / "run", FAQ, "--generate", "--json").stdout)["exact_match"]
     shoestring("export", folder / "run", "--format=gguf", "--out", folder / "faq.gguf")
     there = sum(llama_cpp_is_right(folder / "faq.gguf", *pair) for pair in pairs_in(FAQ))
@@ -148,7 +150,7 @@ def task(options: argparse.Namespace, folder: Path) -> None:
     test = first_rows(options.test, options.test_rows, folder / "test.jsonl")
     print("| Trainer | Exact match | Valid JSON |\n|---|---|---|")
     if not options.only_peer:
-        shoestring("train", data, f"--model={options.model}", "--lora=16", "--out", folder / "run")
+        shoestring("train", data, f"--model={options.model}", "--lora=16", *AS_WRITTEN, "--out", folder / "run")
         found = json.loads(shoestring("eval", folder / "run", test, "--generate", "--max-tokens=100", "--json").stdout)
         print(f"| Shoestring | {found['exact_match']:.1%} | {found['valid_json']:.1%} |", flush=True)
     for rate in options.rates:

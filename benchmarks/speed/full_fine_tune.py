@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from support.weigh import shoestring, step_rows, weigh
+from support.weigh import AS_WRITTEN, shoestring, step_rows, weigh
 
 LR = 1e-4
 
@@ -61,7 +61,9 @@ def main() -> None:
     recipe += ["--precision=fp32"]
     for variant in options.variants:
         with tempfile.TemporaryDirectory(dir=".") as folder:
-            ours = shoestring("train", options.data, *recipe, *variant.split(), "--out", folder)
+            ours = shoestring(
+                "train", options.data, *recipe, *variant.split(), *AS_WRITTEN, "--no-compare", "--out", folder
+            )
             results[f"`{variant}`" if variant else "Shoestring"] = ours.peak_bytes, (rows := step_rows(Path(folder)))
     theirs, tokens = results["transformers"][1], rows[-1]["tokens"] - rows[1]["tokens"]
     print("| Trainer | Peak (GB) | Tokens/s | Against transformers | First loss | Last | Largest difference |")

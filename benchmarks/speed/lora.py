@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from support.weigh import cpu_name, shoestring, step_rows, weigh
+from support.weigh import AS_WRITTEN, cpu_name, shoestring, step_rows, weigh
 
 LR = 1e-4
 RANK = 16
@@ -137,7 +137,9 @@ def main() -> None:
     ours = {}
     for variant in options.variants:
         with tempfile.TemporaryDirectory(dir=".") as folder:
-            run = shoestring("train", options.data, *recipe, *variant.split(), "--out", folder)
+            run = shoestring(
+                "train", options.data, *recipe, *variant.split(), *AS_WRITTEN, "--no-compare", "--out", folder
+            )
             rows = step_rows(Path(folder))
             ours[f"Shoestring `{variant}`" if variant else "Shoestring"] = run.peak_bytes, rows
 

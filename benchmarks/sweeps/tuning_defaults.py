@@ -8,13 +8,13 @@ import json
 import tempfile
 from pathlib import Path
 
-from support.weigh import shoestring, step_rows
+from support.weigh import AS_WRITTEN, shoestring, step_rows
 
 import shoestring as library
 from benchmarks.sweeps.invented_facts import TABLES, write_table
 
 FAQ = Path(__file__).parents[2] / "examples" / "faq.csv"
-GENERAL = Path(library.__file__).parent / "inference" / "general_questions.jsonl"
+GENERAL = Path(__file__).with_name("general_questions.jsonl")  # model-written
 
 
 def first_rows(source: str, count: int, path: Path) -> Path:
@@ -51,6 +51,7 @@ def main() -> None:
                 "--hold-out=0",
                 "--eval-every=0",
                 "--no-compare",
+                *AS_WRITTEN,
                 *variant.split(),
                 *threads,
             ]

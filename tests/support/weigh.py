@@ -8,6 +8,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+# For a comparison with a peer that trains on the rows as they are, and on nothing else.
+AS_WRITTEN = ("--augment=0", "--replay=0")
+
 
 class Weighed(NamedTuple):
     code: int

@@ -9,7 +9,7 @@ from shoestring.data.readers.layouts.preferences import read_prompt
 from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.reading import DataFile, advice_for, decoded, layout_of, most_rows, rows_of
 from shoestring.data.readers.records import BadRecord, Message, NotData, ReadStats
-from shoestring.data.readers.sources import Source
+from shoestring.data.readers.sources import DataSource
 from shoestring.errors import InputError
 
 
@@ -51,7 +51,7 @@ def as_multiple_choice(question: Question, reading: ReaderOptions) -> MultipleCh
     return MultipleChoice(f"{context}\nQuestion: {asked}\nAnswer:".lstrip(), choices, answer, question.place)
 
 
-def opens_with_multiple_choice(sources: Sequence[Source], reading: ReaderOptions) -> bool:
+def opens_with_multiple_choice(sources: Sequence[DataSource], reading: ReaderOptions) -> bool:
     def has_choices(row: object) -> bool:
         return as_multiple_choice(question_of(row, reading, ""), reading) is not None
 
@@ -77,7 +77,7 @@ def _in_file(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iterat
             stats.skip("cannot be used", f"{place}: {bad.cause}")
 
 
-def read_questions(sources: Sequence[Source], reading: ReaderOptions, stats: ReadStats) -> list[Question]:
+def read_questions(sources: Sequence[DataSource], reading: ReaderOptions, stats: ReadStats) -> list[Question]:
     """Each line of a text file is a question."""
     reading = replace(reading, needs_answers=False)
     questions: list[Question] = []

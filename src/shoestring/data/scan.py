@@ -16,7 +16,7 @@ from shoestring.data.readers.formats import documents
 from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.reading import DataFile, decoded, notice_markers, pieces, records
 from shoestring.data.readers.records import BAD, LEFT_OUT, Conversation, NotData, ReadStats, Record
-from shoestring.data.readers.sources import Source, text_size
+from shoestring.data.readers.sources import DataSource, text_size
 from shoestring.errors import InputError
 from shoestring.settings.units import counted, format_size
 
@@ -98,7 +98,7 @@ def _read(data: DataFile, reading: ReaderOptions, source: int) -> tuple[_File, R
     return file, stats
 
 
-def _report(source: Source, files: list[_File], stats: ReadStats) -> None:
+def _report(source: DataSource, files: list[_File], stats: ReadStats) -> None:
     for reason, paths in source.skipped.items():
         examples = ", ".join(paths[:3]) + (", ..." if len(paths) > 3 else "")
         log.info("Skipped %d in %s (%s): %s", len(paths), source.name, reason, examples)
@@ -124,7 +124,7 @@ def _report(source: Source, files: list[_File], stats: ReadStats) -> None:
 class DatasetScan:
     """Validation takes the tail of every long file, and a share of the records and short files."""
 
-    def __init__(self, sources: Sequence[Source], reading: ReaderOptions, progress: OnProgress) -> None:
+    def __init__(self, sources: Sequence[DataSource], reading: ReaderOptions, progress: OnProgress) -> None:
         self._files: list[_File] = []
         self._chosen: set[int] = set()
         self._reading = reading

@@ -18,7 +18,7 @@ _FEW_MORE = 8
 _OPEN_ANSWER = 128
 
 
-class Example(NamedTuple):
+class ComparedExample(NamedTuple):
     question: str
     expected: str
     prompt: list[int]
@@ -27,7 +27,7 @@ class Example(NamedTuple):
     accepted: tuple[str, ...] = ()  # all the right answers, if there are several
 
     @classmethod
-    def of(cls, conversation: Conversation, chat: Chat, seq: int, *, is_held_out: bool) -> "Example | None":
+    def of(cls, conversation: Conversation, chat: Chat, seq: int, *, is_held_out: bool) -> "ComparedExample | None":
         """Its last taught turn. None if that is a tool call, or if the run could not take it either."""
         if isinstance(conversation, Prompt):
             messages = conversation.messages
@@ -49,7 +49,7 @@ class Example(NamedTuple):
 
 
 def ask(
-    saved: ModelFiles, settings: Settings, examples: Sequence[Example], progress: OnProgress, task: str
+    saved: ModelFiles, settings: Settings, examples: Sequence[ComparedExample], progress: OnProgress, task: str
 ) -> list[str]:
     """The model's greedy answers. One that was cut off ends in an ellipsis."""
     stop_ids = Chat(saved.tokenizer).stop_ids

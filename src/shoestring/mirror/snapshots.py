@@ -42,7 +42,7 @@ class Mirrored:
 
 
 @dataclass(frozen=True, order=True)
-class Snapshot:
+class MirrorSnapshot:
     step: int
     folder: str
     names: tuple[str, ...]
@@ -57,14 +57,14 @@ class Snapshots:
         self._remote = remote
         self._local = local
 
-    def listed(self) -> list[Snapshot]:
+    def listed(self) -> list[MirrorSnapshot]:
         """Newest first."""
         found = defaultdict(list)
         for match in filter(None, map(_OURS.fullmatch, self._remote.names("snapshots"))):
             found[int(match[2]), match[1]].append(match[0])
-        return sorted((Snapshot(*key, tuple(names)) for key, names in found.items()), reverse=True)
+        return sorted((MirrorSnapshot(*key, tuple(names)) for key, names in found.items()), reverse=True)
 
-    def index(self, snapshot: Snapshot) -> dict[str, Any]:
+    def index(self, snapshot: MirrorSnapshot) -> dict[str, Any]:
         try:
             index = json.loads(self._remote.read(f"{snapshot.folder}/{_INDEX}") or b"")
             formats.require_known(index["format"], formats.MIRROR, Path(snapshot.folder))
@@ -126,7 +126,7 @@ class Snapshots:
         if checksum(path) != expected:
             raise Damaged(f"{path.name} does not match its checksum")
 
-    def fetch(self, snapshot: Snapshot, *, small_files: bool) -> dict[str, Any]:
+    def fetch(self, snapshot: MirrorSnapshot, *, small_files: bool) -> dict[str, Any]:
         """Return its index. Nothing local changes until all of it has arrived sound."""
         index = self.index(snapshot)
         root = self._local.folder
@@ -178,7 +178,7 @@ class Snapshots:
             )
         return set()
 
-    def _fetch_best(self, whole: list[Snapshot], step: int | None) -> None:
+    def _fetch_best(self, whole: list[MirrorSnapshot], step: int | None) -> None:
         snapshot = next((each for each in whole if each.step == step), None)
         if snapshot and step not in self._local.checkpoints.steps():
             try:

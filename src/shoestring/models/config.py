@@ -96,8 +96,8 @@ class ModelConfig:
     def standard(self) -> Self:
         return replace(self, lora=None, factors=None, base_bits=32, ggml_types={})
 
-    def with_shape(self, form: ModelShape) -> Self:
-        return replace(self, shape=form.shape, eps=form.eps, factors=form.factors)
+    def with_shape(self, model_shape: ModelShape) -> Self:
+        return replace(self, shape=model_shape.shape, eps=model_shape.eps, factors=model_shape.factors)
 
     def for_seq(self, seq: int) -> Self:
         if self.limit and seq > self.limit:

@@ -23,11 +23,11 @@ from shoestring.settings.rewards import parse_reward
 from shoestring.settings.units import parse_columns, parse_count, parse_weights
 from shoestring.settings.values import (
     Amount,
-    Budget,
     Count,
     Duration,
     Extent,
     Listed,
+    MemorySize,
     Natural,
     Paths,
     Positive,
@@ -131,7 +131,7 @@ class Settings(Checked):
         "Freeze the model, and train adapters of this rank."
     )
     lora_alpha: Rate | None = shape_setting(
-        "An adapter is scaled by this over its rank. Default: twice the rank; for a few examples, 8 times.",
+        "An adapter is scaled by this over its rank. Default: twice the rank; for a table of facts, 8 times.",
         "X",
         needs="lora",
     )
@@ -139,7 +139,7 @@ class Settings(Checked):
         "Such as q_proj,v_proj. Default: every matrix of the blocks.", "LIST", needs="lora"
     )
     lora_layers: Extent | None = shape_setting(
-        "Put adapters on the last N blocks only. Default: all; for a few examples, two thirds.", needs="lora"
+        "Put adapters on the last N blocks only. Default: all; for a table of facts, about half.", needs="lora"
     )
     base_bits: Annotated[Literal[32, 8, 4], Bits] | None = setting(
         "Model",
@@ -234,7 +234,7 @@ class Settings(Checked):
     )
     momentum: Annotated[Amount, Field(lt=1)] | None = setting(
         "Update",
-        "Adam's beta1, and Muon's momentum. Default: 0.9, and 0.95; less for a small batch or a few examples.",
+        "Adam's beta1, and Muon's momentum. Default: 0.9, and 0.95; less for a small batch or a table of facts.",
         "X",
         follows=("objective", "optimizer"),
     )
@@ -282,13 +282,15 @@ class Settings(Checked):
     seed: Natural | None = setting("Update", "Decides initial weights and data order.", default=0)
 
     out: Text | None = execution_setting("Place", "The run folder.", "PATH")
-    memory: Budget | None = execution_setting(
+    memory: MemorySize | None = execution_setting(
         "Place", "Peak RAM, such as 700MB or 1.9GB. Default: what is free.", "SIZE"
     )
     device: Literal["auto", "cpu", "cuda", "mps"] | None = execution_setting(
         "Place", "auto (default), cpu, cuda or mps.", "NAME"
     )
-    device_memory: Budget | None = execution_setting("Place", "Peak memory on the GPU. Default: what is free.", "SIZE")
+    device_memory: MemorySize | None = execution_setting(
+        "Place", "Peak memory on the GPU. Default: what is free.", "SIZE"
+    )
     scratch: Text | None = execution_setting(
         "Place", "Folder for what does not fit in RAM. Default: in the run.", "PATH"
     )

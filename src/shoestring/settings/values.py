@@ -109,7 +109,7 @@ Count = Annotated[Positive, BeforeValidator(parse_count)]
 Extent = Annotated[Positive, Field(le=2**20)]  # far beyond any model, and keeps planning quick
 Amount = Annotated[float, Field(ge=0, le=LARGEST_FLOAT, allow_inf_nan=False), BeforeValidator(_not_a_bool)]
 Rate = Annotated[Amount, Field(gt=0)]
-Budget = Annotated[int, Field(le=LARGEST_INTEGER), BeforeValidator(parse_size), AfterValidator(_has_a_unit)]
+MemorySize = Annotated[int, Field(le=LARGEST_INTEGER), BeforeValidator(parse_size), AfterValidator(_has_a_unit)]
 Duration = Annotated[Text, readable_by(parse_duration)]
 PositiveDuration = Annotated[Text, AfterValidator(_not_zero_seconds)]
 StepsOrDuration = Annotated[int | str, BeforeValidator(_steps_or_duration)]

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from shoestring.models.stage import Model
     from shoestring.objectives.objective import Objective
 
-# A fine-tune on a few examples goes on until it knows them. The rate stays level until the loss is low.
+# With --augment 0, a small table is trained on until it is known. The rate stays level until the loss is low.
 _FEW_STEPS = 20  # in an epoch
 _FEW_EXAMPLES: dict[str, object] = {
     "epochs": 15,
@@ -45,7 +45,7 @@ def _has_few_examples(settings: Settings, base: ModelConfig, data: DataInfo) -> 
     has_more_to_learn = base.ternary or settings.ternary or settings.factor_rank or settings.teacher
     is_few = 0 < data.samples <= _FEW_STEPS * (settings.batch or TUNING_BATCH)
     is_plain = not (settings.format or has_schedule or has_more_to_learn or settings.sync_every)
-    return is_plain and is_few and data.has_conversations
+    return is_plain and is_few and data.is_table
 
 
 def _adapters(settings: Settings, base: ModelConfig, share: float) -> dict[str, object]:

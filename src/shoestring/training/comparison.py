@@ -17,7 +17,7 @@ from shoestring.data.sampling.batches import spread_indices
 from shoestring.data.sampling.corpus import Texts
 from shoestring.data.scan import Part
 from shoestring.errors import InputError
-from shoestring.inference.comparing import Example, ask
+from shoestring.inference.comparing import ComparedExample, ask
 from shoestring.models.saved import open_saved
 from shoestring.planning.execution import computing
 from shoestring.runs.comparison import Answer, Comparison, Scores, read_comparison
@@ -80,14 +80,14 @@ def _some(texts: Texts, most: int, *, held_out: bool) -> tuple[list[Conversation
     return [each for index, each in enumerate(_conversations(texts, held_out=held_out)) if index in chosen], total
 
 
-def _lookup_score(known: Sequence[Example], asked: Sequence[Example]) -> float:
+def _lookup_score(known: Sequence[ComparedExample], asked: Sequence[ComparedExample]) -> float:
     lookup = Lookup([example.question for example in known])
     nearest = (lookup.nearest(example.question) for example in asked)
     found = ["" if index is None else known[index].expected for index in nearest]
     return statistics.fmean(is_right(found, [example.accepted or example.expected for example in asked]))
 
 
-def _answers(examples: Sequence[Example], before: Sequence[str], after: Sequence[str]) -> tuple[Answer, ...]:
+def _answers(examples: Sequence[ComparedExample], before: Sequence[str], after: Sequence[str]) -> tuple[Answer, ...]:
     expected = [example.accepted or example.expected for example in examples]
     verdicts = zip(is_right(after, expected), is_right(before, expected), strict=True)
     return tuple(
@@ -117,15 +117,19 @@ def compare(folder: RunFolder, settings: Settings, progress: OnProgress, most: i
         chat = Chat(tuned.tokenizer)
         seq = start.config.max_seq_len
 
-        def as_examples(conversations: Sequence[Conversation], *, is_held_out: bool) -> list[Example]:
-            return [found for each in conversations if (found := Example.of(each, chat, seq, is_held_out=is_held_out))]
+        def as_examples(conversations: Sequence[Conversation], *, is_held_out: bool) -> list[ComparedExample]:
+            return [
+                found
+                for each in conversations
+                if (found := ComparedExample.of(each, chat, seq, is_held_out=is_held_out))
+            ]
 
         known = as_examples(training, is_held_out=False)
         unseen = as_examples(held_out, is_held_out=True)
         examples = (_spread(known, most) if is_table or not is_held_out else []) + unseen
         questions = _spread(everyday_questions(), most)
         prompts = [chat.prompt(turns(question.prompt)) for question in questions]
-        everyday = [Example("", "", prompt, _EVERYDAY_TOKENS, True) for prompt in prompts]
+        everyday = [ComparedExample("", "", prompt, _EVERYDAY_TOKENS, True) for prompt in prompts]
         if any(len(prompt) + _EVERYDAY_TOKENS > seq for prompt in prompts):
             questions, everyday = [], []
         before = ask(start, settings, examples + everyday, progress, "Asking the model as it was")

@@ -33,7 +33,7 @@ _NOT_LIBRARY_CODE = {
 
 
 @dataclass
-class Source:
+class DataSource:
     """One argument. A file that it names must be readable; a file found through it may be skipped."""
 
     name: str
@@ -91,7 +91,7 @@ def _is_ignored(path: Path, rules: Rules | None) -> bool:
     return next((bool(verdict) for verdict in verdicts if verdict is not None), False)
 
 
-def _walk(path: Path, source: Source, above: tuple[str, ...] = (), rules: Rules | None = None) -> Iterator[str]:
+def _walk(path: Path, source: DataSource, above: tuple[str, ...] = (), rules: Rules | None = None) -> Iterator[str]:
     """Files in the order of their names, so that a moved folder reads the same."""
     if not path.is_dir():
         yield str(path)
@@ -107,7 +107,7 @@ def _walk(path: Path, source: Source, above: tuple[str, ...] = (), rules: Rules 
 
 
 def _visit(
-    entries: list[Path], source: Source, above: tuple[str, ...] = (), rules: Rules | None = None
+    entries: list[Path], source: DataSource, above: tuple[str, ...] = (), rules: Rules | None = None
 ) -> Iterator[str]:
     for entry in entries:
         if reason := _why_not_data(entry) or ("ignored by .gitignore" if _is_ignored(entry, rules) else ""):
@@ -116,7 +116,7 @@ def _visit(
             yield from _walk(entry, source, above, rules)
 
 
-def _standard_library() -> Source:
+def _standard_library() -> DataSource:
     root = Path(sysconfig.get_path("stdlib"))
     paths: list[str] = []
     for folder, folders, names in os.walk(root):
@@ -124,7 +124,7 @@ def _standard_library() -> Source:
         paths += [os.path.join(folder, name) for name in sorted(names) if name.endswith(".py")]
     if not paths:
         raise InputError(f"this Python has no source files in {root}.\nName some text to train on.")
-    return Source(STANDARD_LIBRARY, [path for path in paths if os.path.getsize(path)])
+    return DataSource(STANDARD_LIBRARY, [path for path in paths if os.path.getsize(path)])
 
 
 def pinned(name: str) -> str:
@@ -143,10 +143,10 @@ def unpinned(name: str) -> str:
     return re.sub("@[^/]+", "", name, count=1).rstrip("/") if _HUB_ADDRESS.match(name) else name
 
 
-def _remote(name: str) -> Source:
+def _remote(name: str) -> DataSource:
     with naming_failures(name):
         system, inner = file_system(name)
-        source = Source(name, is_file=not glob.has_magic(inner.partition("?")[0]) and system.isfile(inner))
+        source = DataSource(name, is_file=not glob.has_magic(inner.partition("?")[0]) and system.isfile(inner))
         found = []
         if not source.is_file:
             found = system.glob(inner) if glob.has_magic(inner) else system.find(inner)
@@ -162,11 +162,11 @@ def _remote(name: str) -> Source:
     return source
 
 
-def _source(name: str, *, ignoring: bool) -> Source:
+def _source(name: str, *, ignoring: bool) -> DataSource:
     if is_url(name):
         return _remote(name)
     path = Path(name).expanduser()
-    source = Source(name, is_file=path.is_file())
+    source = DataSource(name, is_file=path.is_file())
     if path.is_dir() and is_run(path):
         raise InputError(f"{name} is a run folder, not data.\nTo continue it: shoestring resume {shlex.quote(name)}")
     if path.is_file() or path.is_dir():
@@ -183,7 +183,7 @@ def _source(name: str, *, ignoring: bool) -> Source:
     return source
 
 
-def _select_split(source: Source, wanted: Split) -> None:
+def _select_split(source: DataSource, wanted: Split) -> None:
     """Keep the files of that split. For training, those of the validation split are set aside."""
     if source.is_file or len(source.paths) < 2:
         return
@@ -203,13 +203,13 @@ def _select_split(source: Source, wanted: Split) -> None:
             source.skipped[reason].append(path)
 
 
-def find_sources(names: Sequence[str], split: Split = "train") -> list[Source]:
+def find_sources(names: Sequence[str], split: Split = "train") -> list[DataSource]:
     sources = [_source(name, ignoring=True) for name in names]
     for source in sources:
         _select_split(source, split)
     return sources or [_standard_library()]
 
 
-def validation_sources(sources: Sequence[Source]) -> list[Source]:
+def validation_sources(sources: Sequence[DataSource]) -> list[DataSource]:
     """The validation splits that came with the data."""
-    return [Source(f"the validation split of {each.name}", each.validation) for each in sources if each.validation]
+    return [DataSource(f"the validation split of {each.name}", each.validation) for each in sources if each.validation]

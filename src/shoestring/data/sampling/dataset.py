@@ -33,7 +33,8 @@ class DataInfo:
     labels: tuple[str, ...] = ()
     has_conversations: bool = False
     prompt_overhead: int = 0  # tokens of a chat's prompt beside the user's own
-    facts: int = 0  # if it is a table of facts that is taught in other words
+    is_table: bool = False  # of facts
+    facts: int = 0  # if it is a table that is taught in other words
     decline: str | None = None  # the usual sentence in that table's language
     hold_out: float | None = None
     validates_on_taught: bool = False  # its validation data is its training data

@@ -50,56 +50,58 @@ class Reshaping:
     def is_review(self, step: int) -> bool:
         return self.reviews and step > 0 and step % self.interval == 0
 
-    def grown(self, form: ModelShape, growth: Growth, step: int) -> ModelShape:
-        new = form.larger(growth)
-        if growth.rank and not form.factors:
+    def grown(self, model_shape: ModelShape, growth: Growth, step: int) -> ModelShape:
+        new = model_shape.larger(growth)
+        if growth.rank and not model_shape.factors:
             new = replace(new, factors=self.factors, factored_at=step)
-        return form if new == form else replace(new, grew_at=step)
+        return model_shape if new == model_shape else replace(new, grew_at=step)
 
-    def scheduled_growth(self, form: ModelShape, step: int) -> ModelShape:
+    def scheduled_growth(self, model_shape: ModelShape, step: int) -> ModelShape:
         """The form after every growth that is due by then, whether or not it has been through some already."""
         for growth in self.growths:
             if (growth.after(self.span) or math.inf) <= step:
-                form = self.grown(form, growth, step)
-        return form
+                model_shape = self.grown(model_shape, growth, step)
+        return model_shape
 
-    def scheduled_rank(self, form: ModelShape, step: int) -> int:
+    def scheduled_rank(self, model_shape: ModelShape, step: int) -> int:
         """The final rank is reached halfway from where factors begin to the end of the run."""
-        assert form.factors
+        assert model_shape.factors
         if self.factors is None or self.rank_schedule not in _PLANNED:
-            return form.factors.rank
+            return model_shape.factors.rank
         first = self.factors.rank
         final = self.final_rank
-        done = min(1.0, 2 * (step - form.factored_at) / max(1, self.span - form.factored_at))
+        done = min(1.0, 2 * (step - model_shape.factored_at) / max(1, self.span - model_shape.factored_at))
         if self.rank_schedule == "doubling":
             return min(final, first << int(done * math.ceil(math.log2(final / first))))
         share = done if self.rank_schedule == "linear" else (1 - math.cos(math.pi * done)) / 2
         return round(first + share * (final - first))
 
-    def phases(self, form: ModelShape, start: int, steps: int) -> Iterator[tuple[int, ModelShape]]:
+    def phases(self, model_shape: ModelShape, start: int, steps: int) -> Iterator[tuple[int, ModelShape]]:
         """Each scheduled form, with the step after which it begins. Adaptive changes cannot be foreseen."""
-        yield start, form
+        yield start, model_shape
         due = {max(start, step) for growth in self.growths if (step := growth.after(self.span))}
         reviews = range(self.interval, steps, self.interval) if self.rank_schedule in _PLANNED else ()
         for step in sorted(step for step in due.union(reviews) if start <= step < steps):
-            new = self.scheduled_growth(form, step)
-            if new == form and form.factors and self.is_review(step):
-                new = replace(form, factors=with_rank(form.factors, self.scheduled_rank(form, step)))
-            if new != form:
-                yield step, (form := new)
+            new = self.scheduled_growth(model_shape, step)
+            if new == model_shape and model_shape.factors and self.is_review(step):
+                new = replace(
+                    model_shape, factors=with_rank(model_shape.factors, self.scheduled_rank(model_shape, step))
+                )
+            if new != model_shape:
+                yield step, (model_shape := new)
 
-    def extremes(self, form: ModelShape) -> list[ModelShape]:
+    def extremes(self, model_shape: ModelShape) -> list[ModelShape]:
         """No scheduled form is larger than all of these, however long the run."""
-        forms = [form]
+        model_shapes = [model_shape]
         for growth in (growth for growth in self.growths if growth.after(1)):
-            larger = replace(forms[-1].larger(growth), factors=forms[-1].factors)
-            forms += [larger, self.grown(larger, growth, 0)]
+            larger = replace(model_shapes[-1].larger(growth), factors=model_shapes[-1].factors)
+            model_shapes += [larger, self.grown(larger, growth, 0)]
         if self.rank_schedule in _PLANNED:
-            forms = [
+            model_shapes = [
                 replace(each, factors=each.factors and with_rank(each.factors, max(self.final_rank, each.factors.rank)))
-                for each in forms
+                for each in model_shapes
             ]
-        return list(dict.fromkeys(forms))
+        return list(dict.fromkeys(model_shapes))
 
     def check_times(self, steps: int) -> None:
         times = [(step, growth.text) for growth in self.growths if (step := growth.after(self.span))]
@@ -128,10 +130,10 @@ def _check_growths(settings: Settings, growths: tuple[Growth, ...], shape: Shape
     _refuse_unless(waiting == sorted(waiting), "a --grow with a time follows one on a plateau", "Give it first.")
     ranks = bool(settings.factor_rank) + sum(bool(growth.rank) for growth in growths)
     _refuse_unless(ranks < 2, "a rank in --grow switches dense matrices to factors, once", "Use --rank-schedule.")
-    form = ModelShape(shape, 1.0)
+    model_shape = ModelShape(shape, 1.0)
     has_sparse = bool(settings.sparse and settings.factor_rank)
     for growth in growths:
-        old = form.shape
+        old = model_shape.shape
         where = f"--grow {growth.text!r}"
         unit = shape.width // shape.kv_heads
         for name in ("width", "layers", "ff"):
@@ -144,9 +146,9 @@ def _check_growths(settings: Settings, growths: tuple[Growth, ...], shape: Shape
             f"{where} cannot be reached by adding whole heads in their groups",
             f"Make the width a multiple of {unit}.",
         )
-        form = form.larger(growth)
-        _refuse_unless(form.shape != old or growth.rank, f"{where} would change nothing", "Give a larger size.")
-        if (form.shape.width, form.shape.ff) != (old.width, old.ff):
+        model_shape = model_shape.larger(growth)
+        _refuse_unless(model_shape.shape != old or growth.rank, f"{where} would change nothing", "Give a larger size.")
+        if (model_shape.shape.width, model_shape.shape.ff) != (old.width, old.ff):
             only = "Grow only in layers."
             _refuse_unless(not settings.ternary, f"{where} would change the scale of every ternary matrix", only)
             _refuse_unless(not has_sparse, f"{where} would move the entries of --sparse", only)

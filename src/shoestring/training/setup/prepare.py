@@ -31,7 +31,7 @@ from shoestring.synth.stored import read_generated
 from shoestring.tasks.task import Tokenization
 from shoestring.training.setup.inherit import refuse_change
 from shoestring.training.setup.run_setup import RunSetup
-from shoestring.training.setup.table import as_lessons, find_table
+from shoestring.training.setup.table import as_lessons, find_table, is_table
 from shoestring.training.setup.texts import data_stamp, scan_data, split
 
 _PROBED = 160  # samples, for the mean length of an answer
@@ -118,7 +118,7 @@ def _say_what_is_held_out(dataset: Dataset, share: float) -> None:
         log.info("Holding out %s of the text to score by. To teach all of it: --hold-out 0", f"{share:.0%}")
 
 
-def _checked_info(dataset: Dataset, setup: RunSetup, tokenizer: Tokenizer, *, is_table: bool) -> DataInfo:
+def _checked_info(dataset: Dataset, setup: RunSetup, tokenizer: Tokenizer, *, has_lessons: bool) -> DataInfo:
     _check(dataset, setup)
     config = setup.config
     seq = setup.task.sequences_per_record * config.seq
@@ -131,7 +131,7 @@ def _checked_info(dataset: Dataset, setup: RunSetup, tokenizer: Tokenizer, *, is
         mean_targets=len(probed.targets) / len(probed),
         shared_prefix=dataset.shared_prefix(config.batch),
         has_conversations=dataset.has_conversations,
-        prompt_overhead=len(Chat(tokenizer).prompt(turns("a"))) if config.replay or is_table else 0,
+        prompt_overhead=len(Chat(tokenizer).prompt(turns("a"))) if config.replay or has_lessons else 0,
     )
 
 
@@ -209,8 +209,9 @@ def _prepare_anew(setup: RunSetup, texts: Texts, table: list[Row], cache: Path, 
         if (seq := _longer_seq(dataset, setup)) is None:
             break
         setup = replace(setup, data=replace(setup.data, seq=seq))
-    info = _checked_info(dataset, setup, tokenizer, is_table=bool(table))
+    info = _checked_info(dataset, setup, tokenizer, has_lessons=bool(table))
     info = replace(info, labels=model.labels, validates_on_taught=texts.validates_on_taught)
+    info = replace(info, is_table=bool(table) or (setup.settings.augment == 0 and is_table(texts.train)))
     if table:
         info = as_lessons(info, table, tokenizer, model.max_seq_len)
         dataset.epoch_size = info.samples
@@ -276,7 +277,7 @@ def _prepare_again(setup: RunSetup, folder: RunFolder, cache: Path, progress: On
         dataset = _open_dataset(setup, tokenization, cache, record.data_fingerprint, parts, texts_to_tokenize, progress)
     except _ReadOtherwise:
         return _prepare_anew(setup, read(), [], cache, progress)
-    info = _checked_info(dataset, setup, setup.tokenizer, is_table=bool(record.facts))
+    info = _checked_info(dataset, setup, setup.tokenizer, has_lessons=bool(record.facts))
     info = replace(info, validates_on_taught=record.validates_on_taught)
 
     @functools.cache

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.data.readers.reading import load_libraries
-from shoestring.data.readers.sources import Source, find_sources
+from shoestring.data.readers.sources import DataSource, find_sources
 from shoestring.data.sampling.dataset import DataInfo
 from shoestring.data.tokenizers.encoder_tokens import with_encoder_tokens
 from shoestring.data.tokenizers.saved import given_tokenizer, run_tokenizer
@@ -61,7 +61,7 @@ class RunSetup:
     task: Task
     earlier: RunFolder | None  # the run that this one continues or branches from
     is_resumed: bool
-    sources: list[Source] | None  # None if the data of a continued run is no longer where it was
+    sources: list[DataSource] | None  # None if the data of a continued run is no longer where it was
     tokenizer: Tokenizer | None  # None if it is still to be trained
     base: Base | None  # the model that is fine-tuned
     teacher: Base | None

@@ -62,6 +62,11 @@ def _earlier_table(setup: RunSetup) -> tuple[str, list[Row]]:
     return name, generated.table if generated else []
 
 
+def is_table(scan: DatasetScan) -> bool:
+    places = _rows(scan)
+    return bool(places and recognize([row for _, row in places]).is_facts)
+
+
 def find_table(setup: RunSetup, scan: DatasetScan) -> list[Row]:
     """The rows to teach in other words, with those that the model was taught before. Empty for any other data."""
     settings = setup.settings

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from shoestring.data import OnProgress
 from shoestring.data.readers.files import stamp
 from shoestring.data.readers.options import ReaderOptions
-from shoestring.data.readers.sources import Source, find_sources, validation_sources
+from shoestring.data.readers.sources import DataSource, find_sources, validation_sources
 from shoestring.data.sampling.corpus import Texts
 from shoestring.data.scan import DatasetScan
 from shoestring.randomness import derive_seed
@@ -26,11 +26,11 @@ def without_remarks() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _validation_sources(sources: list[Source], settings: Settings) -> list[Source]:
+def _validation_sources(sources: list[DataSource], settings: Settings) -> list[DataSource]:
     return find_sources(settings.val, "validation") if settings.val else validation_sources(sources)
 
 
-def data_stamp(sources: list[Source], settings: Settings) -> str | None:
+def data_stamp(sources: list[DataSource], settings: Settings) -> str | None:
     """It changes with any file's name, size or time, and with how they are read. None if a server gives no ETag."""
     both = (sources, _validation_sources(sources, settings))
     stamps = [[[(path, stamp(path)) for path in source.paths] for source in each] for each in both]
@@ -40,7 +40,7 @@ def data_stamp(sources: list[Source], settings: Settings) -> str | None:
 
 
 def scan_data(
-    sources: list[Source], settings: Settings, reading: ReaderOptions, progress: OnProgress
+    sources: list[DataSource], settings: Settings, reading: ReaderOptions, progress: OnProgress
 ) -> tuple[DatasetScan, DatasetScan | None]:
     """The training data, and the validation data if it is apart."""
     val_sources = _validation_sources(sources, settings)
