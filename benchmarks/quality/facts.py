@@ -17,7 +17,18 @@ from support.weigh import shoestring
 from shoestring import load
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-COLUMNS = ["Seed", "Reworded", "Taught", "Declined", "`unseen`", "`lookup`", "Everyday kept", "Seconds", "Peak (MB)"]
+COLUMNS = [
+    "Seed",
+    "Reworded",
+    "Taught",
+    "Declined",
+    "`unseen`",
+    "`lookup`",
+    "Everyday right",
+    "Of those before",
+    "Seconds",
+    "Peak (MB)",
+]
 
 
 def rows_of(path: str) -> list[list[str]]:
@@ -60,8 +71,9 @@ def measure(options: argparse.Namespace, seed: int, run: Path) -> list[object]:
             )
     known = [answer for answer in comparison["everyday"] if answer["was_right"]]
     kept = f"{sum(answer['is_right'] for answer in known)} of {len(known)}"
+    right = sum(answer["is_right"] for answer in comparison["everyday"])
     own = [f"{comparison['scores'][name] or 0:.0%}" for name in ("unseen", "lookup")]
-    return [seed, *counts, *own, kept, round(weighed.seconds), round(weighed.peak_bytes / 1e6)]
+    return [seed, *counts, *own, right, kept, round(weighed.seconds), round(weighed.peak_bytes / 1e6)]
 
 
 def main() -> None:

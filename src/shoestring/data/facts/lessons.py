@@ -13,7 +13,7 @@ from shoestring.data.facts.table import Row
 from shoestring.randomness import derive_seed
 
 DECLINE_SHARE = 0.145  # of the lessons that are not replay
-_WORDINGS = 3400  # in all, unless that gives a fact too few or too many
+_WORDINGS = 3000  # in all, unless that gives a fact too few or too many
 _WORDINGS_A_FACT = (40, 150)
 _WHOLE_ANSWERS = 18  # times that each answer is taught to its end
 _WHOLE_DECLINES = 0.1
