@@ -2,13 +2,15 @@
 
 import json
 import re
+import time
 
 import numpy as np
 import pytest
 import torch
 from sklearn.feature_extraction.text import TfidfVectorizer
-from support import assert_same_bits, flags, learned, metrics, slowly, tensors_in
+from support import assert_same_bits, flags, forked, learned, metrics, slowly, tensors_in
 from support.published import FAQ, opened, publish, write_faq
+from support.weigh import shoestring as weighed
 
 import shoestring
 from shoestring.runs.comparison import Answer, Comparison, Scores
@@ -153,3 +155,32 @@ def test_a_task_gets_no_noise(command, folder, tmp_path):
     said = command("train", data, "--model", folder / "base", "--steps=1", "--no-compare", "--out", tmp_path / "run")[2]
     assert "Taking the data for a task" in said
     assert not len(generated(tmp_path / "run").lessons)
+
+
+def test_time_only_shortens_the_usual_wordings(command, folder):
+    def steps(*more):
+        return json.loads(command("plan", folder / "faq.csv", "--model", folder / "base", "--json", *more)[1])["steps"]
+
+    assert steps("--time", "10h") == steps() > steps("--augment", 10)
+
+
+@pytest.mark.slow
+def test_a_kill_while_the_base_writes_changes_nothing(folder, run, tmp_path):
+    arguments = ["train", folder / "faq.csv", *flags(SETTINGS | {"model": folder / "base", "out": tmp_path / "run"})]
+    process = forked(arguments)
+    while not (tmp_path / "run/.copies/run.json").exists():  # the run has started, and nothing is written for it yet
+        time.sleep(0.002)
+    process.kill()
+    process.join()
+    assert not (tmp_path / "run/checkpoints").exists() or not any((tmp_path / "run/checkpoints").iterdir())
+    assert_same_bits(tensors_in(shoestring.resume(tmp_path / "run").out / "model"), tensors_in(run / "model"))
+
+
+@pytest.mark.slow
+def test_a_real_model_is_taught_in_a_tight_budget_to_the_bits_of_a_loose_one(tmp_path):
+    settings = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora": 16, "steps": 3, "micro_batch": 1}
+    arguments = ["train", write_faq(tmp_path / "faq.csv"), *flags(settings)]
+    assert weighed(*arguments, "--memory", "520MB", "--out", tmp_path / "tight").peak_bytes <= 520e6
+    weighed(*arguments, "--no-compare", "--out", tmp_path / "loose")
+    assert (tmp_path / "tight" / FILE).read_bytes() == (tmp_path / "loose" / FILE).read_bytes()
+    assert learned(tmp_path / "tight") == learned(tmp_path / "loose")

@@ -114,6 +114,8 @@ def summary(forecast: "Forecast") -> dict[str, str]:
         )
     if config.replay:
         rows["Replay"] = f"{counted(config.replayed, 'general prompt')} in each step, to keep what the model knew"
+    if (config.augment or config.replay) and not forecast.first_step:
+        rows["Time"] += ", after the base has written for the run"
     if forecast.schedule.enough_loss:
         rows["Time"] += "; less if it learns its examples sooner"
     if forecast.faster:

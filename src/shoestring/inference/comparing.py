@@ -15,6 +15,7 @@ from shoestring.settings.schema import Settings
 
 _ROOM_TO_ANSWER = 1.5  # times the expected answer's tokens, and a few more; a longer answer is cut
 _FEW_MORE = 8
+FEWEST_SLOTS = 16  # answers written at once, even if the weights must then be streamed from disk
 _OPEN_ANSWER = 128
 
 
@@ -58,7 +59,7 @@ def ask(
     ]
     answers = ["" for _ in examples]
     progress(task, 0, len(examples))
-    with LoadedModel(saved, Settings(memory=settings.memory), packs_from=0) as loaded:
+    with LoadedModel(saved, Settings(memory=settings.memory), packs_from=0, slots=FEWEST_SLOTS) as loaded:
         for count, answer in enumerate(loaded.generate(requests), 1):
             answers[answer.index] = answer.text + ("…" if answer.finish_reason == "length" else "")
             progress(task, count, len(examples))

@@ -13,7 +13,7 @@ from shoestring.data.sampling.token_files import Preprocessor, TextPreprocessor
 from shoestring.data.scan import Part
 from shoestring.settings.run_config import RunConfig
 from shoestring.settings.schema import LENGTHS, Settings
-from shoestring.tasks.task import TUNING_BATCH, Defaults, Task, Tokenization
+from shoestring.tasks.task import TUNING_BATCH, Defaults, Epochs, Task, Tokenization
 
 if TYPE_CHECKING:
     from shoestring.models.config import ModelConfig
@@ -63,13 +63,12 @@ class CausalLM(Task):
     def defaults(self, settings: Settings, base: ModelConfig | None, data: DataInfo) -> Defaults:
         if base and data.facts:
             values = _FACTS | _adapters(settings, base, _FACTS_ADAPTED_SHARE) | {"decline": data.decline}
-            if not any(getattr(settings, name) for name in LENGTHS):
-                values["epochs"] = settings.augment or default_wordings(data.facts)
             if settings.schedule:
                 del values["cooldown"]
             else:
                 values["min_lr"] = 0.0
-            return Defaults(values, _FACTS_LR_FACTOR)
+            wordings = settings.augment or default_wordings(data.facts)
+            return Defaults(values, _FACTS_LR_FACTOR, epochs=Epochs(wordings, 0, wordings))
         if base and _has_few_examples(settings, base, data):
             values = _FEW_EXAMPLES | _adapters(settings, base, _ADAPTED_SHARE)
             return Defaults(values, _LEVEL_LR_FACTOR, enough_loss=_ENOUGH_NATS / data.mean_targets)

@@ -40,6 +40,7 @@ class Defaults(NamedTuple):
     settings: Mapping[str, object] = {}
     lr_factor: float = 1.0
     enough_loss: float | None = None  # an epoch's training loss at which the run is cut short
+    epochs: Epochs | None = None  # in place of the task's usual ones
 
 
 class Tokenization(NamedTuple):

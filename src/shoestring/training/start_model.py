@@ -7,6 +7,7 @@ from shoestring.data import OnProgress
 from shoestring.data.sampling.batches import DATA, REPLAY
 from shoestring.data.tokenizers.saved import run_tokenizer
 from shoestring.errors import InputError
+from shoestring.inference.comparing import FEWEST_SLOTS
 from shoestring.inference.loading import LoadedModel
 from shoestring.kernels.device import CPU, using
 from shoestring.models.saved import ModelFiles, base_config, of_run
@@ -49,7 +50,7 @@ def _write(setup: RunSetup, folder: RunFolder, data: PreparedData, progress: OnP
     table = data.table() if config.augment else []
     synonyms = find_synonyms(model, table) if table else {}
     settings = Settings(memory=config.memory, base_bits=config.base_bits)
-    with LoadedModel(model, settings, packs_from=0) as loaded:
+    with LoadedModel(model, settings, packs_from=0, slots=FEWEST_SLOTS) as loaded:
         writer = Writer(loaded, progress)
         answers = write_answers(writer, data.some_prompts(), config) if config.replay else {}
         if table:

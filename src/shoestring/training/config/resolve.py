@@ -13,7 +13,7 @@ from shoestring.settings.growth.reshaping import check_reshaping, reshaping_of
 from shoestring.settings.presets import PRESETS, Shape, preset_for
 from shoestring.settings.run_config import RunConfig, compression_config_of, default, scratch_shape
 from shoestring.settings.schema import DECLARATIONS, LENGTHS, SHAPE_SETTINGS, Settings
-from shoestring.tasks.task import TUNING_BATCH, Task
+from shoestring.tasks.task import TUNING_BATCH, Epochs, Task
 from shoestring.training.config.checks import RANKED_OPTIMIZERS, applies, check_base, check_consistent
 from shoestring.training.config.learning_rate import default_lr
 from shoestring.training.setup.base import Base
@@ -123,7 +123,7 @@ def _with_optimizer(config: RunConfig, shape: Shape, lr: float) -> RunConfig:
     )
 
 
-def _steps(config: RunConfig, task: Task, shape: Shape, data: DataInfo, machine: MachineInfo) -> int:
+def _steps(config: RunConfig, task: Task, epochs: Epochs, shape: Shape, data: DataInfo, machine: MachineInfo) -> int:
     epoch = data.samples / config.batch
     most = machine.last_step_in_time or math.inf
     if config.steps:
@@ -133,7 +133,7 @@ def _steps(config: RunConfig, task: Task, shape: Shape, data: DataInfo, machine:
     if config.epochs:
         return math.ceil(config.epochs * data.samples / config.batch)
     if config.is_tuning or not task.is_supervised:
-        enough = max(task.epochs.usual * epoch, min(task.epochs.fewest_steps, task.epochs.most * epoch))
+        enough = max(epochs.usual * epoch, min(epochs.fewest_steps, epochs.most * epoch))
         return math.ceil(min(most, enough))
     if config.time:
         return int(most)
@@ -194,7 +194,7 @@ def resolve(given: Settings, task: Task, base: Base | None, data: DataInfo, mach
     config = _with_optimizer(config, shape, float(f"{lr:.2g}"))
     if not data.samples or (given.time and not machine.last_step_in_time):
         return config
-    steps = _steps(config, task, final_shape, data, machine)
+    steps = _steps(config, task, own.epochs or task.epochs, final_shape, data, machine)
     config = _with_length(config, task, steps, is_ramped=bool(base and config.ternary and not base.config.ternary))
     if base:  # each epoch has a new wording of each fact
         config = config.with_defaults(augment=max(1, round(steps * config.batch / data.samples)) if data.facts else 0)
