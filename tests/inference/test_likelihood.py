@@ -30,11 +30,11 @@ def test_multiple_choice_is_scored_by_each_choices_likelihood(command, folder):
 
     def log_prob(query, choice):
         start = len(tokenizer.encode(f"{query}\nAnswer:"))
-        ids = tokenizer.encode(f"{query}\nAnswer: {choice}")
+        ids = tokenizer.encode(f"{query}\nAnswer: {choice.strip()}")
         return their_logits(model, ids).log_softmax(1)[range(start - 1, len(ids) - 1), ids[start:]].sum()
 
     log_probs = torch.tensor([[log_prob(row["query"], choice) for choice in row["choices"]] for row in ROWS])
-    lengths = torch.tensor([[len(choice) for choice in row["choices"]] for row in ROWS])
+    lengths = torch.tensor([[len(choice.strip()) for choice in row["choices"]] for row in ROWS])
     gold = torch.tensor([row["gold"] for row in ROWS])
     found = json.loads(command("eval", folder / "model", folder / "a.jsonl", "--json")[1])
     assert found["accuracy"] == pytest.approx((log_probs.argmax(1) == gold).double().mean())

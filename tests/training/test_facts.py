@@ -65,11 +65,12 @@ def test_the_replay_holds_the_bases_own_probabilities(folder, tmp_path):
     assert abs(first) < 1e-4 < second
 
 
-def test_replay_keeps_a_model_near_its_base(folder, tmp_path):
+def test_replay_keeps_a_model_near_its_base(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("shoestring.synth.replay._MOST_PROMPTS", 8)  # a random model generalises to no others
     settings = {"model": folder / "base", "steps": 30, "lr": 0.003, "augment": 0, "compare": False}
     runs = [
         shoestring.train(folder / "faq.csv", out=tmp_path / str(share), replay=share, **settings).out
-        for share in (0.5, 0)
+        for share in (None, 0)
     ]
     ids = torch.from_numpy(generated(runs[0]).replay[0].ids_S)[None]
     base, held, free = (

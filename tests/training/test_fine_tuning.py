@@ -234,7 +234,7 @@ def test_plan_counts_the_examples(command, faq, base):
         ("train {faq} --model {base} --seq 8", "would not fit in 8 tokens"),
         ("train {faq} --model {base} --system <|im_end|>", "control token"),
         ("train {faq} --model {base} --columns prompt=x,response=y", "no effect"),
-        ("train {faq} --model {base} --columns prompt=x", "answer's column too"),
+        ("train {faq} --model {base} --columns prompt=x", "no file has x"),
         ("train {faq} --model {base} --mix 1,2", "2 weights for 1 source"),
         ("train {faq} --lora 4", "from scratch"),
         ("train {faq} --model {base}/missing", "does not exist"),

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support import TINY, all_on_disk, assert_same_run, flags, learned, metrics, slowly, tensors_in
-from support.published import opened, our_logits, publish, their_logits, write_faq
+from support.published import AS_WRITTEN, opened, our_logits, publish, their_logits, write_faq
 
 import shoestring
 from shoestring.kernels.optimizer.fp8 import widened
@@ -79,7 +79,7 @@ def test_a_lean_fine_tune_starts_from_the_model_rounded_to_nearest(tmp_path, set
     faq = write_faq(tmp_path / "faq.csv")
     runs = [
         shoestring.train(
-            faq, val=faq, model=tmp_path / name, out=tmp_path / f"{name}-run", steps=5, **LEAN | settings
+            faq, val=faq, model=tmp_path / name, out=tmp_path / f"{name}-run", steps=5, **LEAN | AS_WRITTEN | settings
         ).out
         for name in ("float", "narrow")
     ]

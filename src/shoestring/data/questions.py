@@ -48,6 +48,7 @@ def as_multiple_choice(question: Question, reading: ReaderOptions) -> MultipleCh
         return None
     context, text, choices, answer = found
     asked = text.strip().removeprefix("Question:").removesuffix("Answer:").strip()
+    choices = [choice.strip() for choice in choices]  # as a table's cells are
     return MultipleChoice(f"{context}\nQuestion: {asked}\nAnswer:".lstrip(), choices, answer, question.place)
 
 

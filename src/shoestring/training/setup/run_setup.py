@@ -49,6 +49,7 @@ from shoestring.training.setup.suggestions import smaller_recipes
 from shoestring.training.setup.teacher import find_teacher
 
 _RESHAPING_BYTES = 16_000_000  # LAPACK's code, and a second model's description
+_LEFT_BY_WRITING = 24_000_000  # once the base has written for the run: the generator's code, and the allocator's slack
 _UTILISATION = 0.6  # of the rate of a large product, in a whole step
 log = logging.getLogger(__name__)
 
@@ -190,7 +191,8 @@ class RunSetup:
         width = max(self.model_shape.shape.width, *(growth.width for growth in reshaping.growths), 0)
         changing = _RESHAPING_BYTES * bool(not reshaping.is_static or (self.base and reshaping.factors))
         own = self.memory.baseline_rss(width, is_packed=self.model_config.is_packed)
-        own += lesson_bytes(self.config, self.data)
+        if self.config.replay or self.data.facts:
+            own += _LEFT_BY_WRITING + lesson_bytes(self.config, self.data)
         return own + mirror.MEMORY_BYTES * bool(self.settings.mirror) + tracker + changing
 
     def record_memory_limit(self) -> int:
