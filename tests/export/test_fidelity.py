@@ -126,7 +126,8 @@ RECORDS = {
 @pytest.mark.parametrize("objective", RECORDS)
 def test_each_kind_of_records_is_compared(run, tmp_path, objective):
     settings = {"model": run, "objective": objective, "steps": 2, "batch": 2, "eval_every": 0, "hold_out": 0}
-    settings |= {"reward": "exact"} if objective == "grpo" else {}
+    (reward := tmp_path / "reward.py").write_text("def turns(completions):\n    return range(len(completions))\n")
+    settings |= {"reward": f"{reward}:turns"} if objective == "grpo" else {}
     other = shoestring.train(RECORDS[objective], out=tmp_path / "run", **settings).out
     fidelity = shoestring.export_model(other, format="hf", quant="f16", out=tmp_path / "a").fidelity
     assert (fidelity.kept, fidelity.total) == (12, 12)

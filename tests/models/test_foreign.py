@@ -139,12 +139,15 @@ def test_every_command_and_objective_takes_it(tmp_path, model_type):
 
     pairs = [{"prompt": question, "chosen": answer, "rejected": "No."} for question, answer in FAQ.items()]
     first, *_, last = learned(
-        shoestring.train(pairs, model=base, lora=4, steps=8, eval_every=0, out=tmp_path / "dpo").out
+        shoestring.train(pairs, model=base, lora=4, steps=8, sft_weight=0, eval_every=0, out=tmp_path / "dpo").out
     )
     assert last["loss"] < first["loss"] == pytest.approx(math.log(2), abs=1e-3)
-    assert learned(tuned(tmp_path, "grpo", lora=4, objective="grpo", reward="exact", max_tokens=4))[0]["reward"] == 0
+    assert (
+        learned(tuned(tmp_path, "grpo", lora=4, objective="grpo", reward="exact", max_tokens=4, stop_at=1))[0]["reward"]
+        == 0
+    )
     # Its own teacher, it has nothing to learn.
-    assert learned(tuned(tmp_path, "student", teacher=base, teacher_weight=1, steps=1))[0]["grad_norm"] < 1e-4
+    assert learned(tuned(tmp_path, "student", teacher=base, teacher_weight=1, steps=1, replay=0))[0]["grad_norm"] < 1e-4
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from support.published import AS_WRITTEN, FAQ, asking, opened, publish, their_lo
 import shoestring
 from shoestring.kernels import library
 
-TUNING = {"lora": 16, "steps": 80, "batch": 4, "lr": 0.02, "eval_every": 0, "compare": False} | AS_WRITTEN
+TUNING = {"lora": 16, "steps": 80, "batch": 4, "lr": 0.02, "eval_every": 0} | AS_WRITTEN
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from shoestring.runs import formats
 from shoestring.runs.stored import Damaged, from_json
 from shoestring.system.files import read_json, write_json
 
-_ENOUGH_KEPT = 0.85  # of the everyday answers; a few come and go by chance
+_ENOUGH_KEPT = 0.9  # of the everyday answers; a few come and go by chance
 _FILE = "comparison.json"
 
 

@@ -19,6 +19,7 @@ from shoestring.export.tensors import Tensors
 from shoestring.models.config import ModelConfig
 from shoestring.models.saved import ModelFiles
 from shoestring.settings.run_config import RunConfig
+from shoestring.store.tensor_files import TILE_BYTES
 from shoestring.synth.replay import replay_sample, turns
 from shoestring.synth.writer import Writer
 
@@ -37,7 +38,8 @@ def lesson_bytes(config: RunConfig, data: DataInfo) -> int:
 
 def synonym_bytes(model: ModelConfig) -> int:
     """The memory that `find_synonyms` takes."""
-    return 10 * min(model.shape.vocab, _MOST_WORDS) * min(model.shape.width, _MOST_WIDTH)
+    tiles = min(3 * TILE_BYTES, 12 * model.shape.vocab * model.shape.width)
+    return 5 * min(model.shape.vocab, _MOST_WORDS) * min(model.shape.width, _MOST_WIDTH) + tiles
 
 
 def find_synonyms(model: ModelFiles, table: Sequence[Row]) -> dict[str, list[str]]:

@@ -12,15 +12,16 @@ _MIN_COSINE = 0.3
 def embedding_neighbours(wanted: Iterable[str], words: Sequence[str], vectors_WD: np.ndarray) -> dict[str, list[str]]:
     """Return the nearest other words of each wanted word, the nearest first.
 
-    `words` are the vocabulary's whole words in lower case, and `vectors_WD` their rows of the embedding.
+    `words` are the vocabulary's whole words in lower case, and `vectors_WD` their rows of the embedding, which it changes.
     """
     if len(words) <= _CANDIDATES:
         return {}
-    vectors_WD = vectors_WD - vectors_WD.mean(0)
+    vectors_WD -= vectors_WD.mean(0)
     # The strongest directions tell how frequent a word is, not what it means (Mu & Viswanath 2018).
     strongest = np.linalg.eigh(vectors_WD.T @ vectors_WD).eigenvectors[:, -_REMOVED_DIRECTIONS:]
-    vectors_WD -= vectors_WD @ strongest @ strongest.T
-    vectors_WD /= np.linalg.norm(vectors_WD, axis=1, keepdims=True).clip(min=1e-12)
+    for chunk in np.array_split(vectors_WD, 16):  # so that no second copy is made
+        chunk -= chunk @ strongest @ strongest.T
+        chunk /= np.linalg.norm(chunk, axis=1, keepdims=True).clip(min=1e-12)
     rows = {word: row for row, word in enumerate(words)}
     neighbours = {}
     for word in sorted({word.casefold() for word in wanted} & rows.keys()):
