@@ -206,18 +206,22 @@ def test_a_deadline_leaves_time_for_the_last_upload(train, tmp_path, monkeypatch
 
 
 @pytest.mark.slow
-def test_a_lora_run_travels_with_its_base_and_its_best(tmp_path):
+@pytest.mark.parametrize(
+    ("recipe", "shipped_steps"), [({"augment": 0}, range(14)), ({}, [16])], ids=["its best", "its wordings"]
+)
+def test_a_lora_run_travels_with_its_base_and(tmp_path, recipe, shipped_steps):
     publish(tmp_path / "here/base")
     faq, other = (
         write_faq(tmp_path / "faq.csv"),
         write_faq(tmp_path / "val.csv", {f"Why {n}?": "Zzz qqq xxx" for n in range(40)}),
     )
     settings = {"val": other, "lora": 4, "steps": 16, "lr": 0.1, "eval_every": 1, "keep": 1, "mirror": tmp_path / "m"}
+    settings |= recipe
     expected = shoestring.train(faq, model=tmp_path / "here/base", out=tmp_path / "a", **settings | {"mirror": None})
     shoestring.train(faq, model=tmp_path / "here/base", out=tmp_path / "b", **settings, stop_at=15)
     shutil.rmtree(tmp_path / "here")
     found = shoestring.train(faq, model=tmp_path / "there/base", out=tmp_path / "c", **settings)
-    assert found.model_step == expected.model_step < 14
+    assert found.model_step == expected.model_step in shipped_steps
     assert_same_run(found.out, expected.out)
 
 
