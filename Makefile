@@ -26,7 +26,7 @@ $(LLAMA_CPP):
 	micromamba create --yes --quiet --prefix $(VENV)/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
 
 test-slow: $(INSTALLED) | $(LLAMA_CPP)
-	LLAMA_CPP=$(abspath $(LLAMA_CPP)) OMP_WAIT_POLICY=passive $(BIN)/pytest -q -m slow --numprocesses 2 --dist loadfile
+	LLAMA_CPP=$(abspath $(LLAMA_CPP)) OMP_WAIT_POLICY=passive $(BIN)/pytest -q -m "slow and not gpu" --numprocesses 2 --dist loadfile
 
 test-wine: $(INSTALLED)
 	.ci/wine $(BIN)/python $(VENV)/wine
