@@ -12,7 +12,7 @@ _MIN_COSINE = 0.3
 def embedding_neighbours(wanted: Iterable[str], words: Sequence[str], vectors_WD: np.ndarray) -> dict[str, list[str]]:
     """Return the nearest other words of each wanted word, the nearest first.
 
-    `words` are the vocabulary's whole words in lower case, and `vectors_WD` their rows of the embedding, which it changes.
+    `words` are the vocabulary's whole words in lower case. `vectors_WD` are their embeddings, which it changes.
     """
     if len(words) <= _CANDIDATES:
         return {}
