@@ -4,6 +4,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from shoestring.errors import InputError
+
 Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object.")]
 Config = Annotated[str | None, Parameter(help="A TOML file of settings. Flags beat the file.")]
 ModelPath = Annotated[str, Parameter(help="A run, a model's folder, a GGUF file, or a name on the Hub or in Ollama.")]
@@ -34,3 +36,8 @@ Stop = Annotated[
     Parameter(help="End before this text. May be repeated.", metavar="TEXT", negative=(), allow_leading_hyphen=True),
 ]
 AnswerTokens = Annotated[int | None, Parameter(help="In one answer. Default: 512.")]
+
+
+def refuse_seq_with_window(seq: int | None, window: int | None) -> None:
+    if seq and window:
+        raise InputError("--seq has no effect with --window, which lets the text have any length.\nLeave it out.")

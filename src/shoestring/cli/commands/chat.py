@@ -7,10 +7,20 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from shoestring.cli.arguments import Attended, CheckpointChoice, ModelPath, Seed, Stop, Temperature, TopK, TopP, Window
+from shoestring.cli.arguments import (
+    Attended,
+    CheckpointChoice,
+    ModelPath,
+    Seed,
+    Stop,
+    Temperature,
+    TopK,
+    TopP,
+    Window,
+    refuse_seq_with_window,
+)
 from shoestring.cli.flags import takes_settings
 from shoestring.display.console import say, show
-from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 
 
@@ -48,8 +58,7 @@ def chat(
     from shoestring.inference.model import WORTH_PACKING, LanguageModel
     from shoestring.inference.sampling import Sampling
 
-    if seq and window:
-        raise InputError("--seq has no effect with --window, which lets the text have any length.\nLeave it out.")
+    refuse_seq_with_window(seq, window)
     options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     Sampling.parse(options | {"stop": stop})
     opening = [{"role": "system", "content": system}] if system else []

@@ -5,7 +5,18 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from shoestring.cli.arguments import Attended, CheckpointChoice, ModelPath, Seed, Stop, Temperature, TopK, TopP, Window
+from shoestring.cli.arguments import (
+    Attended,
+    CheckpointChoice,
+    ModelPath,
+    Seed,
+    Stop,
+    Temperature,
+    TopK,
+    TopP,
+    Window,
+    refuse_seq_with_window,
+)
 from shoestring.cli.flags import takes_settings
 from shoestring.display.console import show
 from shoestring.errors import InputError
@@ -36,8 +47,7 @@ def generate(
     from shoestring.data.readers.encoding import read_text
     from shoestring.inference.model import WORTH_PACKING, LanguageModel
 
-    if seq and window:
-        raise InputError("--seq has no effect with --window, which lets the text have any length.\nLeave it out.")
+    refuse_seq_with_window(seq, window)
     if prompt and prompt_file:
         raise InputError("--prompt and --prompt-file each give the text.\nGive only one.")
     text = read_text(prompt_file) if prompt_file else prompt
