@@ -80,6 +80,11 @@ def fetch(name: str, files: Sequence[str], revision: str | None = None) -> Path:
     raise InputError(f"{name} {cause}.\n{fix}")
 
 
+def commit_of(path: Path) -> str:
+    """The commit to which a folder or file in the Hub's cache belongs."""
+    return next(each.name for each in (path, *path.parents) if each.parent.name == "snapshots")
+
+
 def weight_files(folder: Path) -> list[str]:
     if (folder / SINGLE).exists():  # as in transformers, it wins over an index that an earlier save left
         return [SINGLE]

@@ -1,0 +1,34 @@
+"""What would stop a model's export to GGUF. It is known before training, from the config and the tokenizer."""
+
+import logging
+
+from shoestring.data.tokenizers.tokenizer import Tokenizer
+from shoestring.export.gguf.layout import placed_tensors
+from shoestring.export.gguf.metadata import NotInLlamaCpp, metadata_of
+from shoestring.models.build import build_model
+from shoestring.models.config import ModelConfig
+
+log = logging.getLogger(__name__)
+
+
+def gguf_obstacle(config: ModelConfig, tokenizer: Tokenizer) -> str | None:
+    """It completes "a model with ...". None if the model can be written."""
+    if config.hadamard:
+        return "the Hadamard transform"
+    if not config.generates or config.is_encoder:
+        return f"a {config.head} head"
+    try:
+        if config.uses_transformers:
+            metadata_of(config)
+            placed_tensors(config, build_model(config.standard).weights)
+    except NotInLlamaCpp as option:
+        return str(option)
+    return None
+
+
+def warn_if_no_gguf(config: ModelConfig, tokenizer: Tokenizer) -> None:
+    """For a run that is about to start."""
+    if config.generates and (obstacle := gguf_obstacle(config, tokenizer)):
+        log.warning(
+            "This run cannot be exported for llama.cpp or Ollama: no GGUF is written for a model with %s.", obstacle
+        )
