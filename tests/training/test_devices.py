@@ -209,8 +209,19 @@ def test_compiled_code_serves_every_block_and_gives_the_same_losses(text_file, t
     assert losses(found) == pytest.approx(losses(expected), abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["cuda", "mps"])
-def test_auto_takes_the_cpu_for_a_budget_that_the_gpus_libraries_would_pass(monkeypatch, kind):
+def test_a_mac_takes_the_cpu_unless_mps_is_asked_for(monkeypatch):
+    monkeypatch.delenv(devices.VARIABLE)
+    monkeypatch.setattr(devices, "found", lambda: "mps")
+    for asked, before in [(None, None), ("auto", None), ("auto", "cpu"), (None, "cpu")]:
+        assert devices.choose(asked, before).type == "cpu"
+    for asked, before in [("mps", None), ("mps", "cpu"), (None, "mps"), ("auto", "mps")]:
+        assert devices.choose(asked, before).type == "mps"
+    monkeypatch.setenv(devices.VARIABLE, "mps")
+    assert devices.choose(None, None).type == "mps"
+
+
+def test_auto_takes_the_cpu_for_a_budget_that_the_gpus_libraries_would_pass(monkeypatch):
+    kind = "cuda"
     monkeypatch.delenv(devices.VARIABLE)
     monkeypatch.setattr(devices, "found", lambda: kind)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)

@@ -51,6 +51,7 @@ def test_a_run_on_disk_survives_a_kill_and_is_exported(tmp_path):
     shoestring(*command)
     record = json.loads((run / "run.json").read_text(encoding="utf-8"))
     assert record["plan"]["scratch_bytes"] > 0
+    assert record["device"] == "cpu"  # on a Mac too, where torch finds MPS
     assert record["kernel"] != "torch"
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     assert max(row["peak_bytes"] for row in rows) <= budget * 1e6

@@ -38,7 +38,8 @@ def choose(asked: str | None, before: str | None, index: int = 0, memory: int | 
     """`before` is the kind that the run last used, and `index` numbers this process among those of its machine."""
     kind = asked or before or os.environ.get(VARIABLE) or "auto"
     if kind == "auto":
-        kind = before if before and found() == "cpu" else found()
+        # MPS has neither the native kernels nor the packed base, so it is only for those who ask for it.
+        kind = "cuda" if found() == "cuda" else before or "cpu"
         if kind != "cpu" and not before and memory and memory < _least_memory():
             log.info("Using the CPU, as the GPU needs --memory %s or more.", format_size(_least_memory()))
             kind = "cpu"
