@@ -17,9 +17,8 @@ from shoestring.export.check import Kind, check_export
 from shoestring.export.fidelity import Fidelity
 from shoestring.export.gguf import adapter as gguf_adapter
 from shoestring.export.gguf import quants
-from shoestring.export.gguf.layout import placed_tensors
-from shoestring.export.gguf.metadata import NotInLlamaCpp, metadata_of
 from shoestring.export.gguf.model import write_gguf
+from shoestring.export.gguf.obstacles import gguf_obstacle
 from shoestring.export.hf import model as hf
 from shoestring.export.hf.card import model_card
 from shoestring.export.usage import gguf_usage, hf_usage
@@ -56,7 +55,7 @@ class Request(Checked):
 class Exported:
     path: Path
     quant: str
-    modelfile: Path | None  # beside a GGUF file
+    modelfile: Path | None  # beside a GGUF file that Ollama can import
     chats: bool  # whether it has a chat template
     base: Path | None = None  # the GGUF file, or the local folder, that an adapter goes with
     fidelity: Fidelity | None = None  # of a run in a lossy type
@@ -125,15 +124,15 @@ def _publishing(out: Path) -> Iterator[Path]:
 
 
 def _require_in_llama_cpp(saved: ModelFiles) -> None:
-    try:
-        metadata_of(saved.config)
-        placed_tensors(saved.config, build_model(saved.config.standard).weights)
-    except NotInLlamaCpp as option:
+    obstacle = gguf_obstacle(saved.config, saved.tokenizer)
+    if obstacle and (saved.config.is_encoder or not saved.config.generates):
+        raise InputError(f"GGUF is written only for some models, and {saved.name} has {obstacle}.\nUse --format hf.")
+    if obstacle:
         raise InputError(
-            f"Shoestring writes no GGUF for a model with {option}. llama.cpp's own converter may:\n"
+            f"Shoestring writes no GGUF for a model with {obstacle}. llama.cpp's own converter may:\n"
             f"  shoestring export {shlex.quote(saved.name)} --format hf --out exported\n"
             "  python llama.cpp/convert_hf_to_gguf.py exported --outfile model.gguf"
-        ) from None
+        )
 
 
 def _require_runnable(saved: ModelFiles, request: Request) -> None:
@@ -148,11 +147,7 @@ def _require_runnable(saved: ModelFiles, request: Request) -> None:
         raise InputError(
             f"transformers has one scale for a ternary matrix, and {saved.name} one for each group.\nUse --format gguf."
         )
-    if request.format == "gguf" and (config.is_encoder or config.labels):
-        raise InputError(
-            f"GGUF is written only for decoders that write text, and {saved.name} is none.\nUse --format hf."
-        )
-    if request.format == "gguf" and config.uses_transformers:
+    if request.format == "gguf":
         _require_in_llama_cpp(saved)
     if request.adapter and not config.lora:
         raise InputError(f"{saved.name} was not trained with --lora, so it has no adapter.\nLeave out --adapter.")

@@ -50,6 +50,6 @@ def framing_json(tokenizer: Tokenizer) -> str:
         return tokenizer.json
     first, last = ((backend.id_to_token(index), index) for index in frame)
     backend.post_processor = tokenizers.processors.TemplateProcessing(
-        [first[0], "$A", last[0]], special_tokens=[first, last]
+        [first[0], "$A", last[0]], [first[0], "$A", last[0], "$B:1", f"{last[0]}:1"], special_tokens=[first, last]
     )
     return str(backend.to_str())

@@ -86,6 +86,15 @@ class Tokenizer:
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, and for each the characters of the text that it stands for."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
+    def pair_example(self) -> tokenizers.Encoding:
+        """Two short texts, with the special tokens and token types that the model expects around a pair."""
+        return self._backend.encode("a", "b", add_special_tokens=True)
+
     def encode_pieces(self, pieces: Sequence[TextChunk]) -> list[list[int]]:
         if not self._adds_space:
             return self.encode_all([piece.text for piece in pieces])

@@ -67,7 +67,11 @@ def find_model(name: str, flag: str) -> Base:
         config = from_hf_config(to_hf_config(config), path)
     is_chat_model = config.generates and bool(tokenizer.config.get("chat_template"))
     return Base(
-        os.path.abspath(path) if is_local else name, path.name if is_on_hub else None, config, tokenizer, is_chat_model
+        os.path.abspath(path) if is_local else name,
+        hub.commit_of(path) if is_on_hub else None,
+        config,
+        tokenizer,
+        is_chat_model,
     )
 
 
@@ -122,8 +126,8 @@ def base_sources(
     """The weights that a run with this config takes over, and the names of those of its head that it must make."""
     for_this_work = replace(base.config, head=config.head, labels=config.labels)
     model = build_model(for_this_work, weight_bits=weight_bits)
-    assert isinstance(model.head, LogitHead)
-    unfit = model.head.linear.weights if config.labels and config.labels != base.config.labels else ()
+    has_other_labels = bool(config.labels) and config.labels != base.config.labels
+    unfit = model.head.linear.weights if has_other_labels and isinstance(model.head, LogitHead) else ()
     weights = [w for w in model.weights if w not in unfit]
     is_new_work = config.head != base.config.head
     sources = weight_sources(
