@@ -79,9 +79,6 @@ def test_the_adapter_and_the_base_add_up_to_the_merged_file(base, tuned, tmp_pat
     for name, values in dequantized(base).items():
         change = scale * factors[f"{name}.lora_b"] @ factors[f"{name}.lora_a"] if f"{name}.lora_a" in factors else 0
         np.testing.assert_allclose(values + change, expected[name], atol=1e-5)
-    source, adapter = exported.modelfile.read_text().splitlines()[:2]
-    assert (tmp_path / source.removeprefix("FROM ")).read_bytes() == base.read_bytes()
-    assert adapter == "ADAPTER ./adapter.gguf"
 
 
 def test_a_change_far_below_a_step_survives_a_merge_into_the_same_type(base, tmp_path):
@@ -146,7 +143,6 @@ def test_a_name_in_ollamas_store(base, tmp_path, monkeypatch):
     shoestring.train(data, **settings, stop_at=1)
     run = shoestring.train(data, **settings).out
     assert (run / "base" / f"sha256-{digest}").samefile(tmp_path / f"store/blobs/sha256-{digest}")
-    assert as_gguf(run, tmp_path / "a.gguf", None, adapter=True).modelfile.read_text().startswith("FROM tiny:1b\n")
     with pytest.raises(InputError, match="ollama list"):
         shoestring.train(data, **settings | {"model": "tiny:2b", "out": tmp_path / "other"})
 

@@ -16,7 +16,11 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 COMPANION_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-_SMALL_FILES = (CONFIG, INDEX, "generation_config.json", "chat_template.jinja", "special_tokens_map.json")
+_SMALL_FILES = (
+    *(CONFIG, INDEX, "generation_config.json", "adapter_config.json"),
+    *("chat_template.jinja", "chat_template.json", "special_tokens_map.json", "tokenizer.model"),
+    *("modules.json", "1_Pooling/config.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+)
 # The client's switches belong to the process, and a mirror uses it from two threads.
 _frugal_lock = threading.Lock()
 _frugal_users = list[None]()
