@@ -70,6 +70,18 @@ def test_a_merge_into_a_gguf_base_has_the_runs_system_prompt_and_sampling(folder
     assert fields["general.sampling.temp"].contents() == 0
 
 
+@pytest.mark.parametrize("run", ["on-folder", "on-gguf"])
+def test_an_adapter_gets_no_modelfile_but_a_command_that_merges_it_for_ollama(folder, tmp_path, command, run):
+    said = command("export", folder / run, "--format=gguf", "--adapter", "--out", tmp_path / "a.gguf")[2]
+    assert not list(tmp_path.glob("*Modelfile"))
+    merging = shlex.split(said.partition("Ollama takes no adapter, so merge it for that: ")[2])
+    assert "ollama create" in command(*merging[1:], "--no-check")[2]
+    text = (tmp_path / "Modelfile").read_text()
+    assert text.startswith("FROM ./a-ollama.gguf\n")
+    assert f'\nSYSTEM """{SYSTEM}"""\n' in text
+    assert "\nPARAMETER temperature 0.0\nPARAMETER repeat_penalty 1\n" in text
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--adapter"]])
 @pytest.mark.parametrize("run", ["on-folder", "on-gguf"])
@@ -82,5 +94,3 @@ def test_the_llama_cpp_command_gives_the_runs_answer(folder, tmp_path, command, 
     program = os.path.join(os.environ.get("LLAMA_CPP", ""), program)
     result = subprocess.run([program, *arguments, *once], capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
     assert answer.encode() in result.stdout, result.stderr
-    source = (tmp_path / "Modelfile").read_text().splitlines()[0].removeprefix("FROM ")
-    assert (tmp_path / source).is_file()

@@ -225,7 +225,10 @@ def export_model(
         _require_runnable(saved, request)
         with _publishing(path) as partial:
             written, fidelity = _write_checked(partial, saved, request, settings)
-        usage = (hf_usage if request.format == "hf" else gguf_usage)(saved, path, adapter=request.adapter)
+        if request.format == "hf":
+            usage = hf_usage(saved, path, adapter=request.adapter)
+        else:
+            usage = gguf_usage(saved, path, written, adapter=request.adapter)
         loader = hf.loader(saved.config, adapter=request.adapter) if request.format == "hf" else None
         chats = bool(saved.tokenizer.config.get("chat_template"))
         return Exported(path, written, usage.modelfile, chats, usage.base, fidelity, loader, usage.lines)

@@ -1,8 +1,6 @@
 """How to run an export: the files that go beside a GGUF file, and the commands to give next."""
 
-import contextlib
 import itertools
-import os
 import re
 import shlex
 from pathlib import Path
@@ -11,11 +9,11 @@ from typing import NamedTuple
 from shoestring.data.hub import CONFIG
 from shoestring.export.gguf.ollama import modelfile
 from shoestring.export.hf import model as hf
-from shoestring.models.gguf import ollama
 from shoestring.models.saved import ModelFiles
 from shoestring.system.files import write_text
 
 _USUAL_CONTEXT = 4096  # tokens in Ollama, unless the run trained on longer examples
+_NOT_IN_OLLAMA = ("tq1_0", "tq2_0")
 
 
 class Usage(NamedTuple):
@@ -38,46 +36,52 @@ def _base_export(saved: ModelFiles, format: str, base: Path) -> list[str]:
     return [] if base.exists() else [f"First export its base: {shlex.join(command)}"]
 
 
-def _from_modelfile(path: Path, out: Path) -> str:
-    """Ollama takes a path from the Modelfile's folder. So the file names no more of this machine than it must."""
-    with contextlib.suppress(ValueError):  # on another drive
-        return "./" + Path(os.path.relpath(path.parent.resolve() / path.name, out.parent.resolve())).as_posix()
-    return str(path)
-
-
-def _gguf_base(saved: ModelFiles, out: Path) -> tuple[Path, str]:
-    """The file that an adapter goes with, and what the Modelfile calls it."""
-    name = str(saved.metadata["base"])
-    if not saved.config.ggml_types:
-        base = out.with_name(f"{out.stem}-base.gguf")
-        return base, f"./{base.name}"
-    base = saved.files[0].absolute()  # the run's own copy, which is known to be unchanged
-    return base, name if ollama.find(name) else _from_modelfile(base, out)
-
-
-def gguf_usage(saved: ModelFiles, out: Path, *, adapter: bool) -> Usage:
-    """Write the Modelfile. An adapter holds no chat template, so that gets a file too."""
+def _llama_cpp_command(saved: ModelFiles, out: Path, base: Path | None) -> list[str]:
+    """With a `base`, `out` is an adapter. That holds no chat template, so the template gets a file too."""
     tokenizer = saved.tokenizer
     template = tokenizer.config.get("chat_template")
-    trained_seq = saved.metadata["settings"].seq if saved.metadata else None
-    context = min(saved.config.unwindowed_seq_len, max(_USUAL_CONTEXT, trained_seq or 0))
-    base, source = _gguf_base(saved, out) if adapter else (None, f"./{out.name}")
-    text = modelfile(source, tokenizer, context, adapter=f"./{out.name}" if adapter else None)
-    path = _write_beside(out, "Modelfile", text, "Modelfile")
     command = ["llama-cli" if template else "llama-completion", "-m", str(base or out)]
-    if adapter:
+    if base:
         command += ["--lora", str(out)]
         if template:
             command += ["--jinja", "--chat-template-file", str(_write_beside(out, "jinja", template))]
     if "temperature" in tokenizer.sampling:  # llama-cli ignores the one in the file
         command += ["--temp", f"{tokenizer.sampling['temperature']:g}"]
-    name = re.sub(r"[^a-z0-9]+", "-", out.stem.lower()).strip("-") or "model"
+    return command if template else [*command, "-p", "..."]
+
+
+def _export_for_ollama(saved: ModelFiles, out: Path, *options: str) -> str:
+    other = out.with_name(f"{out.stem}-ollama.gguf")
+    checkpoint = ["--checkpoint", str(saved.step)] if saved.step else []
+    command = ["shoestring", "export", saved.name, *checkpoint, "--format", "gguf", *options, "--out", str(other)]
+    return shlex.join(command)
+
+
+def _adapter_usage(saved: ModelFiles, out: Path) -> Usage:
+    # A run's own copy of a GGUF base is known to be unchanged.
+    base = saved.files[0].absolute() if saved.config.ggml_types else out.with_name(f"{out.stem}-base.gguf")
     lines = (
-        *(_base_export(saved, "gguf", base) if base else ()),
-        f"With llama.cpp: {shlex.join(command if template else [*command, '-p', '...'])}",
-        f"With Ollama:    ollama create {name} -f {shlex.quote(str(path))} && ollama run {name}",
+        *_base_export(saved, "gguf", base),
+        f"With llama.cpp: {shlex.join(_llama_cpp_command(saved, out, base))}",
+        f"Ollama takes no adapter, so merge it for that: {_export_for_ollama(saved, out)}",
     )
-    return Usage(lines, path, base)
+    return Usage(lines, base=base)
+
+
+def gguf_usage(saved: ModelFiles, out: Path, quant: str, *, adapter: bool) -> Usage:
+    """Write the Modelfile, if Ollama can import the file."""
+    if adapter:
+        return _adapter_usage(saved, out)
+    with_llama_cpp = f"With llama.cpp: {shlex.join(_llama_cpp_command(saved, out, None))}"
+    if quant in _NOT_IN_OLLAMA:
+        other_type = _export_for_ollama(saved, out, "--quant", "q8_0")
+        return Usage((with_llama_cpp, f"Ollama takes no {quant}, so for that: {other_type}"))
+    trained_seq = saved.metadata["settings"].seq if "settings" in saved.metadata else 0
+    context = min(saved.config.unwindowed_seq_len, max(_USUAL_CONTEXT, trained_seq or 0))
+    path = _write_beside(out, "Modelfile", modelfile(f"./{out.name}", saved.tokenizer, context), "Modelfile")
+    name = re.sub(r"[^a-z0-9]+", "-", out.stem.lower()).strip("-") or "model"
+    with_ollama = f"With Ollama:    ollama create {name} -f {shlex.quote(str(path))} && ollama run {name}"
+    return Usage((with_llama_cpp, with_ollama), path)
 
 
 def hf_usage(saved: ModelFiles, out: Path, *, adapter: bool) -> Usage:

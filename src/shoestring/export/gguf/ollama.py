@@ -7,10 +7,8 @@ import uuid
 from shoestring.data.chat.template import Chat
 from shoestring.data.readers.records import BadRecord
 from shoestring.data.tokenizers.tokenizer import Tokenizer
+from shoestring.inference.sampling import Sampling
 
-_PARAMETERS = {key: key for key in ("temperature", "top_k", "top_p", "min_p")} | {
-    "repetition_penalty": "repeat_penalty"
-}
 log = logging.getLogger(__name__)
 
 
@@ -62,8 +60,22 @@ def _template(chat: Chat) -> tuple[str, str | None]:
     return "".join(parts), default
 
 
-def modelfile(source: str, tokenizer: Tokenizer, context: int, adapter: str | None = None) -> str:
-    """`source` and `adapter` are paths from the Modelfile's folder, or `source` is a name in Ollama."""
+def _sampling(tokenizer: Tokenizer) -> dict[str, float]:
+    """As `chat` samples. Ollama's defaults differ, and its repeat penalty of 1.1 would change greedy answers too."""
+    own = Sampling.of_model(tokenizer.sampling, {})
+    if own.temperature == 0:
+        return {"temperature": own.temperature, "repeat_penalty": own.repetition_penalty}
+    return {
+        "temperature": own.temperature,
+        "top_k": own.top_k,
+        "repeat_penalty": own.repetition_penalty,
+        "top_p": own.top_p,
+        "min_p": own.min_p,
+    }
+
+
+def modelfile(source: str, tokenizer: Tokenizer, context: int) -> str:
+    """`source` is the GGUF file's path from the Modelfile's folder."""
     template: str | None = "{{ .Prompt }}"
     system = None
     stops = tokenizer.stop_ids
@@ -75,13 +87,10 @@ def modelfile(source: str, tokenizer: Tokenizer, context: int, adapter: str | No
             template = None
             log.warning("The Modelfile leaves it to Ollama to choose a chat template, as %s.", bad.cause)
     lines = [f"FROM {source}"]
-    if adapter:
-        lines.append(f"ADAPTER {adapter}")
     if template:
         lines.append(f'TEMPLATE """{template}"""')
     if system and _is_safe(system):  # otherwise the template has it
         lines.append(f'SYSTEM """{system}"""')
     lines += [f'PARAMETER stop "{tokenizer.decode([stop])}"' for stop in stops]
-    sampling = tokenizer.sampling
-    lines += [f"PARAMETER {name} {sampling[key]}" for key, name in _PARAMETERS.items() if key in sampling]
+    lines += [f"PARAMETER {name} {value}" for name, value in _sampling(tokenizer).items()]
     return "\n".join([*lines, f"PARAMETER num_ctx {context}", ""])
