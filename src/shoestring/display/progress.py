@@ -19,6 +19,7 @@ from shoestring.display.forecast import short_form
 from shoestring.runs.comparison import Comparison
 from shoestring.runs.metrics import Row
 from shoestring.runs.status import step_tokens
+from shoestring.runs.task_scores import described_task_scores
 from shoestring.settings.units import format_duration, format_size
 from shoestring.training.observer import Observer
 
@@ -36,8 +37,8 @@ def described_scores(row: Row, validates_on_taught: bool, separator: str) -> str
     if (reward := row.get("val_reward")) is not None:
         return f"{name.replace('loss', 'reward')} {reward:.3f}"
     loss = f"{name} {row['val_loss']:.4f}"
-    if (accuracy := row.get("val_accuracy")) is not None:
-        return f"{loss}{separator}accuracy {accuracy:.1%}"
+    if scores := described_task_scores(row):
+        return separator.join([loss, *scores])
     return f"{loss}{separator}{row['val_bpb']:.3f} bits per byte" if row.get("val_bpb") is not None else loss
 
 

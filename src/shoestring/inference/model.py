@@ -31,6 +31,7 @@ from shoestring.inference.predict.rows import InputRow, RowReader, questions_for
 from shoestring.inference.samples import scan_dataset, tokenized
 from shoestring.inference.sampling import Sampling, as_text
 from shoestring.kernels.library import announce_reference
+from shoestring.models.saved import ModelFiles
 from shoestring.settings.declaration import flag
 from shoestring.settings.run_config import default
 from shoestring.settings.schema import Settings, StrPath
@@ -62,7 +63,7 @@ class LanguageModel:
 
     def __init__(
         self,
-        name: str,
+        name: str | ModelFiles,
         checkpoint: str | None,
         settings: Settings,
         progress: OnProgress,

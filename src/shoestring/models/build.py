@@ -1,7 +1,10 @@
 """From a config to a model."""
 
+from dataclasses import replace
+
 from shoestring.errors import InputError
 from shoestring.models.config import ModelConfig
+from shoestring.models.head import PoolingHead
 from shoestring.models.layer_factory import LayerFactory
 from shoestring.models.native.bert import bert_stages
 from shoestring.models.native.gpt2 import gpt2_stages
@@ -39,6 +42,8 @@ def build_model(
     if config.uses_transformers:
         from shoestring.models.hf.build import hf_model  # it loads transformers
     model = hf_model(parts) if config.uses_transformers else _native_model(parts)
+    if config.uses_transformers and config.head == "embedding":
+        model = replace(model, head=PoolingHead(None, config.shape.width, config.pooling))
     if config.lora and (unknown := [name for name in config.lora.targets if name not in parts.matrix_names]):
         raise InputError(
             f"--lora-targets names {unknown[0]!r}, and the model has no such matrix.\n"

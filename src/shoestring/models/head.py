@@ -1,10 +1,11 @@
-"""The head: logits of tokens or of labels, and their loss. It works in chunks, so the logits never exist whole.
+"""The heads: logits of tokens or of labels, made in chunks so that they never exist whole; or a vector for each text.
 
-Shapes: T = tokens, D = width, C = tokens of a chunk, V = vocabulary.
+Shapes: T = tokens, R = some of those, B = samples, D = width, C = tokens of a chunk, V = vocabulary.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import HERE, total
 from shoestring.kernels.rows import cross_entropy
 from shoestring.models.layer_factory import LayerFactory
+from shoestring.models.pooling import Pooling
 from shoestring.models.stage import Context, Cost, Head, LossOnLogits
 from shoestring.nn.layers import Tape, dropped
 from shoestring.nn.linear import Linear, LinearBytes, SavedInput
@@ -44,8 +46,11 @@ class Transform:
 
 
 class LogitHead(Head):
-    def __init__(self, norm: Norm | None, linear: Linear, transform: Transform | None = None) -> None:
+    def __init__(
+        self, norm: Norm | None, linear: Linear, transform: Transform | None = None, *, dropout: float = 0.0
+    ) -> None:
         super().__init__()
+        self._dropout = dropout  # of its input
         self.norm = norm
         self.linear = linear
         self.transform = transform
@@ -60,7 +65,9 @@ class LogitHead(Head):
         chunk = min(tokens, chunk or self.chunk)
         linear = self.linear.memory(chunk)
         inner = self.transform.linear.memory(tokens) if self.transform else LinearBytes(0, 0, 0, 0)
-        hidden_states = (3 + (len(self.norm.weights) if self.norm else 0)) * 4 * tokens * width
+        hidden_states = (
+            (3 + 2 * bool(self._dropout) + (len(self.norm.weights) if self.norm else 0)) * 4 * tokens * width
+        )
         logits = 4 * chunk * (self.outputs + 2 * width)
         return Cost(
             work=hidden_states + logits + linear.work + 5 * inner.saved + inner.work,
@@ -75,6 +82,7 @@ class LogitHead(Head):
 
     def features(self, x_TD: Tensor, context: Context) -> Tensor:
         h_TD = self.norm(x_TD, context.weight_cache)[0] if self.norm else x_TD
+        h_TD = dropped(h_TD, context.dropout(self._dropout, "before logits"))
         return self.transform(h_TD, context) if self.transform else h_TD
 
     def forward(self, x_TD: Tensor, context: Context) -> Tensor:
@@ -145,6 +153,47 @@ class LogitHead(Head):
         dx_TD = Tape(x_TD, h_TD).backward(dh_TD)
         assert dx_TD is not None
         return loss, dx_TD
+
+
+class PoolingHead(Head):
+    """Makes one vector of each sample, from those of its tokens that have a target."""
+
+    def __init__(self, norm: Norm | None, width: int, pooling: Pooling) -> None:
+        super().__init__()
+        self.norm = norm
+        self.weights = norm.weights if norm else ()
+        self.outputs = width
+        self._pooling = pooling
+
+    def cost(self, sequences: int, seq: int, chunk: int | None = None) -> Cost:
+        size = 4 * sequences * seq * self.outputs
+        return Cost(work=(3 + len(self.weights)) * size, unpooled=4 * size, row_bytes=4 * size)
+
+    def forward(self, x_TD: Tensor, context: Context) -> Tensor:
+        return self.norm(x_TD, context.weight_cache)[0] if self.norm else x_TD
+
+    def vectors(self, x_TD: Tensor, targets_T: Tensor, context: Context) -> Tensor:
+        """Return [B, D]."""
+        mode = self._pooling.mode
+        rows_R = (targets_T >= 0).nonzero()[:, 0]
+        samples_R = ((context.positions_T == 0).cumsum(0) - 1).to(rows_R.device)[rows_R]
+        counts_B = samples_R.bincount()
+        if mode in ("cls", "lasttoken"):
+            rows_R = rows_R[counts_B.cumsum(0) - (counts_B if mode == "cls" else 1)]
+        pooled: Tensor = self(x_TD, context).index_select(0, rows_R)
+        zeros_BD = pooled.new_zeros(len(counts_B), self.outputs)
+        if mode == "mean":
+            pooled = zeros_BD.index_add(0, samples_R, pooled) / counts_B[:, None]
+        elif mode == "max":
+            pooled = zeros_BD.scatter_reduce(
+                0, samples_R[:, None].expand_as(pooled), pooled, "amax", include_self=False
+            )
+        return torch.nn.functional.normalize(pooled) if self._pooling.normalizes else pooled
+
+    def _has_no_logits(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("an embedding model has no logits")
+
+    loss = log_probs = score_targets = backward = _has_no_logits
 
 
 def gathered(h_TD: Tensor, tokens_C: Tensor) -> Tensor:

@@ -6,8 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from shoestring.errors import InputError
-from shoestring.models.config import Dropouts, ModelConfig
+from shoestring.models.config import HEAD_CLASSES, Dropouts, ModelConfig
 from shoestring.models.native.rope import Rope
+from shoestring.models.pooling import SENTENCE_FILES, has_sigmoid, pooling_of, sentence_files
+from shoestring.runs.record import HeadKind
 from shoestring.settings.presets import Shape
 
 _BITNET = {"quant_method": "bitnet", "linear_class": "autobitlinear"}
@@ -57,15 +59,16 @@ _LEFT_TO_TRANSFORMERS = {
     *("model_type", "hidden_act", "activation_function", "partial_rotary_factor", "rope_type", "mscale", "truncate"),
     *("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "tie_word_embeddings"),
 }
-_OUTDATED = (GGML_TYPES, COMPANIONS, "quantization_config", "torch_dtype", "auto_map", "_name_or_path")
-_OF_LABELS = ("id2label", "label2id", "problem_type", "num_labels")
+_OUTDATED = (GGML_TYPES, COMPANIONS, SENTENCE_FILES, "quantization_config", "torch_dtype", "auto_map", "_name_or_path")
+_OF_LABELS = ("id2label", "label2id", "problem_type", "num_labels", "_num_labels")
+_OF_RERANKERS = ("sentence_transformers", "sbert_ce_default_activation_function")
+_PROBLEM_TYPES = ("multi_label_classification", "regression")  # heads whose name is transformers' `problem_type`
 _QKV = ("q_proj", "k_proj", "v_proj")
 
 
-def _class(family: str, head: str) -> str:
+def _class(family: str, head: HeadKind) -> str:
     stem = _CLASSES[family].removesuffix("ForCausalLM").removesuffix("LMHeadModel")
-    others = {"masked_lm": f"{stem}ForMaskedLM", "sequence_classification": f"{stem}ForSequenceClassification"}
-    return others.get(head, _CLASSES[family])
+    return _CLASSES[family] if head == "causal_lm" else stem + HEAD_CLASSES[head]
 
 
 def encoder_config(shape: Shape, context: int, family: str = "bert") -> ModelConfig:
@@ -74,19 +77,30 @@ def encoder_config(shape: Shape, context: int, family: str = "bert") -> ModelCon
 
 
 def _carried(source: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in source.items() if key not in (*_OUTDATED, *_OF_LABELS)}
+    return {key: value for key, value in source.items() if key not in (*_OUTDATED, *_OF_LABELS, *_OF_RERANKERS)}
 
 
-def _label_values(config: ModelConfig) -> dict[str, Any]:
+def _head_values(config: ModelConfig) -> dict[str, Any]:
+    if config.head == "embedding":
+        lacks_pooler = not config.uses_transformers
+        width = config.shape.width
+        return {SENTENCE_FILES: sentence_files(config.pooling, width, config.max_input_len, lacks_pooler=lacks_pooler)}
     if not config.labels:
         return {}
-    return {"id2label": dict(enumerate(config.labels)), "label2id": {n: i for i, n in enumerate(config.labels)}}
+    values: dict[str, Any] = {"id2label": dict(enumerate(config.labels))}
+    values["label2id"] = {label: number for number, label in enumerate(config.labels)}
+    if config.head in _PROBLEM_TYPES:
+        values["problem_type"] = config.head
+    if config.head == "reranking":
+        activation = "activation.Sigmoid" if config.has_sigmoid else "linear.Identity"
+        values["sentence_transformers"] = {"activation_fn": f"torch.nn.modules.{activation}"}
+    return values
 
 
 def _hf_values(config: ModelConfig) -> dict[str, Any]:
     from shoestring.models.hf.config import architecture
 
-    values = _carried(config.source or {}) | _label_values(config) | {"architectures": [architecture(config)]}
+    values = _carried(config.source or {}) | _head_values(config) | {"architectures": [architecture(config)]}
     return values | {"is_decoder": True} if config.is_encoder and config.generates else values
 
 
@@ -118,7 +132,7 @@ def to_hf_config(config: ModelConfig, *, dtype: str = "float32", packed: bool = 
         values["is_decoder"] = config.generates
     elif config.family != "gpt2":  # rope_theta stands here too for transformers 4 and mlx-lm
         values |= {"max_position_embeddings": config.context, "rope_theta": config.rope.theta}
-    values |= _label_values(config)
+    values |= _head_values(config)
     if config.fully_ternary or config.hadamard:
         values |= {"model_type": _OWN_TYPE, "fully_ternary": config.fully_ternary, "hadamard": config.hadamard}
     if config.ternary:
@@ -266,28 +280,42 @@ def _encoder(values: Mapping[str, Any], source: Mapping[str, Any]) -> ModelConfi
     )
 
 
-def _with_objective(config: ModelConfig, source: Mapping[str, Any]) -> ModelConfig:
+def _with_head(config: ModelConfig, source: Mapping[str, Any]) -> ModelConfig:
     family = config.family
-    classifier = _class(config.family, "sequence_classification")
-    known = [_CLASSES[family], classifier, *(["LLaMAForCausalLM"] if family == "llama" else [])]
+    known = [_CLASSES[family], _class(family, "sequence_classification")]
+    if family == "llama":
+        known.append("LLaMAForCausalLM")
     if config.is_encoder:
-        known += [
-            _class(family, "masked_lm").replace("ForMaskedLM", end)
-            for end in ("ForMaskedLM", "ForPreTraining", "Model")
-        ]
-    for name in (names := source.get("architectures") or ()):
+        known += [_class(family, "masked_lm"), _class(family, "token_classification"), _class(family, "embedding")]
+        known.append(_class(family, "masked_lm").replace("ForMaskedLM", "ForPreTraining"))
+    for name in source.get("architectures") or ():
         _require("architectures", name, *known)
-    if classifier not in names:
-        return replace(config, head="masked_lm" if config.is_encoder and not source.get("is_decoder") else "causal_lm")
-    _require("is_decoder", config.is_encoder and bool(source.get("is_decoder")), False)
-    return replace(config, head="sequence_classification", labels=_labels(source))
+    head, labels = _head(source)
+    is_causal = not config.is_encoder or bool(source.get("is_decoder"))
+    if labels:
+        _require("is_decoder", config.is_encoder and is_causal, False)
+        return replace(config, head=head or config.head, labels=labels)
+    return replace(config, head="causal_lm" if is_causal else head or "masked_lm")
 
 
-def _labels(source: Mapping[str, Any]) -> tuple[str, ...]:
-    _require("problem_type", source.get("problem_type"), None, "single_label_classification")
-    labels = {int(index): str(name) for index, name in source.get("id2label", {0: "LABEL_0", 1: "LABEL_1"}).items()}
-    _require("more than one label", len(labels) > 1, True)
-    return tuple(labels[index] for index in range(len(labels)))
+def _head(source: Mapping[str, Any]) -> tuple[HeadKind | None, tuple[str, ...]]:
+    """With its labels. It is None for a head that predicts tokens."""
+    classes = source.get("architectures") or ()
+    is_tagger = any(name.endswith("ForTokenClassification") for name in classes)
+    if not (is_tagger or any(name.endswith("ForSequenceClassification") for name in classes)):
+        return "embedding" if pooling_of(source) else None, ()
+    named = {int(index): str(name) for index, name in source.get("id2label", {0: "LABEL_0", 1: "LABEL_1"}).items()}
+    labels = tuple(named[index] for index in range(max(1, len(named))))
+    if is_tagger:
+        return "token_classification", labels
+    problem_type = source.get("problem_type")
+    _require("problem_type", problem_type, None, "single_label_classification", *_PROBLEM_TYPES)
+    if problem_type == "regression":
+        _require("the number of labels of a regression", len(labels), 1)
+        return "regression", labels
+    if problem_type == "multi_label_classification":
+        return "multi_label_classification", labels
+    return "sequence_classification" if labels[1:] else "reranking", labels
 
 
 def _native(source: Mapping[str, Any]) -> ModelConfig:
@@ -295,7 +323,7 @@ def _native(source: Mapping[str, Any]) -> ModelConfig:
     _require("model_type", family := "llama" if is_own else source.get("model_type"), *_DEFAULTS)
     _require("is_causal", source.get("is_causal", True), True)
     read = {"gpt2": _gpt2, "bert": _encoder, "roberta": _encoder}.get(str(family), _llama)
-    config = _with_objective(read(_DEFAULTS[str(family)] | dict(source) | {"model_type": family}, source), source)
+    config = _with_head(read(_DEFAULTS[str(family)] | dict(source) | {"model_type": family}, source), source)
     if is_own:
         _require("hadamard", source["hadamard"], 0, 4, 8)
         config = replace(config, fully_ternary=bool(source["fully_ternary"]), hadamard=source["hadamard"])
@@ -314,14 +342,16 @@ def _native_or_hf(source: Mapping[str, Any], where: object) -> ModelConfig:
             raise
     from shoestring.models.hf.config import read_config
 
-    is_classifier = any(name.endswith("ForSequenceClassification") for name in source.get("architectures") or ())
-    return read_config(source, _labels(source) if is_classifier else (), where)
+    return read_config(source, *_head(source), where)
 
 
 def from_hf_config(source: Mapping[str, Any], where: object) -> ModelConfig:
     """Refuses by name whatever would change the result and is not implemented."""
     try:
-        return replace(_native_or_hf(source, where), ggml_types=dict(source.get(GGML_TYPES, {})))
+        config = replace(_native_or_hf(source, where), ggml_types=dict(source.get(GGML_TYPES, {})))
+        if config.head == "embedding":
+            return replace(config, pooling=pooling_of(source) or config.pooling)
+        return replace(config, has_sigmoid=has_sigmoid(source)) if config.head == "reranking" else config
     except _Unsupported as error:
         key, found, known = error.args
         raise InputError(

@@ -97,8 +97,9 @@ class Checkpoints:
             return False
         return True
 
-    def best(self, val_losses: Mapping[int, float]) -> int | None:
-        return min((step for step in self.steps() if step in val_losses), key=val_losses.__getitem__, default=None)
+    def best(self, ranking: Mapping[int, float] | Mapping[int, tuple[float, float]]) -> int | None:
+        """The step with the lowest value, among those that are kept."""
+        return min((step for step in self.steps() if step in ranking), key=ranking.__getitem__, default=None)
 
     @contextlib.contextmanager
     def reading(self, step: int | None = None, kinds: tuple[str, ...] = (WEIGHTS, STATE)) -> Iterator[Checkpoint]:

@@ -12,6 +12,7 @@ PACKED_BASE = 1  # also covers the rotation and the rounding, on which a resumed
 ANSWERS = 2  # what an unfinished `predict` leaves; 1 did not say which answers were cut off, so its work is redone
 GENERATED = 1
 COMPARISON = 2  # 1 had a drift of the loss in place of the everyday questions
+SYNTH = 1  # the journal beside a file that `synth` writes
 REFERENCE = 1
 MIRROR = 1
 LOOP = 1  # the folder of `shoestring.loop.Checkpointer`

@@ -9,7 +9,17 @@ from shoestring.runs.migrate import migrated
 from shoestring.runs.stored import Damaged, from_json
 
 KIND = "shoestring-run"
-HeadKind = Literal["causal_lm", "masked_lm", "sequence_classification"]  # as in transformers' Auto classes
+HeadKind = Literal[
+    "causal_lm",
+    "masked_lm",
+    "token_classification",
+    "embedding",
+    # To transformers, these four are all sequence classification.
+    "sequence_classification",
+    "multi_label_classification",
+    "regression",
+    "reranking",
+]
 State = Literal["preparing", "running", "stopped", "failed", "finished"]
 
 
@@ -66,7 +76,7 @@ class RunRecord:
     data_parts: tuple[tuple[Any, ...], ...] = ((),)  # the fields of each `data.scan.Part`
     has_older_tokens: bool = False  # an earlier release read the data, and today's reader may read it otherwise
     chat_cache_key: tuple[int, ...] = (3,)  # part of the name under which its conversations' tokens are cached
-    labels: tuple[str, ...] = ()  # of a classifier
+    labels: tuple[str, ...] = ()  # the head's outputs, if they are no tokens
     validates_on_taught: bool = False  # its validation data is its training data
     cut: int = 0  # training records that `--overlong` cut off
     left_out: int = 0  # and those that it left out

@@ -52,6 +52,7 @@ Growths = Annotated[tuple[Annotated[str, readable_by(parse_growth)], ...], Befor
 
 _REWARDS = "Preferences and rewards"
 _KNOWLEDGE = "Facts, and what the model knew"
+_SEARCH = "Search and labels"
 _GROWTH = "Factors and growth"
 HELD_OUT = 0.05  # the usual share of the data
 
@@ -188,6 +189,26 @@ class Settings(Checked):
         _REWARDS, "For grpo: answers sampled for each prompt.", default=8
     )
     max_tokens: Extent | None = task_setting(_REWARDS, "For grpo: in one answer.", default=256)
+
+    negatives: Annotated[Natural, Field(le=64)] | None = task_setting(
+        _SEARCH, "For embed and rerank: wrong passages that come with each query. Default: 1, and 3 to rerank."
+    )
+    query_prompt: Text | None = task_setting(
+        _SEARCH, 'For embed: goes before each query, such as "query: ". Default: the model\'s.', "TEXT"
+    )
+    passage_prompt: Text | None = task_setting(_SEARCH, "For embed: the same for each passage.", "TEXT")
+    problem_type: Literal["single-label", "multi-label", "regression"] | None = task_setting(
+        _SEARCH,
+        "For classify: single-label, multi-label or regression. Default: what the labels look like.",
+        "NAME",
+        branch_keeps=True,
+    )
+    target_mean: Annotated[float, Field(allow_inf_nan=False)] | None = task_setting(
+        _SEARCH, "For regression: the targets are learned less this. Default: their mean.", "X", branch_keeps=True
+    )
+    target_std: Rate | None = task_setting(
+        _SEARCH, "And divided by this. Default: their standard deviation.", "X", branch_keeps=True
+    )
 
     factor_rank: Extent | None = setting(
         _GROWTH,

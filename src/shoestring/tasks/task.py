@@ -12,7 +12,7 @@ from shoestring.data.sampling.dataset import DataInfo
 from shoestring.data.sampling.token_files import Preprocessor
 from shoestring.data.scan import DatasetScan, Part
 from shoestring.data.tokenizers.tokenizer import Tokenizer
-from shoestring.runs.record import HeadKind, RunRecord
+from shoestring.runs.record import HeadKind
 from shoestring.settings.run_config import RunConfig
 from shoestring.settings.schema import Settings
 from shoestring.tasks.evaluation import Evaluation, Prediction, evaluate_tokens
@@ -50,7 +50,7 @@ class Tokenization(NamedTuple):
     settings: Settings
     seq: int
     model: ModelConfig
-    chat_cache_key: tuple[int, ...] = RunRecord.chat_cache_key
+    chat_cache_key: tuple[int, ...] = (4,)
 
 
 class ModelInTraining(Protocol):

@@ -5,7 +5,22 @@ import json
 from shoestring.export.hf import model as hf
 from shoestring.models.saved import ModelFiles
 
-_TAGS = {"causal_lm": "text-generation", "masked_lm": "fill-mask", "sequence_classification": "text-classification"}
+_TAGS = {  # of the Hub's pipelines; any other head is "text-classification"
+    "causal_lm": "text-generation",
+    "masked_lm": "fill-mask",
+    "token_classification": "token-classification",
+    "embedding": "sentence-similarity",
+    "reranking": "text-ranking",
+}
+_SENTENCE_USE = """\
+## Use
+
+```python
+import sentence_transformers
+
+model = {opening}
+```
+"""
 _USE = """\
 ## Use
 
@@ -22,9 +37,9 @@ def model_card(saved: ModelFiles, parameters: str, *, adapter: bool) -> str:
     config = saved.config
     metadata = saved.metadata
     base = metadata.get("base") if metadata.get("commit") else None  # only one from the Hub has a name that others know
-    tag = _TAGS[config.head]
-    library = "peft" if adapter else "transformers"
-    local_base = "path/to/its/base" if adapter and not base else None
+    tag = _TAGS.get(config.head, "text-classification")
+    library = hf.loader(config, adapter=adapter).partition(".")[0].replace("_", "-")
+    local_base = "path/to/its/base" if adapter and (not base or config.ggml_types) else None
     opening = hf.opening(config, "path/to/this/folder", adapter=adapter, base=local_base)
     front = {"library_name": library, "pipeline_tag": tag, "base_model": base, "tags": ["shoestring"]}
     kind = f"{'ternary ' if config.ternary else ''}{config.family} model of {parameters} parameters"
@@ -45,10 +60,8 @@ def model_card(saved: ModelFiles, parameters: str, *, adapter: bool) -> str:
         if metadata["val_loss"] is not None:
             rows["Validation loss"] = f"{metadata['val_loss']:.4f}"
         lines += ["", "| Training | |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]
-    lines += [
-        "",
-        _USE.format(libraries=("peft, " if adapter else "") + "transformers", opening=opening),
-    ]
+    use = _SENTENCE_USE if library == "sentence-transformers" else _USE
+    lines += ["", use.format(libraries=("peft, " if adapter else "") + "transformers", opening=opening)]
     if config.ternary:
         lines.append("For ternary weights, transformers needs the `accelerate` package.\n")
     return "\n".join(lines)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +18,11 @@ from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.export.hf.published import adapter_of, as_published
 from shoestring.export.tensors import Contents, Tensors, rounded
 from shoestring.kernels.buffers import empty
-from shoestring.models.config import ModelConfig
+from shoestring.models.build import build_model
+from shoestring.models.config import HEAD_CLASSES, ModelConfig, TargetScale
+from shoestring.models.head import LogitHead
 from shoestring.models.hf_config import COMPANIONS, to_hf_config
+from shoestring.models.pooling import SENTENCE_FILES
 from shoestring.models.saved import ModelFiles
 from shoestring.nn.weights import Weight
 from shoestring.runs.folder import is_run
@@ -28,6 +32,10 @@ from shoestring.system.uncached import copy_file
 
 ADAPTER_CONFIG = "adapter_config.json"
 TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_SENTENCE_CLASSES = {
+    "embedding": "sentence_transformers.SentenceTransformer",
+    "reranking": "sentence_transformers.CrossEncoder",
+}
 
 
 def special_tokens(tokenizer: Tokenizer) -> dict[str, str]:
@@ -49,11 +57,12 @@ def _write_tokenizer(folder: Path, saved: ModelFiles) -> dict[str, Any]:
     if saved.config.is_encoder:
         names = {"pad_token": tokenizer.end, "eos_token": tokenizer.end} | encoder_roles(tokenizer)
     write_text(folder / "tokenizer.json", framing_json(tokenizer) if is_framed else tokenizer.json)
+    types = ["token_type_ids"] if saved.config.has_token_types else []
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         **names,
-        "model_max_length": saved.config.context,
-        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": saved.config.max_input_len if is_framed else saved.config.context,
+        "model_input_names": ["input_ids", *types, "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
     template = tokenizer.config.get("chat_template")
@@ -80,6 +89,30 @@ def _write_tokenizer(folder: Path, saved: ModelFiles) -> dict[str, Any]:
     ):  # its config has ids of its own, perhaps in a part of it, and the model may use them
         return {"pad_token_id": pad} if needs_pad and (saved.config.source or {}).get("pad_token_id") is None else {}
     return ids | ({"pad_token_id": pad} if needs_pad else {})
+
+
+def _write_configs(folder: Path, saved: ModelFiles, config: dict[str, Any]) -> None:
+    """config.json comes last."""
+    for name, values in config.pop(SENTENCE_FILES, {}).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        write_text(folder / name, json.dumps(values, indent=2) + "\n")
+    write_json(folder / CONFIG, config | _write_tokenizer(folder, saved))
+
+
+class _Unscaled(Tensors):
+    """With a regression's head in the units of its targets, as other programs apply no scale."""
+
+    def __init__(self, saved: ModelFiles) -> None:
+        super().__init__(saved)
+        head = build_model(saved.config.standard).head
+        assert isinstance(head, LogitHead)
+        self._of_the_head = {weight.spec.name for weight in head.linear.weights}
+        self._target_scale = saved.config.target_scale
+
+    def blocks(self, weight: Weight) -> Iterator[Tensor]:
+        mean, std = self._target_scale
+        for block in super().blocks(weight):
+            yield block * std + mean * (weight.role == "bias") if weight.spec.name in self._of_the_head else block
 
 
 def _packed(tensors: Tensors, matrix: Weight) -> Iterator[Tensor]:
@@ -111,7 +144,8 @@ def _own(tensors: Tensors, dtype: torch.dtype, packed: bool) -> Iterator[Content
 
 def write_weights(path: Path, saved: ModelFiles, dtype: torch.dtype = torch.float32, *, packed: bool = False) -> str:
     """Return the file's checksum."""
-    with contextlib.closing(Tensors(saved)) as tensors:
+    is_scaled = saved.config.target_scale != TargetScale()
+    with contextlib.closing(_Unscaled(saved) if is_scaled else Tensors(saved)) as tensors:
         found = list(
             as_published(saved, tensors, dtype) if saved.config.uses_transformers else _own(tensors, dtype, packed)
         )
@@ -162,7 +196,7 @@ def write_run_model(folder: Path, saved: ModelFiles) -> dict[str, str]:
         checksums = _copy_weights(folder, saved.files)
     else:
         checksums = {SINGLE: write_weights(folder / SINGLE, saved)}
-    write_json(folder / CONFIG, to_hf_config(saved.config) | _write_tokenizer(folder, saved))
+    _write_configs(folder, saved, to_hf_config(saved.config))
     return checksums
 
 
@@ -175,7 +209,7 @@ def write_model(folder: Path, saved: ModelFiles, quant: str) -> None:
     packed = saved.config.ternary and can_pack(saved.config)
     write_weights(folder / SINGLE, saved, TYPES[quant], packed=packed)
     config = to_hf_config(saved.config, dtype=str(TYPES[quant]).removeprefix("torch."), packed=packed)
-    write_json(folder / CONFIG, config | _write_tokenizer(folder, saved))
+    _write_configs(folder, saved, config)
 
 
 def _is_plain_decoder(config: ModelConfig) -> bool:
@@ -191,13 +225,17 @@ def loader(config: ModelConfig, *, adapter: bool) -> str:
     """The class that opens the export."""
     if adapter:
         return "peft.AutoPeftModelForCausalLM" if _is_plain_decoder(config) else "peft.AutoPeftModel"
-    causal = "CausalLM" if _is_plain_decoder(config) else "ImageTextToText"
-    classes = {"causal_lm": causal, "masked_lm": "MaskedLM", "sequence_classification": "SequenceClassification"}
-    return f"transformers.AutoModelFor{classes[config.head]}"
+    if config.head in _SENTENCE_CLASSES:
+        return _SENTENCE_CLASSES[config.head]
+    if config.generates and not _is_plain_decoder(config):
+        return "transformers.AutoModelForImageTextToText"
+    return f"transformers.AutoModel{HEAD_CLASSES[config.head]}"
 
 
 def opening(config: ModelConfig, folder: str, *, adapter: bool, base: str | None = None) -> str:
     """The Python that opens the export. `base` is the folder of an adapter's base, if the Hub does not have that."""
+    if config.head in _SENTENCE_CLASSES and not adapter:
+        return f"{_SENTENCE_CLASSES[config.head]}({folder!r})"
     if base is None:
         return f"{loader(config, adapter=adapter)}.from_pretrained({folder!r})"
     return f"peft.PeftModel.from_pretrained({opening(config, base, adapter=False)}, {folder!r})"

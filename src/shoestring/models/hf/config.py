@@ -15,22 +15,26 @@ from transformers.models.auto import modeling_auto
 from shoestring.errors import InputError
 from shoestring.kernels.device import HERE
 from shoestring.kernels.library import is_native
-from shoestring.models.config import ModelConfig
+from shoestring.models.config import HEAD_CLASSES, ModelConfig
 from shoestring.models.hf.checkpoint import unknown_conversion
+from shoestring.models.hf.embedding import with_probe
 from shoestring.models.hf.trial.staging import Staging, Unstageable, find_staging
 from shoestring.models.native.rope import Rope
+from shoestring.runs.record import HeadKind
 from shoestring.settings.presets import Shape
 
 _USUAL_CONTEXT = 2048  # of a model whose config names none
 _LONGEST_CONTEXT = 2**20
 _MOST_LAYERS = 1024
 _CLASSES: dict[str, list[Mapping[str, Any]]] = {
-    "causal_lm": [
+    "ForCausalLM": [
         modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     ],
-    "masked_lm": [modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES],
-    "sequence_classification": [modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES],
+    "ForMaskedLM": [modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES],
+    "ForSequenceClassification": [modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES],
+    "ForTokenClassification": [modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES],
+    "Model": [modeling_auto.MODEL_MAPPING_NAMES],
 }
 
 
@@ -54,9 +58,11 @@ def _parsed(values: Mapping[str, Any]) -> Any:
     return config
 
 
-def _class_name(source: Mapping[str, Any], head: str) -> str | None:
+def _class_name(source: Mapping[str, Any], head: HeadKind) -> str | None:
     """The published class, if it has that head: it may hold more than the text model."""
-    found = [names[source["model_type"]] for names in _CLASSES[head] if source["model_type"] in names]
+    family = source["model_type"]
+    listed = (names[family] for names in _CLASSES[HEAD_CLASSES[head]] if family in names)
+    found = [name if isinstance(name, str) else name[0] for name in listed]
     return next((name for name in found if name in (source.get("architectures") or ())), found[0] if found else None)
 
 
@@ -69,7 +75,7 @@ def architecture(config: ModelConfig) -> str:
 
 def is_multimodal(config: ModelConfig) -> bool:
     """Whether `AutoModelForCausalLM` would open something less than the whole."""
-    return config.generates and architecture(config) != _CLASSES["causal_lm"][0].get(config.family)
+    return config.generates and architecture(config) != _CLASSES["ForCausalLM"][0].get(config.family)
 
 
 def _context(text_config: Any) -> int:
@@ -81,11 +87,12 @@ def _context(text_config: Any) -> int:
 
 
 @functools.lru_cache(maxsize=4)
-def _staging(values_json: str, class_name: str, is_causal: bool, *_: object) -> Staging:
+def _staging(values_json: str, class_name: str, is_causal: bool, pools: bool, *_: object) -> Staging:
     values = json.loads(values_json)
     with _quietly():
         context = _context(_parsed(values).get_text_config())
         model_class = getattr(transformers, class_name)
+        model_class = with_probe(model_class) if pools else model_class
         found = find_staging(model_class, lambda: _parsed(values), context, is_causal=is_causal)
     if conversion := unknown_conversion(found):
         raise Unstageable(f"its files need transformers' conversion {conversion}")
@@ -97,11 +104,13 @@ def staging_of(config: ModelConfig, where: object = "the model") -> Staging:
     values = {key: value for key, value in config.source.items() if not key.startswith("shoestring_")}
     if config.labels:
         values |= {"id2label": dict(enumerate(map(str, range(len(config.labels))))), "label2id": None}
-        values |= {"num_labels": len(config.labels)}
+        values |= {"num_labels": len(config.labels), "problem_type": None}
     if config.is_encoder and config.generates:
         values["is_decoder"] = True
+    pools = config.head == "embedding"
+    class_name = architecture(replace(config, head="masked_lm") if pools else config)
     try:
-        return _staging(json.dumps(values), architecture(config), config.generates, HERE.device, is_native())
+        return _staging(json.dumps(values), class_name, config.generates, pools, HERE.device, is_native())
     except Unstageable as reason:
         raise InputError(
             f"{where} is a {config.family} model, which Shoestring cannot run: {reason}.\n"
@@ -135,8 +144,10 @@ def _refuse_others(source: Mapping[str, Any], where: object) -> None:
             raise InputError(f"{where} has architectures = {name!r}, which brings its own code.\nChoose another model.")
 
 
-def read_config(source: Mapping[str, Any], labels: tuple[str, ...], where: object) -> ModelConfig:
-    """`labels` are those of a classifier. It tries the model, and refuses it if it cannot be staged exactly."""
+def read_config(
+    source: Mapping[str, Any], head: HeadKind | None, labels: tuple[str, ...], where: object
+) -> ModelConfig:
+    """`head` is None if it predicts tokens. This tries the model, and refuses it if it cannot be staged exactly."""
     _refuse_others(source, where)
     family = source["model_type"]
     try:
@@ -166,13 +177,16 @@ def read_config(source: Mapping[str, Any], labels: tuple[str, ...], where: objec
     )
     if shape.layers > _MOST_LAYERS or max(width, shape.vocab) > _LONGEST_CONTEXT:
         raise InputError(f"{where} has sizes that make no sense.\nCopy the model again.")
+    if not labels:
+        head = (head or "masked_lm") if is_encoder else None
     config = ModelConfig(
         shape,
         _context(text),
         rope=Rope(kind="none"),
         family=family,
-        head="sequence_classification" if labels else "masked_lm" if is_encoder else "causal_lm",
+        head=head or "causal_lm",
         labels=labels,
+        token_types=_size(text, "type_vocab_size", 1),
         hf_kind="encoder" if is_encoder else "decoder",
         source=source,
     )

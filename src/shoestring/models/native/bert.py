@@ -5,7 +5,7 @@ import functools
 import torch
 
 from shoestring.kernels.mixers.attention import Heads
-from shoestring.models.head import LogitHead, Transform
+from shoestring.models.head import LogitHead, PoolingHead, Transform
 from shoestring.models.layer_factory import LayerFactory
 from shoestring.models.native.blocks import MLP, Attention, Embedding, with_dropouts
 from shoestring.models.stage import Head, Stage
@@ -24,6 +24,11 @@ _LABEL_HEADS = {"bert": ("bert.pooler.dense", "classifier"), "roberta": ("classi
 def _head(parts: LayerFactory, norm: Norm, embedding: Weight) -> Head:
     config = parts.config
     width = parts.config.shape.width
+    if config.head == "embedding":
+        return PoolingHead(norm, width, config.pooling)
+    if config.head == "token_classification":
+        linear = parts.output(parts.table("classifier", len(config.labels)), "classifier")
+        return LogitHead(norm, linear, dropout=parts.dropouts.classifier)
     if config.labels:
         pooling, logits = _LABEL_HEADS[config.family]
         dropout = parts.dropouts.classifier
