@@ -14,6 +14,25 @@ EXPORT void KERNEL(short_convolution)(Size threads, const float* x, const float*
     });
 }
 
+// For tokens that continue sequences. history[slots][taps][channels] has position p of each in row p % taps.
+EXPORT void KERNEL(cached_convolution)(Size threads, const float* x, const float* weight, const int64_t* positions, const int64_t* slots, Size tokens, Size channels,
+                                       Size taps, float* history, float* y) {
+    constexpr Size CHANNELS = 256;  // in one job
+    parallel_for(threads_for(tokens * channels, threads), channels, CHANNELS, [=](Size first) {
+        const Size count = least(CHANNELS, channels - first);
+        for (Size t = 0; t < tokens; t++) {
+            const auto row = [=](Size back) { return history + (slots[t] * taps + (positions[t] - back) % taps) * channels + first; };
+            float* const out = y + t * channels + first;
+            memcpy(row(0), x + t * channels + first, count * sizeof(float));
+            memset(out, 0, count * sizeof(float));
+            for (Size back = 0; back < least(taps, positions[t] + 1); back++) {
+                const float *const earlier = row(back), *const tap = weight + (taps - 1 - back) * channels + first;
+                each_vector(count, [&](Size i, Size left) { store(out + i, fused(load(earlier + i, left), load(tap + i, left), load(out + i, left)), left); });
+            }
+        }
+    });
+}
+
 EXPORT void KERNEL(short_convolution_backward)(Size threads, const float* x, const float* weight, const int64_t* positions, const float* dy, Size tokens,
                                                Size channels, Size taps, float* dx, float* dweight) {
     constexpr Size CHANNELS = 256;  // in one job

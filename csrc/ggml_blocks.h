@@ -12,7 +12,7 @@ namespace ggml {
 // The numbers that stand for the types in a file.
 enum Type : Size {
     F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,
-    Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ4_NL = 20, IQ4_XS = 23, BF16 = 30,
+    Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ4_NL = 20, IQ4_XS = 23, BF16 = 30, MXFP4 = 39,
 };
 
 using Byte = uint8_t;
@@ -200,6 +200,19 @@ inline void q5_0(const Byte* block, float* out) { five_bits(block + 2, half_at(b
 inline void q5_1(const Byte* block, float* out) { five_bits(block + 4, half_at(block), half_at(block + 2), out); }
 inline void iq4_nl(const Byte* block, float* out) { iq4_levels(block + 2, half_at(block), out); }
 
+// An exponent, then nibbles of a sign and one of the levels 0, 1, 2, 3, 4, 6, 8, 12. The step is 2^(exponent - 128).
+inline void mxfp4(const Byte* block, float* out) {
+    const uint32_t bits = block[0] < 2 ? 0x00200000u << block[0] : uint32_t(block[0] - 1) << 23;
+    const float step = read<float>(&bits);
+    from_nibbles(block + 1, out, [=](Floats codes, int) {
+        const auto beyond = [](Floats x, float limit) { return larger(sub(x, splat(limit)), splat(0)); };
+        const Floats is_negative = smaller(beyond(codes, 7), splat(1));
+        const Floats size = fused(is_negative, splat(-8), codes);
+        const Floats level = fused(beyond(size, 6), splat(2), add(size, beyond(size, 4)));
+        return mul(mul(level, fused(is_negative, splat(-2), splat(1))), splat(step));
+    });
+}
+
 inline void q8_0(const Byte* block, float* out) {
     const Floats step = splat(half_at(block));
     UNROLL for (int i = 0; i < 32; i += LANES) store(out + i, mul(to_floats(widened(block + 2 + i)), step));
@@ -235,6 +248,7 @@ inline Format format_of(Size type) {
         case Q5_K: return FORMAT<256, 176, q5_k>;
         case Q6_K: return FORMAT<256, 210, q6_k>;
         case IQ4_NL: return FORMAT<32, 18, iq4_nl>;
+        case MXFP4: return FORMAT<32, 17, mxfp4>;
         case IQ4_XS: return FORMAT<256, 136, iq4_xs>;
         default: return FORMAT<1, 4, f32>;
     }

@@ -89,16 +89,16 @@ inline Size recurrence_floats(Size longest, Size size) {
 
 EXPORT Size KERNEL(recurrence_scratch)(Size longest, Size size) { return recurrence_floats(longest, size); }
 
-// Sample i has the tokens from starts[i] to starts[i + 1]. `states`, if any, is [samples][heads][size][values], in and out.
+// Sample i has the tokens from starts[i] to starts[i + 1]. `states`, if any, is [slots][heads][size][values], in and out.
 EXPORT void KERNEL(recurrence)(Size threads, const float* q, const float* k, const float* v, const float* decay, const float* beta, const int64_t* starts,
-                               Size samples, Size heads, Size groups, Size size, Size values, float* states, float* y, float* scratch) {
+                               Size samples, Size heads, Size groups, Size size, Size values, float* states, const int64_t* slots, float* y, float* scratch) {
     const Recurrence rule{q, k, v, decay, beta, heads, groups, size, values};
     parallel_for(threads, samples * heads, 1, [=](Size job) {
         FlushToZero flush;
         const Size sample = job / heads, head = job % heads;
         float* const state = scratch + thread_index() * recurrence_floats(0, size);
         for (Size column = 0; column < values; column += STATE_STRIP) {
-            const Size count = values - column, kept_at = job * size * values + column;
+            const Size count = values - column, kept_at = (slots[sample] * heads + head) * size * values + column;
             for (Size r = 0; r < size; r++) (states ? Strip::of(states + kept_at + r * values, count) : Strip::zero()).put(state + r * STATE_STRIP);
             for (Size t = starts[sample]; t < starts[sample + 1]; t++) {
                 rule.advance(state, state, t, head, column);

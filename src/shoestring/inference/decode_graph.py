@@ -1,4 +1,4 @@
-"""Passes that take one new token of each sequence, replayed from a graph."""
+"""Passes in which every sequence is past its prompt, replayed from a graph."""
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ _WIDEST_REPLAYED = 1024  # in a wider model, filling a pass up costs more than t
 
 
 def can_replay(runner: ModelRunner) -> bool:
-    return is_native() and not runner.plan.on_disk and not runner.model.whole_body
+    return is_native() and not runner.plan.on_disk and not (runner.model.whole_body or runner.model.state_bytes)
 
 
 def is_worth_replaying(runner: ModelRunner) -> bool:
@@ -20,23 +20,25 @@ def is_worth_replaying(runner: ModelRunner) -> bool:
 
 
 class DecodeGraph:
-    """The weights and the cache must stay as and where they are. It keeps the graph of the last number of tokens."""
+    """The weights and the cache must stay as and where they are. A pass of another size replaces the graph."""
 
     def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
-        self._recorded: tuple[Graph, Tensor, Tensor] | None = None  # with its hidden states and positions
+        # Each with its hidden states and positions. That of a single token is kept apart from the other.
+        self._recorded: dict[bool, tuple[Graph, Tensor, Tensor]] = {}
 
     def logits(self, ids_T: Tensor, context: Context) -> Tensor:
         """Valid until the next call. The embedding stays out of the graph, as it looks at its ids."""
         runner = self._runner
         x_TD = runner.run_stages(runner.body[:1], ids_T, context)
-        if self._recorded is None or len(self._recorded[1]) != len(x_TD):
-            self._recorded = None  # its memory goes first
+        kind = len(x_TD) == 1
+        if kind not in self._recorded or len(self._recorded[kind][1]) != len(x_TD):
+            self._recorded.pop(kind, None)  # its memory goes first
             rest = range(runner.body.start + 1, runner.body.stop + 1)
-            self._recorded = Graph(lambda: runner.run_stages(rest, x_TD, context)), x_TD, context.positions_T
+            self._recorded[kind] = Graph(lambda: runner.run_stages(rest, x_TD, context)), x_TD, context.positions_T
         else:
-            graph, recorded_TD, positions_T = self._recorded
+            graph, recorded_TD, positions_T = self._recorded[kind]
             recorded_TD.copy_(x_TD)
             positions_T.copy_(context.positions_T)
             graph.replay()
-        return self._recorded[0].output
+        return self._recorded[kind][0].output

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from shoestring.kernels.dropout import Dropout
+from shoestring.kernels.mixers.cached_attention import PAGE, pages_for
 from shoestring.models.kv_cache import Cache
 from shoestring.models.load_balancing import Balance, Balancing
 from shoestring.nn.low_rank import Factored, FactoredLinear
 from shoestring.nn.weights import Weight, WeightCache
 from shoestring.randomness import derive_seed
 
+GUESSING_TOKENS = 4  # in a pass that checks guesses for a lone sequence
 _SMALL_TENSORS = 200_000  # bytes in one stage's pass, for each thread
 
 
@@ -38,6 +40,7 @@ class Context:
     ids_T: Tensor | None = None  # for a layer that has embeddings of its own
     dropout_seeds_T: Tensor | None = None  # only in a step
     balance: Balance | None = None  # likewise
+    token_types_T: Tensor | None = None  # 1 in the second text of a pair; None if all are 0
 
     def dropout(self, share: float, site: object) -> Dropout | None:
         return dropout_at(self.dropout_seeds_T, share, site)
@@ -139,7 +142,7 @@ class Model:
     state_bytes: int = 0  # in its cache for a sequence, whatever the length
 
     def cache_bytes(self, tokens: int) -> int:
-        return tokens * self.cache_bytes_per_token + self.state_bytes
+        return pages_for(tokens) * PAGE * self.cache_bytes_per_token + self.state_bytes
 
     @property
     def stages(self) -> list[Stage]:
@@ -166,10 +169,14 @@ class Model:
                 return index
         return len(self.body)
 
-    def replay_bytes(self, tokens: int) -> int:
-        """What a graph of one pass holds: each kind of stage's work, and every small tensor."""
+    def replay_bytes(self, slots: int) -> int:
+        """What the graphs of a generator hold. With one slot, it has one for a token and one for guesses."""
         if self.whole_body:
             return 0
+        return self._graph_bytes(max(slots, GUESSING_TOKENS)) + (self._graph_bytes(1) if slots == 1 else 0)
+
+    def _graph_bytes(self, tokens: int) -> int:
+        """Each kind of stage's work, and every small tensor."""
         costs = [stage.cost(tokens, 1) for stage in self.stages]
         small = torch.get_num_threads() * _SMALL_TENSORS * len(costs)
         return sum({cost.kept + cost.work + cost.cached for cost in costs}) + small

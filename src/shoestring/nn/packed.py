@@ -90,7 +90,8 @@ class PackedLinear(Linear):
             if is_generating and _kind(matrix) != packed.KIND:
                 stored_rows.matvec(saved[2], _kind(matrix), weight_cache.stored(matrix, rows), y_TR)
                 if thin:
-                    y_TR.addmm_(thin.tokens_TA, thin.matrix.T)
+                    for token in range(len(y_TR)):  # one by one, so that guesses change no rounding
+                        y_TR[token].addmv_(thin.matrix, thin.tokens_TA[token])
                 if onto_TR is not None:
                     y_TR.add_(onto_TR)
             else:

@@ -84,7 +84,7 @@ class CostModel:
         self._working: dict[tuple[int, int], np.ndarray] = {}
         self._kept_S = np.array([cost.kept for cost in self._costs])
         self.weight_bytes_S = np.array([sum(weight.spec.nbytes for weight in weights) for weights in stages])
-        self._tile_S = np.array([max(weight.spec.tile_bytes for weight in weights) for weights in stages])
+        self._tile_S = np.array([max((w.spec.tile_bytes for w in weights), default=0) for weights in stages])
         self._resident_P = np.cumsum([0, *(item.size for item in self._items)])
         # Weights, gradients and the four kinds of traffic of each stage, summed over the items from p on.
         table = np.zeros((6, len(stages), len(self._items) + 1), np.int64)
@@ -127,7 +127,7 @@ class CostModel:
                 c.row_bytes,
                 c.derived + c.cached // 2,
             )
-            frozen = sum(w.spec.nbytes for w in weights if w.frozen) / sum(w.spec.nbytes for w in weights)
+            frozen = sum(w.spec.nbytes for w in weights if w.frozen) / max(1, sum(w.spec.nbytes for w in weights))
             rows.append((*runner, *update, frozen))
         return np.array(rows, float).T
 

@@ -126,7 +126,7 @@ class Job:
             if index < self.model.frozen_stages:
                 total += products + attention
             else:
-                total += (2 if stage.weights[0].frozen else 3) * products + 3 * attention
+                total += (2 if all(weight.frozen for weight in stage.weights[:1]) else 3) * products + 3 * attention
         return total / self.seq
 
     def state(self, weight: Weight) -> list[Spec]:

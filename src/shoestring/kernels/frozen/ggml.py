@@ -14,7 +14,7 @@ from shoestring.kernels.library import REFERENCE, Kernel, kernel, require_shape
 # The types that csrc/ggml_blocks.h reads, and their numbers there and in a file.
 TYPES = {
     name: gguf.GGMLQuantizationType[name]
-    for name in "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()  # noqa: SIM905
+    for name in "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()  # noqa: SIM905
 }
 _REFERENCE_WEIGHTS = 2**17  # at once, which bounds numpy's temporary arrays
 _dequantize = Kernel("ggml_dequantize", "v nBnnF")

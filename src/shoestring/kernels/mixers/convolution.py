@@ -8,6 +8,7 @@ from shoestring.kernels.library import Kernel, is_native, require_shape
 
 _FORWARD = Kernel("short_convolution", "v FFLnnnF")
 _BACKWARD = Kernel("short_convolution_backward", "v FFLFnnnFF")
+_CACHED = Kernel("cached_convolution", "v FFLLnnnFF")
 
 
 def _reference(x_TC: Tensor, weight_KC: Tensor, positions_T: Tensor) -> Tensor:
@@ -30,6 +31,27 @@ def convolve(x_TC: Tensor, weight_KC: Tensor, positions_T: Tensor) -> Tensor:
         return _reference(x_TC, weight_KC, positions_T)
     y_TC = empty(*x_TC.shape)
     _FORWARD(x_TC, weight_KC, positions_T, *x_TC.shape, len(weight_KC), y_TC)
+    return y_TC
+
+
+def cached_convolution(
+    x_TC: Tensor, weight_KC: Tensor, positions_T: Tensor, slots_T: Tensor, history_SKC: Tensor
+) -> Tensor:
+    """For tokens that continue the sequences in those slots. Position p of each is kept in row p % K of its history."""
+    taps, channels = weight_KC.shape
+    require_shape((len(positions_T), channels), x_TC)
+    require_shape(positions_T.shape, slots_T)
+    require_shape((len(history_SKC), taps, channels), history_SKC)
+    if positions_T.numpy().min() < 0 or not 0 <= slots_T.numpy().min() <= slots_T.numpy().max() < len(history_SKC):
+        raise ValueError("a token lies outside the history")
+    y_TC = empty(*x_TC.shape)
+    if is_native():
+        _CACHED(x_TC, weight_KC, positions_T, slots_T, *x_TC.shape, taps, history_SKC, y_TC)
+        return y_TC
+    for token, (position, slot) in enumerate(zip(positions_T.tolist(), slots_T.tolist(), strict=True)):
+        history_SKC[slot, position % taps] = x_TC[token]
+        seen = torch.arange(position + 1)[-taps:]
+        y_TC[token] = (history_SKC[slot, seen % taps] * weight_KC[-len(seen) :]).sum(0)
     return y_TC
 
 

@@ -1,6 +1,7 @@
 """The gated delta rule and Mamba-2, as one recurrence. csrc/recurrence.h states it.
 
-Shapes: T = tokens, B = samples, H = heads, G = groups of heads that share q and k, E = their size, V = a head's values.
+Shapes: T = tokens, B = samples, S = slots, H = heads, G = groups of heads that share q and k,
+E = their size, V = a head's values.
 """
 
 import itertools
@@ -12,7 +13,7 @@ from torch import Tensor
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.library import Kernel, is_native, require_shape, size
 
-_FORWARD = Kernel("recurrence", "v FFFFFLnnnnnFFF")
+_FORWARD = Kernel("recurrence", "v FFFFFLnnnnnFLFF")
 _BACKWARD = Kernel("recurrence_backward", "v FFFFFLFnnnnnFFFFFF")
 
 
@@ -24,12 +25,12 @@ class Steps(NamedTuple):
     beta_TH: Tensor | None  # None for Mamba-2
 
 
-def _reference(steps: Steps, starts: Tensor, states_BHEV: Tensor | None) -> Tensor:
+def _reference(steps: Steps, starts: Tensor, states: list[Tensor]) -> Tensor:
     _, heads, values = steps.v_THV.shape
     q_THE, k_THE = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in steps[:2])
     outputs = []
     for sample, (start, stop) in enumerate(itertools.pairwise(starts.tolist())):
-        state_HEV = torch.zeros(heads, q_THE.shape[2], values) if states_BHEV is None else states_BHEV[sample]
+        state_HEV = states[sample] if states else torch.zeros(heads, q_THE.shape[2], values)
         for t in range(start, stop):
             state_HEV = state_HEV * steps.decay_TH[t, :, None, None]
             u_HV = steps.v_THV[t]
@@ -37,8 +38,8 @@ def _reference(steps: Steps, starts: Tensor, states_BHEV: Tensor | None) -> Tens
                 u_HV = steps.beta_TH[t, :, None] * (u_HV - (k_THE[t, :, :, None] * state_HEV).sum(1))
             state_HEV = state_HEV + k_THE[t, :, :, None] * u_HV[:, None]
             outputs.append((q_THE[t, :, :, None] * state_HEV).sum(1))
-        if states_BHEV is not None:
-            states_BHEV[sample] = state_HEV
+        if states:
+            states[sample].copy_(state_HEV)
     return torch.stack(outputs)
 
 
@@ -57,14 +58,24 @@ def _scratch(longest: int, key_size: int) -> Tensor:
     return empty(torch.get_num_threads() * size("recurrence_scratch", longest, key_size))
 
 
-def recur(steps: Steps, starts: Tensor, states_BHEV: Tensor | None = None) -> Tensor:
-    """`starts` has each sample's first token, and then T. The states begin at zero, or are given and updated."""
+def recur(steps: Steps, starts: Tensor, states_SHEV: Tensor | None = None, slots_B: Tensor | None = None) -> Tensor:
+    """`starts` has each sample's first token, and then T.
+
+    The states begin at zero, or are given and updated. Each sample takes the one of its slot, or else of its number.
+    """
     samples, heads, _, key_size, values = sizes = _sizes(steps, starts)
-    require_shape((samples, heads, key_size, values), states_BHEV)
+    slots_B = torch.arange(samples) if slots_B is None else slots_B
+    require_shape((samples,), slots_B)
+    if states_SHEV is not None:
+        require_shape((len(states_SHEV), heads, key_size, values), states_SHEV)
+        if not 0 <= slots_B.min() <= slots_B.max() < len(states_SHEV):
+            raise ValueError("a sample has no state")
     if not is_native():
-        return _reference(steps, starts, states_BHEV)
+        return _reference(
+            steps, starts, [] if states_SHEV is None else [states_SHEV[slot] for slot in slots_B.tolist()]
+        )
     y_THV = empty(*steps.v_THV.shape)
-    _FORWARD(*steps, starts, *sizes, states_BHEV, y_THV, _scratch(0, key_size))
+    _FORWARD(*steps, starts, *sizes, states_SHEV, slots_B, y_THV, _scratch(0, key_size))
     return y_THV
 
 
@@ -76,7 +87,7 @@ def recur_backward(steps: Steps, starts: Tensor, dy_THV: Tensor) -> tuple[Tensor
     if not is_native():
         with torch.enable_grad():
             leaves = [x.detach().requires_grad_() for x in given]
-            y_THV = _reference(steps._replace(**dict(zip(steps._fields, leaves, strict=False))), starts, None)
+            y_THV = _reference(steps._replace(**dict(zip(steps._fields, leaves, strict=False))), starts, [])
             return torch.autograd.grad(y_THV, leaves, dy_THV)
     gradients = tuple(empty(*x.shape).zero_() for x in given)
     dbeta_TH = None if steps.beta_TH is None else gradients[-1]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from shoestring.kernels.device import here
 from shoestring.kernels.mixers.attention import Heads
 from shoestring.models.hf.call import HEAD, TOKENS, Call, CannotRun, Values
 from shoestring.models.hf.rows import BatchLayout, Rows, rows_of
@@ -32,6 +33,7 @@ class Tokens:
     cache: Cache | None = None
     drops: bool = False  # the model is in training mode
     dropout_seeds_T: Tensor | None = None
+    token_types_T: Tensor | None = None
 
 
 @dataclass
@@ -73,7 +75,9 @@ def run_span(skeleton: Skeleton, span: Span, values: Values, x: Tensor, tokens: 
     for call in _calls(span, values, x, tokens):
         rows = call.rows
         version = _version(call.x)
-        hidden_states = skeleton.run(call, tokens.ids_T[rows.tokens], drops=tokens.drops)
+        types_T = tokens.token_types_T
+        types = {} if types_T is None else {"token_type_ids": here(rows.spread(types_T[rows.tokens]))}
+        hidden_states = skeleton.run(call, tokens.ids_T[rows.tokens], drops=tokens.drops, **types)
         outputs.append(by_token(hidden_states, rows, span.stop))
         result.router_logits += [rows.gather(each.view(*rows.shape, -1)) for each in call.router_logits]
         result.attention += call.attention

@@ -131,7 +131,8 @@ class HFStage(Stage):
         seeds_T = context.dropout_seeds_T if self._drops else None
         ids_T = x if self._span.start == TOKENS else context.ids_T
         assert ids_T is not None
-        tokens = Tokens(ids_T, context.positions_T, context.seq, context.cache, seeds_T is not None, seeds_T)
+        drops = seeds_T is not None
+        tokens = Tokens(ids_T, context.positions_T, context.seq, context.cache, drops, seeds_T, context.token_types_T)
         result = run_span(self._staging.skeleton, self._span, values, x, tokens)
         values.forget_input()
         if context.balance and not context.weight_cache.recomputing:

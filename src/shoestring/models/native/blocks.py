@@ -18,7 +18,7 @@ from shoestring.nn.weights import Weight
 
 
 class Embedding(Stage):
-    """With a second table, each position has a vector too. Of a third, every token takes the first row."""
+    """With a second table, each position has a vector too, and with a third each token type."""
 
     def __init__(self, *tables: Weight, first_position: int = 0, ternary: bool = False, dropout: float = 0.0) -> None:
         super().__init__()
@@ -38,7 +38,8 @@ class Embedding(Stage):
         x_TD = lookup(ids_T, self.weights[0], context.weight_cache)
         if self._ternary:  # behind autograd's back, so the gradient passes straight through
             round_groups(x_TD.detach())
-        indices = context.positions_T + self._first_position, torch.zeros_like(ids_T)
+        types_T = torch.zeros_like(ids_T) if context.token_types_T is None else context.token_types_T
+        indices = context.positions_T + self._first_position, types_T
         for table, index_T in zip(self.weights[1:], indices, strict=False):
             x_TD = x_TD.add_(lookup(index_T, table, context.weight_cache))
         return dropped(x_TD, context.dropout(self._dropout, "embedding"))

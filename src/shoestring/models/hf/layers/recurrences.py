@@ -19,6 +19,7 @@ from shoestring.kernels.mixers.convolution import convolve, convolve_backward
 from shoestring.kernels.mixers.recurrence import Steps, recur, recur_backward
 from shoestring.models.hf.call import CannotRun, current
 from shoestring.models.hf.rows import BatchLayout
+from shoestring.models.kv_cache import KVCache
 
 _LEAST_GROUPS = 8  # the backward kernel has a job for each
 
@@ -56,7 +57,12 @@ def causal_conv1d_fn(
     if dilation != 1:
         raise CannotRun("the convolution is dilated")
     rows, channels, length = hidden_states.shape
-    y_TC: Tensor = _Convolution.apply(_flat(hidden_states.mT), weight.T.contiguous(), _positions(rows, length))
+    arguments = _flat(hidden_states.mT), weight.T.contiguous(), _positions(rows, length)
+    call = current()
+    if isinstance(call.cache, KVCache):
+        y_TC = call.cache.convolve(call.site("convolution"), *arguments)
+    else:
+        y_TC = _Convolution.apply(*arguments)
     if bias is not None:
         y_TC = y_TC.add_(bias)
     if activation is not None:
@@ -80,17 +86,20 @@ class _Recurrence(torch.autograd.Function):
 def _recur(
     q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor | None, state: Tensor | None, keeps_state: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """All are [B, S, ...] but the state, which is [B, H, E, V]. Only generating has one."""
+    """All are [B, S, ...] but the state, which is [B, H, E, V]. Only transformers' own cache gives one."""
     rows, length, heads, values = v.shape
     positions_T = _positions(rows, length)
-    starts = torch.cat([(positions_T == 0).nonzero()[:, 0], torch.tensor([rows * length])])
     if q.shape[2] < _LEAST_GROUPS:
         copies = math.gcd(heads // q.shape[2], _LEAST_GROUPS)
         q, k = (x.repeat_interleave(copies, dim=2) for x in (q, k))
     steps = Steps(_flat(q), _flat(k), _flat(v), _flat(decay), None if beta is None else _flat(beta))
+    call = current()
+    if isinstance(call.cache, KVCache):
+        return call.cache.recur(call.site("recurrence"), steps, positions_T).view(v.shape), None
+    starts = torch.cat([(positions_T == 0).nonzero()[:, 0], torch.tensor([rows * length])])
     if state is None and not keeps_state:
         return _Recurrence.apply(starts, *steps).view(v.shape), None
-    if not current().continues:  # there is no backward pass from a state
+    if not call.continues:  # there is no backward pass from a state
         raise CannotRun("the model keeps a state in training")
     states = torch.zeros(rows, heads, q.shape[3], values)
     if state is not None:

@@ -7,6 +7,7 @@ Shapes: T = tokens, D = width.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
+from shoestring.kernels.mixers.cached_attention import pages_for
 from shoestring.models.hf.call import HEAD, NOWHERE, TOKENS, Call, CannotRun, Trace
 from shoestring.models.hf.layers import routers
 from shoestring.models.hf.rows import BatchLayout, rows_of
@@ -22,6 +24,7 @@ from shoestring.models.hf.skeleton import ReadsMatrix, Skeleton, without_numbers
 from shoestring.models.hf.spans import Result, Span, Tokens, by_token, run_span
 from shoestring.models.hf.trial import measuring
 from shoestring.models.hf.trial.stand_ins import StandIns
+from shoestring.models.kv_cache import KVCache
 from shoestring.models.load_balancing import Balancing
 
 _LENGTHS = (7, 13, 5)  # of the samples
@@ -240,9 +243,32 @@ class _Trial:
     def widths(self, spans: list[Span]) -> tuple[int, ...]:
         return tuple(self._states[span.stop].shape[1] for span in spans)
 
+    def _state_bytes(self, whole: Span) -> int | None:
+        """Those of a sequence in our cache, if the samples come out right when they take turns in it."""
+        seq = max(_LENGTHS)
+        pages = torch.arange(len(_LENGTHS) * pages_for(seq)).view(len(_LENGTHS), -1)
+        cache = KVCache(len(_LENGTHS), seq, pages.numel(), sum(_LENGTHS))
+        for slot, own in enumerate(pages.tolist()):
+            cache.assign(slot, own)
+        slots_T = torch.arange(len(_LENGTHS)).repeat_interleave(torch.tensor(_LENGTHS))
+        ids_T, positions_T = self._tokens.ids_T, self._tokens.positions_T
+        found_TD = torch.empty_like(self._states[HEAD])
+        with _trying():
+            for start, stop in itertools.pairwise([0, 2, 3, seq - 1, seq]):
+                now_T = (positions_T >= start) & (positions_T < stop)
+                cache.expect(slots_T[now_T].tolist())
+                tokens = Tokens(ids_T[now_T], positions_T[now_T], seq, cache)
+                found_TD[now_T] = run_span(self._skeleton, whole, self._values, tokens.ids_T, tokens).y
+            if _is_close(found_TD, self._states[HEAD]):
+                return cache.state_bytes
+        return None
+
     def cache_form(self, whole: Span, result: Result) -> CacheForm:
+        bytes_per_token = sum(8 * heads.kv * heads.size for heads in result.attention)
         if whole.attends_only and result.attention:
-            return CacheForm(True, True, sum(8 * heads.kv * heads.size for heads in result.attention))
+            return CacheForm(True, True, bytes_per_token)
+        if whole.layout is BatchLayout.PACKED and result.recurs and (state_bytes := self._state_bytes(whole)):
+            return CacheForm(True, True, bytes_per_token, state_bytes)
         with _trying():
             cache = new_cache(self._skeleton)
             parts = self._samples[1].split([2, 1, 9, 1])
