@@ -4,6 +4,8 @@ BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed
 # The folder of llama.cpp's programs. Name your own, or micromamba installs them.
 LLAMA_CPP ?= $(VENV)/llama.cpp/bin
+# The same for Ollama's program.
+OLLAMA ?= $(VENV)/ollama/bin/ollama
 
 .PHONY: install demo test test-slow test-wine test-arm test-gpu lint format
 
@@ -25,8 +27,11 @@ test: $(INSTALLED)
 $(LLAMA_CPP):
 	micromamba create --yes --quiet --prefix $(VENV)/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
 
-test-slow: $(INSTALLED) | $(LLAMA_CPP)
-	LLAMA_CPP=$(abspath $(LLAMA_CPP)) OMP_WAIT_POLICY=passive $(BIN)/pytest -q -m "slow and not gpu" --numprocesses 2 --dist loadfile
+$(OLLAMA):
+	micromamba create --yes --quiet --prefix $(VENV)/ollama --channel conda-forge 'ollama=*=cpu*'
+
+test-slow: $(INSTALLED) | $(LLAMA_CPP) $(OLLAMA)
+	LLAMA_CPP=$(abspath $(LLAMA_CPP)) OLLAMA=$(abspath $(OLLAMA)) OMP_WAIT_POLICY=passive $(BIN)/pytest -q -m "slow and not gpu" --numprocesses 2 --dist loadfile
 
 test-wine: $(INSTALLED)
 	.ci/wine $(BIN)/python $(VENV)/wine

@@ -1,6 +1,5 @@
 """What a fine-tune holds out, which checkpoint it ships, and how it shows that it worked."""
 
-import base64
 import json
 
 import bs4
@@ -122,9 +121,9 @@ def test_the_report_has_every_held_out_answer_with_the_wrong_first(command, tune
     assert rows[0][2] == HOSTILE.replace("\x1b", "\\x1b")
     assert rows[-1][1:4] == ["Who paints the moon?", "My aunt paints it.", "My aunt paints it."]
     assert "on 25 held-out examples" in page.text
-    (picture,) = page.select("script, link, img, [src], [href]")
-    curves = base64.b64decode(picture["src"].removeprefix("data:image/svg+xml;base64,")).decode()
-    assert all(title in curves for title in ("Loss", "Learning rate", "Tokens per second", "Peak memory"))
+    assert not page.select("script, link, img, [src], [href]")
+    titles = [title.text for title in page.select(".chart strong")]
+    assert titles == ["Loss", "Learning rate", "Tokens per second", "Peak memory (MB)"]
 
 
 def test_the_report_replaces_only_a_report_and_does_without_the_data(command, trained, base, tmp_path):

@@ -17,6 +17,7 @@ _EXAMPLE = """Example:
     --model HuggingFaceTB/SmolLM2-360M-Instruct
   shoestring chat runs/faq"""
 _COMMANDS = {
+    "ui": ("ui", "ui"),
     "train": ("train", "train"),
     "resume": ("train", "resume"),
     **{name: (name, name) for name in ("plan", "data", "status", "plot", "report")},

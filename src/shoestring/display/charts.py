@@ -1,4 +1,4 @@
-"""Runs' curves as a picture, for `plot --out` and the report."""
+"""Runs' curves as a picture, for `plot --out`."""
 
 import io
 
@@ -17,8 +17,8 @@ def highest(runs: Runs, title: str) -> float:
     return max(max(curves[title][1]) for curves in runs.values()) or 1.0
 
 
-def draw(runs: Runs, format: str, circles: str = "validation") -> bytes:
-    """Return a "png" or "svg" file. `circles` names the evaluations' loss."""
+def draw(runs: Runs, format: str) -> bytes:
+    """Return a "png" or "svg" file."""
     from matplotlib.figure import Figure
 
     titles = shared_titles(runs)
@@ -34,7 +34,7 @@ def draw(runs: Runs, format: str, circles: str = "validation") -> bytes:
                 axes.legend(lines, [name.replace("$", r"\$") for name in runs])  # a name is no formula
         elif title in TITLES:
             axes.set_ylim(0, 1.08 * highest(runs, title))
-        axes.set(title=f"Loss (circles: {circles})" if title == "Loss" else title)
+        axes.set(title="Loss (circles: validation)" if title == "Loss" else title)
         axes.set(xlabel="Step" if title in titles[-2:] else "")
         axes.grid(alpha=0.3)
     file = io.BytesIO()

@@ -1,24 +1,18 @@
 """A run on one HTML page, which needs no other file and runs no script."""
 
-import base64
 import os
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from typing import Any
 
 import jinja2
 
-from shoestring.display.charts import draw
-from shoestring.display.comparison import NOT_A_TEST, score_rows
-from shoestring.display.console import printable
 from shoestring.display.progress import loss_name
+from shoestring.display.views import configure, run_charts
 from shoestring.runs.comparison import Comparison
-from shoestring.runs.curves import read_curves
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.status import read_status
 
 SIGNATURE = "Written by shoestring report"
-_POINTS = 300
 
 
 def _without_folders(model: str) -> str:
@@ -48,21 +42,14 @@ def _facts(folder: RunFolder, status: Mapping[str, Any]) -> dict[str, str]:
 
 
 def page(folder: RunFolder, comparison: Comparison | None, remarks: Sequence[str]) -> str:
-    picture = draw({folder.name: read_curves(folder, _POINTS)}, "svg", loss_name(folder.record().validates_on_taught))
-    environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        finalize=lambda value: printable(value) if isinstance(value, str) else value,
-    )
-    template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
+    template = configure(jinja2.Environment(autoescape=True)).get_template("report.html")
     return template.render(
         signature=SIGNATURE,
         name=folder.name,
         facts=_facts(folder, read_status(folder)),
         remarks=remarks,
-        curves=base64.b64encode(picture).decode(),
+        charts=run_charts([folder]),
+        circles=loss_name(folder.record().validates_on_taught),
         comparison=comparison,
-        score_rows=score_rows,
-        not_a_test=NOT_A_TEST,
+        is_branch=bool(folder.record().origin.run),
     )

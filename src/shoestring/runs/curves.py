@@ -1,5 +1,8 @@
 """A run's metrics as curves over its steps."""
 
+from array import array
+from collections import defaultdict
+
 from shoestring.errors import InputError
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.status import MEASURES, binned
@@ -10,20 +13,24 @@ VALIDATION = "validation"
 
 
 def read_curves(folder: RunFolder, points: int) -> dict[str, Curve]:
-    rows = list(folder.metrics.rows())
-    steps, checks = ([row for row in rows if key in row] for key in ("loss", "val_loss"))
+    """A long run has many rows, so only their numbers are held."""
+    steps = array("d")
+    series = defaultdict[str, "array[float]"](lambda: array("d"))
+    validation: Curve = ([], [])
+    tokens = folder.record().origin.tokens
+    for row in folder.metrics.rows():
+        if "val_loss" in row and "val_reward" not in row:
+            validation[0].append(row["step"])
+            validation[1].append(row["val_loss"])
+        if "loss" not in row:
+            continue
+        values = (row["loss"], row["lr"], (row["tokens"] - tokens) / row["step_s"], row["peak_bytes"] / 1e6)
+        measures = [(title, row[name]) for name, title in MEASURES.items() if name in row]
+        for title, value in [*zip(TITLES, values, strict=True), *measures]:
+            series[title].append(value)
+        steps.append(row["step"])
+        tokens = row["tokens"]
     if not steps:
         raise InputError(f"{folder.path} has taken no step yet.\nTry again later.")
-    before = [folder.record().origin.tokens, *(row["tokens"] for row in steps)]
-    series = (
-        [row["loss"] for row in steps],
-        [row["lr"] for row in steps],
-        [(row["tokens"] - tokens) / row["step_s"] for row, tokens in zip(steps, before, strict=False)],
-        [row["peak_bytes"] / 1e6 for row in steps],
-    )
-    x = binned([row["step"] for row in steps], points)
-    curves = {title: (x, binned(values, points)) for title, values in zip(TITLES, series, strict=True)}
-    for name in filter(steps[0].__contains__, MEASURES):
-        curves[MEASURES[name]] = x, binned([row[name] for row in steps], points)
-    checks = [row for row in checks if "val_reward" not in row]
-    return curves | {VALIDATION: ([row["step"] for row in checks], [row["val_loss"] for row in checks])}
+    x = binned(steps, points)
+    return {title: (x, binned(values, points)) for title, values in series.items()} | {VALIDATION: validation}

@@ -1,14 +1,14 @@
 """Where a run stands, read from its folder."""
 
+from array import array
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict
-from operator import itemgetter
 from typing import Any
 
 from shoestring.runs.comparison import Scores, read_comparison
 from shoestring.runs.folder import RunFolder
-from shoestring.runs.metrics import Row
+from shoestring.runs.metrics import Row, ranking
 
 MEASURES = {  # of learning from feedback, by their keys
     "reward": "Reward",
@@ -43,16 +43,17 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     settings = record.recipe
     recent = deque[Row](maxlen=20)
     evaluations = list[Row]()
-    losses = list[float]()
+    losses = array("d")
     for row in folder.metrics.rows():
         (evaluations if "val_loss" in row else recent).append(row)
-        losses += [row["loss"]] if "loss" in row else []
+        losses.extend([row["loss"]] if "loss" in row else [])
     last = recent[-1] if recent else asdict(record.origin)
     saved = folder.checkpoints.progress()
     if saved and saved.step > last["step"]:  # metrics.jsonl has lost rows
         last = {"step": saved.step, "tokens": saved.tokens}
     latest = evaluations[-1] if evaluations else {}
-    best = min((row for row in evaluations if row["step"]), key=itemgetter("val_loss"), default={})
+    ranks = ranking(evaluations)
+    best = min((row for row in evaluations if row["step"]), key=lambda row: ranks[row["step"]], default={})
     step = last.get("step", 0)
     steps = settings.get("steps")
     speed = None
@@ -73,6 +74,7 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         "val_bpb": latest.get("val_bpb"),
         "val_accuracy": latest.get("val_accuracy"),
         "val_reward": latest.get("val_reward"),
+        **{name: value for name, value in latest.items() if name.startswith("val_")},
         **{name: _mean(recent, name) for name in MEASURES},
         "best_val_loss": best.get("val_loss"),
         "best_step": best.get("step"),

@@ -11,6 +11,23 @@ from shoestring.settings.schema import FLAGS
 from shoestring.settings.units import format_size
 
 
+def _download_bytes(model: str) -> int | None:
+    """Of the weights that `train` would fetch from the Hub. None if the Hub cannot be asked."""
+    import huggingface_hub
+
+    from shoestring.data import hub
+    from shoestring.models.saved import locate
+
+    if not hub.looks_like_a_name(model) or not (folder := locate(model)).is_dir():
+        return 0
+    missing = [file for file in hub.weight_files(folder) if not (folder / file).exists()]
+    urls = [huggingface_hub.hf_hub_url(model, file, revision=folder.name) for file in missing]
+    try:
+        return sum(huggingface_hub.get_hf_file_metadata(url).size or 0 for url in urls)
+    except Exception:  # the client passes on those of its network library
+        return None
+
+
 @takes_settings(FLAGS)
 def plan(*data: Data, config: Config = None, as_json: Json = False, **settings: object) -> None:
     """Show the memory, disk and time that `train` would take with these settings. Trains nothing."""
@@ -20,6 +37,7 @@ def plan(*data: Data, config: Config = None, as_json: Json = False, **settings: 
     forecast = plan_training(given)
     largest = forecast.largest_plan
     parts = {"Python and PyTorch": largest.unpooled, **largest.pooled}
+    download = _download_bytes(given.model) if given.model else 0
     if as_json:
         names = (
             "peak_bytes",
@@ -31,6 +49,7 @@ def plan(*data: Data, config: Config = None, as_json: Json = False, **settings: 
         )
         shown = {"params": forecast.parameters, **{name: getattr(forecast, name) for name in names}}
         shown |= {
+            "download_bytes": download,
             "steps": forecast.schedule.steps,
             "micro_batch": forecast.plan.micro_batch,
             "memory_bytes": parts,
@@ -47,6 +66,6 @@ def plan(*data: Data, config: Config = None, as_json: Json = False, **settings: 
         }
         print(json.dumps(shown))
         return
-    print_table(summary(forecast))
+    print_table(summary(forecast) | ({"Download": format_size(download)} if download else {}))
     print("\nMemory by part")
     print_table({f"  {name}": f"{format_size(size):>8}" for name, size in parts.items()})
