@@ -8,6 +8,7 @@ from shoestring.data.chat.template import TODAY, Chat
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 
 _THINKING = "{{% set enable_thinking = {} %}}"
+_OWN_SWITCH = re.compile(r"namespace\(\s*enable_thinking\s*=\s*true\s*\)")  # Nemotron Nano v2's reads no variable
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ def _with_thinking(template: str, *, has_reasoning: bool) -> str:
         template = template.replace(_THINKING.format(value), "")
     if "enable_thinking" not in template:
         return template
+    template = _OWN_SWITCH.sub("namespace(enable_thinking=enable_thinking)", template)
     return _THINKING.format("true" if has_reasoning else "false") + template
 
 

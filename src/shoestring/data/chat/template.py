@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from shoestring.data.chat.reasoning import THINK, reasoning_tags
 from shoestring.data.chat.turns import supervised_turns
 from shoestring.data.readers.records import BadRecord, Conversation, Message
 from shoestring.data.tokenizers.tokenizer import BREAK, Tokenizer
@@ -122,6 +123,7 @@ class Chat:
         self._guard = uuid.uuid4().hex
         self._controls = re.compile(f"({'|'.join(map(re.escape, sorted(tokenizer.controls, key=len, reverse=True)))})")
         self._names = {index: name for name, index in tokenizer.controls.items()}
+        self._tags = reasoning_tags(tokenizer.config.get("chat_template") or "", tokenizer.controls)
         self._places = Places()
         try:
             closing = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": self._guard}])
@@ -177,8 +179,10 @@ class Chat:
         if reasoning := message.pop("reasoning", None):
             if self._places.reasoning_key:
                 message[self._places.reasoning_key] = reasoning
-            else:
-                message["content"] = f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
+            elif self._tags == THINK and THINK.opening.strip() not in self.tokenizer.controls:
+                message["content"] = THINK.around(reasoning) + message["content"]
+            else:  # content cannot hold control tokens, so `_answering` adds the reasoning of the turn that is taught
+                message["reasoning_content"] = reasoning  # Gemma 4 shows it beside a tool call
         return message
 
     def _hide(self, text: str) -> str:
@@ -236,18 +240,21 @@ class Chat:
 
         A template may open a think block only when it asks, or strip the reasoning from a finished turn.
         """
+        tags = self._tags
         whole = self._continuing(asking, messages, tools)
         reasoning = self._hide(messages[-1].get("reasoning", ""))
-        if whole.startswith(asking) and reasoning in whole[len(asking) :]:
+        turn = whole[len(asking) :]
+        closes_once = tags.closing.strip() in turn and not turn.lstrip().startswith(tags.opening.strip())
+        if whole.startswith(asking) and reasoning in turn and (closes_once or not tags.is_left_open(asking)):
             return whole
         plain = {key: value for key, value in messages[-1].items() if key != "reasoning"}
         without_reasoning = self._continuing(asking, [*messages[:-1], plain], tools)
         probe = self._continuing(asking, [*messages[:-1], {"role": "assistant", "content": _MARK}], tools)
         answer = without_reasoning[_shared(probe.rpartition(_MARK)[0], without_reasoning) :]
-        if asking.rstrip().endswith("<think>"):
-            return f"{asking}{reasoning}\n</think>\n\n{answer}"
-        if reasoning and not asking.rstrip().endswith("</think>"):
-            return f"{asking}<think>\n{reasoning}\n</think>\n\n{answer}"
+        if tags.is_left_open(asking):
+            return asking + reasoning + tags.closing + answer
+        if reasoning and not tags.is_closed(asking):
+            return asking + tags.around(reasoning) + answer
         return asking + answer
 
     def _require_kept(self, messages: list[Message], whole: str, start: int) -> None:

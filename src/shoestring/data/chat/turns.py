@@ -6,6 +6,7 @@ from typing import Any
 
 from shoestring.data.chat.masks import is_learned
 from shoestring.data.chat.parts import CALLS, RESULTS, Content, read_content, result_text
+from shoestring.data.chat.reasoning import OWN_TAGS
 from shoestring.data.chat.tools import tool_calls, tool_definitions
 from shoestring.data.chat.values import as_structure, as_text, first_of, is_blank, snake_keys, without_nulls
 from shoestring.data.readers.records import BadRecord, Message, Role, ToolCall
@@ -58,7 +59,10 @@ class Turn:
 
 
 def answer(text: str, reasoning: str) -> Turn:
-    """An assistant's turn. Reasoning that stands in think tags is taken out of the text."""
+    """An assistant's turn. Reasoning that stands in any family's think tags is taken out of the text."""
+    for opening, closing in OWN_TAGS:
+        if text.lstrip().startswith(opening) and closing.strip() in text:
+            text = text.replace(opening, "<think>", 1).replace(closing.strip(), "</think>", 1)
     reasoning = reasoning.strip().removeprefix("<think>").removesuffix("</think>").strip()
     match = _THOUGHT.match(text) if "</think>" in text else None
     if match:
