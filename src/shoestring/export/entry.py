@@ -21,9 +21,11 @@ from shoestring.export.gguf.model import write_gguf
 from shoestring.export.gguf.obstacles import gguf_obstacle
 from shoestring.export.hf import model as hf
 from shoestring.export.hf.card import model_card
+from shoestring.export.sentencepiece import add_sentencepiece
 from shoestring.export.usage import gguf_usage, hf_usage
 from shoestring.growth.ranks import work_bytes
 from shoestring.models.build import build_model
+from shoestring.models.peft.adapter import has_adapter
 from shoestring.models.saved import ModelFiles, open_saved
 from shoestring.planning.budget import Budget, baseline_rss_bytes
 from shoestring.planning.execution import computing
@@ -149,10 +151,12 @@ def _require_runnable(saved: ModelFiles, request: Request) -> None:
         )
     if request.format == "gguf":
         _require_in_llama_cpp(saved)
+    if request.adapter and not config.lora and has_adapter(saved.files):
+        raise InputError(f"{saved.name} is more than a LoRA on the blocks.\nLeave out --adapter to merge it.")
     if request.adapter and not config.lora:
         raise InputError(f"{saved.name} was not trained with --lora, so it has no adapter.\nLeave out --adapter.")
-    if request.adapter and config.labels:
-        raise InputError("a classifier's new head is no part of an adapter.\nLeave out --adapter to merge it.")
+    if request.adapter and (config.labels or config.head == "embedding"):
+        raise InputError("an adapter would lack this model's head.\nLeave out --adapter to merge it.")
 
 
 def _first_quant(saved: ModelFiles, request: Request) -> str:
@@ -170,6 +174,8 @@ def _write(path: Path, saved: ModelFiles, request: Request, quant: str) -> None:
         return
     path.mkdir()
     (hf.write_adapter if request.adapter else hf.write_model)(path, saved, quant)
+    if not request.adapter:
+        add_sentencepiece(path, saved)
     parameters = format_count(build_model(saved.config.standard).parameters)
     write_text(path / "README.md", model_card(saved, parameters, adapter=request.adapter))
 

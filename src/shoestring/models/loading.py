@@ -3,20 +3,26 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from shoestring.data.tokenizers.saved import SENTENCEPIECE
 from shoestring.errors import InputError
 from shoestring.kernels.optimizer.fp8 import FLOAT8
+from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
 from shoestring.models.gguf.file import is_gguf, read_gguf
 from shoestring.models.gguf.weights import gguf_sources
 from shoestring.models.layer_factory import HEADS
+from shoestring.models.peft.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, read_adapter
+from shoestring.models.peft.changes import EMBEDDING, Changes, factor_reader, find_changes, merging
 from shoestring.nn.weights import Weight
 from shoestring.runs.checkpoints import MANIFEST, WEIGHTS
+from shoestring.runs.folder import RunFolder
 from shoestring.store.store import Store
 from shoestring.store.tensor_files import FLOATS, Reader, Source, Stored, read_header
 
@@ -30,6 +36,7 @@ _BUFFERS = (
 _BLOCK = 256  # rows handled at once
 _HEAD = "lm_head.weight"
 _EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight")
+BESIDE_THE_BASE = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, SENTENCEPIECE)  # among a model's files, with none of its weights
 
 
 def tensors_in(files: Iterable[Path]) -> dict[str, Stored]:
@@ -136,13 +143,25 @@ def _lacking(weight: Weight, stored: Stored | None, where: object) -> InputError
     )
 
 
+def _is_of_a_checkpoint(file: Path) -> bool:
+    """A branch keeps those of its parent in origin/, without their manifest."""
+    is_origin = file.parent == RunFolder(file.parent.parent).origin
+    return file.name.startswith(WEIGHTS) and (is_origin or (file.parent / MANIFEST).exists())
+
+
 def published_files(files: Iterable[Path]) -> list[Path]:
-    """Those that are not a checkpoint's."""
-    return [file for file in files if not (file.name.startswith(WEIGHTS) and (file.parent / MANIFEST).exists())]
+    """The safetensors files of the base."""
+    return [file for file in files if not (file.name in BESIDE_THE_BASE or _is_of_a_checkpoint(file) or is_gguf(file))]
 
 
 def _hf_sources(
-    weights: Iterable[Weight], files: list[Path], config: ModelConfig, where: object, *, may_lack_head: bool
+    weights: Iterable[Weight],
+    files: list[Path],
+    replaced: Mapping[str, Stored],
+    config: ModelConfig,
+    where: object,
+    *,
+    may_lack_head: bool,
 ) -> dict[str, Source]:
     """A checkpoint has our own names and shapes, and wins over the published files."""
     from shoestring.models.hf import checkpoint
@@ -152,7 +171,7 @@ def _hf_sources(
     staging = staging_of(config)
     skeleton = staging.skeleton
     published = published_files(files)
-    own = tensors_in(file for file in files if file not in published)
+    own = tensors_in(file for file in files if file not in published) | dict(replaced)
     found = tensors_in(published)
     runs = checkpoint.whole_weights(skeleton, checkpoint.runs_in(skeleton, found)) if found else {}
     sources = {}
@@ -161,30 +180,83 @@ def _hf_sources(
         if name in own:
             sources[name] = Source(weight.spec, _reader(weight, own, config, where))
         elif name in runs:
-            read = checkpoint.reader(skeleton, name, runs[name])
-            sources[name] = Source(weight.spec, read if weight.spec.dtype == torch.float32 else _narrowing(read))
+            sources[name] = _in_its_type(weight, checkpoint.reader(skeleton, name, runs[name]))
         elif not (may_lack_head and is_of_head(staging, name)):
             raise _lacking(weight, found.get(name), where)
     return sources
 
 
-def weight_sources(
-    weights: Iterable[Weight], files: Iterable[Path], config: ModelConfig, where: object, *, may_lack_head: bool = False
+def _tied_head(adapter: Adapter, changes: Changes, base_files: list[Path]) -> dict[str, Stored]:
+    """A base has no head of its own where it is tied, and an adapter on either of the two unties them."""
+    found = tensors_in(published_files(base_files))
+    if any(name.endswith(_HEAD) for name in found):
+        return {}
+    # PEFT trains a copy of a module to save, and the head stays tied to the original.
+    is_copy = any(map(EMBEDDING.search, adapter.options.modules_to_save or ()))
+    tensors = [*(() if is_copy else changes.replaced.items()), *found.items()]
+    return next(({_HEAD: stored} for name, stored in tensors if EMBEDDING.search(name)), {})
+
+
+def _in_its_type(weight: Weight, read: Reader) -> Source:
+    return Source(weight.spec, read if weight.spec.dtype == torch.float32 else _narrowing(read))
+
+
+def _adapted_sources(
+    weights: list[Weight],
+    files: list[Path],
+    replaced: Mapping[str, Stored],
+    config: ModelConfig,
+    where: object,
+    *,
+    may_lack_head: bool,
 ) -> dict[str, Source]:
-    """Each is read in the weight's own type."""
-    files = list(files)
-    gguf_files = [file for file in files if is_gguf(file)]
-    if gguf_files:
-        weights = list(weights)
-        sources = gguf_sources(weights, read_gguf(gguf_files[0]), config)
+    """The last adapter among the files fills the config's LoRA, where no checkpoint does. Without one, it is merged."""
+    file = next(file for file in reversed(files) if file.name == ADAPTER_WEIGHTS)
+    others = [each for each in files if each != file]
+    adapter = read_adapter(file.parent, where)
+    changes = find_changes(adapter, build_model(config.standard).weights, config, where)
+    if config.lora:
+        trained = tensors_in(filter(_is_of_a_checkpoint, others))
+        factors = {weight for weight in weights if ".lora_" in weight.spec.name and weight.spec.name not in trained}
+        rest = [weight for weight in weights if weight not in factors]
+        sources = _sources(rest, others, replaced, replace(config, lora=None), where, may_lack_head=may_lack_head)
+        return sources | {w.spec.name: _in_its_type(w, factor_reader(w, changes, config.lora)) for w in factors}
+    head = _tied_head(adapter, changes, others) if config.generates and not config.shape.tied else {}
+    floats = [replace(weight, spec=replace(weight.spec, dtype=torch.float32)) for weight in weights]
+    sources = _sources(
+        floats, others, {**head, **changes.replaced, **replaced}, config, where, may_lack_head=may_lack_head
+    )
+    for weight in (weight for weight in weights if weight.spec.name in sources):
+        name = weight.spec.name
+        read = sources[name].read
+        is_changed = name in changes.deltas and name not in replaced
+        sources[name] = _in_its_type(weight, merging(read, changes.deltas[name], weight) if is_changed else read)
+    return sources
+
+
+def _sources(
+    weights: Iterable[Weight],
+    files: list[Path],
+    replaced: Mapping[str, Stored],
+    config: ModelConfig,
+    where: object,
+    *,
+    may_lack_head: bool,
+) -> dict[str, Source]:
+    """`replaced` has the tensors that an adapter puts in the place of the files' own."""
+    weights = list(weights)
+    if any(file.name == ADAPTER_WEIGHTS for file in files):
+        return _adapted_sources(weights, files, replaced, config, where, may_lack_head=may_lack_head)
+    if gguf_files := [file for file in files if is_gguf(file)]:
+        sources = gguf_sources([w for w in weights if w.spec.name not in replaced], read_gguf(gguf_files[0]), config)
         others = [weight for weight in weights if weight.spec.name not in sources]  # adapters, or a new head
         other_files = [file for file in files if file not in gguf_files]
-        return sources | weight_sources(others, other_files, config, where, may_lack_head=may_lack_head)
+        return sources | _sources(others, other_files, replaced, config, where, may_lack_head=may_lack_head)
     if config.uses_transformers:
-        return _hf_sources(weights, files, config, where, may_lack_head=may_lack_head)
-    found = tensors_in(files)
+        return _hf_sources(weights, files, replaced, config, where, may_lack_head=may_lack_head)
+    found = tensors_in(files) | dict(replaced)
     if may_lack_head:
-        weights = (w for w in weights if not w.spec.name.startswith(HEADS) or found.keys() & _spellings(w.spec.name))
+        weights = [w for w in weights if not w.spec.name.startswith(HEADS) or found.keys() & _spellings(w.spec.name)]
     sources = {weight.spec.name: Source(weight.spec, _reader(weight, found, config, where)) for weight in weights}
     # A tied head may have been saved as a copy of the embedding, and a model may come with heads for other work.
     unused = HEADS if config.is_encoder or config.labels or may_lack_head else (_HEAD,)
@@ -194,6 +266,14 @@ def weight_sources(
             "Give a whole model with its own config.json."
         )
     return sources
+
+
+def weight_sources(
+    weights: Iterable[Weight], files: Iterable[Path], config: ModelConfig, where: object, *, may_lack_head: bool = False
+) -> dict[str, Source]:
+    """Each is read in the weight's own type."""
+    with_tensors = [file for file in files if file.name not in (ADAPTER_CONFIG, SENTENCEPIECE)]
+    return _sources(weights, with_tensors, {}, config, where, may_lack_head=may_lack_head)
 
 
 def adopt_weights(

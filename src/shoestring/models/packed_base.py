@@ -15,7 +15,7 @@ from torch import Tensor
 from shoestring.errors import InputError
 from shoestring.kernels.buffers import host_empty
 from shoestring.kernels.frozen import ggml_quantize, packed
-from shoestring.models.loading import tensors_in
+from shoestring.models.loading import BESIDE_THE_BASE, tensors_in
 from shoestring.nn.weights import Weight
 from shoestring.runs import formats
 from shoestring.runs.cache import INDEX_FILE, LOCK_FILE, PREFIX
@@ -31,7 +31,8 @@ _ROW_MULTIPLE = 64  # rows are packed in groups of so many
 
 def _entry(cache: Path, weights: Sequence[Weight], checksums: Mapping[str, str]) -> Path:
     layout = [(weight.spec.name, weight.packing.kind) for weight in weights if weight.packing]
-    key = json.dumps([formats.PACKED_BASE, sorted(checksums.values()), layout])
+    of_weights = sorted(value for name, value in checksums.items() if name not in BESIDE_THE_BASE)
+    key = json.dumps([formats.PACKED_BASE, of_weights, layout])
     return cache / f"{PREFIX}{xxhash.xxh3_64_hexdigest(key.encode())}"
 
 

@@ -10,6 +10,7 @@ from shoestring.errors import InputError
 from shoestring.inference.comparing import FEWEST_SLOTS
 from shoestring.inference.loading import LoadedModel
 from shoestring.kernels.device import CPU, using
+from shoestring.models.peft.adapter import has_adapter
 from shoestring.models.saved import ModelFiles, base_config, of_run
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.growth.model_shape import ModelShape
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def start_model(folder: RunFolder) -> ModelFiles:
-    """The base; or for a branch, its parent's checkpoint."""
+    """The base, with the adapter that the run goes on from; or for a branch, its parent's checkpoint."""
     record = folder.record()
     tokenizer = run_tokenizer(folder)
     if record.origin.run:
@@ -39,7 +40,8 @@ def start_model(folder: RunFolder) -> ModelFiles:
         shape = record.origin.shape
         return replace(model, config=model.config.with_shape(ModelShape.from_json(shape))) if shape else model
     if record.recipe.get("lora"):
-        return of_run(folder, 0, [], tokenizer).without_adapters
+        model = of_run(folder, 0, [], tokenizer)
+        return model if has_adapter(model.files) else model.without_adapters
     return ModelFiles(folder.base_record().name, base_config(folder), tokenizer, folder.base_files())
 
 

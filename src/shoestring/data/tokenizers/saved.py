@@ -10,7 +10,9 @@ from shoestring.errors import InputError
 from shoestring.runs.folder import RunFolder, is_run
 from shoestring.system.files import read_json
 
+SENTENCEPIECE = "tokenizer.model"
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_WITH_TEMPLATES = ("tokenizer_config.json", "chat_template.json")
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
@@ -39,9 +41,12 @@ def run_tokenizer(folder: RunFolder) -> Tokenizer:
     raise InputError(f"{folder.tokenizer} is not the tokenizer that the run began with.\nPut that one back.")
 
 
-def _chat_template(folder: Path, found: Any) -> str | None:
+def folder_template(folder: Path) -> str | None:
+    """chat_template.json is where transformers used to keep the template of a model that reads images."""
     if (path := folder / "chat_template.jinja").exists():
         return path.read_text(encoding="utf-8")
+    templates = ((read_json(folder / name) or {}).get("chat_template") for name in _WITH_TEMPLATES)
+    found = next(filter(None, templates), None)
     if isinstance(found, list):
         return next((entry["template"] for entry in found if entry.get("name") == "default"), None)
     return found if isinstance(found, str) else None
@@ -65,7 +70,7 @@ def model_tokenizer(folder: Path) -> Tokenizer:
         **(read_json(folder / "tokenizer_config.json") or {}),
     }
     names = {role: _named(values, role) for role in _ROLES}
-    config = {**names, "chat_template": _chat_template(folder, values.get("chat_template"))}
+    config = {**names, "chat_template": folder_template(folder)}
     config = {key: value for key, value in config.items() if value}
     end = config.get("eos_token") or _named(values, "sep_token")  # an encoder's vocabulary may have other ends too
     tokenizer = read_tokenizer(folder / "tokenizer.json", end, config)

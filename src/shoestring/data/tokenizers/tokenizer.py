@@ -1,6 +1,7 @@
 """Tokenizers: a BPE trained on the data, plain bytes, or one read from a tokenizer.json."""
 
 import functools
+import json
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -145,6 +146,18 @@ class Tokenizer:
         for index, added in self._added.items():
             counts[index] = 0 if added.special else len(added.content.encode())
         return counts
+
+
+def within_vocab(tokenizer: Tokenizer, vocab: int) -> Tokenizer:
+    """Without the special tokens that an embedding of so many rows lacks, such as the image token of Gemma 3 1B."""
+    if tokenizer.size <= vocab or tokenizer.end_id >= vocab:
+        return tokenizer
+    described = json.loads(tokenizer.json)
+    lacking = [token for token in described["added_tokens"] if token["special"] and token["id"] >= vocab]
+    described["added_tokens"] = [token for token in described["added_tokens"] if token not in lacking]
+    names = [token["content"] for token in lacking]
+    config = {key: value for key, value in tokenizer.config.items() if value not in names}
+    return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(described)), tokenizer.end, config)
 
 
 def _byte_level(model: models.BPE, rule: str = SPLIT_RULE) -> tokenizers.Tokenizer:

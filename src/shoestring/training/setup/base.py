@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from shoestring.data import OnProgress, hub
-from shoestring.data.tokenizers.saved import run_tokenizer
+from shoestring.data.tokenizers.saved import SENTENCEPIECE, run_tokenizer
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import DiskError, InputError
 from shoestring.export.hf.model import write_weights
@@ -23,7 +23,18 @@ from shoestring.models.head import LogitHead
 from shoestring.models.hf_config import from_hf_config, to_hf_config
 from shoestring.models.loading import weight_sources
 from shoestring.models.packed_base import packed_sources
-from shoestring.models.saved import base_config, describe, locate, open_saved, run_model_config
+from shoestring.models.peft.adapter import ADAPTER_WEIGHTS, has_adapter, is_adapter
+from shoestring.models.peft.config import merged_config
+from shoestring.models.saved import (
+    Adapted,
+    ModelFiles,
+    base_config,
+    describe,
+    describe_adapter,
+    find,
+    open_saved,
+    run_model_config,
+)
 from shoestring.models.stage import Model
 from shoestring.runs.cache import shared_cache
 from shoestring.runs.folder import RunFolder, is_run
@@ -44,6 +55,8 @@ class Base:
     config: ModelConfig
     tokenizer: Tokenizer
     is_chat_model: bool = False
+    adapter: Adapted | None = None  # if the model is a PEFT adapter; `config` is then that of the merged model
+    continues_adapter: bool = False  # the run's LoRA begins as that adapter; `config` is then that of its base
 
     @functools.cached_property
     def has_dropout(self) -> bool:
@@ -52,34 +65,32 @@ class Base:
 
 def find_model(name: str, flag: str) -> Base:
     """Fetches no weights."""
-    is_local = os.path.exists(os.path.expanduser(name))
-    is_on_hub = not is_local and hub.looks_like_a_name(name) and not ollama.find(name)
-    if not (is_local or is_on_hub or ollama.find(name)):
+    if not (os.path.exists(os.path.expanduser(name)) or hub.looks_like_a_name(name) or ollama.find(name)):
         models = "a model's folder; a GGUF file; a name in `ollama list`; or a Hub name such as openai-community/gpt2"
         if flag == "--model":
             raise InputError(
                 f"{flag} {name} is no preset, and does not exist.\nGive one of {', '.join(PRESETS)}; {models}."
             )
         raise InputError(f"{flag} {name} does not exist.\nGive {models}.")
-    path = locate(name)
-    config, tokenizer = describe(path, name)
+    path, full_name, commit = find(name)
+    adapter = describe_adapter(path, name) if is_adapter(path) else None
+    if adapter:
+        config = merged_config(adapter.config.source or {}, name)
+        tokenizer = adapter.tokenizer
+    else:
+        config, tokenizer = describe(path, name)
     if is_run(path):
         config = from_hf_config(to_hf_config(config), path)
     is_chat_model = config.generates and bool(tokenizer.config.get("chat_template"))
-    return Base(
-        os.path.abspath(path) if is_local else name,
-        hub.commit_of(path) if is_on_hub else None,
-        config,
-        tokenizer,
-        is_chat_model,
-    )
+    return Base(full_name, commit, config, tokenizer, is_chat_model, adapter)
 
 
 def find_base(name: str, earlier: RunFolder | None) -> Base:
     if earlier is None:
         return find_model(name, "--model")
     record = earlier.base_record()
-    return Base(record.name, record.commit, base_config(earlier), run_tokenizer(earlier))
+    name = name if ADAPTER_WEIGHTS in record.files else record.name  # the record names the adapter's base
+    return Base(name, record.commit, base_config(earlier), run_tokenizer(earlier))
 
 
 def _keep(file: Path, folder: Path) -> str:
@@ -91,21 +102,38 @@ def _keep(file: Path, folder: Path) -> str:
     return copy_file(original, folder / file.name)
 
 
-def keep_model(model: Base, folder: Path) -> ModelRecord:
+def _keep_weights(saved: ModelFiles, folder: Path) -> dict[str, str]:
+    if saved.is_as_published:
+        return {file.name: _keep(file, folder) for file in sorted(saved.files)}
+    return {hub.SINGLE: write_weights(folder / hub.SINGLE, saved)}
+
+
+def keep_model(model: Base, folder: Path, *, is_exported: bool = False) -> ModelRecord:
     """Put its weights in that folder, and return what run.json records of it."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    with open_saved(model.name, commit=model.commit) as saved:
+    name = model.name
+    commit = model.commit
+    with open_saved(name, commit=commit) as saved:
         if saved.config.shape.tied != model.config.shape.tied:
             raise InputError(
                 f"{model.name} has a head of its own, though its config ties it to the embedding.\n"
                 "Run the same command again: now that the weights are here, the plan allows for that."
             )
-        if saved.is_as_published:
-            checksums = {file.name: _keep(file, folder) for file in sorted(saved.files)}
+        if model.continues_adapter:
+            *base_files, adapter_config, adapter_weights = saved.files
+            checksums = _keep_weights(replace(saved, config=model.config, files=base_files), folder)
+            checksums |= {file.name: _keep(file, folder) for file in (adapter_config, adapter_weights)}
+            name = saved.metadata["base"]
+            commit = saved.metadata["commit"]
         else:
-            checksums = {hub.SINGLE: write_weights(folder / hub.SINGLE, saved)}
-    return ModelRecord(model.name, model.commit, dict(model.config.source or {}), checksums)
+            checksums = _keep_weights(saved, folder)
+        if is_exported and model.adapter and not model.continues_adapter:
+            commit = None  # so that no export tells PEFT to fetch it as a base
+        # Only where llama.cpp's converter may be needed.
+        if is_exported and model.config.uses_transformers and (file := saved.sentencepiece_file):
+            checksums[SENTENCEPIECE] = _keep(file, folder)
+    return ModelRecord(name, commit, dict(model.config.source or {}), checksums)
 
 
 def _by_label(old: Source, old_labels: tuple[str, ...], spec: Spec, labels: tuple[str, ...]) -> Source:
@@ -124,7 +152,8 @@ def base_sources(
     base: Base, files: list[Path], config: ModelConfig, weight_bits: int
 ) -> tuple[dict[str, Source], list[str]]:
     """The weights that a run with this config takes over, and the names of those of its head that it must make."""
-    for_this_work = replace(base.config, head=config.head, labels=config.labels)
+    lora = config.lora if has_adapter(files) else None
+    for_this_work = replace(base.config, head=config.head, labels=config.labels, lora=lora)
     model = build_model(for_this_work, weight_bits=weight_bits)
     has_other_labels = bool(config.labels) and config.labels != base.config.labels
     unfit = model.head.linear.weights if has_other_labels and isinstance(model.head, LogitHead) else ()
@@ -168,7 +197,7 @@ def packed_base_sources(
 
 def install_base(base: Base, folder: RunFolder, config: ModelConfig) -> list[Path]:
     """Return its files."""
-    record = keep_model(base, folder.base)
+    record = keep_model(base, folder.base, is_exported=True)
     files = [folder.base / name for name in record.files]
     if new := base_sources(base, files, config, 32)[1]:
         if config.lora and not config.labels:

@@ -1,0 +1,1 @@
+"""Reading the LoRA adapters that PEFT saves."""
