@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from shoestring.export.entry import Exported, export_model
     from shoestring.inference.model import LanguageModel, load
     from shoestring.inference.predict.predictors import Completion
+    from shoestring.synth.dataset.entry import Synthesized, synthesize
     from shoestring.tasks.evaluation import Evaluation, Prediction
     from shoestring.training.entry import TrainResult
 
@@ -27,10 +28,12 @@ __all__ = [
     "MirrorError",
     "Prediction",
     "ShoestringError",
+    "Synthesized",
     "TrainResult",
     "export_model",
     "load",
     "resume",
+    "synthesize",
     "train",
 ]
 
@@ -46,6 +49,8 @@ _HOMES = {
     "TrainResult": "training.entry",
     "resume": "api",
     "train": "api",
+    "Synthesized": "synth.dataset.entry",
+    "synthesize": "synth.dataset.entry",
 }
 
 

@@ -20,7 +20,7 @@ _COMMANDS = {
     "ui": ("ui", "ui"),
     "train": ("train", "train"),
     "resume": ("train", "resume"),
-    **{name: (name, name) for name in ("plan", "data", "status", "plot", "report")},
+    **{name: (name, name) for name in ("plan", "data", "synth", "status", "plot", "report")},
     "eval": ("evaluate", "evaluate"),
     **{name: (name, name) for name in ("generate", "chat", "predict", "export", "cache")},
     **{name: ("measure", name) for name in ("hardware", "benchmark", "autotune")},

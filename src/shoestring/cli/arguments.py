@@ -8,7 +8,9 @@ from shoestring.errors import InputError
 
 Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object.")]
 Config = Annotated[str | None, Parameter(help="A TOML file of settings. Flags beat the file.")]
-ModelPath = Annotated[str, Parameter(help="A run, a model's folder, a GGUF file, or a name on the Hub or in Ollama.")]
+ModelPath = Annotated[
+    str, Parameter(help="A run, a model's folder, a PEFT adapter, a GGUF file, or a name on the Hub or in Ollama.")
+]
 RunPath = Annotated[str, Parameter(help="The run folder.")]
 CheckpointChoice = Annotated[
     str | None,

@@ -3,8 +3,9 @@
 import textwrap
 
 from shoestring.runs.comparison import Answer, Comparison
+from shoestring.runs.task_scores import TASK_SCORE_NAMES, task_score_rows
 
-SCORE_NAMES = {
+SCORE_NAMES = TASK_SCORE_NAMES | {
     "accuracy": "Accuracy",
     "accuracy_normalized": "Accuracy, by length",
     "exact_match": "Exact match",
@@ -25,33 +26,40 @@ def scored_on(comparison: Comparison) -> str:
     return f"{count} {'held-out' if comparison.is_held_out else 'taught'} examples"
 
 
-def _share(verdicts: list[bool]) -> str:
-    return f"{sum(verdicts) / len(verdicts):.0%}"
+def _right_row(what: str, answers: list[Answer]) -> tuple[str, str, str]:
+    before = sum(each.was_right for each in answers) / max(1, len(answers))
+    after = sum(each.is_right for each in answers) / max(1, len(answers))
+    return f"Right, of {what}", f"{before:.0%}", f"{after:.0%}"
 
 
 def score_rows(comparison: Comparison) -> list[tuple[str, str, str]]:
     """A title, and the scores before and after."""
+    if comparison.main_score:
+        return task_score_rows(comparison.before, comparison.after, comparison.keyword, scored_on(comparison))
     rows = []
-    if comparison.is_table and comparison.is_held_out:
-        taught = comparison.taught
-        verdicts = [each.was_right for each in taught], [each.is_right for each in taught]
-        rows.append((f"Right, of {len(taught):,} taught questions", _share(verdicts[0]), _share(verdicts[1])))
-    for name, after in comparison.after.items():
-        if name == "exact_match" or not comparison.is_table:
-            rows.append(
-                (f"{SCORE_NAMES[name]}, on {scored_on(comparison)}", f"{comparison.before[name]:.0%}", f"{after:.0%}")
-            )
+    if comparison.is_table:
+        if comparison.is_held_out:
+            rows.append(_right_row(f"{len(comparison.taught):,} taught questions", comparison.taught))
+        rows.append(_right_row(scored_on(comparison), comparison.scored))
+    else:
+        for name, after in comparison.after.items():
+            title = f"{SCORE_NAMES[name]}, on {scored_on(comparison)}"
+            rows.append((title, f"{comparison.before[name]:.0%}", f"{after:.0%}"))
     scores = comparison.scores
     if scores.lookup is not None:
         rows.append(("The same by a keyword lookup, with no training", "", f"{scores.lookup:.0%}"))
+    if scores.with_passage is not None:
+        rows.append(("The same by the untuned model, given the best passage", "", f"{scores.with_passage:.0%}"))
     if comparison.everyday:
         title = f"Right, of {len(comparison.everyday)} everyday questions"
         rows.append((title, f"{scores.everyday_before:.0%}", f"{scores.everyday_after:.0%}"))
     return rows
 
 
-def _side_by_side(answer: Answer) -> list[str]:
+def _side_by_side(answer: Answer, *, has_before: bool) -> list[str]:
     texts = {"Asked": answer.question, "Wanted": answer.expected, "Before": answer.before, "After": answer.after}
+    if not has_before:  # the base had no such head
+        del texts["Before"]
     lines = (textwrap.wrap(" ".join(text.split())[: 2 * _WIDTH], _WIDTH) or [""] for text in texts.values())
     return [f"{name:6}  {first}{'…' if rest else ''}" for name, (first, *rest) in zip(texts, lines, strict=True)]
 
@@ -63,7 +71,7 @@ def before_and_after(comparison: Comparison) -> str:
     shown = dict.fromkeys([*scored[:: max(1, len(scored) // _SHOWN)][: _SHOWN - 1], *(misses[:1] or scored[-1:])])
     lines = [""]
     for answer in shown:
-        lines += [*_side_by_side(answer), ""]
+        lines += [*_side_by_side(answer, has_before=bool(comparison.before) or not comparison.main_score), ""]
     if rows := score_rows(comparison):
         width = max(len(title) for title, _, _ in rows)
         lines += [

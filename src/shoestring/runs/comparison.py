@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shoestring.runs import formats
 from shoestring.runs.stored import Damaged, from_json
+from shoestring.runs.task_scores import task_verdicts
 from shoestring.system.files import read_json, write_json
 
 _ENOUGH_KEPT = 0.9  # of the everyday answers; a few come and go by chance
@@ -31,6 +32,7 @@ class Scores:
     lookup: float | None = None  # on the same, by the answer to the training question with the most words in common
     everyday_before: float | None = None
     everyday_after: float | None = None
+    with_passage: float | None = None  # as `unseen`, by the untuned model with a document's best passage in its prompt
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class Comparison:
     everyday: tuple[Answer, ...] = ()
     scores: Scores = field(default_factory=Scores)
     is_table: bool = False  # of facts, so that what is held out is other wordings of its questions
+    main_score: str | None = None  # of a task that has its own scores: the one that decides
+    keyword: dict[str, float] = field(default_factory=dict)  # the same scores by a keyword search, with no training
+    confusions: tuple[tuple[str, str, int], ...] = ()  # a label, what it was taken for, and how often
     format: int = formats.COMPARISON
 
     @property
@@ -57,6 +62,8 @@ class Comparison:
     @property
     def verdicts(self) -> list[str]:
         """What a user must not overlook."""
+        if self.main_score:
+            return task_verdicts(self.main_score, self.before, self.after, self.keyword, is_held_out=self.is_held_out)
         scores = self.scores
         found = []
         if (before := sum(each.was_right for each in self.scored)) > (
@@ -70,6 +77,11 @@ class Comparison:
         if scores.unseen is not None and scores.lookup is not None and scores.lookup > scores.unseen:
             found.append(
                 f"On the same questions a keyword lookup, with no training, does better: {scores.lookup:.0%} against "
+                f"{scores.unseen:.0%}."
+            )
+        if scores.unseen is not None and (scores.with_passage or 0) > scores.unseen:
+            found.append(
+                f"The untuned model does better with the best passage in its prompt: {scores.with_passage:.0%} against "
                 f"{scores.unseen:.0%}."
             )
         if (scores.everyday_after or 0) < _ENOUGH_KEPT * (scores.everyday_before or 0):

@@ -9,8 +9,9 @@ from shoestring.data.chat.template import Chat
 from shoestring.data.facts import declines, unseen
 from shoestring.data.facts.keywords import Keywords
 from shoestring.data.facts.lessons import DECLINE_SHARE, Lesson, deciding_lengths, make_lessons
+from shoestring.data.facts.notes import Note, Notes, facts_of
 from shoestring.data.facts.synonyms import embedding_neighbours
-from shoestring.data.facts.table import Row, group_facts
+from shoestring.data.facts.table import Row
 from shoestring.data.facts.words import split_words
 from shoestring.data.readers.records import Conversation
 from shoestring.data.sampling.batches import DATA, IGNORED, REPLAY, Batch, Sample
@@ -19,6 +20,7 @@ from shoestring.export.tensors import Tensors
 from shoestring.models.config import ModelConfig
 from shoestring.models.saved import ModelFiles
 from shoestring.settings.run_config import RunConfig
+from shoestring.settings.units import counted
 from shoestring.store.tensor_files import TILE_BYTES
 from shoestring.synth.replay import replay_sample, turns
 from shoestring.synth.writer import Writer
@@ -79,6 +81,7 @@ def _taught(chat: Chat, prompt: str, answer: str, earlier: Sequence[Row] = (), t
 def write_lessons(
     writer: Writer,
     table: Sequence[Row],
+    notes: Notes,
     synonyms: Mapping[str, list[str]],
     replayed: Mapping[str, list[int]],
     config: RunConfig,
@@ -87,9 +90,10 @@ def write_lessons(
     """Return the lessons, the replay, and the wordings to test with. No sample is longer than `seq`."""
     assert config.augment
     chat = writer.chat
-    facts, test_rows = unseen.hold_out_questions(group_facts(table), config.seed)
+    near = [question for question, _ in table if notes.get(question.strip(), Note()).is_unanswered]
+    facts, test_rows = unseen.hold_out_questions(facts_of(table, notes), config.seed, notes)
     if test_rows:
-        log.info("Holding out one wording each of %d facts to score by.", len(test_rows))
+        log.info("Holding out %s to score by. Their facts are taught.", counted(len(test_rows), "wording"))
     keywords = Keywords(facts, synonyms)
     count = min(_WRITTEN_QUESTIONS, config.augment * len(facts))
     lists = declines.list_prompts(facts, count, config.seed)
@@ -104,6 +108,7 @@ def write_lessons(
         decline_share=DECLINE_SHARE * (1 - replay_share) if config.decline else 0,
         replay_share=replay_share,
         seed=config.seed,
+        near=near,
     )
     if not test_rows:
         prompts = unseen.paraphrase_prompts(facts, config.seed)[:count]

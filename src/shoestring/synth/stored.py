@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import safetensors.numpy
 
+from shoestring.data.facts.notes import Note
 from shoestring.data.facts.table import Row
 from shoestring.data.sampling.batches import DATA, IGNORED, REPLAY, Batch, Sample, shuffled
 from shoestring.runs import formats
@@ -52,6 +53,7 @@ class GeneratedData:
     replay: SampleArrays
     table: list[Row]
     unseen: list[Row]  # wordings that are never trained on, with their answers
+    notes: dict[str, Note] = field(default_factory=dict)  # on the table's questions
 
     def replayed(self, step: int, count: int, seed: int) -> Batch:
         size = len(self.replay)
@@ -62,7 +64,9 @@ class GeneratedData:
         tensors = {
             f"{each.source}.{name}": x for each in (self.lessons, self.replay) for name, x in each.arrays.items()
         }
-        texts = json.dumps({"format": formats.GENERATED, "table": self.table, "unseen": self.unseen})
+        texts = json.dumps(
+            {"format": formats.GENERATED, "table": self.table, "unseen": self.unseen, "notes": self.notes}
+        )
         write_bytes(path, safetensors.numpy.save(tensors | {"texts": np.frombuffer(texts.encode(), np.uint8)}))
 
     @classmethod
@@ -75,7 +79,8 @@ class GeneratedData:
             for source in (DATA, REPLAY)
         )
         table, unseen = ([(question, answer) for question, answer in texts[name]] for name in ("table", "unseen"))
-        return cls(lessons, replay, table, unseen)
+        notes = {question: Note(*note) for question, note in texts.get("notes", {}).items()}
+        return cls(lessons, replay, table, unseen, notes)
 
 
 NOTHING = GeneratedData(SampleArrays.of(DATA, []), SampleArrays.of(REPLAY, []), [], [])

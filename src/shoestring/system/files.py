@@ -7,8 +7,13 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
+
+from shoestring.errors import InputError
 
 PARTIAL = ".partial"  # ends the name of whatever is still being written
 _RENAME_WAITS_S = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8) if sys.platform == "win32" else ()
@@ -97,6 +102,25 @@ def link_or_copy(source: Path, target: Path) -> None:
     except OSError:  # another file system, or one without hard links
         shutil.copyfile(source, target)
     sync(target)
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Refuse an output that cannot be written, or that another command is writing."""
+    lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=0)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"another command is writing {path}.\nWait for it, or choose another --out.") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {path.parent}: {error.strerror}.\nChoose another --out.") from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # on Windows, releasing it removes it
+            os.unlink(lock.lock_file)
+        lock.release()
 
 
 def is_forbidden(error: OSError) -> bool:

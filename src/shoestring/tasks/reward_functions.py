@@ -13,11 +13,12 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from shoestring.data.chat.reasoning import without_reasoning
 from shoestring.data.numbers import last_number
 from shoestring.errors import InputError
 from shoestring.settings.rewards import absolute_reward, parse_reward
 from shoestring.system.signals import TimedOut, time_limit
-from shoestring.tasks.scores import is_exact, is_json, is_same_number, without_reasoning
+from shoestring.tasks.scores import is_exact, is_json, is_same_number
 
 LONGEST_CALL_S = 60.0
 _SHOWN = 200  # characters of a prompt or a result

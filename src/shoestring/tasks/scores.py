@@ -7,6 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
+from shoestring.data.chat.reasoning import without_reasoning
 from shoestring.data.numbers import ends_in_a_number, last_number, plain_digits
 
 Expected = str | Sequence[str]  # one answer, or all that are accepted
@@ -16,10 +17,6 @@ _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uf900-\ufaff\U
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 _THOUSANDS = re.compile(r"(?<=\d)(,|\{,\})(?=\d{3}(?!\d))")
 _NO_JSON = object()
-
-
-def without_reasoning(text: str) -> str:
-    return text.rpartition("</think>")[2].strip()
 
 
 def _as_json(text: str) -> object:

@@ -10,6 +10,8 @@ from shoestring.data import OnProgress
 from shoestring.data.chat.template import Chat
 from shoestring.data.facts.general import everyday_questions
 from shoestring.data.facts.lookup import Lookup
+from shoestring.data.facts.notes import Note, Notes, best_passages, read_notes
+from shoestring.data.facts.words import has_answer
 from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.records import Conversation, Labelled, PreferenceExample
 from shoestring.data.readers.sources import find_sources
@@ -80,16 +82,37 @@ def _some(texts: Texts, most: int, *, held_out: bool) -> tuple[list[Conversation
     return [each for index, each in enumerate(_conversations(texts, held_out=held_out)) if index in chosen], total
 
 
-def _lookup_score(known: Sequence[ComparedExample], asked: Sequence[ComparedExample]) -> float:
+def _verdicts(texts: Sequence[str], examples: Sequence[ComparedExample], notes: Notes) -> list[bool]:
+    """A question about a document is also answered by any text that holds its short answer."""
+    exact = is_right(texts, [example.accepted or example.expected for example in examples])
+    short = (notes.get(example.question.strip(), Note()).short_answer for example in examples)
+    return [right or has_answer(text, answer) for right, text, answer in zip(exact, texts, short, strict=True)]
+
+
+def _lookup_score(known: Sequence[ComparedExample], asked: Sequence[ComparedExample], notes: Notes) -> float:
     lookup = Lookup([example.question for example in known])
     nearest = (lookup.nearest(example.question) for example in asked)
     found = ["" if index is None else known[index].expected for index in nearest]
-    return statistics.fmean(is_right(found, [example.accepted or example.expected for example in asked]))
+    return statistics.fmean(_verdicts(found, asked, notes))
 
 
-def _answers(examples: Sequence[ComparedExample], before: Sequence[str], after: Sequence[str]) -> tuple[Answer, ...]:
-    expected = [example.accepted or example.expected for example in examples]
-    verdicts = zip(is_right(after, expected), is_right(before, expected), strict=True)
+def _with_passages(examples: Sequence[ComparedExample], notes: Notes, chat: Chat, seq: int) -> list[ComparedExample]:
+    """The same questions, each after the passage that a keyword search finds. None unless all are about documents."""
+    if not all(notes.get(example.question.strip(), Note()).passage for example in examples):
+        return []
+    passages = dict.fromkeys(note.passage for note in notes.values() if note.passage)
+    found = best_passages([example.question for example in examples], passages)
+    asked = [
+        example._replace(prompt=chat.prompt(turns(f"{passage}\n\n{example.question}")))
+        for example, passage in zip(examples, found, strict=True)
+    ]
+    return asked if all(len(each.prompt) + each.most_tokens <= seq for each in asked) else []
+
+
+def _answers(
+    examples: Sequence[ComparedExample], before: Sequence[str], after: Sequence[str], notes: Notes
+) -> tuple[Answer, ...]:
+    verdicts = zip(_verdicts(after, examples, notes), _verdicts(before, examples, notes), strict=True)
     return tuple(
         Answer(example.question, example.expected, old, new, right, example.is_held_out, was_right)
         for example, old, new, (right, was_right) in zip(examples, before, after, verdicts, strict=True)
@@ -104,11 +127,16 @@ def compare(folder: RunFolder, settings: Settings, progress: OnProgress, most: i
     generated = read_generated(folder)
     is_table = bool(generated and generated.table)
     if generated and is_table:
-        training = [Labelled.of(*row) for row in generated.table]
+        notes = generated.notes
+        tested = set(generated.unseen)
+        training = [Labelled.of(*row) for row in generated.table if (row[0].strip(), row[1].strip()) not in tested]
         training_total = len(training)
         if not held_out:
             held_out = [Labelled.of(*row) for row in _spread(generated.unseen, most)]
             total = len(generated.unseen)
+    else:
+        with without_remarks():
+            notes = read_notes(find_sources(folder.config().data or ()))
     is_held_out = total >= (1 if is_table else _FEWEST_HELD_OUT)
 
     with computing(settings.threads), open_saved(str(folder.path), quiet=True) as tuned:
@@ -126,17 +154,20 @@ def compare(folder: RunFolder, settings: Settings, progress: OnProgress, most: i
 
         known = as_examples(training, is_held_out=False)
         unseen = as_examples(held_out, is_held_out=True)
-        examples = (_spread(known, most) if is_table or not is_held_out else []) + unseen
+        taught = [each for each in known if not notes.get(each.question.strip(), Note()).is_unanswered]
+        examples = (_spread(taught, most) if is_table or not is_held_out else []) + unseen
+        open_book = _with_passages(unseen, notes, chat, seq) if unseen and is_held_out else []
         questions = _spread(everyday_questions(), most)
         prompts = [chat.prompt(turns(question.prompt)) for question in questions]
         everyday = [ComparedExample("", "", prompt, _EVERYDAY_TOKENS, True) for prompt in prompts]
         if any(len(prompt) + _EVERYDAY_TOKENS > seq for prompt in prompts):
             questions, everyday = [], []
-        before = ask(start, settings, examples + everyday, progress, "Asking the model as it was")
+        before = ask(start, settings, examples + everyday + open_book, progress, "Asking the model as it was")
         after = ask(tuned, settings, examples + everyday, progress, "Asking the tuned model")
 
     count = len(examples)
-    answers = _answers(examples, before[:count], after[:count])
+    before, read = before[: len(after)], before[len(after) :]
+    answers = _answers(examples, before[:count], after[:count], notes)
     general = tuple(
         Answer(each.prompt, each.accepted[0], old, new, each.is_right(new), True, each.is_right(old))
         for each, old, new in zip(questions, before[count:], after[count:], strict=True)
@@ -156,7 +187,8 @@ def compare(folder: RunFolder, settings: Settings, progress: OnProgress, most: i
         everyday=general,
         scores=Scores(
             unseen=statistics.fmean(answer.is_right for answer in scored) if is_tested else None,
-            lookup=_lookup_score(known, [each for each in unseen if each.expected]) if is_tested and known else None,
+            lookup=_lookup_score(known, [e for e in unseen if e.expected], notes) if is_tested and known else None,
+            with_passage=statistics.fmean(_verdicts(read, open_book, notes)) if open_book else None,
             everyday_before=statistics.fmean(answer.was_right for answer in general) if general else None,
             everyday_after=statistics.fmean(answer.is_right for answer in general) if general else None,
         ),

@@ -22,6 +22,7 @@ from shoestring.synth.writer import Writer
 from shoestring.system.uncached import checksum
 from shoestring.training.setup.prepare import PreparedData
 from shoestring.training.setup.run_setup import RunSetup
+from shoestring.training.setup.table import table_notes
 
 _DECIDING = ("objective", "replay", "augment", "decline", "batch", "seq", "seed", "system")
 log = logging.getLogger(__name__)
@@ -50,13 +51,14 @@ def _write(setup: RunSetup, folder: RunFolder, data: PreparedData, progress: OnP
     seq = setup.job.seq
     model = start_model(folder)
     table = data.table() if config.augment else []
+    notes = table_notes(setup, table) if table else {}
     synonyms = find_synonyms(model, table) if table else {}
     settings = Settings(memory=config.memory, base_bits=config.base_bits)
     with LoadedModel(model, settings, packs_from=0, slots=FEWEST_SLOTS) as loaded:
         writer = Writer(loaded, progress)
         answers = write_answers(writer, data.some_prompts(), config) if config.replay else {}
         if table:
-            lessons, replay, unseen = write_lessons(writer, table, synonyms, answers, config, seq)
+            lessons, replay, unseen = write_lessons(writer, table, notes, synonyms, answers, config, seq)
         else:
             lessons, unseen = [], []
             samples = (replay_sample(writer.chat, turns(prompt), ids) for prompt, ids in answers.items())
@@ -64,7 +66,7 @@ def _write(setup: RunSetup, folder: RunFolder, data: PreparedData, progress: OnP
         replay = list(writer.with_top_tokens(replay))
     if config.replay and not replay:
         log.warning("Nothing is replayed, as no general prompt fits in the model's context.")
-    return GeneratedData(SampleArrays.of(DATA, lessons), SampleArrays.of(REPLAY, replay), table, unseen)
+    return GeneratedData(SampleArrays.of(DATA, lessons), SampleArrays.of(REPLAY, replay), table, unseen, notes)
 
 
 def _can_take_over(setup: RunSetup, folder: RunFolder, parent: RunFolder) -> bool:

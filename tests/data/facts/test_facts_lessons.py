@@ -11,7 +11,7 @@ from shoestring.data.facts.keywords import Keywords
 from shoestring.data.facts.lessons import deciding_lengths, make_lessons
 from shoestring.data.facts.synonyms import embedding_neighbours
 from shoestring.data.facts.table import Fact, group_facts
-from shoestring.data.facts.unseen import hold_out_questions, lookup_answers, paraphrase_prompts, unseen_rows
+from shoestring.data.facts.unseen import hold_out_questions, paraphrase_prompts, unseen_rows
 from shoestring.data.facts.words import split_words
 
 PLACES = ["mill", "dairy", "forge", "barn", "inn"]
@@ -122,13 +122,12 @@ def test_unseen_wordings_were_not_trained_on_and_are_mostly_in_other_words():
     written = ['who lives in room 12"\n3.', hard[0], *(f'{text}"' for text in hard), "Who lives in room 12 now?"]
     rows = unseen_rows(prompts, [*written, "So who lives in room 12?"], Keywords(facts, {}), [ROWS[7][0]])
     assert rows == [(question, "Ada.") for question in [*hard, "Who lives in room 12 now?"]]
-    assert lookup_answers(facts, ["room 12", "rubbish", "zzz"]) == ["Ada.", "Mondays.", None]
 
 
 def test_peoples_own_wordings_are_held_out_only_where_there_are_many():
     facts = [Fact(tuple(f"q{n}-{k}" for k in range(4 if n else 1)), f"a{n}") for n in range(21)]
-    left, held_out = hold_out_questions(facts, seed=0)
+    left, held_out = hold_out_questions(facts, 0, {})
     assert [len(fact.questions) for fact in left] == [1] + [3] * 20
     kept = [(question, fact.answer) for fact in left for question in fact.questions]
     assert sorted(kept + held_out) == sorted((question, fact.answer) for fact in facts for question in fact.questions)
-    assert hold_out_questions(facts[:10], seed=0) == (facts[:10], [])
+    assert hold_out_questions(facts[:10], 0, {}) == (facts[:10], [])

@@ -39,7 +39,7 @@ def _run(settings: Settings, began: float) -> int:
         say(f"Curves, and the answers before and after, on one page: shoestring report {run}")
     is_adapter = (result.out / "model" / "adapter_config.json").exists()
     if is_adapter:
-        say(f"For llama.cpp or Ollama: shoestring export {run} --format gguf --adapter --out adapter.gguf")
+        say(f"For llama.cpp or Ollama: shoestring export {run} --format gguf --out model.gguf")
     if record.overlong_remark:
         say(f"{record.overlong_remark}.")
     shipped = "adapter" if is_adapter else "model"

@@ -9,7 +9,8 @@ from shoestring.data.facts.declines import unanswered, with_other_subject
 from shoestring.data.facts.general import help_desk_questions
 from shoestring.data.facts.keywords import Keywords
 from shoestring.data.facts.noise import Noise
-from shoestring.data.facts.table import Row
+from shoestring.data.facts.table import Fact, Row
+from shoestring.data.facts.words import join_words, split_words
 from shoestring.randomness import derive_seed
 
 DECLINE_SHARE = 0.145  # of the lessons that are not replay
@@ -18,6 +19,9 @@ _WORDINGS_A_FACT = (40, 150)
 _WHOLE_ANSWERS = 18  # times that each answer is taught to its end
 _WHOLE_DECLINES = 0.1
 _UNCHANGED = 0.1
+_QUOTED = 0.5  # of the wordings of a document's sentence
+_QUOTED_WORDS = (5, 12)
+_TITLED = 0.25
 _SWAPPED_DECLINES = 0.3
 _HELP_DESK_DECLINES = 0.2
 _NATURAL_DECLINES = 0.5  # these keep their words and their order
@@ -62,6 +66,15 @@ def _cycled(items: Sequence[T], rng: random.Random) -> Iterator[T]:
         yield from rng.sample(items, len(items))
 
 
+def _quoting(fact: Fact, question: str, rng: random.Random) -> str:
+    """A question's first words, then a stretch of the sentence. People ask in a document's words, about any of them."""
+    words = split_words(fact.answer)
+    length = rng.randint(*_QUOTED_WORDS)
+    start = max(0, min(rng.randint(-length // 2, len(words) - length // 2), len(words) - length))
+    title = split_words(fact.title or "") if rng.random() < _TITLED else []
+    return join_words([*split_words(question)[: rng.randint(1, 3)], *words[start : start + length], *title[:4]])
+
+
 def _fact_lessons(keywords: Keywords, noise: Noise, wordings: int, rng: random.Random) -> Iterator[Lesson]:
     """Go through the facts in rounds. Each fact's whole answers are spread evenly over the rounds."""
     facts = keywords.facts
@@ -69,16 +82,19 @@ def _fact_lessons(keywords: Keywords, noise: Noise, wordings: int, rng: random.R
     for round_number in range(wordings):
         for index in rng.sample(range(len(facts)), len(facts)):
             question = next(questions[index])
-            if rng.random() >= _UNCHANGED:
+            is_quoted = facts[index].title is not None and rng.random() < _QUOTED
+            if is_quoted:
+                question = _quoting(facts[index], question, rng)
+            if is_quoted or rng.random() >= _UNCHANGED:
                 question = noise.reword_fact(question, index, rng)
             is_whole = (round_number + index) * _WHOLE_ANSWERS % wordings < _WHOLE_ANSWERS
             yield Lesson("fact", question, facts[index].answer, is_whole)
 
 
 def _decline_lessons(
-    keywords: Keywords, noise: Noise, written: Sequence[str], decline: str, rng: random.Random
+    keywords: Keywords, noise: Noise, written: Sequence[str], near: Sequence[str], decline: str, rng: random.Random
 ) -> Iterator[Lesson]:
-    on_subject = _cycled(unanswered(written, keywords), rng)
+    on_subject = _cycled([*near, *unanswered(written, keywords)], rng)
     help_desk = _cycled(unanswered(help_desk_questions(), keywords) if keywords.language.code == "en" else [], rng)
     while True:
         draw = rng.random()
@@ -110,18 +126,21 @@ def make_lessons(
     decline_share: float,
     replay_share: float,
     seed: int,
+    near: Sequence[str] = (),
 ) -> list[Lesson]:
     """Return one pass of training, already shuffled, with the three sources spread evenly over it.
 
     `written` are the base's questions on the subject, and `replayed` general prompts with the base's answers.
+    `near` are questions that the data says are to be declined.
     """
     rng = random.Random(derive_seed(seed, "lessons"))
     is_english = keywords.language.code == "en"
-    noise = Noise(keywords, [*written, *(help_desk_questions() if is_english else ())])
+    noise = Noise(keywords, [*near, *written, *(help_desk_questions() if is_english else ())])
     total = wordings * len(keywords.facts) / (1 - decline_share - replay_share)
+    declines = _decline_lessons(keywords, noise, written, near, decline, rng)
     sources = [
         list(_fact_lessons(keywords, noise, wordings, rng)),
-        list(itertools.islice(_decline_lessons(keywords, noise, written, decline, rng), round(decline_share * total))),
+        list(itertools.islice(declines, round(decline_share * total))),
         list(itertools.islice(_replay_lessons(keywords, noise, replayed, rng), round(replay_share * total))),
     ]
     placed = [((index + 0.5) / len(source), lesson) for source in sources for index, lesson in enumerate(source)]

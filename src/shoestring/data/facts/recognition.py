@@ -13,7 +13,6 @@ from shoestring.data.facts.languages import detect_language
 from shoestring.data.facts.table import Row
 from shoestring.data.facts.words import split_words
 
-MAX_ROWS = 5000
 _MAX_PROMPT_WORDS = 22  # this and the next two are medians
 _MAX_HEADING_WORDS = 4
 _MAX_LABEL_WORDS = 3
@@ -50,8 +49,6 @@ def _length_correlation(rows: Sequence[Row]) -> float:
 
 
 def _signs_of_a_task(rows: Sequence[Row]) -> Iterator[str]:
-    if len(rows) > MAX_ROWS:
-        yield f"it has more than {MAX_ROWS:,} rows"
     distinct_answers = len({answer.strip() for _, answer in rows})
     if distinct_answers < 2:
         yield "it has only one answer"

@@ -12,6 +12,7 @@ Row = tuple[str, str]  # a prompt and its answer
 class Fact(NamedTuple):
     questions: tuple[str, ...]
     answer: str
+    title: str | None = None  # of the passage, if the answer is a sentence of a document
 
 
 class Conflict(NamedTuple):

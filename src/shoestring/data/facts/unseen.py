@@ -2,11 +2,12 @@
 
 import random
 import re
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from shoestring.data.facts.keywords import Keywords
-from shoestring.data.facts.lookup import Lookup
+from shoestring.data.facts.notes import Note, Notes
 from shoestring.data.facts.table import Fact, Row
 from shoestring.data.facts.words import normalized, split_words
 from shoestring.randomness import derive_seed
@@ -27,20 +28,38 @@ class ParaphrasePrompt(NamedTuple):
     text: str  # the base continues this, as plain text, up to a quotation mark or the end of the line
 
 
-def hold_out_questions(facts: Sequence[Fact], seed: int) -> tuple[list[Fact], list[Row]]:
-    """Take one question from each fact that has many. Return what is left to teach, and the rows taken.
+def _spare_questions(fact: Fact, notes: Notes) -> list[list[str]]:
+    """The groups of questions of which one may be held out.
 
-    Nothing is taken if that would give too few rows for a score.
+    A document's questions with one short answer are nearly alike, so they go together.
+    """
+    groups = defaultdict[str, list[str]](list)
+    for question in fact.questions:
+        note = notes.get(question, Note())
+        if not note.must_be_taught:
+            groups[normalized(note.short_answer) or question].append(question)
+    has_enough = len(fact.questions) >= _MIN_QUESTIONS_TO_SPARE_ONE
+    return [group for group in groups.values() if has_enough and len(group) < len(fact.questions)]
+
+
+def hold_out_questions(facts: Sequence[Fact], seed: int, notes: Notes) -> tuple[list[Fact], list[Row]]:
+    """Take a wording from each fact that has many. Return what is left to teach, and the rows taken.
+
+    A document's sentence has few questions, so only some sentences give any. A table gives none if they would be
+    too few for a score, as the base can write others.
     """
     rng = random.Random(derive_seed(seed, "held-out questions"))
-    rich = [index for index, fact in enumerate(facts) if len(fact.questions) >= _MIN_QUESTIONS_TO_SPARE_ONE]
+    spare = {index: groups for index, fact in enumerate(facts) if (groups := _spare_questions(fact, notes))}
+    count = min(len(spare), _MAX_HELD_OUT) if len(spare) >= _MIN_HELD_OUT else 0
+    if any(fact.title is not None for fact in facts):
+        count = min(len(spare), _MAX_HELD_OUT // 2, max(_MIN_HELD_OUT, len(facts) // 3))
     left = list(facts)
-    held_out = []
-    for index in sorted(rng.sample(rich, min(len(rich), _MAX_HELD_OUT))) if len(rich) >= _MIN_HELD_OUT else ():
-        questions, answer = facts[index]
-        taken = rng.choice(questions)
-        left[index] = Fact(tuple(question for question in questions if question != taken), answer)
-        held_out.append((taken, answer))
+    held_out: list[Row] = []
+    for index in sorted(rng.sample(list(spare), count)):
+        fact = facts[index]
+        taken = rng.choice(spare[index])
+        left[index] = fact._replace(questions=tuple(each for each in fact.questions if each not in taken))
+        held_out += [(question, fact.answer) for question in taken]
     return left, held_out
 
 
@@ -74,10 +93,3 @@ def unseen_rows(
         (easy if keeps_keywords else hard).append((wording, keywords.facts[prompt.fact].answer))
     count = min(len(easy), round(_EASY_TO_HARD * len(hard)))
     return hard + [easy[index * len(easy) // count] for index in range(count)]
-
-
-def lookup_answers(facts: Sequence[Fact], questions: Sequence[str]) -> list[str | None]:
-    """Return what a keyword lookup in the table answers to each question."""
-    rows = [(question, fact.answer) for fact in facts for question in fact.questions]
-    lookup = Lookup([question for question, _ in rows])
-    return [None if index is None else rows[index][1] for index in map(lookup.nearest, questions)]

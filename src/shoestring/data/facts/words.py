@@ -53,6 +53,23 @@ def normalized(text: str) -> str:
     return join_words(split_words(text)).casefold()
 
 
+def holds(text: str, part: str) -> bool:
+    """Whether the text has that part as whole words, in any case and with any punctuation."""
+    text, part = (" ".join(re.findall(r"[^\W_]+(?:[.,:]\d+)*", normalized(each))) for each in (text, part))
+    if _UNSPACED.search(part):
+        return part.replace(" ", "") in text.replace(" ", "")
+    return bool(part) and f" {part} " in f" {text} "
+
+
+def has_answer(text: str, answer: str) -> bool:
+    """Whether the text holds a short answer, or all of its numbers and three quarters of its longer words."""
+    words = [word for word in split_words(answer) if len(word) > 3 or not word.isalpha()]
+    stems = set(map(stem, split_words(text)))
+    missing = [word for word in words if stem(word) not in stems and not holds(text, word)]
+    is_close = len(words) > 1 and 4 * len(missing) <= len(words) and all(word.isalpha() for word in missing)
+    return is_close or holds(text, answer)
+
+
 def stem(word: str) -> str:
     """Return what the forms of a word mostly share. Numbers and codes stay whole."""
     word = word.casefold()

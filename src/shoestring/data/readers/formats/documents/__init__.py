@@ -22,6 +22,7 @@ _BYTES_PER_BYTE: dict[Format, int] = {"pdf": 12, "docx": 20, "html": 80}
 class Extracted(NamedTuple):
     text: str
     remark: str = ""  # on what is left out
+    headings: frozenset[str] = frozenset()  # the lines that the file marks as such
 
 
 def format_of(suffix: str, head: bytes) -> Format | None:
@@ -65,8 +66,12 @@ def memory_bytes(path: str, kind: Format) -> int:
 def _extract(path: str, kind: Format, _stamp: object) -> Extracted:
     library = need(LIBRARIES[kind], f"reading {path}")
     with _naming_damage(path, kind):
-        text, remark = {"pdf": pdf.read, "docx": word.read, "html": html.read}[kind](library, _content(path), path)
-    return Extracted(text.encode(errors="replace").decode() + "\n", remark)
+        text, remark, headings = {"pdf": pdf.read, "docx": word.read, "html": html.read}[kind](
+            library, _content(path), path
+        )
+    return Extracted(
+        text.encode(errors="replace").decode() + "\n", remark, frozenset(" ".join(each.split()) for each in headings)
+    )
 
 
 def extract(path: str, kind: Format) -> Extracted:

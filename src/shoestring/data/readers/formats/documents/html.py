@@ -141,8 +141,8 @@ def _laid_out(text: str) -> str:
     return text.strip().replace(_SPACE, " ").replace(_CELL, "\t")
 
 
-def read(library: Any, content: bytes, _path: str) -> tuple[str, str]:
-    page = library.BeautifulSoup(content, "html.parser")
+def read(library: Any, content: bytes, _path: str) -> tuple[str, str, list[str]]:
+    page = library.BeautifulSoup(content, "html.parser", from_encoding="utf-8")  # or else what it declares
     styles = _style_sheet(page)
     parts: list[str] = []
     remark = ""
@@ -165,4 +165,5 @@ def read(library: Any, content: bytes, _path: str) -> tuple[str, str]:
                 parts.append(_PARAGRAPH + lines.replace(" ", _SPACE) + _PARAGRAPH)
             else:
                 open_tags.append(_entered(node, style, open_tags[-1], parts))
-    return as_typed(_laid_out("".join(parts))), remark
+    headings = [as_typed(tag.get_text()) for tag in page(re.compile(r"h[1-6]$"))]
+    return as_typed(_laid_out("".join(parts))), remark, headings

@@ -77,7 +77,7 @@ def _without_hyphenation(text: str) -> str:
     return _BROKEN.sub(joined, text)
 
 
-def read(library: Any, content: bytes, path: str) -> tuple[str, str]:
+def read(library: Any, content: bytes, path: str) -> tuple[str, str, list[str]]:
     logging.getLogger("pypdf").setLevel(logging.ERROR)  # it reports every oddity that it has mended
     pages = [_page_text(page).strip() for page in library.PdfReader(io.BytesIO(content)).pages]
     if not any(pages):
@@ -85,4 +85,4 @@ def read(library: Any, content: bytes, path: str) -> tuple[str, str]:
     empty = pages.count("")
     remark = f"nothing was read from {counted(empty, 'page')} without text, which may be scans" if empty else ""
     text = re.sub("\xad *\n+", "", "\n\n".join(filter(None, pages)))
-    return _without_hyphenation(as_typed(text)), remark
+    return _without_hyphenation(as_typed(text)), remark, []

@@ -95,6 +95,7 @@ class _Document:
         self.body = document.element.body
         self.cited: list[Any] = []  # notes, in the order of their numbers
         self.has_hidden_text = False
+        self.headings: list[str] = []
         self._styles = _by_id(parts.get("styles"), "style", "styleId")
         self._numbering = _Numbering(parts.get("numbering"))
         self._notes = {
@@ -151,6 +152,8 @@ class _Document:
             return ""
         depth = int(self._setting(paragraph, "pPr/numPr/ilvl", style) or 0)
         marker = self._numbering.marker(self._setting(paragraph, "pPr/numPr/numId", style), depth)
+        if style == "Title" or int(self._setting(paragraph, "pPr/outlineLvl", style) or _LEVELS) < _LEVELS:
+            self.headings.append(marker + text)
         return marker + text if text.strip() else ""
 
     def _row(self, row: Any) -> str:
@@ -176,8 +179,9 @@ def _joined(pieces: Iterator[Piece]) -> str:
     return "".join(styled("".join(text for text, _ in group), style) for style, group in groups)
 
 
-def read(library: Any, content: bytes, _path: str) -> tuple[str, str]:
+def read(library: Any, content: bytes, _path: str) -> tuple[str, str, list[str]]:
     document = _Document(library, content)
     blocks = list(document.blocks(document.body))
     blocks += (f"[{number}] {' '.join(document.blocks(note)).strip()}" for number, note in enumerate(document.cited, 1))
-    return as_typed("\n\n".join(blocks)), "its hidden text is left out" if document.has_hidden_text else ""
+    remark = "its hidden text is left out" if document.has_hidden_text else ""
+    return as_typed("\n\n".join(blocks)), remark, list(map(as_typed, document.headings))

@@ -1,0 +1,101 @@
+"""The writer's answers to inputs that have none, for a small model to learn the job from."""
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shoestring.data.facts.words import normalized
+from shoestring.errors import InputError
+from shoestring.extras import need
+from shoestring.synth.dataset.units import Ask, Exchange, Reply, Unit, chat, rough_tokens, unit_id
+
+MOST_EXAMPLES = 20
+_RETRIES = 2  # for a reply that is no label, or does not fit the schema
+_FENCE = re.compile(r"^```\w*\s*|\s*```$")
+
+
+def read_schema(path: str) -> dict[str, Any]:
+    jsonschema = need("jsonschema", "--schema")
+    try:
+        schema: dict[str, Any] = json.loads(Path(path).expanduser().read_bytes())
+        jsonschema.validators.validator_for(schema).check_schema(schema)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.\n--schema takes a file with a JSON schema.") from None
+    except (ValueError, TypeError, jsonschema.SchemaError) as error:
+        raise InputError(f"{path} is no JSON schema: {str(error).splitlines()[0]}.\nCorrect it.") from None
+    if re.search(r'"\$(ref|dynamicRef)": "[^#]', json.dumps(schema)):
+        raise InputError(f"{path} refers to another schema, and none is fetched.\nPut that one under its $defs.")
+    return schema
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the writer is to do with each input."""
+
+    instruction: str = ""
+    examples: Sequence[tuple[str, str]] = ()
+    labels: Sequence[str] = ()
+    schema: dict[str, Any] | None = None
+    max_tokens: int = 512
+
+    @functools.cached_property
+    def system(self) -> str:
+        parts = [self.instruction]
+        if self.labels:
+            listed = "\n".join(self.labels)
+            parts.append(f"Classify each message. Answer with one of these labels, and nothing else:\n{listed}")
+        if self.schema:
+            parts.append(f"Answer with JSON that fits this schema, and nothing else:\n{json.dumps(self.schema)}")
+        return "\n\n".join(filter(None, parts))
+
+    @functools.cached_property
+    def _validator(self) -> Any:
+        return need("jsonschema", "--schema").validators.validator_for(self.schema)(self.schema)
+
+    def ask(self, text: str, attempt: int) -> Ask:
+        max_tokens = 4 + max(len(label.encode()) for label in self.labels) if self.labels else self.max_tokens
+        return Ask(chat(self.system, self.examples, text), max_tokens, 0.7 if attempt else 0, attempt, self.schema)
+
+    def checked(self, reply: Reply) -> tuple[str | None, str]:
+        """The answer as it is to be taught, or None and why it has no use."""
+        text = reply.text.strip()
+        if self.labels and text:
+            first = normalized(text.splitlines()[0].replace("_", " "))
+            found = [label for label in self.labels if normalized(label.replace("_", " ")) == first]
+            return text if text in self.labels else found[0] if len(found) == 1 else None, "the reply is no label"
+        if reply.fault or not self.schema:
+            return None if reply.fault else text, reply.fault or ""
+        try:
+            value = json.loads(_FENCE.sub("", text))
+            answer = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        except (ValueError, RecursionError):
+            return None, "the reply is not JSON"
+        return answer if self._validator.is_valid(value) else None, "the JSON does not fit the schema"
+
+
+class InputUnit(Unit):
+    """An input that comes with its answer is kept as it is."""
+
+    noun = "input"
+
+    def __init__(self, text: str, answer: str | None, job: Job, place: str) -> None:
+        self._text = text
+        self._answer = answer
+        self._job = job
+        tokens = 0 if answer else rough_tokens(text) + (12 if job.labels else min(job.max_tokens, 100))
+        super().__init__(unit_id(text, answer or [job.system, job.examples]), place, tokens)
+
+    def exchange(self) -> Exchange:
+        if self._answer:
+            return [{"prompt": self._text, "completion": self._answer, "source": None, "written_by": None}]
+        for attempt in range(1 + (_RETRIES if self._job.labels or self._job.schema else 0)):
+            (reply,) = yield [self._job.ask(self._text, attempt)]
+            answer, fault = self._job.checked(reply)
+            if answer is not None:
+                return [{"prompt": self._text, "completion": answer, "source": None}]
+        self.dropped[fault] += 1
+        return []
