@@ -13,12 +13,12 @@ from support.weigh import AS_WRITTEN, cpu_name, shoestring, step_rows
 from shoestring.data.hub import locate
 from shoestring.data.tokenizers.saved import model_tokenizer
 from shoestring.export.gguf.file import Entry, write_file
-from shoestring.export.gguf.layout import placed_tensors
+from shoestring.export.gguf.model import add_metadata
 from shoestring.export.gguf.quants import choose_type
 from shoestring.export.gguf.vocabulary import add_vocabulary
 from shoestring.kernels.frozen.ggml_quantize import quantize
 from shoestring.models.build import build_model
-from shoestring.models.gguf.names import architecture
+from shoestring.models.gguf.layout import Layout
 from shoestring.models.hf_config import from_hf_config
 
 MODELS = {
@@ -60,25 +60,12 @@ def write_model(path: Path, model: str, tokenizer: str) -> None:
         **dict(zip(SIZES, sizes, strict=True)),
     }
     config = from_hf_config(values | (EXPERTS if family == "qwen3_moe" else {}), model)
-    shape = config.shape
-    weights = build_model(config).weights
-    writer = gguf.GGUFWriter(path, architecture(config))
-    writer.add_context_length(config.context)
-    writer.add_embedding_length(shape.width)
-    writer.add_block_count(shape.layers)
-    writer.add_feed_forward_length(shape.ff)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(shape.head_size)
-    writer.add_layer_norm_rms_eps(config.eps)
-    if config.uses_transformers:
-        writer.add_expert_count(EXPERTS["num_experts"])
-        writer.add_expert_used_count(EXPERTS["num_experts_per_tok"])
-        writer.add_expert_feed_forward_length(EXPERTS["moe_intermediate_size"])
-    tensors = [(placed.name, placed.shape) for placed in placed_tensors(config, weights)]
-    add_vocabulary(writer, model_tokenizer(locate(tokenizer, weights=False)), shape.vocab)
+    layout = Layout(config)
+    writer = gguf.GGUFWriter(path, layout.architecture.name)
+    entries = add_metadata(writer, layout)
+    tensors = [(placed.name, placed.shape) for placed in layout.placed(build_model(config).weights)]
+    add_vocabulary(writer, model_tokenizer(locate(tokenizer, weights=False)), config.shape.vocab)
     chance = np.random.default_rng(0)
-    entries = []
     for name, sides in tensors:
         kind = choose_type(name, sides, "q4_k_m", config).kind
         entries.append(Entry(name, sides, kind, random_rows(sides, kind, chance)))

@@ -43,7 +43,7 @@ def tuned(base):
     return shoestring.train(data, val=data, model=base, out=base.with_name("run"), **TUNING).out
 
 
-@pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "gpt2"])
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_a_file_gives_the_logits_and_the_tokens_of_the_model_that_it_was_made_from(tmp_path, variant):
     theirs = their_logits(publish(tmp_path / "hf", variant, noise=0.08), IDS)
     path = as_gguf(tmp_path / "hf", tmp_path / "a.gguf", "f32").path

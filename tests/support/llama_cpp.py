@@ -29,8 +29,10 @@ def quantize(model: Path, out: Path, quant: str) -> Path:
     return out
 
 
-def token_ids(model: Path, text: Path) -> list[int]:
-    return json.loads(run("tokenize", model, "-f", text, "--ids", "--no-parse-special", "--no-escape").stdout)
+def token_ids(model: Path, text: Path, *, controls: bool = False) -> list[int]:
+    """With `controls`, the names of control tokens stand for them, as in a rendered chat."""
+    options = [] if controls else ["--no-parse-special"]
+    return json.loads(run("tokenize", model, "-f", text, "--ids", "--no-escape", *options).stdout)
 
 
 def perplexity(model: Path, text: Path, seq: int, chunks: int) -> float:
@@ -56,17 +58,9 @@ def our_perplexity(model: Path, text: Path, seq: int, chunks: int) -> float:
     return float(np.exp(nats / count))
 
 
-def logit_agreement(
-    model: Path, text: Path, seq: int, adapter: Path | None = None, ours: Path | None = None
-) -> tuple[float, float]:
-    """The mean KL divergence of our probabilities from llama.cpp's, and how often the likeliest token is the same.
-
-    Over the second half of the first chunk. `ours` is the model to open here, if it is not the same file.
-    """
+def log_probabilities(model: Path, text: Path, seq: int, adapter: Path | None = None):
+    """The first chunk's ids, and llama.cpp's log-probabilities after each token of its second half but the last."""
     import torch
-
-    import shoestring
-    from shoestring.data.sampling.batches import IGNORED, Batch, Sample
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "logits")
@@ -76,7 +70,20 @@ def logit_agreement(
         _, vocab, _, *ids = np.fromfile(path, np.int32, 3 + seq, offset=8).tolist()
         rows = np.fromfile(path, np.uint16, offset=8 + 4 * (3 + seq)).reshape(seq - 1 - seq // 2, -1)
     scale, least = rows[:, :4].copy().view(np.float32).T
-    theirs = torch.from_numpy(rows[:, 4 : 4 + vocab] * scale[:, None] + least[:, None]).log_softmax(1)
+    return ids, torch.from_numpy(rows[:, 4 : 4 + vocab] * scale[:, None] + least[:, None]).log_softmax(1)
+
+
+def logit_agreement(
+    model: Path, text: Path, seq: int, adapter: Path | None = None, ours: Path | None = None
+) -> tuple[float, float]:
+    """The mean KL divergence of our probabilities from llama.cpp's, and how often the likeliest token is the same.
+
+    Over the second half of the first chunk. `ours` is the model to open here, if it is not the same file.
+    """
+    import shoestring
+    from shoestring.data.sampling.batches import IGNORED, Batch, Sample
+
+    ids, theirs = log_probabilities(model, text, seq, adapter)
     sample = Sample.of(np.array(ids))
     sample.targets_S[: seq // 2] = IGNORED
     with shoestring.load(ours or model, seq=seq) as loaded:

@@ -1,6 +1,7 @@
 """Models by name, through the Hugging Face Hub's own client and cache."""
 
 import contextlib
+import glob
 import logging
 import re
 import sys
@@ -16,6 +17,9 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 COMPANION_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")  # in llama.cpp's order
+_BESIDE_A_MODEL = re.compile(r"mmproj|imatrix|(mtp|dflash|eagle3|dspark)-")  # in a GGUF file's name
+_PART = re.compile(r"-(\d{5})-of-\d{5}(?=\.gguf$)")
 _SMALL_FILES = (
     *(CONFIG, INDEX, "generation_config.json", "adapter_config.json"),
     *("chat_template.jinja", "chat_template.json", "special_tokens_map.json", "tokenizer.model"),
@@ -29,8 +33,9 @@ log = logging.getLogger(__name__)
 
 
 def looks_like_a_name(name: str) -> bool:
-    """OWNER/MODEL, unless OWNER is a folder here: then it is a mistyped path."""
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.is_dir() and ".json" not in name
+    """OWNER/MODEL or OWNER/MODEL:QUANT, unless OWNER is a folder here: then it is a mistyped path."""
+    is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:\w[\w.-]*)?", name)
+    return bool(is_name) and not Path(name).parent.is_dir() and ".json" not in name
 
 
 @contextlib.contextmanager
@@ -61,7 +66,7 @@ def fetch(name: str, files: Sequence[str], revision: str | None = None) -> Path:
     from huggingface_hub import errors
 
     try:
-        with frugal_client(progress_bars=files[0].endswith(".safetensors") and sys.stderr.isatty()):
+        with frugal_client(progress_bars=files[0].endswith((".safetensors", ".gguf")) and sys.stderr.isatty()):
             return Path(
                 huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[*files], max_workers=2)
             )
@@ -98,11 +103,57 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
+def _gguf_files(repository: str, commit: str) -> list[str]:
+    """From the listing that the client keeps, so it works offline too."""
+    import huggingface_hub
+
+    try:
+        listed = huggingface_hub.get_cached_repo_tree(repository, revision=commit)
+    except huggingface_hub.errors.CachedRepoTreeNotFoundError:  # another program filled the cache
+        return []
+    return sorted(file.path for file in listed if file.path.endswith(".gguf"))
+
+
+def _choose_gguf(repository: str, files: Sequence[str], quant: str) -> str:
+    """As llama.cpp's -hf does. Of a split model, the first part."""
+    models = [file for file in files if not _BESIDE_A_MODEL.search(file.rpartition("/")[2])]
+    models = [file for file in models if not (part := _PART.search(file)) or int(part[1]) == 1]
+    if not models:
+        raise InputError(
+            f"{repository} has no model in GGUF.\nName a repository of GGUF files, or a model without a type."
+        )
+    for wanted in [quant] if quant else _DEFAULT_QUANTS:
+        as_a_word = re.compile(rf"(^|[-./]){re.escape(wanted)}[.-]", re.IGNORECASE)
+        if found := next(filter(as_a_word.search, models), None):
+            return found
+    if not quant:
+        return models[0]
+    quants = (re.split(r"[-./]", _PART.sub("", file).removesuffix(".gguf"))[-1] for file in models)
+    raise InputError(f"{repository} has no file in {quant}.\nGive one of: {', '.join(dict.fromkeys(quants))}.")
+
+
+def _fetch_gguf(repository: str, folder: Path, files: Sequence[str], quant: str) -> Path:
+    first = _choose_gguf(repository, files, quant)
+    parts = [file for file in files if _PART.sub("", file) == _PART.sub("", first)] if _PART.search(first) else [first]
+    if missing := [file for file in parts if not (folder / file).exists()]:
+        log.info("Downloading %s from %s.", first, repository)
+        fetch(repository, [*map(glob.escape, missing)], folder.name)
+    return folder / first
+
+
 def locate(name: str, *, weights: bool, commit: str | None = None) -> Path:
-    """The folder that MODEL stands for. Without `weights`, a model on the Hub is fetched only in its small files."""
+    """The folder or GGUF file that MODEL stands for.
+
+    Without `weights`, a folder on the Hub is fetched only in its small files. A GGUF file is always fetched whole.
+    """
     if (path := without_length_limit(Path(name).expanduser())).exists() or not looks_like_a_name(name):
         return path
-    folder = fetch(name, (*_SMALL_FILES, *TOKENIZER_FILES, *COMPANION_FILES), commit)
+    repository, _, quant = name.partition(":")
+    folder = fetch(repository, (*_SMALL_FILES, *TOKENIZER_FILES, *COMPANION_FILES), commit)
+    if quant or not any((folder / file).exists() for file in ("tokenizer.json", "adapter_config.json")):
+        files = _gguf_files(repository, folder.name)
+        if files or quant:
+            return _fetch_gguf(repository, folder, files, quant)
     if weights and (missing := [file for file in weight_files(folder) if not (folder / file).exists()]):
         log.info("Downloading %s.", name)
         fetch(name, missing, folder.name)

@@ -9,12 +9,12 @@ from typing import Literal
 import torch
 
 from shoestring.export.fidelity import Fidelity, Reference, Weights
-from shoestring.export.gguf.layout import placed_tensors
 from shoestring.export.gguf.model import write_weights_only
 from shoestring.export.gguf.quants import larger_quants
 from shoestring.export.gguf.read_back import WrittenWeights
 from shoestring.export.hf.model import TYPES
 from shoestring.export.tensors import RowReader, Tensors
+from shoestring.models.gguf.layout import Layout
 from shoestring.models.saved import ModelFiles
 from shoestring.nn.weights import Weight
 from shoestring.settings.schema import Settings
@@ -41,7 +41,7 @@ def _weights(run: ModelFiles, tensors: Tensors, kind: Kind, quant: str, path: Pa
 def _larger(run: ModelFiles, tensors: Tensors, kind: Kind, quant: str) -> list[str]:
     if kind != "gguf":
         return ["f16"] if quant == "bf16" else []  # as large, and more exact
-    shapes = {placed.name: placed.shape for placed in placed_tensors(run.config, tensors.weights)}
+    shapes = {placed.name: placed.shape for placed in Layout(run.config).placed(tensors.weights)}
     return larger_quants(quant, shapes, run.config)
 
 

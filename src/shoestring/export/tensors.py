@@ -34,14 +34,9 @@ def rounded(block: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     return result
 
 
-def block_rows(weight: Weight, multiple: int = 1) -> int:
+def block_rows(weight: Weight) -> int:
     """How many of its rows to work on at once."""
-    return max(1, _BLOCK_BYTES // weight.spec.row_bytes // multiple) * multiple
-
-
-def _blocks(read: RowReader, weight: Weight, multiple: int) -> Iterator[Tensor]:
-    height = block_rows(weight, multiple)
-    return (read(weight.spec.rows[start : start + height]) for start in range(0, weight.shape[0], height))
+    return max(1, _BLOCK_BYTES // weight.spec.row_bytes)
 
 
 class Tensors:
@@ -78,7 +73,10 @@ class Tensors:
         return lambda rows: self._store.read(weight.spec, rows).addmm_(left[rows.start : rows.stop], right)
 
     def blocks(self, weight: Weight) -> Iterator[Tensor]:
-        yield from _blocks(self.reader(weight), weight, 1)
+        read = self.reader(weight)
+        height = block_rows(weight)
+        for start in range(0, weight.shape[0], height):
+            yield read(weight.spec.rows[start : start + height])
 
     def _multiplied_out(self, factored: Factored, *, transposed: bool) -> RowReader:
         u, s, v = (self._store.read(weight.spec, weight.spec.rows) for weight in factored.triple)
@@ -117,10 +115,6 @@ class Tensors:
         if self.is_ternary(weight):
             return lambda rows: self.codes(weight, read(rows)).float().sub_(1).mul_(self.scale(weight))
         return read
-
-    def effective_blocks(self, weight: Weight, multiple: int = 1) -> Iterator[Tensor]:
-        """Each has a multiple of that many rows."""
-        yield from _blocks(self.effective_reader(weight), weight, multiple)
 
     def close(self) -> None:
         self._store.close()

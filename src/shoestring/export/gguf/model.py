@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,92 +10,76 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoestring.errors import InputError
 from shoestring.export.gguf.file import Entry, encoded, write_file
-from shoestring.export.gguf.layout import PlacedTensor, placed_tensors, rope_factors
-from shoestring.export.gguf.metadata import metadata_of
-from shoestring.export.gguf.quants import QUANTS, choose_type
-from shoestring.export.gguf.vocabulary import add_sampling, add_vocabulary
-from shoestring.export.tensors import Tensors, rounded
+from shoestring.export.gguf.quants import LOSSY, QUANTS, choose_type
+from shoestring.export.gguf.vocabulary import add_sampling, add_vocabulary, carry_vocabulary, general_name
+from shoestring.export.tensors import RowReader, Tensors, block_rows, rounded
 from shoestring.kernels.frozen import ggml, ggml_quantize
 from shoestring.models.config import ModelConfig
 from shoestring.models.gguf.file import GgufFile, GgufTensor, read_gguf
-from shoestring.models.gguf.names import ROPE_FACTORS, architecture
-from shoestring.models.gguf.vocabulary import SAMPLING_KEYS, START_OF_TEMPLATE
-from shoestring.models.gguf.weights import read_vector
-from shoestring.models.native.rope import Rope
+from shoestring.models.gguf.layout import Layout, Part, PlacedTensor, spans
+from shoestring.models.gguf.vocabulary import SAMPLING_KEYS
 from shoestring.models.saved import ModelFiles
+from shoestring.nn.lora import adapter_names
 from shoestring.randomness import derive_seed
 from shoestring.settings.units import counted
 
-# Of a GGUF base's metadata, these describe the old file and not the model.
+# Of a GGUF base's general metadata, these describe the old file and not the model.
 _NOT_CARRIED = (
-    "split.",
-    "quantize.",
     "general.alignment",
     "general.architecture",
     "general.file_type",
     "general.name",
+    "general.parameter_count",
     "general.quantization_version",
     *SAMPLING_KEYS,  # the model's own are written
 )
-_TEMPLATE = "tokenizer.chat_template"
 log = logging.getLogger(__name__)
 
 
-def _add_rope(writer: gguf.GGUFWriter, config: ModelConfig) -> Tensor | None:
-    """Return what each frequency is divided by, if that must be a tensor."""
-    rope = config.rope
-    size = config.shape.head_size
-    writer.add_rope_freq_base(rope.theta)
-    writer.add_rope_dimension_count(size)
-    if rope.kind == "default":
-        return None
-    if rope.kind == "llama3" and architecture(config) == "llama":
-        return Rope(rope.theta).frequencies(size) / rope.frequencies(size)
-    is_plain_yarn = rope.turns == (1, 32) and math.isclose(rope.amplitude, 1 + 0.1 * math.log(rope.factor))
-    if rope.kind != "linear" and not is_plain_yarn:
-        raise InputError(f"llama.cpp cannot stretch positions as this model's {rope.kind} does.\nUse --format hf.")
-    writer.add_rope_scaling_type(gguf.RopeScalingType(rope.kind))
-    writer.add_rope_scaling_factor(rope.factor)
-    writer.add_rope_scaling_orig_ctx_len(rope.original)
-    return None
+def add_metadata(writer: gguf.GGUFWriter, layout: Layout) -> list[Entry]:
+    """Return the tensors that belong with it, such as the divisors of the rotary frequencies."""
+    entries = []
+    for key, value in layout.architecture.metadata(layout.options).items():
+        if isinstance(value, np.ndarray):
+            entries.append(Entry(key, value.shape, "F32", [value]))
+        else:
+            value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(f"{writer.arch}.{key}", value, value_type)
+    return entries
 
 
-def _add_sizes(writer: gguf.GGUFWriter, config: ModelConfig) -> Tensor | None:
-    shape = config.shape
-    writer.add_context_length(config.unwindowed_seq_len)
-    writer.add_embedding_length(shape.width)
-    writer.add_block_count(shape.layers)
-    writer.add_feed_forward_length(shape.ff)
-    writer.add_head_count(shape.heads)
-    writer.add_vocab_size(shape.vocab)
-    if config.biased and config.family == "qwen3":
-        raise InputError("llama.cpp cannot run a Qwen3 with attention_bias.\nUse --format hf.")
-    if config.family == "gpt2":
-        writer.add_layer_norm_eps(config.eps)
-        return None
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(shape.head_size)
-    writer.add_value_length(shape.head_size)
-    writer.add_layer_norm_rms_eps(config.eps)
-    return _add_rope(writer, config)
-
-
-def _carry_metadata(writer: gguf.GGUFWriter, base: GgufFile, template: str | None) -> Tensor | None:
-    """The tokenizer stays exactly the base's, and so does the template unless the run changed it, as --system does.
-
-    Return what `_add_sizes` does.
-    """
-    own = base.metadata.get(_TEMPLATE, "")
-    is_changed = template and template not in (own, START_OF_TEMPLATE + own)
+def _carry_description(writer: gguf.GGUFWriter, base: GgufFile) -> None:
+    """Such as its licence."""
     for key in base.metadata:
-        value = base.metadata[key]
-        if not key.startswith(_NOT_CARRIED) and value != [] and not (is_changed and key == _TEMPLATE):
-            writer.add_key_value(key, value, *base.metadata.types(key))
-    if template and is_changed:
-        writer.add_chat_template(template)
-    return torch.from_numpy(read_vector(base.tensors[ROPE_FACTORS])) if ROPE_FACTORS in base.tensors else None
+        if key.startswith("general.") and not key.startswith(_NOT_CARRIED) and base.metadata[key] != []:
+            writer.add_key_value(key, base.metadata[key], *base.metadata.types(key))
+
+
+def _row_blocks(part: Part, read: RowReader) -> Iterator[Tensor]:
+    """The part's rows in the file's order, with all of the weight's columns."""
+    weight = part.weight
+    height = block_rows(weight)
+    if part.is_transposed:
+        yield from (block.contiguous() for block in read(weight.spec.rows).T.split(256))
+        return
+    for start in range(0, part.height, height):
+        if part.rows is None:
+            yield read(weight.spec.rows[start : start + height])
+            continue
+        rows = part.rows[start : start + height]
+        block = torch.empty(len(rows), *weight.shape[1:])
+        for span, positions in spans(rows, height):
+            block.numpy()[positions] = read(span).numpy()[rows[positions] - span.start]
+        yield block
+
+
+def _blocks(placed: PlacedTensor, tensors: Tensors) -> Iterator[Tensor]:
+    for part in placed.parts:
+        for block in _row_blocks(part, tensors.effective_reader(part.weight)):
+            if part.columns is not None:
+                block = block[:, torch.from_numpy(part.columns)]
+            yield torch.from_numpy(part.place.change.to_file(block.numpy())) if part.place.change else block
 
 
 def _on_the_same_grid(blocks: Iterator[Tensor], stored: GgufTensor) -> Iterator[np.ndarray]:
@@ -117,27 +100,34 @@ def _on_the_same_grid(blocks: Iterator[Tensor], stored: GgufTensor) -> Iterator[
         ).numpy()
 
 
+def _copied(stored: GgufTensor) -> Iterator[np.ndarray]:
+    rows = range(stored.nbytes // stored.row_bytes)
+    for start in range(0, len(rows), 1024):
+        chunk = rows[start : start + 1024]
+        stored.read_bytes(chunk, rows_RY := np.empty((len(chunk), stored.row_bytes), np.uint8))
+        yield rows_RY
+
+
+def _is_adapted(placed: PlacedTensor, tensors: Tensors) -> bool:
+    down, _ = adapter_names(placed.parts[0].weight.spec.name)
+    return any(factor.spec.name == down for factor in tensors.adapters)
+
+
 def _entry(placed: PlacedTensor, tensors: Tensors, quant: str, config: ModelConfig, base: GgufFile | None) -> Entry:
     name = placed.name
-    blocks = placed.blocks(tensors)
+    blocks = _blocks(placed, tensors)
     kind = choose_type(name, placed.shape, quant, config).kind
-    if base and base.tensors[name].kind == kind and kind in ggml_quantize.BLOCK_TYPES:
-        return Entry(name, placed.shape, kind, _on_the_same_grid(blocks, base.tensors[name]))
+    stored = base.tensors.get(name) if base else None
+    if stored and stored.shape == placed.shape:
+        if stored.kind == "MXFP4" and quant in LOSSY and not _is_adapted(placed, tensors):
+            return Entry(name, placed.shape, stored.kind, _copied(stored))  # gpt-oss's experts were trained in it
+        if stored.kind == kind and kind in ggml_quantize.BLOCK_TYPES:
+            return Entry(name, placed.shape, kind, _on_the_same_grid(blocks, stored))
     return Entry(name, placed.shape, kind, (encoded(block, kind, name) for block in blocks))
 
 
-def _add_hf_sizes(writer: gguf.GGUFWriter, config: ModelConfig, layout: list[PlacedTensor]) -> None:
-    metadata = metadata_of(config)
-    for placed in layout:
-        if placed.name == "blk.0.ffn_down.weight":  # LFM2 derives its width from that in its config
-            metadata["feed_forward_length"] = placed.shape[1]
-    for key, value in metadata.items():
-        value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(f"{writer.arch}.{key}", value, value_type)
-
-
 def _report_fallbacks(entries: list[Entry], quant: str, config: ModelConfig) -> None:
-    matrices = [entry for entry in entries if entry.name.startswith("blk.")]
+    matrices = [entry for entry in entries if entry.name.startswith("blk.") and entry.kind != "MXFP4"]
     fallen = [each for each in matrices if each.kind != choose_type(each.name, each.shape, quant, config).wanted]
     if fallen:
         log.warning(
@@ -150,35 +140,34 @@ def _report_fallbacks(entries: list[Entry], quant: str, config: ModelConfig) -> 
         )
 
 
+def _base_file(saved: ModelFiles) -> GgufFile | None:
+    return read_gguf(saved.files[0]) if saved.config.ggml_types else None
+
+
 def write_gguf(path: Path, saved: ModelFiles, quant: str, name: str) -> None:
     config = saved.config
-    writer = gguf.GGUFWriter(path, architecture(config))
-    writer.add_name(name)
+    layout = Layout(config)
+    writer = gguf.GGUFWriter(path, layout.architecture.name)
+    writer.add_name(general_name(name, saved.tokenizer))
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quant == "f32" else f"MOSTLY_{quant.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    base = read_gguf(saved.files[0]) if config.ggml_types else None
+    entries = add_metadata(writer, layout)
+    if base := _base_file(saved):
+        _carry_description(writer, base)
+        carry_vocabulary(writer, base, saved.tokenizer)
+    else:
+        add_vocabulary(writer, saved.tokenizer, config.shape.vocab)
+    add_sampling(writer, saved.tokenizer)
     with contextlib.closing(Tensors(saved)) as tensors:
-        layout = placed_tensors(config, tensors.weights)
-        if base:
-            vectors = {ROPE_FACTORS: _carry_metadata(writer, base, saved.tokenizer.config.get("chat_template"))}
-        elif config.uses_transformers:
-            _add_hf_sizes(writer, config, layout)
-            vectors = {**rope_factors(config)}
-        else:
-            vectors = {ROPE_FACTORS: _add_sizes(writer, config)}
-        if not base:
-            add_vocabulary(writer, saved.tokenizer, config.shape.vocab)
-        add_sampling(writer, saved.tokenizer)
-        entries = [Entry(key, tuple(x.shape), "F32", [x.numpy()]) for key, x in vectors.items() if x is not None]
-        entries += [_entry(placed, tensors, quant, config, base) for placed in layout]
+        entries += [_entry(placed, tensors, quant, config, base) for placed in layout.placed(tensors.weights)]
         _report_fallbacks(entries, quant, config)
         write_file(writer, path, entries)
 
 
 def write_weights_only(path: Path, saved: ModelFiles, quant: str) -> None:
     """The same tensors as `write_gguf` writes, to try a type out."""
-    config = saved.config
-    base = read_gguf(saved.files[0]) if config.ggml_types else None
+    layout = Layout(saved.config)
+    base = _base_file(saved)
     with contextlib.closing(Tensors(saved)) as tensors:
-        entries = [_entry(placed, tensors, quant, config, base) for placed in placed_tensors(config, tensors.weights)]
-        write_file(gguf.GGUFWriter(path, architecture(config)), path, entries)
+        entries = [_entry(placed, tensors, quant, saved.config, base) for placed in layout.placed(tensors.weights)]
+        write_file(gguf.GGUFWriter(path, layout.architecture.name), path, entries)

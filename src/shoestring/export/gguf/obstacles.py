@@ -3,10 +3,11 @@
 import logging
 
 from shoestring.data.tokenizers.tokenizer import Tokenizer
-from shoestring.export.gguf.layout import placed_tensors
-from shoestring.export.gguf.metadata import NotInLlamaCpp, metadata_of
+from shoestring.export.gguf.vocabulary import require_in_llama_cpp
 from shoestring.models.build import build_model
 from shoestring.models.config import ModelConfig
+from shoestring.models.gguf.layout import Layout
+from shoestring.models.gguf.table.architecture import NotInLlamaCpp
 
 log = logging.getLogger(__name__)
 
@@ -18,9 +19,11 @@ def gguf_obstacle(config: ModelConfig, tokenizer: Tokenizer) -> str | None:
     if not config.generates or config.is_encoder:
         return f"a {config.head} head"
     try:
-        if config.uses_transformers:
-            metadata_of(config)
-            placed_tensors(config, build_model(config.standard).weights)
+        layout = Layout(config)
+        layout.architecture.metadata(layout.options)
+        layout.placed(build_model(config.standard).weights)
+        if not config.ggml_types:  # a GGUF base's own vocabulary is written
+            require_in_llama_cpp(tokenizer)
     except NotInLlamaCpp as option:
         return str(option)
     return None

@@ -23,7 +23,8 @@ QUANTS = {  # and the type that most of their matrices have
 }
 LOSSY = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
 _FOR_SHORTER_ROWS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-_ALWAYS_FLOAT = ("position_embd.weight", "ffn_gate_inp.weight", "conv.weight", "conv1d.weight")
+# llama.cpp takes these matrices only as floats, and so it does with all whose names do not end in ".weight".
+_ALWAYS_FLOAT = ("position_embd", "token_types", "ffn_gate_inp", "conv", "ssm_conv1d", "ssm_norm")
 log = logging.getLogger(__name__)
 
 
@@ -84,7 +85,8 @@ def _wanted(name: str, quant: str, config: ModelConfig) -> str:
 
 def choose_type(name: str, shape: tuple[int, ...], quant: str, config: ModelConfig) -> TypeChoice:
     """`name` is llama.cpp's."""
-    if len(shape) == 1 or name.endswith(_ALWAYS_FLOAT):
+    module, _, suffix = name.rpartition(".")
+    if len(shape) == 1 or suffix != "weight" or module.endswith(_ALWAYS_FLOAT):
         return TypeChoice("F32", "F32")
     wanted = _wanted(name, quant, config)
     return TypeChoice(wanted, _fitting(wanted, shape[-1]))

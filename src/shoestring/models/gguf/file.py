@@ -15,7 +15,9 @@ from typing import Any, BinaryIO, TypeVar
 
 import gguf
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from shoestring.errors import InputError
 from shoestring.kernels.frozen import ggml
@@ -134,25 +136,33 @@ def _reading(path: Path, position: int = 0) -> Iterator[_Cursor]:
 class Metadata(Mapping[str, Any]):
     """Each look-up reads the file. An array is a list."""
 
-    def __init__(self, path: Path, positions: Mapping[str, int]) -> None:
+    def __init__(self, path: Path, positions: Mapping[str, int], values: Mapping[str, Any] | None = None) -> None:
         self._path = path
         self._positions = positions  # of each value's type, which follows its key
+        self._values = values or {}  # that stand in for the file's
+
+    def with_values(self, values: Mapping[str, Any]) -> "Metadata":
+        return Metadata(self._path, self._positions, {**self._values, **values})
 
     def __getitem__(self, key: str) -> Any:
+        if key in self._values:
+            return self._values[key]
         with _reading(self._path, self._positions[key]) as cursor:
             return cursor.value()
 
     def __contains__(self, key: object) -> bool:
-        return key in self._positions
+        return key in self._positions or key in self._values
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._positions)
+        return iter({**self._positions, **self._values})
 
     def __len__(self) -> int:
-        return len(self._positions)
+        return len(self._positions.keys() | self._values.keys())
 
     def types(self, key: str) -> list[gguf.GGUFValueType]:
         """The value's type, and for an array that of its items."""
+        if key in self._values:
+            return [gguf.GGUFValueType.get_type(self._values[key])]
         with _reading(self._path, self._positions[key]) as cursor:
             value_type = gguf.GGUFValueType(cursor.integer(4))
             return [value_type, gguf.GGUFValueType(cursor.integer(4))] if value_type == _ARRAY else [value_type]
@@ -202,6 +212,12 @@ class GgufTensor:
     def read_bytes(self, rows: range, into: NDArray[np.uint8]) -> None:
         """Past the page cache. A vector is one row."""
         read_into(self.path, self.offset + rows.start * self.row_bytes, into.data.cast("B"))
+
+    def read_floats(self, rows: range) -> Tensor:
+        blocks = np.empty((len(rows), self.row_bytes), np.uint8)
+        self.read_bytes(rows, blocks)
+        values = torch.empty(len(rows), self.shape[-1])
+        return ggml.dequantize(self.kind, torch.from_numpy(blocks.view(np.int8)), self.shape[-1], values)
 
 
 @dataclass(frozen=True)

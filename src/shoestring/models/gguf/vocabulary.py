@@ -1,32 +1,33 @@
 """The tokenizer that a GGUF file describes, built to give the ids that llama.cpp gives."""
 
 import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import tokenizers
 from gguf import TokenType
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from shoestring.data.tokenizers.tokenizer import SPLIT_RULE, Tokenizer
+from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
+from shoestring.models.gguf.architectures import in_llama_cpps_terms
 from shoestring.models.gguf.file import GgufFile, damaged
+from shoestring.models.gguf.split_rules import SPLIT_RULES, SplitRule
 
 log = logging.getLogger(__name__)
 
-_SPACE = "▁"  # in a SentencePiece vocabulary
-# llama.cpp stops at these, whatever the file says of them.
+SPACE = "▁"  # in a SentencePiece vocabulary
+# Where `general.name` matches, llama.cpp drops the white space after all added tokens but these three, as Phi-3 does.
+STRIPPING_NAME = re.compile(r"phi-?3", re.IGNORECASE)
+NEVER_STRIPPING = ("<unk>", "<s>", "<|endoftext|>")
+# llama.cpp takes these for control tokens and stops at them, so the files of many chat models do not name them.
 _END_TOKENS = (
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<EOT>",
+    *("<|eot_id|>", "<|eom_id|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<turn|>"),
+    *("<|tool_response>", "<|endoftext|>", "<|end_of_text|>", "<EOT>"),
 )
+# It stops at this too. But chat models name it, and a base model that does not has never learned to write it.
+_CHATML_END = "<|im_end|>"
 
 START_OF_TEMPLATE = "{{ bos_token }}"  # added to a template that leaves the start token to llama.cpp
 SAMPLING_KEYS = {  # and their names in generation_config.json
@@ -37,41 +38,8 @@ SAMPLING_KEYS = {  # and their names in generation_config.json
     "general.sampling.penalty_repeat": "repetition_penalty",
 }
 
-_DIGIT = r"\p{N}"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-QWEN2_RULE = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-LLAMA3_RULE = QWEN2_RULE.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-_UPPER = r"[\p{L}\p{M}&&[^a-z]]"  # llama.cpp knows the case of ASCII letters only
-_LOWER = r"[\p{L}\p{M}&&[^A-Z]]"
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
-
-@dataclass(frozen=True)
-class _PreTokenizer:
-    names: tuple[str, ...]  # in tokenizer.ggml.pre
-    rules: tuple[str, ...]  # each splits the pieces of the one before
-    ignore_merges: bool = False  # for a piece that is a token
-    adds_bos: bool = False  # unless the file says otherwise
-
-
-_PRE_TOKENIZERS = (
-    _PreTokenizer(("llama-bpe", "llama3", "llama-v3", "falcon3"), (LLAMA3_RULE,), ignore_merges=True, adds_bos=True),
-    _PreTokenizer(("smaug-bpe", "dbrx"), (LLAMA3_RULE,)),
-    _PreTokenizer(("qwen2", "deepseek-r1-qwen", "megrez", "stablelm2"), (QWEN2_RULE,)),
-    _PreTokenizer(("qwen35",), (SPLIT_RULE,)),
-    _PreTokenizer(("smollm", "starcoder", "refact", "command-r", "minerva-7b"), (_DIGIT, _GPT2)),
-    _PreTokenizer(("gpt-2", "mpt", "olmo", "mellum", "trillion"), (_GPT2,)),
-    _PreTokenizer(("tekken", "pixtral"), (_TEKKEN,), ignore_merges=True, adds_bos=True),
-    _PreTokenizer(("deepseek-coder",), (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", _DIGIT)),
-    _PreTokenizer(("default",), (r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-)
-PRE_TOKENIZERS = {name: each for each in _PRE_TOKENIZERS for name in each.names}
-
-
-def _pre_tokenizer(file: GgufFile) -> _PreTokenizer:
+def _split_rule(file: GgufFile) -> SplitRule:
     name = file.metadata.typed("tokenizer.ggml.pre", str, "")
     if not name:
         log.warning(
@@ -79,26 +47,13 @@ def _pre_tokenizer(file: GgufFile) -> _PreTokenizer:
             "A newer conversion of the model names it.",
             file.path,
         )
-        return PRE_TOKENIZERS["default"]
-    if name not in PRE_TOKENIZERS:
+        return SPLIT_RULES["default"]
+    if name not in SPLIT_RULES:
         raise InputError(
             f"{file.path} splits text by the rule {name!r}, which Shoestring does not know.\n"
-            f"Give the model in safetensors, or a file with one of: {', '.join(PRE_TOKENIZERS)}."
+            f"Give the model in safetensors, or a file with one of: {', '.join(SPLIT_RULES)}."
         )
-    return PRE_TOKENIZERS[name]
-
-
-def _splitting(rules: Sequence[str]) -> pre_tokenizers.PreTokenizer:
-    """Spelled as in the tokenizer.json of published models, by which a later export to GGUF finds the rule's name."""
-    ends_in_gpt2 = rules[-1] == _GPT2
-    steps: list[pre_tokenizers.PreTokenizer] = []
-    for rule in rules[:-1] if ends_in_gpt2 else rules:
-        if rule == _DIGIT:
-            steps.append(pre_tokenizers.Digits(individual_digits=True))
-        else:
-            steps.append(pre_tokenizers.Split(tokenizers.Regex(rule), "isolated"))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=ends_in_gpt2))
-    return pre_tokenizers.Sequence(steps)
+    return SPLIT_RULES[name]
 
 
 def _usable_merges(merges: Iterable[str], tokens: Sequence[str], ids: Mapping[str, int]) -> list[tuple[str, str]]:
@@ -111,12 +66,10 @@ def _usable_merges(merges: Iterable[str], tokens: Sequence[str], ids: Mapping[st
     return list(pairs)
 
 
-def _byte_level(
-    file: GgufFile, tokens: Sequence[str], ids: dict[str, int], pre_tokenizer: _PreTokenizer
-) -> tokenizers.Tokenizer:
+def _byte_level(file: GgufFile, tokens: Sequence[str], ids: dict[str, int], rule: SplitRule) -> tokenizers.Tokenizer:
     merges = _usable_merges(file.metadata.strings("tokenizer.ggml.merges"), tokens, ids)
-    backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=pre_tokenizer.ignore_merges))
-    backend.pre_tokenizer = _splitting(pre_tokenizer.rules)
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.ignore_merges))
+    backend.pre_tokenizer = rule.pre_tokenizer()
     backend.decoder = decoders.ByteLevel()
     return backend
 
@@ -139,19 +92,32 @@ def _merges_by_score(
     return [(left, right) for _, _, left, right in sorted(ranked)]
 
 
+def _with_byte_fallback(
+    ids: dict[str, int], merges: list[tuple[str, str]], unknown: str | None, *, adds_space: bool
+) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
+    normalizing: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
+    decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if adds_space:  # after each control token too
+        normalizing.insert(0, normalizers.Prepend(SPACE))
+        decoding.append(decoders.Strip(" ", left=1))
+    backend.normalizer = normalizers.Sequence(normalizing)
+    backend.decoder = decoders.Sequence(decoding)
+    return backend
+
+
 def _sentencepiece(
     file: GgufFile, tokens: Sequence[str], ids: dict[str, int], types: Sequence[int], unknown: str | None
 ) -> tokenizers.Tokenizer:
     scores = _per_token(file, "tokenizer.ggml.scores", len(tokens), 0)
-    merges = _merges_by_score(tokens, ids, types, scores)
-    backend = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
-    normalizing: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
-    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if file.metadata.typed("tokenizer.ggml.add_space_prefix", bool, True):  # after each control token too
-        normalizing.insert(0, normalizers.Prepend(_SPACE))
-        decoding.append(decoders.Strip(" ", left=1))
-    backend.normalizer = normalizers.Sequence(normalizing)
-    backend.decoder = decoders.Sequence(decoding)
+    adds_space = file.metadata.typed("tokenizer.ggml.add_space_prefix", bool, True)
+    return _with_byte_fallback(ids, _merges_by_score(tokens, ids, types, scores), unknown, adds_space=adds_space)
+
+
+def _gemma4(file: GgufFile, tokens: Sequence[str], ids: dict[str, int], unknown: str | None) -> tokenizers.Tokenizer:
+    merges = _usable_merges(file.metadata.strings("tokenizer.ggml.merges"), tokens, ids)
+    backend = _with_byte_fallback(ids, merges, unknown, adds_space=False)
+    backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(r"\n+"), "isolated")
     return backend
 
 
@@ -162,12 +128,29 @@ def _per_token(file: GgufFile, key: str, count: int, default: int) -> list[Any]:
     return values[:count]
 
 
-def _tokens_and_types(file: GgufFile) -> tuple[list[str], list[int]]:
-    """Without the unused ones at the end, which only fill up the rows of the embedding."""
+def is_indentation(token: str) -> bool:
+    """Gemma has its runs of spaces among the added tokens. As such, llama.cpp would print them as they are spelled."""
+    return not token.strip(SPACE)
+
+
+def tokens_and_types(file: GgufFile) -> tuple[list[str], list[int]]:
+    """Without the added tokens past the embedding, which Ollama's Gemma 3 has."""
     tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(file.metadata.strings("tokenizer.ggml.tokens"))]
     if not tokens:
         raise damaged(file.path, "its vocabulary is empty")
     types = _per_token(file, "tokenizer.ggml.token_type", len(tokens), TokenType.NORMAL)
+    for index, token_type in enumerate(types):
+        if token_type == TokenType.USER_DEFINED and is_indentation(tokens[index]):
+            types[index] = TokenType.NORMAL
+    embedding = file.tensors.get("token_embd.weight")
+    while embedding and len(types) > embedding.shape[0] > 0 and types[-1] != TokenType.NORMAL:
+        types.pop()
+    return tokens[: len(types)], types
+
+
+def _used_tokens(file: GgufFile) -> tuple[list[str], list[int]]:
+    """Without the unused ones at the end, which only fill up the rows of the embedding."""
+    tokens, types = tokens_and_types(file)
     while len(types) > 1 and types[-1] == TokenType.UNUSED:
         types.pop()
     return tokens[: len(types)], types
@@ -188,16 +171,28 @@ def _named_tokens(file: GgufFile, tokens: Sequence[str], is_sentencepiece: bool)
     return named
 
 
+def _stop_tokens(file: GgufFile, tokens: Sequence[str], ids: Mapping[str, int], named: Mapping[str, str]) -> list[str]:
+    stops = [named[role] for role in ("eos", "eot", "eom") if role in named]
+    listed = file.metadata.typed("tokenizer.ggml.eos_token_ids", list, [])  # by Ollama's converter
+    stops += [tokens[index] for index in listed if type(index) is int and 0 <= index < len(tokens)]
+    usual = [token for token in _END_TOKENS if token in ids]
+    if "<|return|>" in usual and "<|end|>" in usual:  # gpt-oss ends its reasoning with it, and goes on to answer
+        usual.remove("<|end|>")
+    return list(dict.fromkeys(stops + usual))
+
+
 def _add_special_tokens(
-    backend: tokenizers.Tokenizer, tokens: Sequence[str], types: Sequence[int], controls: Iterable[str]
+    file: GgufFile, backend: tokenizers.Tokenizer, tokens: Sequence[str], types: Sequence[int], stops: Iterable[str]
 ) -> None:
     """Control tokens are never found in text. User-defined ones, such as <think>, always are."""
-    named = set(controls)
+    controls = {*stops, _CHATML_END}
+    strips = bool(STRIPPING_NAME.search(file.metadata.typed("general.name", str, "")))
     added = []
     for token, token_type in zip(tokens, types, strict=True):
-        is_control = token_type in (TokenType.CONTROL, TokenType.UNKNOWN) or token in named
+        is_control = token_type in (TokenType.CONTROL, TokenType.UNKNOWN) or token in controls
         if is_control or token_type == TokenType.USER_DEFINED:
-            added.append(tokenizers.AddedToken(token, special=is_control, normalized=False))
+            rstrip = strips and token not in NEVER_STRIPPING
+            added.append(tokenizers.AddedToken(token, special=is_control, normalized=False, rstrip=rstrip))
     backend.add_tokens(added)
 
 
@@ -220,28 +215,30 @@ def _sampling(file: GgufFile) -> dict[str, float]:
 
 
 def read_vocabulary(file: GgufFile) -> Tokenizer:
+    file = in_llama_cpps_terms(file)
     kind = file.metadata.typed("tokenizer.ggml.model", str, "none")
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise InputError(
             f"{file.path} has the tokenizer {kind!r}, which Shoestring cannot run.\n"
             "Give a model with a BPE or SentencePiece tokenizer."
         )
-    tokens, types = _tokens_and_types(file)
+    tokens, types = _used_tokens(file)
     ids = {token: index for index, token in enumerate(tokens)}
     if len(ids) < len(tokens):
         raise damaged(file.path, "its vocabulary has a token twice")
     named = _named_tokens(file, tokens, is_sentencepiece=kind == "llama")
+    adds_bos = True
     if kind == "llama":
         backend = _sentencepiece(file, tokens, ids, types, named.get("unknown"))
-        adds_bos = True
+    elif kind == "gemma4":
+        backend = _gemma4(file, tokens, ids, named.get("unknown"))
     else:
-        pre_tokenizer = _pre_tokenizer(file)
-        backend = _byte_level(file, tokens, ids, pre_tokenizer)
-        adds_bos = pre_tokenizer.adds_bos
+        rule = _split_rule(file)
+        backend = _byte_level(file, tokens, ids, rule)
+        adds_bos = rule.adds_bos
 
-    stops = [named[role] for role in ("eos", "eot", "eom") if role in named]
-    stops += [token for token in _END_TOKENS if token in ids and token not in stops]
-    _add_special_tokens(backend, tokens, types, stops)
+    stops = _stop_tokens(file, tokens, ids, named)
+    _add_special_tokens(file, backend, tokens, types, stops)
     start = named.get("bos") if file.metadata.typed("tokenizer.ggml.add_bos_token", bool, adds_bos) else None
     if start:
         # The template's syntax would misread some names, so it gets one of its own.

@@ -1,143 +1,161 @@
-"""Reading a GGUF file's tensors as the weights of our models, which have transformers' names and order of rows."""
+"""Reading a GGUF file's tensors as the weights of our models, which have transformers' names and order of rows.
 
-import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+Shapes: R = rows, C = columns, B = bytes of a row.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from shoestring.errors import InputError
-from shoestring.kernels.frozen import ggml
+from shoestring.kernels.frozen import ggml, ggml_quantize
 from shoestring.models.config import ModelConfig
+from shoestring.models.gguf.architectures import architecture_of
 from shoestring.models.gguf.file import GgufFile, GgufTensor, damaged
-from shoestring.models.gguf.names import architecture, gguf_name, interleaved, is_interleaved
+from shoestring.models.gguf.layout import Layout, Part, spans
+from shoestring.models.gguf.table.architecture import Floats, Indices
 from shoestring.nn.weights import Weight
-from shoestring.store.tensor_files import Reader, Source
-
-ByteReader = Callable[[range, NDArray[np.uint8]], None]
+from shoestring.store.tensor_files import Source
 
 _CHUNK_BYTES = 2 * 2**20  # read at once, where rows must be reordered or converted
 
 
-def _file_rows(rows: range, head_size: int) -> NDArray[np.intp]:
-    """Where llama.cpp keeps those rows of Q or K."""
-    whole_heads = torch.arange(rows.stop + -rows.stop % head_size)
-    return interleaved(whole_heads, head_size).argsort()[rows.start : rows.stop].numpy()
+@dataclass(frozen=True, slots=True)
+class StoredPart:
+    part: Part
+    tensor: GgufTensor
+
+    @property
+    def has_own_rows(self) -> bool:
+        """Whether each row of the tensor is a row of the part. The others are small, and are read whole."""
+        part = self.part
+        return not (part.weight.is_vector or part.place.reshaped or part.is_transposed)
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether the bytes of its rows can be used as they are."""
+        return self.has_own_rows and self.part.columns is None and self.part.place.change is None
+
+    @property
+    def _first_row(self) -> int:
+        part = self.part
+        if part.place.start:
+            return part.place.start(math.prod(self.tensor.shape) // part.width, part.height)
+        return (part.expert or 0) * part.height
+
+    @property
+    def fits(self) -> bool:
+        """Converters differ in which sides of length 1 they keep."""
+        part = self.part
+        shape = self.tensor.shape
+        if self._first_row < 0 or (self._first_row + part.height) * part.width > math.prod(shape):
+            return False
+        if part.place.start:
+            return part.weight.is_vector or shape[-1] == part.width
+        if part.expert is not None:
+            return shape[1:] == part.shape
+        if self.has_own_rows and shape[-1] != part.width:
+            return False
+        return [side for side in shape if side != 1] == [side for side in part.shape if side != 1]
+
+    def spans(self, rows: range) -> Iterator[tuple[range, Indices, Indices]]:
+        """For those rows of the weight: ranges of the part's rows, which of each to take, and where they go."""
+        order = self.part.rows
+        if order is None:
+            wanted = np.arange(rows.start, rows.stop)
+            targets = wanted - rows.start
+        else:
+            wanted = np.flatnonzero((order >= rows.start) & (order < rows.stop))
+            targets = order[wanted] - rows.start
+        longest = max(1, _CHUNK_BYTES // (4 * self.part.width)) if self.has_own_rows else self.part.height
+        for span, positions in spans(wanted, longest):
+            yield span, wanted[positions] - span.start, targets[positions]
+
+    def in_tensor(self, rows: range) -> range:
+        return range(self._first_row + rows.start, self._first_row + rows.stop)
+
+    def floats(self, rows: range) -> Floats:
+        """Those rows of the part."""
+        stored = self.in_tensor(rows)
+        if self.has_own_rows:
+            values_RC = self.tensor.read_floats(stored).numpy()
+        else:
+            whole = self.tensor.read_floats(range(math.prod(self.tensor.shape[:-1])))
+            values_RC = whole.numpy().reshape(-1, self.part.width)[stored.start : stored.stop]
+        change = self.part.place.change
+        return change.from_file(values_RC) if change else values_RC
 
 
-def _unpermuting(tensor: GgufTensor, head_size: int) -> ByteReader:
-    height = head_size * max(1, _CHUNK_BYTES // (head_size * tensor.row_bytes))
-
-    def read(rows: range, into: NDArray[np.uint8]) -> None:
-        heads = range(rows.start - rows.start % head_size, rows.stop + -rows.stop % head_size)
-        buffer = np.empty((min(height, len(heads)), tensor.row_bytes), np.uint8)
-        for start in range(0, len(heads), height):
-            stored = heads[start : start + height]
-            tensor.read_bytes(stored, buffer[: len(stored)])
-            wanted = range(max(stored.start, rows.start), min(stored.stop, rows.stop))
-            target = into[wanted.start - rows.start : wanted.stop - rows.start]
-            # The default mode would fill a copy of the target first.
-            np.take(buffer, _file_rows(wanted, head_size) - stored.start, axis=0, out=target, mode="clip")
-
-    return read
+def find_parts(layout: Layout, file: GgufFile, weight: Weight) -> list[StoredPart]:
+    """Empty if the file lacks the weight."""
+    for parts in layout.choices(weight):
+        if all(part.name in file.tensors for part in parts):
+            return [StoredPart(part, file.tensors[part.name]) for part in parts]
+    return []
 
 
-def _packed_reader(read_bytes: ByteReader) -> Reader:
-    def read(rows: range, into: Tensor) -> None:
-        read_bytes(rows, into.numpy().view(np.uint8))
-
-    return read
-
-
-def _float_reader(tensor: GgufTensor, read_bytes: ByteReader) -> Reader:
-    height = max(1, _CHUNK_BYTES // tensor.row_bytes)
-
-    def read(rows: range, into: Tensor) -> None:
-        buffer = np.empty((min(height, len(rows)), tensor.row_bytes), np.uint8)
-        for start in range(0, len(rows), height):
-            part = rows[start : start + height]
-            blocks = buffer[: len(part)]
-            read_bytes(part, blocks)
-            target = into[start : start + height]
-            ggml.dequantize(tensor.kind, torch.from_numpy(blocks.view(np.int8)), tensor.shape[-1], target)
-
-    return read
+def packed_kind(parts: Sequence[StoredPart]) -> str:
+    """The type in which a matrix is held: the file's, unless its parts differ or its columns must be reordered."""
+    kinds = {each.tensor.kind for each in parts}
+    if len(kinds) == 1 and all(each.is_as_stored for each in parts):
+        return kinds.pop()
+    return "Q8_0" if any(ggml.block_size(kind) > 1 for kind in kinds) and parts[0].has_own_rows else "F32"
 
 
-def read_vector(tensor: GgufTensor) -> NDArray[np.float32]:
-    values = torch.empty(1, tensor.shape[0])
-    _float_reader(tensor, tensor.read_bytes)(range(1), values)
-    return values.numpy().reshape(-1)
+def read_floats(parts: Sequence[StoredPart], rows: range, into: Tensor) -> None:
+    into_RC = into.numpy().reshape(len(rows), -1)
+    for stored in parts:
+        if stored.part.is_transposed:
+            into_RC[:] = stored.floats(range(stored.part.height)).T[rows.start : rows.stop]
+            continue
+        columns = stored.part.columns
+        for span, taken, targets in stored.spans(rows):
+            where = targets if columns is None else np.ix_(targets, columns)
+            into_RC[where] = stored.floats(span)[taken]
 
 
-def _vector_reader(tensor: GgufTensor, head_size: int | None) -> Reader:
-    def read(rows: range, into: Tensor) -> None:
-        into.numpy()[:] = read_vector(tensor)[_file_rows(rows, head_size) if head_size else rows]
-
-    return read
-
-
-@dataclass(frozen=True)
-class _GateAndUp(GgufTensor):
-    """Two tensors of one shape and type, as one with the rows of both. Its offset is that of the first."""
-
-    second_offset: int
-
-    def read_bytes(self, rows: range, into: NDArray[np.uint8]) -> None:
-        half = self.shape[0] // 2
-        count = len(range(rows.start, min(rows.stop, half)))
-        second = GgufTensor(self.name, self.kind, self.shape, self.path, self.second_offset - half * self.row_bytes)
-        if count:
-            super().read_bytes(rows[:count], into[:count])
-        if rows[count:]:
-            second.read_bytes(rows[count:], into[count:])
+def _read_bytes(parts: Sequence[StoredPart], rows: range, into: Tensor) -> None:
+    into_RB = into.numpy().view(np.uint8)
+    for stored in parts:
+        if stored.part.rows is None:
+            stored.tensor.read_bytes(stored.in_tensor(rows), into_RB)
+            continue
+        for span, taken, targets in stored.spans(rows):
+            blocks_RB = np.empty((len(span), into_RB.shape[1]), np.uint8)
+            stored.tensor.read_bytes(stored.in_tensor(span), blocks_RB)
+            into_RB[targets] = blocks_RB[taken]
 
 
-def _expert(file: GgufFile, block: str, expert: int, matrix: str) -> GgufTensor | None:
-    stacks = [file.tensors.get(f"blk.{block}.ffn_{part}_exps.weight") for part in matrix.split("_")]
-    found = [each for each in stacks if each and len(each.shape) == 3 and expert < each.shape[0]]
-    if len(found) < len(stacks):
-        return None
-    first, *others = (
-        replace(each, shape=each.shape[1:], offset=each.offset + expert * each.nbytes // each.shape[0])
-        for each in found
-    )
-    if not others:
-        return first
-    if (others[0].kind, others[0].shape, others[0].path) != (first.kind, first.shape, first.path):
-        raise InputError(
-            f"{file.path} has {first.name} and {others[0].name} in different types or parts.\n"
-            "Give the model as one file in Q4_K_M, or in another plain mix."
-        )
-    shape = 2 * first.shape[0], first.shape[1]
-    return _GateAndUp(first.name, first.kind, shape, first.path, first.offset, others[0].offset)
+def _read_converted(parts: Sequence[StoredPart], kind: str, rows: range, into: Tensor) -> None:
+    width = parts[0].part.weight.shape[1]
+    height = max(1, _CHUNK_BYTES // (4 * width))
+    for start in range(0, len(rows), height):
+        chunk = rows[start : start + height]
+        read_floats(parts, chunk, values_RC := torch.empty(len(chunk), width))
+        blocks_RB = values_RC if kind == "F32" else ggml_quantize.quantize(kind, values_RC)
+        into[start : start + height] = blocks_RB.view(torch.int8)
 
 
-def tensor_for(file: GgufFile, name: str) -> GgufTensor | None:
-    if found := re.fullmatch(r"model\.layers\.(\d+)\.mlp\.experts\.(\d+)\.(gate_up|down)_proj\.weight", name):
-        return _expert(file, found[1], int(found[2]), found[3])
-    return file.tensors.get(gguf_name(name, file.architecture) or "")
-
-
-def _reader(tensor: GgufTensor, weight: Weight, config: ModelConfig) -> Reader:
-    head_size = config.shape.head_size if is_interleaved(tensor.name, architecture(config)) else None
-    if weight.is_vector:
-        return _vector_reader(tensor, head_size)
-    read_bytes = _unpermuting(tensor, head_size) if head_size else tensor.read_bytes
-    return _packed_reader(read_bytes) if weight.packing else _float_reader(tensor, read_bytes)
+def _source(weight: Weight, parts: Sequence[StoredPart]) -> Source:
+    if not weight.packing:
+        return Source(weight.spec, functools.partial(read_floats, parts))
+    if all(each.is_as_stored and each.tensor.kind == weight.packing.kind for each in parts):
+        return Source(weight.spec, functools.partial(_read_bytes, parts))
+    return Source(weight.spec, functools.partial(_read_converted, parts, weight.packing.kind))
 
 
 def gguf_sources(weights: Iterable[Weight], file: GgufFile, config: ModelConfig) -> dict[str, Source]:
     """For those of the weights that the file has. A packed one gets the file's blocks, and any other gets float32."""
+    layout = Layout(config, architecture_of(file))
     sources = {}
     for weight in weights:
-        tensor = tensor_for(file, weight.spec.name)
-        if tensor is None:
+        if not (parts := find_parts(layout, file, weight)):
             continue
-        if tensor.shape != weight.shape or (weight.packing and weight.packing.kind != tensor.kind):
-            raise damaged(file.path, f"{tensor.name} is not the tensor that the run began with")
-        sources[weight.spec.name] = Source(weight.spec, _reader(tensor, weight, config))
+        if not all(each.fits for each in parts) or (weight.packing and weight.packing.kind != packed_kind(parts)):
+            raise damaged(file.path, f"{parts[0].tensor.name} is not the tensor that the run began with")
+        sources[weight.spec.name] = _source(weight, parts)
     return sources

@@ -1,0 +1,1 @@
+"""Granite, with and without Mamba layers."""

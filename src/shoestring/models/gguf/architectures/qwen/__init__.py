@@ -1,0 +1,1 @@
+"""Qwen2, Qwen3 and Qwen3.5, dense and with experts."""
