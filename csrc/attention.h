@@ -12,9 +12,16 @@ namespace {
 
 constexpr Size QUERIES = 48;  // whole tiles and whole vectors
 
+struct Rotation {
+    const float* table;  // [position][cosines, then sines]
+    Size width;          // so many of a head's first values turn
+};
+
 // Turns a head's values by a position's angles (direction 1) or back (-1), and scales them.
-inline void turn(const float* from, float* to, const float* angles, Size size, float direction, float factor) {
-    const Size half = size / 2;
+inline void turn(const float* from, float* to, Rotation rotation, Size position, Size size, float direction, float factor) {
+    const Size half = rotation.width / 2;
+    const float* const angles = rotation.table + position * rotation.width;
+    each_vector(size - 2 * half, [&](Size i, Size left) { store(to + 2 * half + i, mul(load(from + 2 * half + i, left), splat(factor)), left); });
     each_vector(half, [&](Size i, Size left) {
         const Floats a = load(from + i, left), b = load(from + half + i, left);
         const Floats cosine = mul(load(angles + i, left), splat(factor)), sine = mul(load(angles + half + i, left), splat(direction * factor));
@@ -53,7 +60,7 @@ struct Keys {
 // One head of one chain, copied to a thread's scratch with rows padded to whole vectors.
 struct Head {
     Size length, size, wide, pitch;  // tokens; values a token; both padded
-    const float* rotation;  // [position][cosines, then sines]
+    Rotation rotation;
     float *q, *k, *v, *k_transposed, *scores, *block;  // what the forward pass needs
     float *dy, *dk, *dv, *v_transposed, *dscores;
 
@@ -62,7 +69,7 @@ struct Head {
         return round_up(size, LANES) * (8 * pitch_of(length) + QUERIES) + 2 * QUERIES * pitch_of(length);
     }
 
-    Head(Size length, Size longest, Size size, const float* rotation, float* scratch)
+    Head(Size length, Size longest, Size size, Rotation rotation, float* scratch)
         : length(length), size(size), wide(round_up(size, LANES)), pitch(pitch_of(length)), rotation(rotation) {
         scratch += thread_index() * floats(longest, size);
         float** matrices[] = {&q, &k, &v, &k_transposed, &dy, &dk, &dv, &v_transposed};
@@ -73,7 +80,7 @@ struct Head {
 
     float scale() const { return 1.0f / sqrtf(float(size)); }
 
-    void rotate(const float* from, float* to, Size t, float direction, float factor) const { turn(from, to, rotation + t * size, size, direction, factor); }
+    void rotate(const float* from, float* to, Size t, float direction, float factor) const { turn(from, to, rotation, t, size, direction, factor); }
 
     void copy(const float* from, float* to) const {
         each_vector(size, [&](Size i, Size left) { store(to + i, load(from + i, left), left); });
@@ -142,14 +149,14 @@ EXPORT Size KERNEL(attention_scratch)(Size length, Size size) { return Head::flo
 
 // qkv[tokens][heads + 2 kv_heads][size] gives y[tokens][heads][size]. With `seeds`, one for each token, some weights are dropped.
 EXPORT void KERNEL(attention)(Size threads, const float* qkv, const int64_t* positions, const int64_t* starts, const int64_t* chains, const float* rotation,
-                              Size chain_count, Size longest, Size heads, Size kv_heads, Size size, Size causal, Size window, const int32_t* seeds, double dropout,
-                              float* y, float* scratch) {
+                              Size turned, Size chain_count, Size longest, Size heads, Size kv_heads, Size size, Size causal, Size window, const int32_t* seeds,
+                              double dropout, float* y, float* scratch) {
     const Size stride = (heads + 2 * kv_heads) * size;
     const Samples samples{positions, starts, chains};
     parallel_for(threads, chain_count * heads, 1, [=](Size job) {
         FlushToZero flush;
         const Size chain = job / heads, h = job % heads, k_offset = (heads + h / (heads / kv_heads) - h) * size;
-        Head head(samples.longest(chain), longest, size, rotation, scratch);
+        Head head(samples.longest(chain), longest, size, {rotation, turned}, scratch);
         for (Size i = chains[chain]; i < chains[chain + 1]; i++) {
             const Size origin = samples.origin(i), first = samples.first_position(i), length = samples.length(i);
             head.read(qkv, origin * stride + h * size, k_offset, k_offset + kv_heads * size, stride, first, length);
@@ -172,14 +179,14 @@ EXPORT void KERNEL(attention)(Size threads, const float* qkv, const int64_t* pos
 
 // dqkv[tokens][3][heads][size]: heads that share a key and a value each report their own part.
 EXPORT void KERNEL(attention_backward)(Size threads, const float* qkv, const int64_t* positions, const int64_t* starts, const int64_t* chains, const float* rotation,
-                                       const float* dy, Size chain_count, Size longest, Size heads, Size kv_heads, Size size, Size causal, Size window,
+                                       Size turned, const float* dy, Size chain_count, Size longest, Size heads, Size kv_heads, Size size, Size causal, Size window,
                                        const int32_t* seeds, double dropout, float* dqkv, float* scratch) {
     const Size stride = (heads + 2 * kv_heads) * size, third = heads * size;
     const Samples samples{positions, starts, chains};
     parallel_for(threads, chain_count * heads, 1, [=](Size job) {
         FlushToZero flush;
         const Size chain = job / heads, h = job % heads, k_offset = (heads + h / (heads / kv_heads) - h) * size;
-        Head head(samples.longest(chain), longest, size, rotation, scratch);
+        Head head(samples.longest(chain), longest, size, {rotation, turned}, scratch);
         const Size wide = head.wide, pitch = head.pitch;
         float* out = dqkv + h * size;
         memset(head.dk, 0, 2 * wide * pitch * sizeof(float));  // dk and dv

@@ -95,7 +95,7 @@ EXPORT Size KERNEL(cached_attention_scratch)(Size tokens, Size group, Size size,
 
 // qkv[tokens][heads + 2 kv_heads][size] gives y[tokens][heads][size]. Position p of token t is in page table[slots[t]][p / PAGE].
 EXPORT void KERNEL(cached_attention)(Size threads, const float* qkv, const int64_t* positions, const int64_t* slots, const int32_t* table, const float* rotation,
-                                     Size tokens, Size heads, Size kv_heads, Size size, Size window, Size columns, float* cache, float* y, float* scratch) {
+                                     Size turned, Size tokens, Size heads, Size kv_heads, Size size, Size window, Size columns, float* cache, float* y, float* scratch) {
     const Size stride = (heads + 2 * kv_heads) * size, group = heads / kv_heads, to_values = PAGE * size;
     const Size scratch_floats = KERNEL(cached_attention_scratch)(tokens, group, size, columns);
     const auto keys_in = [=](Size page, Size head) { return cache + (page * kv_heads + head) * 2 * to_values; };
@@ -107,7 +107,7 @@ EXPORT void KERNEL(cached_attention)(Size threads, const float* qkv, const int64
             const Size place = positions[t] % PAGE;
             float* const keys = keys_in(table[slots[t] * columns + positions[t] / PAGE], head);
             if (place == 0) memset(keys, 0, to_values * sizeof(float));  // whole rows are multiplied, and subnormals are slow
-            turn(from, key, rotation + positions[t] * size, size, 1, 1);
+            turn(from, key, {rotation, turned}, positions[t], size, 1, 1);
             for (Size i = 0; i < size; i++) keys[i * PAGE + place] = key[i];
             memcpy(keys + to_values + place * size, from + kv_heads * size, size * sizeof(float));
         }
@@ -122,7 +122,7 @@ EXPORT void KERNEL(cached_attention)(Size threads, const float* qkv, const int64
         float *const q = scores + rows * pitch, *const sums = q + rows * size, *const totals = sums + rows * size;
         for (Size r = 0; r < rows; r++) {
             const Size t = first + r / group;
-            turn(qkv + t * stride + (head * group + r % group) * size, q + r * size, rotation + positions[t] * size, size, 1, 1.0f / sqrtf(float(size)));
+            turn(qkv + t * stride + (head * group + r % group) * size, q + r * size, {rotation, turned}, positions[t], size, 1, 1.0f / sqrtf(float(size)));
         }
         readers.each_visit([&](const PageVisit& visit, Size next) {
             const Size r = visit.token * group;

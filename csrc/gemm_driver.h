@@ -52,15 +52,16 @@ struct Corner {
     const float* onto;
     float* c;
     Size stride;
+    Size onto_stride = stride;  // 0 adds one row, a bias, to all
 
     void expect(Wishes& wishes) const {
         for (Size r = 0; r < rows; r++) wishes.add(c + r * stride, PANEL);
-        for (Size r = 0; r < rows && onto && onto != c; r++) wishes.add(onto + r * stride, PANEL);
+        for (Size r = 0; r < rows && onto && onto != c && onto_stride; r++) wishes.add(onto + r * onto_stride, PANEL);
     }
 
     void prefetch_rows() const {
         for (Size r = 0; r < rows; r++) prefetch(c + r * stride, PANEL);
-        for (Size r = 0; r < rows && onto && onto != c; r++) prefetch(onto + r * stride, PANEL);
+        for (Size r = 0; r < rows && onto && onto != c; r++) prefetch(onto + r * onto_stride, PANEL);
     }
 
     template <class Value> void put(Value value) const {
@@ -68,7 +69,7 @@ struct Corner {
             for (Size r = 0; r < rows; r++)
                 UNROLL for (int v = 0; v < TILE_VECTORS; v++)
                     if (const Size left = width - v * LANES, at = r * stride + v * LANES; left > 0)
-                        store(c + at, onto ? add(value(r, v), load(onto + at, left)) : value(r, v), left);
+                        store(c + at, onto ? add(value(r, v), load(onto + r * onto_stride + v * LANES, left)) : value(r, v), left);
         };
         columns == PANEL ? write(PANEL) : write(columns);
     }
@@ -99,7 +100,7 @@ template <class Band, class Fill> void pack_panels(Size threads, Size depth, Siz
 // A band stays in the cache while b streams by. How the work is shared out changes no sum.
 template <class Band>
 void multiply_in_bands(Size threads, Lines a, bool by_columns, const int32_t* packed, Size rows, Size depth, Size columns, bool lower,
-                       const float* onto, float* c, Size stride) {
+                       const float* onto, Size onto_stride, float* c, Size stride) {
     const Size block = block_depth(depth, Band::UNIT), panels = ceil_div(columns, PANEL), panel_size = Band::panel_size(block);
     // The top rows are done last, and in thin bands, so that the threads finish together.
     const bool is_tall = rows >= 4 * STRIP * threads;
@@ -117,11 +118,13 @@ void multiply_in_bands(Size threads, Lines a, bool by_columns, const int32_t* pa
             const Size deep = least(block, depth - k);
             by_columns ? band.read_by_columns(a.from(k, top), height, deep) : band.read_by_rows(a.from(top, k), height, deep);
             const float* const before = k ? c : onto;
+            const Size before_stride = k ? stride : onto_stride;
             for (Size p = first; p < last; p++) {
                 const int32_t* const panel = packed + (k / block * panels + p) * panel_size;
                 for (Size t = 0; t < tiles; t++) {
                     const Size row = t * TILE_ROWS, at = (top + row) * stride + p * PANEL;
-                    const Corner corner{least(TILE_ROWS, height - row), least(PANEL, columns - p * PANEL), before ? before + at : nullptr, c + at, stride};
+                    const float* const added = before ? before + (top + row) * before_stride + p * PANEL : nullptr;
+                    const Corner corner{least(TILE_ROWS, height - row), least(PANEL, columns - p * PANEL), added, c + at, stride, before_stride};
                     wishes.clear();
                     corner.expect(wishes);
                     wishes.add(panel + panel_size + t * part, part);  // of the next panel

@@ -187,9 +187,9 @@ EXPORT void KERNEL(pack_i16)(Size threads, const float* b, Size stride, Size by_
     });
 }
 
-// c[rows][columns] = onto + a . b, where `onto` may be null or c itself, and has c's stride.
+// c[rows][columns] = onto + a . b, where `onto` may be null or c itself.
 // With `lower`, only what lies on or below the diagonal is sure to be written.
 EXPORT void KERNEL(gemm_i16)(Size threads, const float* a, Size stride, Size by_columns, const int32_t* packed, Size rows, Size depth,
-                                   Size columns, Size lower, const float* onto, float* c, Size c_stride) {
-    multiply_in_bands<ShortBand>(threads, {a, stride}, by_columns, packed, rows, depth, columns, lower, onto, c, c_stride);
+                                   Size columns, Size lower, const float* onto, Size onto_stride, float* c, Size c_stride) {
+    multiply_in_bands<ShortBand>(threads, {a, stride}, by_columns, packed, rows, depth, columns, lower, onto, onto_stride, c, c_stride);
 }

@@ -227,8 +227,8 @@ EXPORT void KERNEL(pack_i8)(Size threads, const float* b, Size stride, Size by_c
 }
 
 EXPORT void KERNEL(gemm_i8)(Size threads, const float* a, Size stride, Size by_columns, const int32_t* packed, Size rows, Size depth,
-                                  Size columns, Size lower, const float* onto, float* c, Size c_stride) {
-    multiply_in_bands<ByteBand>(threads, {a, stride}, by_columns, packed, rows, depth, columns, lower, onto, c, c_stride);
+                                  Size columns, Size lower, const float* onto, Size onto_stride, float* c, Size c_stride) {
+    multiply_in_bands<ByteBand>(threads, {a, stride}, by_columns, packed, rows, depth, columns, lower, onto, onto_stride, c, c_stride);
 }
 
 // Packs b = q[depth][stride] * row_scales[depth].

@@ -13,6 +13,7 @@
 #include "gemm_f32.h"
 #include "ggml_blocks.h"
 #include "ggml_quantize.h"
+#include "layer_norm.h"
 #include "recurrence.h"
 #include "rotation.h"
 #include "rows.h"
@@ -20,6 +21,7 @@
 #include "update.h"
 
 // These build on the ones above.
+#include "activations.h"
 #include "attention.h"
 #include "gemm_i8.h"
 #include "packed_rounding.h"

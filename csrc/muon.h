@@ -25,10 +25,10 @@ EXPORT void KERNEL(newton_schulz)(Size threads, float* x, Size rows, Size column
     scale_row(x, rows * columns, float(factor));
     for (int step = 0; step < 5; step++) {
         KERNEL(pack_i16)(threads, x, columns, !tall, depth, side, packed);
-        KERNEL(gemm_i16)(threads, x, columns, tall, packed, side, depth, side, true, nullptr, gram, side);
+        KERNEL(gemm_i16)(threads, x, columns, tall, packed, side, depth, side, true, nullptr, 0, gram, side);
         mirror_lower(threads, gram, side);
         KERNEL(pack_i16)(threads, gram, side, false, side, side, packed);
-        KERNEL(gemm_i16)(threads, gram, side, false, packed, side, side, side, true, nullptr, poly, side);
+        KERNEL(gemm_i16)(threads, gram, side, false, packed, side, side, side, true, nullptr, 0, poly, side);
         parallel_for(threads_for(side * side, threads), side, 1, [=](Size r) {
             float* const row = poly + r * side;
             each_vector(r + 1, [&](Size i, Size left) {
@@ -38,7 +38,7 @@ EXPORT void KERNEL(newton_schulz)(Size threads, float* x, Size rows, Size column
         });
         mirror_lower(threads, poly, side);
         KERNEL(pack_i16)(threads, tall ? poly : x, columns, false, side, columns, packed);
-        KERNEL(gemm_i16)(threads, tall ? x : poly, side, false, packed, rows, side, columns, false, nullptr, spare, columns);
+        KERNEL(gemm_i16)(threads, tall ? x : poly, side, false, packed, rows, side, columns, false, nullptr, 0, spare, columns);
         float* const result = spare;
         spare = x, x = result;
     }

@@ -44,6 +44,18 @@ def test_attention_and_its_gradient_stay_inside_each_document(kernel, documents,
     )
 
 
+def test_a_narrow_table_turns_only_a_heads_first_values(kernel):
+    """As a whole table does whose other angles are zero, once the values are moved to their places in that."""
+    qkv, dy = torch.randn(2, 20, 3, 24, generator=torch.Generator().manual_seed(0))
+    heads, positions, frequencies = Heads(1, 1, 24), torch.arange(20), Rope().frequencies(10)
+    moved = torch.tensor([*range(5), *range(10, 17), *range(5, 10), *range(17, 24)])
+    narrow = qkv.flatten(1), positions, rotation_table(20, frequencies), heads
+    whole = qkv[..., moved].flatten(1), positions, rotation_table(20, torch.cat([frequencies, torch.zeros(7)])), heads
+    torch.testing.assert_close(attention(*narrow)[:, moved], attention(*whole))
+    found = attention_backward(*narrow, dy[:, 0].contiguous()).view(20, 3, 24)[..., moved]
+    torch.testing.assert_close(found.flatten(1), attention_backward(*whole, dy[:, 0, moved]))
+
+
 @pytest.mark.parametrize("positions", [[1, 2, 3], [0, 2, 0], [0, 1, 2]])
 def test_positions_that_would_reach_outside_memory_are_refused(positions):
     with pytest.raises(ValueError, match="positions"):

@@ -1,9 +1,10 @@
+import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from shoestring.kernels import rows
+from shoestring.kernels import activations, rows
 from shoestring.kernels.products import ternary
 
 tokens, widths, seeds = st.integers(1, 150), st.integers(1, 300), st.integers(0, 2**31)
@@ -30,6 +31,42 @@ def test_rms_norm_and_its_gradients(kernel, count, width, seed):
     assert_near(found[0], dx + dskip)
     assert_near(found[1], dgain)
     assert_near(rows.rms_norm_backward(x, gain, 1e-5, dy, None)[0], dx)
+
+
+@pytest.mark.parametrize(("count", "width"), [(1, 5), (150, 301)])
+def test_layer_norm_and_its_gradients(kernel, count, width):
+    x, dy, more_dy, dskip, gain, bias = noise(0, *4 * [(count, width)], width, width)
+    x += 3
+    leaves = [each.double().requires_grad_() for each in (x, gain, bias)]
+    expected = functional.layer_norm(leaves[0], [width], *leaves[1:], eps=1e-5)
+    gradients = torch.autograd.grad(expected, leaves, (dy + more_dy).double())
+    assert_near(rows.layer_norm(x, gain, bias, 1e-5), expected)
+    assert_near(rows.layer_norm(x, gain, None, 1e-5), expected - bias)
+    for found, wanted in zip(rows.layer_norm_backward(x, gain, 1e-5, dy, more_dy, None), gradients, strict=True):
+        assert_near(found, wanted, atol=1e-4)
+    assert_near(rows.layer_norm_backward(x, gain, 1e-5, dy + more_dy, None, dskip)[0], gradients[0] + dskip)
+
+
+ACTIVATIONS = {
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+}
+
+
+@pytest.mark.parametrize("kind", ACTIVATIONS)
+def test_an_activation_and_its_gradient_alone_and_as_a_gate(kernel, kind):
+    for is_gate in (False, True):
+        x, dy = noise(0, (7, 602), (7, 301))
+        x[:, :301] *= torch.tensor([0, 0.01, 1, 2, 4, 30, 3000])[:, None]
+        leaf = x.double().requires_grad_()
+        expected = ACTIVATIONS[kind](leaf[:, :301]) * (leaf[:, 301:] if is_gate else 1)
+        gate, value = x[:, :301], x[:, 301:] if is_gate else None
+        assert_near(activations.activate(kind, gate, value), expected, atol=2e-6)
+        activations.activate_backward(kind, gate, value, dy)
+        columns = 602 if is_gate else 301
+        assert_near(x[:, :columns], torch.autograd.grad(expected, leaf, dy.double())[0][:, :columns])
 
 
 @given(tokens, widths, st.sampled_from([1, 100]), seeds)

@@ -11,7 +11,7 @@ from torch import Tensor
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.library import Kernel, is_native, require_shape
 
-_DROP = Kernel("dropout", "v FInnxF")
+_DROP = Kernel("dropout", "v FInnxFF")
 _WORD = 2**32 - 1
 
 
@@ -38,12 +38,14 @@ def mask(dropout: Dropout, columns: int, device: torch.device) -> Tensor:
     return (drawn.float() >= dropout.share * 2**24) * (1 / (1 - dropout.share))
 
 
-def drop(x_RC: Tensor, dropout: Dropout) -> Tensor:
-    """It is its own backward pass."""
+def drop(x_RC: Tensor, dropout: Dropout, onto_RC: Tensor | None = None) -> Tensor:
+    """It is its own backward pass. The result is added to `onto_RC`, which stays as it is."""
     rows, columns = x_RC.shape
     require_shape((rows,), dropout.seeds_R)
-    if not is_native():
-        return torch.mul(x_RC, mask(dropout, columns, x_RC.device), out=empty(rows, columns))
+    require_shape((rows, columns), onto_RC)
     y_RC = empty(rows, columns)
-    _DROP(x_RC, dropout.seeds_R, rows, columns, dropout.share, y_RC)
+    if not is_native():
+        torch.mul(x_RC, mask(dropout, columns, x_RC.device), out=y_RC)
+        return y_RC if onto_RC is None else y_RC.add_(onto_RC)
+    _DROP(x_RC, dropout.seeds_R, rows, columns, dropout.share, onto_RC, y_RC)
     return y_RC

@@ -30,6 +30,23 @@ def rms_norm_backward(
     return dx_TD if dskip_TD is None else dx_TD.add_(dskip_TD), dgain_D
 
 
+def _centred(x_TD: Tensor, out_TD: Tensor) -> Tensor:
+    return torch.sub(x_TD, x_TD.mean(1, keepdim=True), out=out_TD)
+
+
+def layer_norm(x_TD: Tensor, gain_D: Tensor, bias_D: Tensor | None, eps: float) -> Tensor:
+    y_TD = rms_norm(_centred(x_TD, empty(*x_TD.shape)), gain_D, eps)
+    return y_TD if bias_D is None else y_TD.add_(bias_D)
+
+
+def layer_norm_backward(
+    x_TD: Tensor, gain_D: Tensor, eps: float, dy_TD: Tensor, more_dy_TD: Tensor | None, dskip_TD: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    dy_TD = dy_TD if more_dy_TD is None else dy_TD + more_dy_TD
+    dx_TD, dgain_D = rms_norm_backward(_centred(x_TD, empty(*x_TD.shape)), gain_D, eps, dy_TD, None)
+    return _centred(dx_TD, dx_TD).add_(0 if dskip_TD is None else dskip_TD), dgain_D, dy_TD.sum(0)
+
+
 @fusable
 def swiglu(x_TG: Tensor) -> Tensor:
     gate_TF, value_TF = x_TG.chunk(2, dim=1)

@@ -1,4 +1,4 @@
-"""What lies between the products, one token's row at a time: RMSNorm, SwiGLU and the loss.
+"""What lies between the products, one token's row at a time: norms, SwiGLU and the loss.
 
 Shapes: T = tokens, D = width, F = the MLP's width, G = 2 F (gate, then value), V = vocabulary.
 """
@@ -13,6 +13,8 @@ from shoestring.kernels.products.ternary import Quantized, quantize
 
 _RMS_NORM = Kernel("rms_norm", "v FFnnxFxBF")
 _RMS_NORM_BACKWARD = Kernel("rms_norm_backward", "v FFFFnnxnFF")
+_LAYER_NORM = Kernel("layer_norm", "v FFFnnxF")
+_LAYER_NORM_BACKWARD = Kernel("layer_norm_backward", "v FFFFFnnxnFF")
 _SWIGLU = Kernel("swiglu", "v FnnFxBF")
 _SWIGLU_BACKWARD = Kernel("swiglu_backward", "v FFnn")
 _CROSS_ENTROPY = Kernel("cross_entropy", "v FLnnxF")
@@ -56,6 +58,31 @@ def rms_norm_backward(
     parts = empty(-(-tokens // _GAIN_BLOCK), width)
     _RMS_NORM_BACKWARD(x_TD, gain_D, dy_TD, dskip_TD, tokens, width, eps, _GAIN_BLOCK, dx_TD, parts)
     return dx_TD, parts.sum(0)
+
+
+def layer_norm(x_TD: Tensor, gain_D: Tensor, bias_D: Tensor | None, eps: float) -> Tensor:
+    tokens, width = x_TD.shape
+    require_shape((width,), gain_D, bias_D)
+    if not is_native():
+        return row_references.layer_norm(x_TD, gain_D, bias_D, eps)
+    _LAYER_NORM(x_TD, gain_D, bias_D, tokens, width, eps, y_TD := empty(tokens, width))
+    return y_TD
+
+
+def layer_norm_backward(
+    x_TD: Tensor, gain_D: Tensor, eps: float, dy_TD: Tensor, more_dy_TD: Tensor | None, dskip_TD: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of x, with `dskip_TD` added, of the gain and of the bias. y's may come in two parts."""
+    tokens, width = x_TD.shape
+    require_shape((width,), gain_D)
+    require_shape((tokens, width), dy_TD, more_dy_TD, dskip_TD)
+    if not is_native():
+        return row_references.layer_norm_backward(x_TD, gain_D, eps, dy_TD, more_dy_TD, dskip_TD)
+    dx_TD = empty(tokens, width)
+    parts = empty(-(-tokens // _GAIN_BLOCK), 2, width)
+    _LAYER_NORM_BACKWARD(x_TD, gain_D, dy_TD, more_dy_TD, dskip_TD, tokens, width, eps, _GAIN_BLOCK, dx_TD, parts)
+    dgain_D, dbias_D = parts.sum(0)
+    return dx_TD, dgain_D, dbias_D
 
 
 def swiglu(x_TG: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shoestring.kernels import rows as row_kernels
+from shoestring.kernels.activations import Activation, activate, activate_backward
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import here
 from shoestring.kernels.dropout import Dropout, drop
@@ -36,39 +37,57 @@ def swiglu(x: Tensor, prequantized: PrequantizedInput | None = None) -> Tensor:
     return y
 
 
-class _GELU(torch.autograd.Function):
+class _Activation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, approximate: str) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.approximate = approximate
-        y: Tensor = torch.ops.aten.gelu.out(x, approximate=approximate, out=empty(*x.shape))
-        return y
+    def forward(ctx: Any, kind: Activation, has_halves: bool, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.arguments = kind, has_halves
+        return activate(kind, *(inputs[0].chunk(2, dim=1) if has_halves else inputs))
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        x = ctx.saved_tensors[0].detach()
-        return torch.ops.aten.gelu_backward.grad_input(dy, x, approximate=ctx.approximate, grad_input=x), None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        kind, has_halves = ctx.arguments
+        inputs = [x.detach() for x in ctx.saved_tensors]
+        gate, *value = inputs[0].chunk(2, dim=1) if has_halves else inputs
+        activate_backward(kind, gate, value[0] if value else None, dy.contiguous())
+        return None, None, *inputs
+
+
+def activation(kind: Activation, gate: Tensor, *value: Tensor) -> Tensor:
+    """Times the value, if there is one. Like `swiglu`, it overwrites its inputs in the backward pass."""
+    y: Tensor = _Activation.apply(kind, False, gate, *value)
+    return y
 
 
 def gelu(x: Tensor, _prequantized: PrequantizedInput | None = None, *, approximate: str) -> Tensor:
-    """Like `swiglu`, it overwrites x in the backward pass."""
-    y: Tensor = _GELU.apply(x, approximate)
+    return activation("gelu_tanh" if approximate == "tanh" else "gelu", x)
+
+
+def glu(x: Tensor, _prequantized: PrequantizedInput | None = None, *, kind: Activation) -> Tensor:
+    """`swiglu`, with any activation."""
+    y: Tensor = _Activation.apply(kind, True, x)
     return y
 
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dropout: Dropout) -> Tensor:
+    def forward(ctx: Any, x: Tensor, dropout: Dropout, onto: Tensor | None) -> Tensor:
         ctx.dropout = dropout
-        return drop(x.contiguous(), dropout)
+        return drop(x.contiguous(), dropout, onto)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return drop(dy.contiguous(), ctx.dropout), None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        dy = dy.contiguous()
+        return drop(dy, ctx.dropout), None, dy if ctx.needs_input_grad[2] else None
 
 
 def dropped(x: Tensor, dropout: Dropout | None) -> Tensor:
-    y: Tensor = _Dropout.apply(x, dropout) if dropout else x
+    y: Tensor = _Dropout.apply(x, dropout, None) if dropout else x
+    return y
+
+
+def add_dropped(onto: Tensor, x: Tensor, dropout: Dropout) -> Tensor:
+    y: Tensor = _Dropout.apply(x, dropout, onto)
     return y
 
 

@@ -274,6 +274,9 @@ class Biased(Extended):
         self._biases = [(bias, columns) for bias, (_, columns) in zip(biases, inner.columns(), strict=True)]
 
     def forward(self, saved: SavedInput, weight_cache: WeightCache) -> Tensor:
+        if type(self.inner) is DenseLinear:  # its product adds them on the way out
+            biases_N = torch.cat([weight_cache.whole(bias) for bias, _ in self._biases])
+            return self.inner.forward_onto(saved, weight_cache, biases_N.expand(len(saved[0]), -1))
         y_TN = self.inner.forward(saved, weight_cache)
         for bias, columns in self._biases:
             y_TN[:, columns].add_(weight_cache.value(bias, bias.spec.rows))
@@ -291,6 +294,24 @@ class Biased(Extended):
         for bias, columns in self._biases:
             if not bias.frozen:
                 weight_cache.add_gradient(bias, dy_TN[:, columns].sum(0))
+
+
+class Scaled(Extended):
+    """Times a constant, as what Granite's blocks add to the residual stream is."""
+
+    def __init__(self, inner: Linear, factor: float) -> None:
+        super().__init__(inner, ())
+        self._factor = factor
+
+    def memory(self, tokens: int) -> LinearBytes:
+        inner = self.inner.memory(tokens)
+        return inner._replace(work=inner.work + 4 * tokens * self.outputs)
+
+    def forward(self, saved: SavedInput, weight_cache: WeightCache) -> Tensor:
+        return self.inner.forward(saved, weight_cache).mul_(self._factor)
+
+    def backward(self, saved: SavedInput, dy_TN: Tensor, weight_cache: WeightCache) -> Tensor:
+        return self.inner.backward(saved, torch.mul(dy_TN, self._factor, out=empty(*dy_TN.shape)), weight_cache)
 
 
 class SoftCapped(Extended):

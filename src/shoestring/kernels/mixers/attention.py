@@ -19,8 +19,8 @@ from shoestring.kernels.device import HERE
 from shoestring.kernels.dropout import Dropout, mask, seeds_by_head
 from shoestring.kernels.library import Kernel, is_native, require_shape, size
 
-_FORWARD = Kernel("attention", "v FLLLFnnnnnnnIxFF")
-_BACKWARD = Kernel("attention_backward", "v FLLLFFnnnnnnnIxFF")
+_FORWARD = Kernel("attention", "v FLLLFnnnnnnnnIxFF")
+_BACKWARD = Kernel("attention_backward", "v FLLLFnFnnnnnnnIxFF")
 
 
 class Heads(NamedTuple):
@@ -38,7 +38,7 @@ class Heads(NamedTuple):
 
 
 def rotation_table(positions: int, frequencies: Tensor, amplitude: float = 1.0) -> Tensor:
-    """Return [P, E]: each position's cosines, then its sines."""
+    """Return [P, E]: each position's cosines, then its sines. A narrower table turns a head's first values."""
     angles = torch.outer(torch.arange(positions).float(), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(amplitude)
 
@@ -46,8 +46,17 @@ def rotation_table(positions: int, frequencies: Tensor, amplitude: float = 1.0) 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     """By those rows of the table, which broadcast against x."""
     (cos, sin) = rotation.chunk(2, dim=-1)
-    (a, b) = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+    half = cos.shape[-1]
+    a, b, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+def turned(rotation_PE: Tensor, heads: Heads) -> int:
+    """How many of a head's values the table turns."""
+    _, width = rotation_PE.shape
+    if width % 2 or width > heads.size:
+        raise ValueError(f"a rotation of {width} values does not suit {heads}")
+    return width
 
 
 def split_and_rotate(
@@ -55,8 +64,8 @@ def split_and_rotate(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return rotated queries, rotated keys and values, each as [B, heads, S, E]."""
     joined = qkv_TJ.view(*positions_BS.shape, -1, heads.size).transpose(1, 2)
-    turned, v = joined.split([heads.queries + heads.kv, heads.kv], dim=1)
-    q, k = rotate(turned, rotation_PE[positions_BS][:, None]).split([heads.queries, heads.kv], dim=1)
+    unturned, v = joined.split([heads.queries + heads.kv, heads.kv], dim=1)
+    q, k = rotate(unturned, rotation_PE[positions_BS][:, None]).split([heads.queries, heads.kv], dim=1)
     return q, k, v
 
 
@@ -127,7 +136,6 @@ def _unshared_reference(
 def _samples(qkv_TJ: Tensor, positions_T: Tensor, rotation_PE: Tensor, heads: Heads) -> _Samples:
     """Check the shapes, and find the samples."""
     require_shape((len(positions_T), (heads.queries + 2 * heads.kv) * heads.size), qkv_TJ)
-    require_shape((len(rotation_PE), heads.size), rotation_PE)
     positions = positions_T.numpy()
     steps = np.diff(positions, prepend=-1)
     if steps.max() > 1 or positions.min() < 0 or positions.max() >= len(rotation_PE):
@@ -172,6 +180,7 @@ def attention(
         qkv_TJ,
         *samples,
         rotation_PE,
+        turned(rotation_PE, heads),
         len(samples.chains) - 1,
         longest,
         *heads,
@@ -207,6 +216,7 @@ def attention_backward(
         qkv_TJ,
         *samples,
         rotation_PE,
+        turned(rotation_PE, heads),
         dy_TD,
         len(samples.chains) - 1,
         longest,

@@ -13,10 +13,10 @@ from torch.nn import functional
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import HERE, here
 from shoestring.kernels.library import Kernel, is_native, require_shape, size
-from shoestring.kernels.mixers.attention import Heads, split_and_rotate
+from shoestring.kernels.mixers.attention import Heads, split_and_rotate, turned
 
 PAGE = 16  # tokens
-_ATTEND = Kernel("cached_attention", "v FLLIFnnnnnnFFF")
+_ATTEND = Kernel("cached_attention", "v FLLIFnnnnnnnFFF")
 _GATHERED_BYTES = 64 * 2**20
 
 
@@ -103,5 +103,5 @@ def cached_attention(qkv_TJ: Tensor, places: Places, rotation: Tensor, heads: He
     y_TD = empty(tokens, heads.queries * heads.size)
     floats = size("cached_attention_scratch", tokens, heads.queries // heads.kv, heads.size, columns)
     sizes = tokens, heads.queries, heads.kv, heads.size, heads.window, columns
-    _ATTEND(qkv_TJ, *places, rotation, *sizes, cache_NH2X, y_TD, empty(torch.get_num_threads() * floats))
+    _ATTEND(qkv_TJ, *places, rotation, turned(rotation, heads), *sizes, cache_NH2X, y_TD, empty(torch.get_num_threads() * floats))
     return y_TD

@@ -48,8 +48,8 @@ def _byte_scales(x_MK: Tensor, is_right: bool) -> Tensor:
 
 
 # csrc/gemm_i16.h and csrc/gemm_i8.h give the reasons for their scales.
-INT16 = Format("i16", Kernel("pack_i16", "v FnnnnI"), Kernel("gemm_i16", "v FnnInnnnFFn"), _short_block, _short_scales)
-INT8 = Format("i8", Kernel("pack_i8", "v FnnnnI"), Kernel("gemm_i8", "v FnnInnnnFFn"), lambda _depth: 128, _byte_scales)
+INT16 = Format("i16", Kernel("pack_i16", "v FnnnnI"), Kernel("gemm_i16", "v FnnInnnnFnFn"), _short_block, _short_scales)
+INT8 = Format("i8", Kernel("pack_i8", "v FnnnnI"), Kernel("gemm_i8", "v FnnInnnnFnFn"), lambda _depth: 128, _byte_scales)
 
 
 class BlockedMatrix(NamedTuple):
@@ -106,8 +106,6 @@ def multiply(a_MK: Tensor, b: BlockedMatrix, out_MN: Tensor, onto_MN: Tensor | N
     rows = len(a_MK)
     require_shape((rows, b.depth), a_MK)
     require_shape((rows, b.columns), out_MN, onto_MN)
-    if onto_MN is not None and onto_MN.stride() != out_MN.stride():
-        raise ValueError("what is added must lie as the result does")
     if not is_native():
         rounded_MK = _rounded(b.form, a_MK, is_right=False)
         if onto_MN is None:
@@ -116,6 +114,6 @@ def multiply(a_MK: Tensor, b: BlockedMatrix, out_MN: Tensor, onto_MN: Tensor | N
             torch.add(onto_MN, torch.mm(rounded_MK, b.data, out=empty(rows, b.columns)), out=out_MN)
         return
     require_shape((packed_bytes(b.form, b.depth, b.columns) // 4,), b.data)
-    onto = None if onto_MN is None else onto_MN[0]
+    onto = (None, 0) if onto_MN is None else (onto_MN[0], onto_MN.stride(0))
     shape = (rows, b.depth, b.columns)
-    b.form.gemm(*_as_stored(a_MK), b.data, *shape, False, onto, out_MN[0], out_MN.stride(0))
+    b.form.gemm(*_as_stored(a_MK), b.data, *shape, False, *onto, out_MN[0], out_MN.stride(0))

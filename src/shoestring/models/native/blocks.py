@@ -10,7 +10,7 @@ from shoestring.kernels.mixers.attention import Heads, scratch_floats
 from shoestring.models.config import Dropouts
 from shoestring.models.native.rope import Rope, rotation
 from shoestring.models.stage import Context, Cost, Stage
-from shoestring.nn.layers import attention, dropped, lookup
+from shoestring.nn.layers import add_dropped, attention, dropped, lookup
 from shoestring.nn.linear import Linear, PrequantizedInput
 from shoestring.nn.norms import Norm, norm_heads
 from shoestring.nn.ternary import round_groups
@@ -66,13 +66,16 @@ class _HalfBlock(Stage):
         raise NotImplementedError
 
     def forward(self, x_TD: Tensor, context: Context) -> Tensor:
-        h, skip_TD = self.norm(x_TD, context.weight_cache, prequantized := self.in_proj.prequantized())
-        h = dropped(h, context.dropout(self.input_dropout, "embedding"))
-        skip_TD = h if self.is_normed else skip_TD
+        input_dropout = context.dropout(self.input_dropout, "embedding")
+        prequantized = self.in_proj.prequantized()
+        is_residual = self.is_normed and not input_dropout
+        h, skip_TD = self.norm(x_TD, context.weight_cache, prequantized, is_residual=is_residual)
+        if input_dropout:
+            h = skip_TD = dropped(h, input_dropout)
         h = self.in_proj(h, context.weight_cache, prequantized)
         h = self.mix(h, context, prequantized := self.out_proj.prequantized())
         if dropout := context.dropout(self.dropout, self.site("residual")):
-            return dropped(self.out_proj(h, context.weight_cache, prequantized), dropout).add_(skip_TD)
+            return add_dropped(skip_TD, self.out_proj(h, context.weight_cache, prequantized), dropout)
         return self.out_proj(h, context.weight_cache, prequantized, onto=skip_TD)
 
     def site(self, kind: str) -> tuple[str, str]:
