@@ -44,7 +44,11 @@ def test_our_families_drop_where_transformers_does(tmp_path, model_type, objecti
     with mock.patch("torch.nn.functional.dropout", lambda x, p, *_: x / (1 - p)):
         logits = model(torch.from_numpy(sample.ids_S)[None]).logits[0]
     expected = torch.nn.functional.cross_entropy(logits, torch.from_numpy(sample.targets_S), ignore_index=-1)
-    with mock.patch("shoestring.nn.layers.drop", lambda x, dropout: x / (1 - dropout.share)):
+
+    def drop(x, dropout, onto=None):
+        return x / (1 - dropout.share) + (0 if onto is None else onto)
+
+    with mock.patch("shoestring.nn.layers.drop", drop):
         found = our_engine(tmp_path, applies_dropout=True).gradients(type(random_batch(objective))([sample]), 1).loss
     assert found == pytest.approx(expected.item(), abs=1e-5)
 

@@ -103,5 +103,14 @@ def cached_attention(qkv_TJ: Tensor, places: Places, rotation: Tensor, heads: He
     y_TD = empty(tokens, heads.queries * heads.size)
     floats = size("cached_attention_scratch", tokens, heads.queries // heads.kv, heads.size, columns)
     sizes = tokens, heads.queries, heads.kv, heads.size, heads.window, columns
-    _ATTEND(qkv_TJ, *places, rotation, turned(rotation, heads), *sizes, cache_NH2X, y_TD, empty(torch.get_num_threads() * floats))
+    _ATTEND(
+        qkv_TJ,
+        *places,
+        rotation,
+        turned(rotation, heads),
+        *sizes,
+        cache_NH2X,
+        y_TD,
+        empty(torch.get_num_threads() * floats),
+    )
     return y_TD

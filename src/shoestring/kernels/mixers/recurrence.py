@@ -54,8 +54,8 @@ def _sizes(steps: Steps, starts: Tensor) -> tuple[int, int, int, int, int]:
     return len(starts) - 1, heads, groups, key_size, values
 
 
-def _scratch(longest: int, key_size: int) -> Tensor:
-    return empty(torch.get_num_threads() * size("recurrence_scratch", longest, key_size))
+def scratch_floats(longest: int, key_size: int) -> int:
+    return torch.get_num_threads() * size("recurrence_scratch", longest, key_size)
 
 
 def recur(steps: Steps, starts: Tensor, states_SHEV: Tensor | None = None, slots_B: Tensor | None = None) -> Tensor:
@@ -75,7 +75,7 @@ def recur(steps: Steps, starts: Tensor, states_SHEV: Tensor | None = None, slots
             steps, starts, [] if states_SHEV is None else [states_SHEV[slot] for slot in slots_B.tolist()]
         )
     y_THV = empty(*steps.v_THV.shape)
-    _FORWARD(*steps, starts, *sizes, states_SHEV, slots_B, y_THV, _scratch(0, key_size))
+    _FORWARD(*steps, starts, *sizes, states_SHEV, slots_B, y_THV, empty(scratch_floats(0, key_size)))
     return y_THV
 
 
@@ -91,6 +91,6 @@ def recur_backward(steps: Steps, starts: Tensor, dy_THV: Tensor) -> tuple[Tensor
             return torch.autograd.grad(y_THV, leaves, dy_THV)
     gradients = tuple(empty(*x.shape).zero_() for x in given)
     dbeta_TH = None if steps.beta_TH is None else gradients[-1]
-    scratch = _scratch(int(starts.diff().max()), steps.q_TGE.shape[2])
+    scratch = empty(scratch_floats(int(starts.diff().max()), steps.q_TGE.shape[2]))
     _BACKWARD(*steps, starts, dy_THV, *sizes, *gradients[:4], dbeta_TH, scratch)
     return gradients

@@ -49,7 +49,9 @@ def _byte_scales(x_MK: Tensor, is_right: bool) -> Tensor:
 
 # csrc/gemm_i16.h and csrc/gemm_i8.h give the reasons for their scales.
 INT16 = Format("i16", Kernel("pack_i16", "v FnnnnI"), Kernel("gemm_i16", "v FnnInnnnFnFn"), _short_block, _short_scales)
-INT8 = Format("i8", Kernel("pack_i8", "v FnnnnI"), Kernel("gemm_i8", "v FnnInnnnFnFn"), lambda _depth: 128, _byte_scales)
+INT8 = Format(
+    "i8", Kernel("pack_i8", "v FnnnnI"), Kernel("gemm_i8", "v FnnInnnnFnFn"), lambda _depth: 128, _byte_scales
+)
 
 
 class BlockedMatrix(NamedTuple):

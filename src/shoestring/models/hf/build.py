@@ -1,6 +1,8 @@
 """From the config of a transformers model to a model of ours."""
 
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from shoestring.errors import InputError
 from shoestring.models.head import LogitHead
@@ -10,8 +12,8 @@ from shoestring.models.hf.skeleton import Described
 from shoestring.models.hf.stages import Components, HFStage
 from shoestring.models.hf.trial.staging import Staging
 from shoestring.models.layer_factory import EXPERTS, LayerFactory
-from shoestring.models.stage import Model
-from shoestring.nn.linear import Biased, Linear, SoftCapped
+from shoestring.models.stage import Model, Stage
+from shoestring.nn.linear import Biased, DenseLinear, Linear, SoftCapped
 from shoestring.nn.weights import Weight
 
 
@@ -31,12 +33,28 @@ def _weight(parts: LayerFactory, staging: Staging, name: str, described: Describ
     return parts.packed(weight) if described.kind == "table" and shape[0] >= parts.config.shape.vocab else weight
 
 
-def _linear(parts: LayerFactory, name: str, described: Described, weight: Weight) -> Linear:
+def _linear(parts: LayerFactory, described: Described, weights: Mapping[str, Weight]) -> Linear:
+    """Of matrices that are of one kind and in one module."""
     if described.kind == "table":
-        return parts.dense([weight])
-    module, _, target = name.removesuffix(".weight").rpartition(".")
-    target = EXPERTS if described.kind == "expert" else target
-    return parts.adapted(parts.block_linear([weight]), module, {target: weight})
+        return parts.dense(list(weights.values()))
+    if described.kind == "whole":
+        return DenseLinear(list(weights.values()))
+    modules = {name: name.removesuffix(".weight").rpartition(".") for name in weights}
+    targets = {EXPERTS if described.kind == "expert" else modules[name][2]: each for name, each in weights.items()}
+    return parts.adapted(parts.block_linear(list(weights.values())), next(iter(modules.values()))[0], targets)
+
+
+@dataclass(frozen=True)
+class _FusedParts:
+    factory: LayerFactory
+    described: Mapping[str, Described]
+    weights: Mapping[str, Weight]
+
+    def weight(self, name: str) -> Weight:
+        return self.weights[name]
+
+    def joined(self, names: Sequence[str]) -> Linear:
+        return _linear(self.factory, self.described[names[0]], {name: self.weights[name] for name in names})
 
 
 def hf_model(parts: LayerFactory) -> Model:
@@ -48,11 +66,21 @@ def hf_model(parts: LayerFactory) -> Model:
         raise InputError(f"the head of a {config.family} model cannot be held in tiles.\nChoose another model.")
     names = dict.fromkeys(filter(None, [*staging.whole.weights, form.matrix, form.bias]))
     weights = {name: _weight(parts, staging, name, described[name]) for name in names}
-    linears = {n: _linear(parts, n, described[n], weights[n]) for n in names if described[n].kind != "whole"}
+    linears = {n: _linear(parts, described[n], {n: weights[n]}) for n in names if described[n].kind != "whole"}
     components = Components(weights, linears)
     head = Biased(linears[form.matrix], [weights[form.bias]]) if form.bias else linears[form.matrix]
     drops = config.applies_dropout and staging.has_dropout
-    body = [HFStage(staging, span, components, drops=drops) for span in staging.spans]
+    fused = {} if drops else staging.fused
+    body: list[Stage] = []
+    for span in staging.spans:
+        if span in fused:
+            body += fused[span].stages(staging.skeleton, _FusedParts(parts, described, weights))
+        else:
+            body.append(HFStage(staging, span, components, drops=drops))
+    # After the embedding, our own stages take a cache one at a time, and their passes can be replayed.
+    writes_by_stage = staging.cache.is_ours and all(
+        span in fused and not fused[span].depends_on_length for span in staging.spans[1:]
+    )
     is_plain = all(stage.shares_prefixes for stage in body) and len(set(staging.widths)) == 1
     return Model(
         body,
@@ -63,7 +91,7 @@ def hf_model(parts: LayerFactory) -> Model:
         shares_prefixes=is_plain and not (config.is_encoder or drops or staging.balancing),
         has_dropout=drops,
         balancing=staging.balancing,
-        whole_body=WholeBody(staging, components),
+        whole_body=None if writes_by_stage else WholeBody(staging, components),
         has_kv_cache=staging.cache.is_ours,
         state_bytes=staging.cache.state_bytes,
         has_experts=any(described[name].kind == "expert" for name in names),

@@ -23,6 +23,7 @@ class Span:
     input_shape: tuple[int, ...] = ()  # of one token's hidden states
     overwrites_input: bool = False
     attends_only: bool = False  # tokens meet in our attention, and nowhere else
+    heads: tuple[Heads, ...] = ()  # of each use of our attention
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The stages that every family is made of. Shapes: T = tokens, D = width."""
 
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from shoestring.kernels.library import is_native
 from shoestring.kernels.mixers.attention import Heads, scratch_floats
 from shoestring.models.config import Dropouts
-from shoestring.models.native.rope import Rope, rotation
+from shoestring.models.native.rope import GivenRope, Rope, rotation
 from shoestring.models.stage import Context, Cost, Stage
 from shoestring.nn.layers import add_dropped, attention, dropped, lookup
 from shoestring.nn.linear import Linear, PrequantizedInput
@@ -45,7 +46,7 @@ class Embedding(Stage):
         return dropped(x_TD, context.dropout(self._dropout, "embedding"))
 
 
-class _HalfBlock(Stage):
+class HalfBlock(Stage):
     """x + out_proj(mix(in_proj(norm(x))))
 
     BERT norms after each sum. Here that norm opens the next stage, whose residual then `is_normed` too.
@@ -54,6 +55,7 @@ class _HalfBlock(Stage):
     is_normed = False
     dropout = 0.0  # of what it adds
     input_dropout = 0.0  # after its norm: that of BERT's embeddings
+    post_norm: Norm | None = None  # of what it adds
 
     def __init__(self, norm: Norm, in_proj: Linear, out_proj: Linear, between: Sequence[Weight] = ()) -> None:
         super().__init__()
@@ -61,6 +63,11 @@ class _HalfBlock(Stage):
         self.in_proj = in_proj
         self.out_proj = out_proj
         self.weights = (*norm.weights, *in_proj.weights, *between, *out_proj.weights)
+
+    def with_post_norm(self, norm: Norm) -> Self:
+        self.post_norm = norm
+        self.weights = (*self.weights, *norm.weights)
+        return self
 
     def mix(self, x: Tensor, context: Context, prequantized: PrequantizedInput | None) -> Tensor:
         raise NotImplementedError
@@ -74,6 +81,9 @@ class _HalfBlock(Stage):
             h = skip_TD = dropped(h, input_dropout)
         h = self.in_proj(h, context.weight_cache, prequantized)
         h = self.mix(h, context, prequantized := self.out_proj.prequantized())
+        if self.post_norm:
+            h, _ = self.post_norm(self.out_proj(h, context.weight_cache, prequantized), context.weight_cache)
+            return h.add_(skip_TD)
         if dropout := context.dropout(self.dropout, self.site("residual")):
             return add_dropped(skip_TD, self.out_proj(h, context.weight_cache, prequantized), dropout)
         return self.out_proj(h, context.weight_cache, prequantized, onto=skip_TD)
@@ -88,21 +98,21 @@ class _HalfBlock(Stage):
         x, wide, mixed = (4 * tokens * n for n in (self.in_proj.inputs, self.in_proj.outputs, self.out_proj.inputs))
         out_proj_work = max(mixed, out_proj.work) if out_proj.saved < mixed else mixed + out_proj.work
         return Cost(
-            kept=x + in_proj.saved + wide + out_proj.saved + kept,
-            work=x * (3 if self.dropout or self.input_dropout else 1)
+            kept=x + in_proj.saved + wide + out_proj.saved + kept + (x if self.post_norm else 0),
+            work=x * (3 if self.dropout or self.input_dropout or self.post_norm else 1)
             + max(mixed + mixing, out_proj_work + x, in_proj.work + (1 + len(self.norm.weights)) * x),
             derived=in_proj.derived + out_proj.derived,
             packed=in_proj.packed + out_proj.packed,
             cached=in_proj.cached + out_proj.cached,
             unpooled=unpooled + x * self.is_normed + in_proj.unpooled + out_proj.unpooled,
             linear_flops=self.in_proj.flops(tokens) + self.out_proj.flops(tokens),
-            out_proj_flops=0 if self.dropout else self.out_proj.flops(tokens),
+            out_proj_flops=0 if self.dropout or self.post_norm else self.out_proj.flops(tokens),
             attention_flops=attention_flops,
             row_bytes=5 * x + wide + mixed,
         )
 
 
-class Attention(_HalfBlock):
+class Attention(HalfBlock):
     attention_dropout = 0.0
 
     def __init__(
@@ -111,7 +121,7 @@ class Attention(_HalfBlock):
         in_proj: Linear,
         out_proj: Linear,
         heads: Heads,
-        rope: Rope,
+        rope: Rope | GivenRope,
         head_norms: tuple[Norm, Norm] | None = None,
     ) -> None:
         super().__init__(norm, in_proj, out_proj, [each.gain for each in head_norms or ()])
@@ -120,7 +130,7 @@ class Attention(_HalfBlock):
         self.head_norms = head_norms
 
     def mix(self, qkv: Tensor, context: Context, prequantized: PrequantizedInput | None) -> Tensor:
-        table = rotation(self.rope, context.seq, self.heads.size, qkv.device)
+        table = rotation(self.rope.for_positions(context.positions_T), context.seq, self.heads.size, qkv.device)
         if self.head_norms:
             qkv = norm_heads(qkv, self.heads, self.head_norms, context.weight_cache)
         if context.cache is None:
@@ -143,7 +153,7 @@ class Attention(_HalfBlock):
         return self._cost(tokens, mixing=mixing, kept=kept, attention_flops=flops)
 
 
-class MLP(_HalfBlock):
+class MLP(HalfBlock):
     def __init__(
         self,
         norm: Norm,
@@ -162,9 +172,25 @@ class MLP(_HalfBlock):
         return self._cost(tokens, mixing=0 if is_native() else 8 * tokens * self.out_proj.inputs)
 
 
+class FinalNorm(Stage):
+    """For a head that has no norm of its own."""
+
+    def __init__(self, norm: Norm) -> None:
+        super().__init__()
+        self.norm = norm
+        self.weights = norm.weights
+
+    def forward(self, x_TD: Tensor, context: Context) -> Tensor:
+        return self.norm(x_TD, context.weight_cache)[0]
+
+    def cost(self, sequences: int, seq: int) -> Cost:
+        x = 4 * sequences * seq * self.norm.gain.shape[0]
+        return Cost(kept=x, work=4 * x, row_bytes=2 * x)
+
+
 def with_dropouts(body: list[Stage], dropouts: Dropouts) -> list[Stage]:
     for stage in body:
-        if isinstance(stage, _HalfBlock):
+        if isinstance(stage, HalfBlock):
             stage.dropout = dropouts.residual
         if isinstance(stage, Attention):
             stage.attention_dropout = dropouts.attention

@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.activations import ACT2FN
 
-from shoestring.kernels.mixers.convolution import convolve, convolve_backward
-from shoestring.kernels.mixers.recurrence import Steps, recur, recur_backward
+from shoestring.kernels.mixers.recurrence import Steps, recur
 from shoestring.models.hf.call import CannotRun, current
 from shoestring.models.hf.rows import BatchLayout
 from shoestring.models.kv_cache import KVCache
+from shoestring.nn.hybrid import convolution, recurrence, sample_starts
 
 _LEAST_GROUPS = 8  # the backward kernel has a job for each
 
@@ -32,18 +32,6 @@ def _positions(rows: int, length: int) -> Tensor:
 
 def _flat(x_BS: Tensor) -> Tensor:
     return x_BS.flatten(0, 1).contiguous()
-
-
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x_TC: Tensor, weight_KC: Tensor, positions_T: Tensor) -> Tensor:
-        ctx.save_for_backward(x_TC, weight_KC, positions_T)
-        return convolve(x_TC, weight_KC, positions_T)
-
-    @staticmethod
-    def backward(ctx: Any, dy_TC: Tensor) -> tuple[Tensor | None, ...]:
-        x_TC, weight_KC, positions_T = ctx.saved_tensors
-        return *convolve_backward(x_TC, weight_KC, positions_T, dy_TC.contiguous()), None
 
 
 def causal_conv1d_fn(
@@ -62,25 +50,12 @@ def causal_conv1d_fn(
     if isinstance(call.cache, KVCache):
         y_TC = call.cache.convolve(call.site("convolution"), *arguments)
     else:
-        y_TC = _Convolution.apply(*arguments)
+        y_TC = convolution(*arguments)
     if bias is not None:
         y_TC = y_TC.add_(bias)
     if activation is not None:
         y_TC = ACT2FN[activation](y_TC)
     return y_TC.view(rows, length, channels).mT
-
-
-class _Recurrence(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, starts: Tensor, *steps: Any) -> Tensor:
-        ctx.save_for_backward(starts, *steps)
-        return recur(Steps(*steps), starts)
-
-    @staticmethod
-    def backward(ctx: Any, dy_THV: Tensor) -> tuple[Tensor | None, ...]:
-        starts, *steps = ctx.saved_tensors
-        dq, dk, dv, ddecay, *dbeta = recur_backward(Steps(*steps), starts, dy_THV.contiguous())
-        return None, dq, dk, dv, ddecay, dbeta[0] if dbeta else None
 
 
 def _recur(
@@ -96,15 +71,14 @@ def _recur(
     call = current()
     if isinstance(call.cache, KVCache):
         return call.cache.recur(call.site("recurrence"), steps, positions_T).view(v.shape), None
-    starts = torch.cat([(positions_T == 0).nonzero()[:, 0], torch.tensor([rows * length])])
     if state is None and not keeps_state:
-        return _Recurrence.apply(starts, *steps).view(v.shape), None
+        return recurrence(steps, positions_T).view(v.shape), None
     if not call.continues:  # there is no backward pass from a state
         raise CannotRun("the model keeps a state in training")
     states = torch.zeros(rows, heads, q.shape[3], values)
     if state is not None:
         states.copy_(state)
-    return recur(steps, starts, states).view(v.shape), states
+    return recur(steps, sample_starts(positions_T), states).view(v.shape), states
 
 
 def _unit(x: Tensor) -> Tensor:

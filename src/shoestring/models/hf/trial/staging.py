@@ -2,13 +2,13 @@
 
 The reference is the whole model in transformers' own code, one sample at a time. A stage is accepted only if it gives
 the reference's hidden states, on samples of unequal length. Layers that hand each other more than their hidden states
-fail by themselves, and so end up in one stage.
+fail by themselves, and so end up in one stage. The same test decides whether a layer can be run by our own stages.
 Shapes: T = tokens, D = width.
 """
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,14 +18,16 @@ from transformers import DynamicCache, PreTrainedModel
 
 from shoestring.kernels.mixers.cached_attention import pages_for
 from shoestring.models.hf.call import HEAD, NOWHERE, TOKENS, Call, CannotRun, Trace
+from shoestring.models.hf.fusing import Fused, FusedNorm, family_of, proposals
 from shoestring.models.hf.layers import routers
 from shoestring.models.hf.rows import BatchLayout, rows_of
 from shoestring.models.hf.skeleton import ReadsMatrix, Skeleton, without_numbers
 from shoestring.models.hf.spans import Result, Span, Tokens, by_token, run_span
 from shoestring.models.hf.trial import measuring
-from shoestring.models.hf.trial.stand_ins import StandIns
+from shoestring.models.hf.trial.stand_ins import StandInParts, StandIns
 from shoestring.models.kv_cache import KVCache
 from shoestring.models.load_balancing import Balancing
+from shoestring.models.stage import Context
 
 _LENGTHS = (7, 13, 5)  # of the samples
 _TOLERANCE = 5e-5  # of the largest value
@@ -64,6 +66,7 @@ class Staging:
     cache: CacheForm
     has_dropout: bool
     balancing: Balancing | None
+    fused: Mapping[Span, Fused]  # stages of our own that compute the same
 
 
 def _is_close(found: Tensor, expected: Tensor) -> bool:
@@ -198,7 +201,8 @@ class _Trial:
             result = run_span(self._skeleton, span, self._values, x, tokens or self._tokens)
             if _is_close(result.y, self._states[span.stop]):
                 attends_only = span.layout is BatchLayout.PACKED and not result.recurs
-                return replace(span, overwrites_input=result.overwrote_input, attends_only=attends_only), result
+                span = replace(span, overwrites_input=result.overwrote_input, attends_only=attends_only)
+                return replace(span, heads=tuple(result.attention)), result
         return None
 
     def _fastest(self, start: int, stop: int, extras: Iterable[str]) -> Span | None:
@@ -239,6 +243,33 @@ class _Trial:
         layout = max((span.layout for span in spans), key=layouts.index)
         weights = tuple(dict.fromkeys(name for span in spans for name in span.weights))
         return self._run(Span(TOKENS, HEAD, layout, weights), replace(self._tokens, drops=drops))
+
+    def _is_exact(self, fused: Fused, span: Span, scale: float) -> bool:
+        """A layer is judged by what it adds to its input, which may be much the smaller."""
+        parts = StandInParts(self._skeleton, self._values)
+        stages = fused.stages(self._skeleton, parts)
+        if {weight.spec.name for stage in stages for weight in stage.weights} != set(span.weights):
+            return False
+        x = y = self._states[span.start]
+        for stage in stages:
+            y = stage(y, Context(parts, self._tokens.positions_T, self._tokens.seq))
+        expected = self._states[span.stop]
+        return _is_close(y, scale * expected) if span.stop == HEAD else _is_close(y - x, expected - x)
+
+    def _proposals(self, span: Span, scale: float) -> Iterator[Fused]:
+        if span.start == TOKENS or not (family := family_of(self._skeleton, self._called[-1])):
+            return
+        if span.start == len(self._called):
+            yield FusedNorm(span.weights[0].rpartition(".")[0], family, scale)
+        elif span.stop == span.start + 1 and span.layout is BatchLayout.PACKED:
+            yield from proposals(self._skeleton, self._called[span.start], next(iter(span.heads), None))
+
+    def fused(self, spans: list[Span], scale: float) -> dict[Span, Fused]:
+        found = {}
+        for span in spans:
+            with _trying():  # a layer may lack a part that its family usually has
+                found[span] = next(each for each in self._proposals(span, scale) if self._is_exact(each, span, scale))
+        return found
 
     def widths(self, spans: list[Span]) -> tuple[int, ...]:
         return tuple(self._states[span.stop].shape[1] for span in spans)
@@ -323,7 +354,8 @@ def _staging(skeleton: Skeleton, vocab: int, *, is_causal: bool) -> Staging:
         in_training = trial.whole(spans, drops=True) if skeleton.dropping_modules else None
     cache = trial.cache_form(whole, result) if is_causal else CacheForm(False, False, 0)
     has_dropout = bool(in_training and in_training[1].drops)
-    return Staging(skeleton, tuple(spans), trial.widths(spans), whole, head, cache, has_dropout, balancing)
+    fused = trial.fused(spans, head.scale)
+    return Staging(skeleton, tuple(spans), trial.widths(spans), whole, head, cache, has_dropout, balancing, fused)
 
 
 @torch.no_grad()

@@ -4,13 +4,18 @@ Shapes: T = tokens, K = a matrix's inputs, N = its outputs.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from shoestring.kernels.device import here
 from shoestring.models.hf.skeleton import Skeleton
+from shoestring.nn.linear import DenseLinear, Linear, SavedInput
+from shoestring.nn.weights import Weight, WeightCache
 from shoestring.randomness import derive_seed
+from shoestring.store.store import Store
+from shoestring.store.tensor_files import Spec
 
 _DRAWN = 1009  # values, which a larger weight repeats
 _KEPT = 2**14  # a weight with more values is made anew at each use
@@ -53,3 +58,34 @@ class StandIns:
 
     def lookup(self, name: str, ids_T: Tensor) -> Tensor:
         return 0.5 * torch.sin((here(ids_T)[:, None] + 1) * _drawn(name, self._described[name].shape[1]))
+
+
+class _StandInLinear(DenseLinear):
+    def __init__(self, weights: Sequence[Weight], values: StandIns) -> None:
+        super().__init__(weights)
+        self._values = values
+
+    def forward(self, saved: SavedInput, weight_cache: WeightCache, onto_TN: Tensor | None = None) -> Tensor:
+        y_TN = torch.cat([self._values.linear(matrix.spec.name, saved[0]) for matrix in self.matrices], dim=1)
+        return y_TN if onto_TN is None else y_TN + onto_TN
+
+
+class StandInParts(WeightCache):
+    """The same weights, for a stage of our own: both what it is made of, and the cache that it reads."""
+
+    def __init__(self, skeleton: Skeleton, values: StandIns) -> None:
+        super().__init__(Store())
+        self._described = skeleton.described
+        self._stand_ins = values
+
+    def weight(self, name: str) -> Weight:
+        rows, *others = self._described[name].shape
+        return Weight(Spec(name, (rows, math.prod(others)) if others else (rows,)), "matrix", frozen=True)
+
+    def joined(self, names: Sequence[str]) -> Linear:
+        (kind,) = {self._described[name].kind for name in names}
+        weights = [self.weight(name) for name in names]
+        return DenseLinear(weights) if kind == "whole" else _StandInLinear(weights, self._stand_ins)
+
+    def stored(self, weight: Weight, rows: range) -> Tensor:
+        return self._stand_ins.parameter(weight.spec.name).view(weight.shape)[rows.start : rows.stop]
