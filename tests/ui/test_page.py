@@ -158,7 +158,7 @@ def test_an_edit_keeps_a_pairs_other_keys_and_refuses_a_stale_row(client, worksp
     stale = client.post(f"{address}/edit", data=edit | {"prompt": "Typed later"})
     assert (stale.status_code, "Typed later" in stale.text) == (400, True)
     assert [json.loads(line) for line in dataset.pairs.read_text("utf-8").splitlines()] == [
-        rows[0] | {"prompt": "Whó?", "completion": "A\nB"},
+        rows[0] | {"prompt": "Whó?", "completion": "A\nB", "written_by": None},
         rows[2] | {"completion": "A\nB"},
     ]
 

@@ -22,7 +22,7 @@ from shoestring.settings.units import counted, format_duration, format_size
 
 SHARED_STYLES = Path(__file__).with_name("templates") / "views.css"
 _POINTS = 120
-_TICKS = 4  # about so many on an axis
+_TICKS = 5  # at most about so many on an axis
 Point = tuple[float, float]  # from 0 to 100, rightwards and downwards
 
 
@@ -42,6 +42,7 @@ class Chart(NamedTuple):
 class Bar(NamedTuple):
     title: str
     share: float
+    label: str
 
 
 def _tick_size(span: float) -> float:
@@ -90,17 +91,27 @@ def run_charts(folders: Sequence[RunFolder]) -> list[Chart]:
 
 
 def score_bars(comparison: Comparison, *, is_branch: bool) -> list[Bar]:
-    """The share of right answers: of the tuned model, and of what it must beat."""
+    """The first score: of the tuned model, and of what it must beat."""
     scored = [answer for answer in comparison.scored if answer.expected]
     if not scored:
         return []
-    bars = [Bar("Your model", statistics.fmean(answer.is_right for answer in scored))]
-    if comparison.before:
-        title = "The run that it began with" if is_branch else "Before training"
-        bars.append(Bar(title, statistics.fmean(answer.was_right for answer in scored)))
-    if comparison.scores.lookup is not None:
-        bars.append(Bar("A keyword search, with no model", comparison.scores.lookup))
-    return bars
+    name = next(iter(comparison.after)) if comparison.main_score else ""
+    if name:
+        after = comparison.after[name]
+        before = comparison.before.get(name)
+        keyword = comparison.keyword.get(name)
+    else:
+        after = statistics.fmean(answer.is_right for answer in scored)
+        before = statistics.fmean(answer.was_right for answer in scored)
+        keyword = comparison.scores.lookup
+    scores = {
+        "Your model": after,
+        "The run that it began with" if is_branch else "Before training": before,
+        "Untrained, but shown the passage": comparison.scores.with_passage,
+        "A keyword search, with no model": keyword,
+    }
+    style = ".2f" if name == "spearman" else ".0%"
+    return [Bar(title, max(0, score), format(score, style)) for title, score in scores.items() if score is not None]
 
 
 def without_flags(text: str) -> str:

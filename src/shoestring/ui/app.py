@@ -1,5 +1,7 @@
 """The Flask application: the steps' routes behind the guard."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 import flask
@@ -35,6 +37,10 @@ def _sentence(text: str) -> str:
     return text[0].upper() + text[1:] if text.partition(" ")[0].isalpha() else text
 
 
+def _without_folder(text: str, folder: Path) -> str:
+    return text.replace(os.path.join(folder, ""), "")
+
+
 def _error_page(error: Exception) -> tuple[str, int]:
     if isinstance(error, HTTPException):
         code = error.code or 500
@@ -59,7 +65,7 @@ def create_app(workspace: Workspace, token: str, playground: Playground) -> flas
     app.config.update(MAX_CONTENT_LENGTH=UPLOAD_LIMIT, WORKSPACE=workspace, PLAYGROUND=playground)
     configure(app.jinja_env)
     app.jinja_env.globals.update(upload_limit=UPLOAD_LIMIT, page_mb=PAGE_MB)
-    app.jinja_env.filters.update(roughly=_roughly, sentence=_sentence)
+    app.jinja_env.filters.update(roughly=_roughly, sentence=_sentence, without_folder=_without_folder)
     app.add_url_rule("/views.css", "shared_styles", lambda: flask.send_file(SHARED_STYLES))
     for page in _PAGES:
         app.register_blueprint(page.routes)

@@ -12,6 +12,7 @@ import xxhash
 from shoestring.errors import InputError
 from shoestring.system.files import PARTIAL, publish
 
+Changes = Mapping[str, Mapping[str, object] | None]  # by the key of a row; None deletes it
 _editing = threading.Lock()
 
 
@@ -68,8 +69,8 @@ class RowFile:
         finally:
             partial.unlink(missing_ok=True)
 
-    def change(self, changes: Mapping[str, Mapping[str, str] | None]) -> None:
-        """By the rows' keys. None deletes one. Their other values, and all other lines, stay as they are."""
+    def change(self, changes: Changes) -> None:
+        """The rows' other values, and all other lines, stay as they are."""
 
         def lines() -> Iterator[bytes]:
             missing = set(changes)

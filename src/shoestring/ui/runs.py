@@ -124,6 +124,10 @@ class Run:
         return bool(self.record and self.record.head == "causal_lm")
 
     @property
+    def chats(self) -> bool:
+        return bool(self.record and self.record.tokenizer_config.get("chat_template"))
+
+    @property
     def limits(self) -> dict[str, object]:
         """What the run was allowed of the machine. Whatever uses its model keeps to the same."""
         settings = self.folder.written_settings()

@@ -54,11 +54,9 @@ def _tokenizer(settings: Settings) -> "Tokenizer":
     from shoestring.data.tokenizers import tokenizer
 
     if settings.is_tuning:
-        from shoestring.models import saved
-        from shoestring.models.gguf.file import is_gguf
+        from shoestring.models.saved import tokenizer_of
 
-        path = saved.locate(str(settings.model))
-        return saved.describe(path, str(settings.model))[1] if is_gguf(path) else saved_tokenizers.model_tokenizer(path)
+        return tokenizer_of(str(settings.model))
     return saved_tokenizers.given_tokenizer(settings.tokenizer or "bytes") or tokenizer.bytes_tokenizer()
 
 

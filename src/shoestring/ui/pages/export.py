@@ -18,25 +18,21 @@ from shoestring.ui.runs import Run, side_job
 routes = flask.Blueprint("export", __name__, url_prefix="/runs/<name>/export")
 _CHUNK_BYTES = 2**18
 _USAGE = re.compile(r"^With ([\w.]+): +(.*)$", re.MULTILINE)
-_PIPELINE = (
-    'from transformers import pipeline\n\nmodel = pipeline("{task}", {folder!r}{options})\nprint(model({given}))'
-)
-_SENTENCES = "from sentence_transformers import {loader}\n\nmodel = {loader}({folder!r})\nprint(model.{call})"
+_PIPELINE = 'from transformers import pipeline\n\nmodel = pipeline("{task}", "{{folder}}")\nprint({call})'
+_SENTENCES = 'from sentence_transformers import {loader}\n\nmodel = {loader}("{{folder}}")\nprint({call})'
+_ASKING = 'model([dict(role="user", content="Your question")], do_sample=False)[0]["generated_text"][-1]["content"]'
+_PYTHON = {  # by objective; all others write text
+    "classify": _PIPELINE.format(task="text-classification", call='model("Your text")'),
+    "tag": _PIPELINE.format(task="token-classification", call='model("Your text", aggregation_strategy="first")'),
+    "masked": _PIPELINE.format(task="fill-mask", call='model("Your " + model.tokenizer.mask_token)'),
+    "embed": _SENTENCES.format(loader="SentenceTransformer", call='model.encode(["Your text"])'),
+    "rerank": _SENTENCES.format(loader="CrossEncoder", call='model.predict([("Your question", "A passage")])'),
+}
 
 
 def _python(run: Run, folder: str) -> str:
-    assert run.record
-    objective = run.kind.objective
-    if objective == "embed":
-        return _SENTENCES.format(loader="SentenceTransformer", folder=folder, call='encode(["Your text"])')
-    if objective == "rerank":
-        return _SENTENCES.format(loader="CrossEncoder", folder=folder, call='predict([("Your query", "A passage")])')
-    tasks = {"classify": "text-classification", "tag": "token-classification", "masked": "fill-mask"}
-    given = '"Your text"'
-    if run.writes_text and run.record.tokenizer_config.get("chat_template"):
-        given = '[{"role": "user", "content": "Your question"}]'
-    options = ', aggregation_strategy="first"' if objective == "tag" else ""
-    return _PIPELINE.format(task=tasks.get(objective, "text-generation"), folder=folder, options=options, given=given)
+    writing = _PIPELINE.format(task="text-generation", call=_ASKING if run.chats else 'model("Your text")')
+    return _PYTHON.get(run.kind.objective, writing).format(folder=folder)
 
 
 @dataclass(frozen=True)

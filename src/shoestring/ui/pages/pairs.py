@@ -11,7 +11,7 @@ from shoestring.ui.budget import budget_choices, memory_setting
 from shoestring.ui.catalog import WRITERS, ollama_models
 from shoestring.ui.jobs import Job, as_command, as_flags
 from shoestring.ui.pages.context import Paging, Reply, download, find_dataset, go_to, playground, workspace
-from shoestring.ui.rows import Row, RowFile, typed_pair
+from shoestring.ui.rows import Changes, Row, RowFile, typed_pair
 from shoestring.ui.workspace import Dataset
 
 routes = flask.Blueprint("pairs", __name__, url_prefix="/data/<name>/pairs")
@@ -91,11 +91,13 @@ def stop(name: str) -> Reply:
     return go_to("pairs.show", name=name)
 
 
-def _changes(form: MultiDict[str, str]) -> Mapping[str, Mapping[str, str] | None]:
+def _changes(form: MultiDict[str, str]) -> Changes:
+    """A row that has no writer is a person's, and so is always taught."""
     if "delete" in form:
         return dict.fromkeys(form["delete"].split())
     pair = typed_pair(form["prompt"], form["completion"])
-    return {key: {"completion": pair["completion"]} for key in form.get("also", "").split()} | {form["key"]: pair}
+    others = {key: {"completion": pair["completion"]} for key in form.get("also", "").split()}
+    return {**others, form["key"]: {**pair, "written_by": None}}
 
 
 @routes.post("/edit")

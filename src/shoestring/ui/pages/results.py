@@ -53,7 +53,7 @@ def try_it(name: str) -> str:
     run = finished_run(name)
     assert run.record
     if run.writes_text:
-        program = "chat" if run.record.tokenizer_config.get("chat_template") else "generate"
+        program = "chat" if run.chats else "generate"
         command = as_command([program, str(run.path), *as_flags(_CHAT_OPTIONS | run.limits)])
         return flask.render_template("chat.html", run=run, command=command)
     text = flask.request.args.get("text", "").replace("\r\n", "\n").strip()

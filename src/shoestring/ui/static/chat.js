@@ -11,9 +11,8 @@ function showTurn(turn) {
   const view = document.getElementById("turn").content.firstElementChild.cloneNode(true);
   view.querySelector(".asked").textContent = turn.question;
   for (const reply of all(".reply", view)) reply.querySelector(".text").textContent = turn[reply.dataset.model] ?? "";
-  const link = view.querySelector("a");
-  if (link) link.search = new URLSearchParams({ prompt: turn.question });
-  list.append(view);
+  list.append(view); // only in the page does its link have an address
+  for (const link of all("a", view)) link.search = new URLSearchParams({ prompt: turn.question });
   return view;
 }
 

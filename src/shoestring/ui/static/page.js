@@ -38,7 +38,10 @@ async function refresh() {
   if (fresh.dataset.phase !== main.dataset.phase) return location.reload();
   for (const part of all("[data-live]")) update(part, page.getElementById(part.id) ?? part.cloneNode(true));
   document.title = page.title;
-  if ("waits" in fresh.dataset) refreshIn(document.hidden ? 10 * REFRESH_MS : REFRESH_MS);
+  main.toggleAttribute("data-waits", "waits" in fresh.dataset);
+  // A hidden tab only keeps its title fresh. One with a form rests, as its plans would displace another tab's.
+  const rests = document.hidden && document.querySelector("[data-sync]");
+  if ("waits" in main.dataset && !rests) refreshIn(document.hidden ? 10 * REFRESH_MS : REFRESH_MS);
 }
 
 function refreshIn(ms) {
