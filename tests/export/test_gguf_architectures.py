@@ -94,7 +94,7 @@ def written(case, tmp_path_factory):
 
 
 def test_every_architecture_has_a_case():
-    elsewhere = {"llama", "qwen2", "qwen3", "gpt2"}  # our own families, in tests/models/test_gguf_base.py
+    elsewhere = {"llama", "qwen2", "qwen3", "gpt2", "bert"}  # in test_gguf_base.py and test_gguf_encoders.py
     assert {name for name, _, _ in CASES.values()} | elsewhere == {each.name for each in ARCHITECTURES}
 
 

@@ -104,3 +104,13 @@ def tokens_per_s(model: Path) -> float:
 
 def prompt_tokens_per_s(model: Path) -> float:
     return json.loads(run("bench", model, "-p", 256, "-n", 0, "-r", 2, "-o", "json").stdout)[0]["avg_ts"]
+
+
+def embeddings(model: Path, texts: list[str]) -> np.ndarray:
+    """A row for each text, not normalized. For a reranker, a text is a query, a tab and a passage."""
+    options = ["--embd-normalize", -1, "--embd-output-format", "array", "--embd-separator", "<#>", "--no-escape"]
+    for _ in range(8):  # on a busy machine, it exits with success before it has printed everything
+        printed = run("embedding", model, "-p", "<#>".join(texts), *options).stdout
+        if printed.rstrip().endswith("]]"):
+            break
+    return np.array(json.loads(printed))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoestring.export.gguf.encoder_vocabulary import add_encoder_vocabulary
 from shoestring.export.gguf.file import Entry, encoded, write_file
 from shoestring.export.gguf.quants import LOSSY, QUANTS, choose_type
 from shoestring.export.gguf.vocabulary import add_sampling, add_vocabulary, carry_vocabulary, general_name
@@ -155,6 +156,8 @@ def write_gguf(path: Path, saved: ModelFiles, quant: str, name: str) -> None:
     if base := _base_file(saved):
         _carry_description(writer, base)
         carry_vocabulary(writer, base, saved.tokenizer)
+    elif config.is_encoder:
+        add_encoder_vocabulary(writer, saved.tokenizer, config.shape.vocab, layout.options["type_vocab_size"])
     else:
         add_vocabulary(writer, saved.tokenizer, config.shape.vocab)
     add_sampling(writer, saved.tokenizer)

@@ -24,7 +24,7 @@ QUANTS = {  # and the type that most of their matrices have
 LOSSY = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
 _FOR_SHORTER_ROWS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 # llama.cpp takes these matrices only as floats, and so it does with all whose names do not end in ".weight".
-_ALWAYS_FLOAT = ("position_embd", "token_types", "ffn_gate_inp", "conv", "ssm_conv1d", "ssm_norm")
+_ALWAYS_FLOAT = ("position_embd", "token_types", "ffn_gate_inp", "conv", "ssm_conv1d", "ssm_norm", "cls", "cls.output")
 log = logging.getLogger(__name__)
 
 

@@ -24,41 +24,42 @@ from shoestring.models.gguf.vocabulary import (
     tokens_and_types,
 )
 
+UNKNOWN_TOKENIZER = "a tokenizer that llama.cpp would run differently"
 _TEMPLATE = "tokenizer.chat_template"
 # llama.cpp finds Gemma 4's reasoning and tool calls in the printed text, and it prints no control token.
 _PRINTED = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
 log = logging.getLogger(__name__)
 
 
-def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+def steps_of(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     return [] if stage is None else stage.get(key, [stage])
 
 
-def _outline(tokenizer: Tokenizer) -> dict[str, Any]:
+def outline(tokenizer: Tokenizer) -> dict[str, Any]:
     """Its tokenizer.json up to the vocabulary, which comes last, and which would take over 100 MB once parsed."""
-    outline: dict[str, Any] = json.loads(tokenizer.json[: tokenizer.json.index(',"vocab":')] + "}}")
-    return outline
+    described: dict[str, Any] = json.loads(tokenizer.json[: tokenizer.json.index(',"vocab":')] + "}}")
+    return described
 
 
-def _split_rule(described: dict[str, Any]) -> SplitRule | None:
+def split_rule(described: dict[str, Any]) -> SplitRule | None:
     """None unless it is a byte-level tokenizer that llama.cpp has."""
-    normalizers = {step["type"] for step in _steps(described["normalizer"], "normalizers")}
+    normalizers = {step["type"] for step in steps_of(described["normalizer"], "normalizers")}
     if normalizers - {"NFC"} or (described["decoder"] or {}).get("type") != "ByteLevel":
         return None
-    steps = _steps(described["pre_tokenizer"], "pretokenizers")
+    steps = steps_of(described["pre_tokenizer"], "pretokenizers")
     return rule_of(steps, ignore_merges=bool(described["model"].get("ignore_merges")))
 
 
 def require_in_llama_cpp(tokenizer: Tokenizer) -> None:
-    described = _outline(tokenizer)
+    described = outline(tokenizer)
     model = described["model"]
-    is_known = model["type"] == "BPE" and (_split_rule(described) or model.get("byte_fallback"))
-    require(is_known, "a tokenizer that llama.cpp would run differently")
+    is_known = model["type"] == "BPE" and (split_rule(described) or model.get("byte_fallback"))
+    require(is_known, UNKNOWN_TOKENIZER)
 
 
 def general_name(name: str, tokenizer: Tokenizer) -> str:
     """`general.name`, from which llama.cpp concludes whether white space after a control token is dropped."""
-    added = {token["content"]: token["rstrip"] for token in _outline(tokenizer)["added_tokens"]}
+    added = {token["content"]: token["rstrip"] for token in outline(tokenizer)["added_tokens"]}
     # For such a name it looks up Phi-3's tokens, and fails if one is missing.
     if any(added.values()) and added.keys() >= {"</s>", *NEVER_STRIPPING}:
         return name if STRIPPING_NAME.search(name) else f"{name} (phi3)"
@@ -66,7 +67,7 @@ def general_name(name: str, tokenizer: Tokenizer) -> str:
 
 
 def _adds_a_space(described: dict[str, Any]) -> bool:
-    steps = _steps(described["normalizer"], "normalizers") + _steps(described["pre_tokenizer"], "pretokenizers")
+    steps = steps_of(described["normalizer"], "normalizers") + steps_of(described["pre_tokenizer"], "pretokenizers")
     return any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
 
 
@@ -95,7 +96,7 @@ def _spaces_a_prompt(tokenizer: Tokenizer) -> bool:
     return "".join(names[index] for index in ids).count(SPACE) > text.count(" ")
 
 
-def _tokens(described: dict[str, Any], rows: int, *, is_byte_level: bool) -> tuple[list[str], list[TokenType]]:
+def tokens_of(described: dict[str, Any], rows: int, *, is_byte_level: bool) -> tuple[list[str], list[TokenType]]:
     """Rows that no token uses get a name of their own, and a token past the embedding is left out."""
     tokens = [f"[PAD{index}]" for index in range(rows)]
     kinds = [TokenType.UNUSED] * rows
@@ -126,10 +127,10 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
     """`rows` is the embedding's height."""
     described = json.loads(tokenizer.json)
     model = described["model"]
-    rule = _split_rule(described)
-    tokens, kinds = _tokens(described, rows, is_byte_level=rule is not None)
+    rule = split_rule(described)
+    tokens, kinds = tokens_of(described, rows, is_byte_level=rule is not None)
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-    if rule and _steps(described["normalizer"], "normalizers"):
+    if rule and steps_of(described["normalizer"], "normalizers"):
         log.info("llama.cpp does not compose accents as this tokenizer does; give it text in Unicode form NFC.")
     if rule or (writer.arch == "gemma4" and not _adds_a_space(described)):
         writer.add_tokenizer_model("gpt2" if rule else "gemma4")

@@ -17,7 +17,10 @@ from shoestring.models.gguf.options import options_of
 from shoestring.models.gguf.table.architecture import Architecture, Either, Indices, NotInLlamaCpp, Order, Place, Places
 from shoestring.nn.weights import Weight
 
-_NAME = re.compile(r"(?:(?:language_model|model|transformer)\.)*(?:(?:layers|h)\.(?P<block>\d+)\.)?(?P<rest>.+)")
+_NAME = re.compile(
+    r"(?:(?:language_model|model|transformer|bert|roberta)\.)*"
+    r"(?:(?:layers|h|encoder\.layer)\.(?P<block>\d+)\.)?(?P<rest>.+)"
+)
 _EXPERT = re.compile(r"(?<=experts)\.(\d+)(?=\.)")
 
 

@@ -6,8 +6,6 @@ from shoestring.models.config import ModelConfig
 from shoestring.models.gguf.table.architecture import Options, require
 from shoestring.models.native.rope import Rope
 
-_LLAMA_AND_KIN = ("llama", "mistral", "qwen2", "qwen3")
-
 
 def _rope_parameters(rope: Rope) -> dict[str, Any]:
     parameters = {"rope_type": rope.kind, "rope_theta": rope.theta, "factor": rope.factor}
@@ -46,6 +44,26 @@ def _of_gpt2(config: ModelConfig) -> Options:
     }
 
 
+def _of_bert(config: ModelConfig) -> Options:
+    shape = config.shape
+    return {
+        "hidden_size": shape.width,
+        "intermediate_size": shape.ff,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "layer_norm_eps": config.eps,
+        "max_position_embeddings": config.first_position + config.context,
+        "type_vocab_size": config.token_types,
+    }
+
+
+_OWN_FAMILIES = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _of_llama),
+    **dict.fromkeys(("bert", "roberta"), _of_bert),
+    "gpt2": _of_gpt2,
+}
+
+
 def _from_transformers(config: ModelConfig) -> Options:
     from shoestring.models.hf.config import staging_of
 
@@ -59,9 +77,12 @@ def _from_transformers(config: ModelConfig) -> Options:
 
 
 def options_of(config: ModelConfig) -> Options:
-    """Our own families need no transformers for it."""
-    if config.uses_transformers or config.family not in (*_LLAMA_AND_KIN, "gpt2"):
+    """Our own families need no transformers for it. An encoder also has `head`, `pooling` and `first_position`."""
+    if config.uses_transformers or config.family not in _OWN_FAMILIES:
         options = _from_transformers(config)
     else:
-        options = {"model_type": config.family} | (_of_gpt2 if config.family == "gpt2" else _of_llama)(config)
+        options = {"model_type": config.family} | _OWN_FAMILIES[config.family](config)
+    if config.is_encoder:
+        first_position = options.get("max_position_embeddings", config.context) - config.context
+        options |= {"head": config.head, "pooling": config.pooling, "first_position": first_position}
     return options | {"vocab_size": config.shape.vocab, "tie_word_embeddings": config.shape.tied}

@@ -14,6 +14,7 @@ from shoestring.errors import InputError
 from shoestring.models.gguf.architectures import in_llama_cpps_terms
 from shoestring.models.gguf.file import GgufFile, damaged
 from shoestring.models.gguf.split_rules import SPLIT_RULES, SplitRule
+from shoestring.models.gguf.table.header import Header
 
 log = logging.getLogger(__name__)
 
@@ -214,10 +215,67 @@ def _sampling(file: GgufFile) -> dict[str, float]:
     return found | {"do_sample": True} if found else {}
 
 
+def _wordpiece(tokens: list[str], types: Sequence[int], unknown: str) -> tokenizers.Tokenizer:
+    """llama.cpp marks the pieces that begin a word, where BERT marks the others."""
+    ids = {}
+    for index, (token, token_type) in enumerate(zip(tokens, types, strict=True)):
+        if token_type == TokenType.NORMAL:
+            token = token[1:] if token.startswith(SPACE) and token[1:] else f"##{token}"
+        ids[token] = index
+    backend = tokenizers.Tokenizer(models.WordPiece(ids, unk_token=unknown))
+    backend.normalizer = normalizers.BertNormalizer()
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    return backend
+
+
+def _unigram(file: GgufFile, tokens: list[str], unknown: int) -> tokenizers.Tokenizer:
+    scores = _per_token(file, "tokenizer.ggml.scores", len(tokens), 0)
+    backend = tokenizers.Tokenizer(models.Unigram(list(zip(tokens, scores, strict=True)), unknown))
+    try:
+        backend.normalizer = normalizers.Precompiled(bytes(file.metadata["tokenizer.ggml.precompiled_charsmap"]))
+    except Exception:  # the library raises nothing more specific
+        raise damaged(file.path, "it has no usable tokenizer.ggml.precompiled_charsmap") from None
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    backend.decoder = decoders.Metaspace()
+    return backend
+
+
+def _of_encoder(file: GgufFile, kind: str, tokens: list[str], ids: dict[str, int], types: Sequence[int]) -> Tokenizer:
+    usual = (101, 102, 100) if kind == "bert" else (0, 2, 3)
+    names = []
+    for role, default in zip(("bos", "seperator", "unknown"), usual, strict=True):  # llama.cpp's spelling
+        index = file.metadata.typed(f"tokenizer.ggml.{role}_token_id", int, default)
+        if not 0 <= index < len(tokens):
+            raise damaged(file.path, f"tokenizer.ggml.{role}_token_id names no token")
+        names.append(tokens[index])
+    first, last, unknown = names
+    if kind == "bert":
+        if not file.metadata.typed("tokenizer.ggml.normalizer.lowercase", bool, True):
+            raise Header(file).unsupported("a WordPiece tokenizer that keeps case")
+        backend = _wordpiece(tokens, types, unknown)
+    elif kind == "t5":
+        backend = _unigram(file, tokens, ids[unknown])
+    else:
+        backend = _byte_level(file, tokens, ids, _split_rule(file))
+    _add_special_tokens(file, backend, tokens, types, names)
+    has_two = kind != "bert" and file.metadata.typed("tokenizer.ggml.add_sep_token", bool, False)
+    backend.post_processor = processors.TemplateProcessing(
+        single="cls $A sep",
+        pair="cls $A sep sep $B sep" if has_two else "cls $A sep $B:1 sep:1",
+        special_tokens=[
+            {"id": "cls", "ids": [ids[first]], "tokens": [first]},
+            {"id": "sep", "ids": [ids[last]], "tokens": [last]},
+        ],
+    )
+    return Tokenizer(backend, last, {"unk_token": unknown})
+
+
 def read_vocabulary(file: GgufFile) -> Tokenizer:
     file = in_llama_cpps_terms(file)
     kind = file.metadata.typed("tokenizer.ggml.model", str, "none")
-    if kind not in ("gpt2", "llama", "gemma4"):
+    is_encoder = file.architecture == "bert"
+    if kind not in (("bert", "t5", "gpt2") if is_encoder else ("gpt2", "llama", "gemma4")):
         raise InputError(
             f"{file.path} has the tokenizer {kind!r}, which Shoestring cannot run.\n"
             "Give a model with a BPE or SentencePiece tokenizer."
@@ -226,6 +284,8 @@ def read_vocabulary(file: GgufFile) -> Tokenizer:
     ids = {token: index for index, token in enumerate(tokens)}
     if len(ids) < len(tokens):
         raise damaged(file.path, "its vocabulary has a token twice")
+    if is_encoder:
+        return _of_encoder(file, kind, tokens, ids, types)
     named = _named_tokens(file, tokens, is_sentencepiece=kind == "llama")
     adds_bos = True
     if kind == "llama":

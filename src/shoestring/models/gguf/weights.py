@@ -108,6 +108,8 @@ def packed_kind(parts: Sequence[StoredPart]) -> str:
 
 def read_floats(parts: Sequence[StoredPart], rows: range, into: Tensor) -> None:
     into_RC = into.numpy().reshape(len(rows), -1)
+    if len(parts) == 1 and parts[0].part.rows is not None:
+        into_RC[:] = 0  # the file may leave out rows that the model never uses
     for stored in parts:
         if stored.part.is_transposed:
             into_RC[:] = stored.floats(range(stored.part.height)).T[rows.start : rows.stop]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from shoestring.models.gguf.architectures.bert import BERT
 from shoestring.models.gguf.architectures.gemma.gemma2 import GEMMA2
 from shoestring.models.gguf.architectures.gemma.gemma3 import GEMMA3
 from shoestring.models.gguf.architectures.gemma.gemma4 import GEMMA4
@@ -25,7 +26,7 @@ from shoestring.models.gguf.table.architecture import Architecture, NotInLlamaCp
 from shoestring.models.gguf.table.header import Header
 
 ARCHITECTURES = (
-    *(LLAMA, MISTRAL3, SMOLLM3, PHI3, LFM2, GPT_OSS, GPT2),
+    *(LLAMA, MISTRAL3, SMOLLM3, PHI3, LFM2, GPT_OSS, GPT2, BERT),
     *(GEMMA2, GEMMA3, GEMMA4),
     *(GRANITE, GRANITE_HYBRID),
     *(QWEN2, QWEN2_MOE, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE),
