@@ -58,7 +58,7 @@ def print_lookups(table: list[list[str]], reworded: list[list[str]]) -> None:
 
 def measure(options: argparse.Namespace, seed: int, run: Path) -> list[object]:
     flags = [f"--model={options.model}", "--lora=16", "--memory=900MB", f"--seed={seed}", *options.flags.split()]
-    weighed = shoestring("train", options.table, *flags, "--out", run)
+    weighed = shoestring("train", options.written or options.table, *flags, "--out", run)
     comparison = json.loads((run / "comparison.json").read_text(encoding="utf-8"))
     decline = json.loads((run / "run.json").read_text(encoding="utf-8"))["recipe"].get("decline")
     unanswered = [[row[0], decline] for row in rows_of(options.unanswered)] if options.unanswered else []
@@ -83,6 +83,7 @@ def main() -> None:
     parser.add_argument("unanswered", nargs="?")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
+    parser.add_argument("--written", help="to train on: the file that `synth` wrote from TABLE")
     parser.add_argument("--flags", default="", help="for `shoestring train`")
     parser.add_argument("--out", type=Path, help="a folder to keep the runs in")
     options = parser.parse_args()

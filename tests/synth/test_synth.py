@@ -280,3 +280,14 @@ def test_a_writer_that_runs_here_gives_its_own_greedy_answers(tmp_path):
     found = shoestring.synthesize(path, writer=result.out, out=tmp_path / "out.jsonl", max_tokens=60, base_bits=32)
     assert [{row["prompt"]: row["completion"] for row in rows_in(found.out)}[each] for each in asked] == [*FAQ.values()]
     assert found.dropped["the text is too long for the writer"] == 1
+
+
+def test_a_journal_of_format_1_is_read_and_a_newer_one_is_refused(document):
+    _, rows, _ = synth(document)
+    document.with_name("out.jsonl").write_text("")
+    journal = document.with_name(".out.jsonl.synth")
+    journal.write_text(f"format 1\nadding {rows[0]['source_id']}\ndone {rows[0]['source_id']}\n")
+    assert synth(document)[1] == rows[8:]
+    journal.write_text("format 99\n")
+    with pytest.raises(InputError, match="format 99"):
+        synth(document)

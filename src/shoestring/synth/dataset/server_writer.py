@@ -23,6 +23,10 @@ _CONTROL = re.compile(r"<(?=[^\s<>]{1,60}>)|\[(?=/?[A-Z_]{2,30}\])")
 _KEPT = "What is written so far is kept, and the same command goes on."
 
 
+def without_controls(text: str) -> str:
+    return _CONTROL.sub(rf"\g<0>{_JOINER}", text)
+
+
 class ServerWriter:
     def __init__(self, model: str, url: str, seed: int) -> None:
         if not re.match(r"https?://[^/\s]", url):
@@ -61,7 +65,7 @@ class ServerWriter:
         return InputError(f"{self._url} refuses to write with {self.name}: {said}\n{fix}")
 
     def _reply(self, ask: Ask) -> Reply:
-        messages = [each | {"content": _CONTROL.sub(rf"\g<0>{_JOINER}", each["content"])} for each in ask.messages]
+        messages = [each | {"content": without_controls(each["content"])} for each in ask.messages]
         had_room_to_think = self._thinks
         parameters = self._parameters(ask)
         try:
