@@ -43,6 +43,7 @@ from shoestring.tasks.task import Task
 from shoestring.training.config.checks import check_resolved
 from shoestring.training.config.resolve import MachineInfo, resolve
 from shoestring.training.job import JobSpec
+from shoestring.training.setup.adapter import with_adapter
 from shoestring.training.setup.base import Base, find_base
 from shoestring.training.setup.inherit import inherited, split_origin
 from shoestring.training.setup.suggestions import smaller_recipes
@@ -274,6 +275,8 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
     load_libraries([*(path for source in sources or () for path in source.paths), *(settings.val or ())])
     data_bytes = sum(source.size() for source in sources or ())
     base = find_base(str(settings.model), earlier) if settings.is_tuning else None
+    if base and base.adapter:
+        settings, base = with_adapter(settings, base)
     task = _task(settings, base)
     is_encoder = not base and PRESETS[settings.model or task.preset or preset_for(data_bytes)].is_encoder
     tokenizer = base.tokenizer if base else _tokenizer(settings, earlier, is_encoder=is_encoder)
