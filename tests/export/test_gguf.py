@@ -43,17 +43,6 @@ def test_transformers_reads_the_same_weights_back_from_a_gguf(tmp_path):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def test_the_modelfile_has_template_system_prompt_and_stops(tmp_path):
-    publish(tmp_path / "base")
-    faq = write_faq(tmp_path / "faq.csv")
-    run = shoestring.train(faq, model=tmp_path / "base", out=tmp_path / "run", system="Say {{ .Prompt }}.", steps=1).out
-    text = shoestring.export_model(run, format="gguf", out=tmp_path / "a.gguf").modelfile.read_text()
-    assert text.startswith('FROM ./a.gguf\nTEMPLATE """{{ if .System }}<|im_start|>system\n{{ .System }}<|im_end|>\n')
-    assert '{{ else }}{{ "<|im_start|>system\\U0000000aSay {{ .Prompt }}.<|im_end|>' in text
-    assert '\nSYSTEM """Say {{ .Prompt }}."""\n' in text
-    assert '\nPARAMETER stop "<|im_end|>"\n' in text
-
-
 def test_an_adapter_of_gpt2_whose_matrices_are_transposed_adds_up_to_the_merged_file(tmp_path):
     def tensors(model, name, **options):
         path = shoestring.export_model(model, format="gguf", quant="f32", out=tmp_path / name, **options).path

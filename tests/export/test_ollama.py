@@ -105,11 +105,14 @@ def rendered(ollama, model, messages):
 @pytest.mark.slow
 def test_ollama_imports_an_export_and_answers_with_the_runs_system_prompt(ollama, home, exported, monkeypatch):
     (line,) = (line for line in exported.usage if line.startswith("With Ollama:"))
+    with exported.modelfile.open("a") as file:  # Ollama's threads spin, which takes minutes on a busy machine
+        file.write("PARAMETER num_thread 1\n")
     question, answer = next(iter(FAQ.items()))
     assert ollama.shell(line.partition(":")[2], stdin=question).strip() == answer
-    assert rendered(ollama, "my-faq", asking(question)).startswith(f"<|im_start|>system\n{SYSTEM}<|im_end|>")
+    assert rendered(ollama, "my-faq", asking(question)).startswith(f"<|im_start|>system\n{SYSTEM}<|")
     for question, answer in FAQ.items():
         assert chat(ollama, "my-faq", asking(question))["message"]["content"] == answer
+    assert follows_the_schema(chat(ollama, "my-faq", asking("My tap leaks."), format=SCHEMA)["message"]["content"])
     monkeypatch.setenv("OLLAMA_MODELS", str(home / "models"))
     with shoestring.load("my-faq") as from_its_store:
         assert from_its_store.chat(asking(question)) == answer

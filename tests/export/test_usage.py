@@ -57,6 +57,11 @@ def test_the_python_that_opens_an_adapter_works(folder, tmp_path, command, run):
     torch.testing.assert_close(their_logits(model, IDS), their_logits(opened(merged), IDS), atol=1e-4, rtol=1e-4)
 
 
+def test_nothing_recommends_autopeftmodel_for_a_gguf_base(folder, tmp_path):
+    exported = shoestring.export_model(folder / "on-gguf", format="hf", adapter=True, out=tmp_path / "a")
+    assert "AutoPeft" not in " ".join([exported.loader, *exported.usage, (exported.path / "README.md").read_text()])
+
+
 def test_an_adapter_names_a_base_below_the_current_folder_as_peft_would(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     adapter = shoestring.export_model("on-folder", format="hf", adapter=True, out=tmp_path / "a").path

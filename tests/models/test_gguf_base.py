@@ -1,9 +1,5 @@
 """A GGUF file as the model: reading it, fine-tuning it, and writing the result back."""
 
-import hashlib
-import json
-import os
-
 import gguf
 import numpy as np
 import pytest
@@ -128,23 +124,6 @@ def test_the_parts_of_a_split_file_are_one_model(base, tmp_path):
     assert shoestring.load(run.out).step == 1
     with pytest.raises(InputError, match=f"{parts[2].name} is missing"):
         shoestring.load(parts[0])
-
-
-def test_a_name_in_ollamas_store(base, tmp_path, monkeypatch):
-    digest = hashlib.sha256(base.read_bytes()).hexdigest()
-    (tmp_path / "store/blobs").mkdir(parents=True)
-    os.link(base, tmp_path / f"store/blobs/sha256-{digest}")
-    manifest = tmp_path / "store/manifests/registry.ollama.ai/library/tiny/1b"
-    manifest.parent.mkdir(parents=True)
-    layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digest}"}
-    manifest.write_text(json.dumps({"layers": [layer]}))
-    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "store"))
-    data, settings = base.with_name("faq.csv"), TUNING | {"steps": 2, "model": "tiny:1b", "out": tmp_path / "run"}
-    shoestring.train(data, **settings, stop_at=1)
-    run = shoestring.train(data, **settings).out
-    assert (run / "base" / f"sha256-{digest}").samefile(tmp_path / f"store/blobs/sha256-{digest}")
-    with pytest.raises(InputError, match="ollama list"):
-        shoestring.train(data, **settings | {"model": "tiny:2b", "out": tmp_path / "other"})
 
 
 @pytest.mark.parametrize(

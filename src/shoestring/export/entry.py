@@ -236,5 +236,7 @@ def export_model(
         else:
             usage = gguf_usage(saved, path, written, adapter=request.adapter)
         loader = hf.loader(saved.config, adapter=request.adapter) if request.format == "hf" else None
+        if loader and request.adapter and saved.config.ggml_types:  # AutoPeftModel cannot open a GGUF base
+            loader = "peft.PeftModel"
         chats = bool(saved.tokenizer.config.get("chat_template"))
         return Exported(path, written, usage.modelfile, chats, usage.base, fidelity, loader, usage.lines)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from shoestring.data.hub import CONFIG
 from shoestring.export.gguf.ollama import modelfile
 from shoestring.export.hf import model as hf
+from shoestring.models.peft.adapter import is_adapter
 from shoestring.models.saved import ModelFiles
 from shoestring.system.files import write_text
 
@@ -88,7 +89,7 @@ def hf_usage(saved: ModelFiles, out: Path, *, adapter: bool) -> Usage:
     if not adapter or (saved.metadata["commit"] and not saved.config.ggml_types):
         return Usage((f"Open it with: {hf.opening(saved.config, str(out), adapter=adapter)}",))
     base = hf.local_base(saved)
-    if base is None or not (base / CONFIG).is_file():
+    if base is None or is_adapter(base) or not (base / CONFIG).is_file():
         base = out.with_name(f"{out.name}-base")
     opening = hf.opening(saved.config, str(out), adapter=True, base=str(base))
     return Usage((*_base_export(saved, "hf", base), f"Open it with: {opening}"), base=base)
