@@ -35,11 +35,11 @@ class SquaredMeanLoss(CrossEntropy):
 
     needs_whole_batch = True
 
-    def observe(self, head, micro_batches):
-        losses = [
-            (head.loss(p.hidden_states_TD, p.targets_T, p.context), (p.targets_T >= 0).sum()) for p in micro_batches
-        ]
-        self.mean = sum(loss for loss, _ in losses) / int(sum(count for _, count in losses))
+    def outputs(self, head, micro_batch):
+        return -micro_batch.sequence_log_probs(head).float()[:, None].expand(-1, head.outputs)
+
+    def observe(self, batch, outputs_ND):
+        self.mean = float(outputs_ND[:, 0].sum()) / len(batch.targets)
 
     def loss_and_grad(self, head, micro_batch, scale):
         return super().loss_and_grad(head, micro_batch, scale * self.mean)

@@ -60,6 +60,15 @@ class ExchangingEngine(DistributedEngine):
             self._is_agreed = True
             give_up([int(reasons[0]), -int(reasons[1])])
 
+    def _gathered(self, outputs_ND: torch.Tensor) -> torch.Tensor:
+        def summed() -> Works:
+            yield from self._agree()
+            yield dist.all_reduce(outputs_ND, async_op=True)
+
+        self._queue.append(summed())
+        self._advance(wait=True)
+        return outputs_ND
+
     def _left(self, index: int) -> None:
         self._queue.append(self._reduce([w for w in self.job.param_updaters if self._last_stage[w] == index]))
         self._advance(wait=False)

@@ -1,17 +1,18 @@
 """Running a model forward: a stage at a time, with every micro-batch through a stage before the next."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shoestring.data.sampling.batches import Batch, PackedBatch
+from shoestring.data.sampling.batches import Batch, PackedBatch, Sample
 from shoestring.engine.stopwatch import Stopwatch
 from shoestring.kernels.buffers import POOL
 from shoestring.kernels.device import here
 from shoestring.kernels.products.arithmetic import ARITHMETICS
+from shoestring.models.head import PoolingHead
 from shoestring.models.stage import Context, Model, Stage
 from shoestring.nn.weights import Weight, WeightCache
 from shoestring.objectives.cross_entropy import CrossEntropy
@@ -78,7 +79,8 @@ class ModelRunner:
         for number, packed in enumerate(parts):
             ids_T = torch.from_numpy(packed.ids_T)
             positions_T = torch.from_numpy(packed.positions_T)
-            context = Context(self.weight_cache, positions_T, self.seq, dtype=dtype, ids_T=ids_T)
+            types_T = None if (types := packed.token_types()) is None else torch.from_numpy(types)
+            context = Context(self.weight_cache, positions_T, self.seq, dtype=dtype, ids_T=ids_T, token_types_T=types_T)
             micro_batches.append(MicroBatch(number, ids_T, here(torch.from_numpy(packed.targets_T)), context, packed))
         return micro_batches
 
@@ -182,3 +184,26 @@ class ModelRunner:
             counts = [len(Batch([sample]).targets) for sample in part.packed.samples]
             by_identity.update(zip(map(id, part.packed.samples), logits.split(counts), strict=True))
         return torch.cat([by_identity[id(sample)] for sample in batch])
+
+    @torch.no_grad()
+    def outputs(self, batch: Batch) -> Tensor:
+        """An embedding model's vector for each sample, or any other model's `logits`."""
+        head = self.model.head
+        if not isinstance(head, PoolingHead):
+            return self.logits(batch)
+        parts = self.at_head(batch, None)
+        return torch.cat([head.vectors(part.hidden_states_TD, part.targets_T, part.context).cpu() for part in parts])
+
+    def outputs_in_passes(self, samples: Iterable[Sample]) -> Iterator[Tensor]:
+        """The `outputs` of any number of samples, with only one micro-batch of them in memory at a time."""
+        group: list[Sample] = []
+        tokens = 0
+        for sample in samples:
+            if group and tokens + len(sample.ids_S) > self.plan.micro_batch * self.seq:
+                yield self.outputs(Batch(group))
+                group = []
+                tokens = 0
+            group.append(sample)
+            tokens += len(sample.ids_S)
+        if group:
+            yield self.outputs(Batch(group))

@@ -1,14 +1,14 @@
 """The one training step: the forward pass, the objective, the backward pass and the update."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shoestring.data.sampling.batches import DATA, Batch
+from shoestring.data.sampling.batches import DATA, ROW, Batch
 from shoestring.engine.frozen_outputs import FrozenOutputs
 from shoestring.engine.runner import MicroBatch, ModelRunner
 from shoestring.engine.updater import Updater
@@ -50,6 +50,7 @@ class Engine(ModelRunner):
         self.loss_scale = _FIRST_SCALE if job.model.precision == "fp16" else 1.0
         self.measures: dict[str, float] = {}  # the objective's, of the last gradients
         self._losses = job.losses
+        self._whole_batch = Batch()  # of all processes, for an objective that needs it
         self._updater = Updater(job, self.weight_cache)
         self._frozen = range(job.first_own, job.first_trained)
         self._trained = range(job.first_trained, self._head)
@@ -97,6 +98,8 @@ class Engine(ModelRunner):
         counts = {source: self._losses[source].objective.count_terms(batch.of_source(source)) for source in sources}
         divisors = dict.fromkeys(self.objective.measure_names, counts[DATA])
         divisors |= {f"{source}_loss": count for source, count in counts.items() if source != DATA}
+        if self.objective.needs_whole_batch:
+            batch = self._whole_batch = Batch(sample.with_extras(**{ROW: row}) for row, sample in enumerate(batch))
         own_batch = self._own_share(batch)
         first_scale = self.loss_scale
         self.weight_cache.step = step
@@ -215,17 +218,26 @@ class Engine(ModelRunner):
     def _run_head(self, micro_batches: list[MicroBatch], scales: Mapping[str, float]) -> float:
         with self._turn(self._head, self._trained[::-1]):
             if self.objective.needs_whole_batch:
-                self.objective.observe(self.model.head, self._peek_at_head(micro_batches))
+                self.objective.observe(self._whole_batch, self._gathered(self._own_outputs(micro_batches)))
             total = 0.0
             for micro in self._each(micro_batches):
                 total += self._head_loss_and_grad(micro, scales)
         return total
 
-    def _peek_at_head(self, micro_batches: list[MicroBatch]) -> Iterator[HeadInput]:
+    @torch.no_grad()
+    def _own_outputs(self, micro_batches: list[MicroBatch]) -> Tensor:
+        """A row for each sample of the whole batch. Those of other processes are zero."""
+        head = self.model.head
+        outputs_ND = torch.zeros(len(self._whole_batch), head.outputs)
         for micro in self._each(micro_batches):
-            x_TD = self._input(self._head, micro)
-            yield HeadInput(x_TD, micro.targets_T, micro.context, micro.packed)
-            self.store.put(hidden_states_name(micro.number), x_TD)
+            part = HeadInput(self._input(self._head, micro), micro.targets_T, micro.context, micro.packed)
+            outputs_ND[part.rows] = self.objective.outputs(head, part).cpu()
+            self.store.put(hidden_states_name(micro.number), part.hidden_states_TD)
+        return outputs_ND
+
+    def _gathered(self, outputs_ND: Tensor) -> Tensor:
+        """With the rows of the other processes."""
+        return outputs_ND
 
     def _head_loss_and_grad(self, micro: MicroBatch, scales: Mapping[str, float]) -> float:
         """Return the data's loss. That of another source is added to the measures."""

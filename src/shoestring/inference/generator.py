@@ -128,7 +128,6 @@ class Generator:
         *,
         slots: int = 1,
         spare_bytes: int | None = None,
-        prefix: Sequence[int] = (),
         replays: bool = False,
         streaming: bool = False,
         window: WindowCache | None = None,
@@ -145,7 +144,7 @@ class Generator:
         self._guesses = model.is_packed and model.has_kv_cache and self._rewinds and is_native() and not window
         slots = slots if model.has_kv_cache else 1
         if spare_bytes is None:
-            spare_bytes = (slots - 1) * model.cache_bytes(seq - len(prefix))
+            spare_bytes = (slots - 1) * model.cache_bytes(seq)
         if model.state_bytes:
             slots = min(slots, 1 + spare_bytes // model.cache_bytes(seq))
         self._slots = slots

@@ -17,7 +17,7 @@ from shoestring.data.tokenizers.tokenizer import LEFT_BY_TOKENIZING
 from shoestring.engine.runner import ModelRunner
 from shoestring.errors import InputError
 from shoestring.inference.decode_graph import can_replay, is_worth_replaying
-from shoestring.inference.generator import MOST_SLOTS, Answer, Generator, Request, shared_prefix
+from shoestring.inference.generator import MOST_SLOTS, Answer, Generator, Request
 from shoestring.inference.long_context import Window, WindowCache
 from shoestring.kernels.buffers import POOL
 from shoestring.kernels.library import is_native
@@ -129,6 +129,7 @@ class LoadedModel:
         self._read = read
         self._slots = slots
         self._work_bytes = work_bytes
+        self._planned_work_bytes = 0
         self._stack = contextlib.ExitStack()
         self._close = weakref.finalize(self, self._stack.close)
         with _LOCK, computing(settings.threads):
@@ -136,7 +137,8 @@ class LoadedModel:
         self.saved = _in_bits(saved, settings.base_bits, packs_from)
         self.window = None if window is None else _window(saved, window)
         self.seq = (settings.seq or _SCORED_WINDOWS * window) if window else _seq(saved, settings.seq)
-        self.max_seq_len = settings.seq or (_ANY_LENGTH if window else saved.config.max_seq_len)
+        self.max_seq_len = settings.seq or (_ANY_LENGTH if window else saved.config.max_input_len)
+        self.seq = min(self.seq, self.max_seq_len) if saved.config.head == "embedding" else self.seq
         self._stream_seq = self.seq
         self._baseline_rss = 0
         self._budget = Budget.of(settings.memory)
@@ -148,8 +150,9 @@ class LoadedModel:
     def _fit(self, seq: int) -> ModelRunner:
         """Read the weights, or plan again for a longer sequence than before."""
         runner = self._runner
-        if runner and seq <= runner.seq:
+        if runner and seq <= runner.seq and self._work_bytes <= self._planned_work_bytes:
             return runner
+        seq = max(seq, runner.seq) if runner else seq
         config = self.saved.config
         model = runner.model if runner else build_model(replace(config, applies_dropout=False))
         if not runner:  # later, the process would be weighed with its weights
@@ -159,6 +162,7 @@ class LoadedModel:
         plan = plan_inference(model, seq, limit, baseline_rss, windowed=bool(self.window))
         if plan.peak_bytes > self._budget.limit:
             raise self._budget.refusal(plan.peak_bytes, f"give a smaller {'--window' if self.window else '--seq'}")
+        self._planned_work_bytes = self._work_bytes
         self.spare_bytes = int(0.9 * (self._budget.limit - plan.peak_bytes))
         if runner:
             runner.seq = seq
@@ -173,6 +177,18 @@ class LoadedModel:
                 store.adopt(*source)
         self._runner = ModelRunner(model, seq, store, plan)
         return self._runner
+
+    def reserve(self, work_bytes: int, seq: int | None = None) -> None:
+        """Leave that much of the budget to the caller from now on, or refuse it."""
+        with _LOCK:
+            before = self._work_bytes
+            self._work_bytes = max(before, work_bytes)
+            try:
+                with self.running(seq):
+                    pass
+            except InputError:
+                self._work_bytes = before
+                raise
 
     @contextlib.contextmanager
     def running(self, seq: int | None = None) -> Iterator[ModelRunner]:
@@ -199,7 +215,6 @@ class LoadedModel:
             raise InputError("--window writes one text at a time.\nLeave it out, or use chat or generate.")
         if not requests:
             return
-        prefix = shared_prefix(each.prompt for each in requests)
         seq = min(self.max_seq_len, max(len(each.prompt) + each.sampling.max_tokens for each in requests))
         with self.running(seq) as runner:
             self._streamer = None
@@ -207,14 +222,14 @@ class LoadedModel:
             most = min(MOST_SLOTS if runner.model.has_kv_cache else 1, seq, len(requests))
             graph_bytes = runner.model.replay_bytes(most)
             replays = is_worth_replaying(runner) and 2 * graph_bytes < spare_bytes
-            slot_bytes = max(1, runner.model.cache_bytes(seq - len(prefix)))
-            slots = min(most, 1 + (spare_bytes - (graph_bytes if replays else 0)) // slot_bytes)
-            generator = Generator(runner, self.saved.tokenizer, seq, slots=slots, prefix=prefix, replays=replays)
-            self._batch_bytes += (slots - 1) * slot_bytes
+            spare_bytes -= graph_bytes if replays else 0
+            tokenizer = self.saved.tokenizer
+            generator = Generator(runner, tokenizer, seq, slots=most, spare_bytes=spare_bytes, replays=replays)
+            self._batch_bytes += generator.taken_bytes
         try:
             yield from self._in_turns(generator.generate(requests), seq)
         finally:
-            self._batch_bytes -= (slots - 1) * slot_bytes
+            self._batch_bytes -= generator.taken_bytes
 
     def context_for(self, tokens: int) -> int:
         """The context of streams, once it has grown to that many tokens as far as the model and the budget allow."""

@@ -11,9 +11,11 @@ from typing import Any, Self
 from shoestring.data import OnProgress
 from shoestring.data.chat.template import Chat
 from shoestring.data.questions import MultipleChoice, as_multiple_choice, opens_with_multiple_choice
+from shoestring.data.readers.layouts.inputs import Passage
 from shoestring.data.readers.options import ReaderOptions
-from shoestring.data.readers.pairs import holds_only_pairs, holds_pairs
+from shoestring.data.readers.passages import read_passages
 from shoestring.data.readers.reading import pieces
+from shoestring.data.readers.recognition import holds_only_pairs, holds_pairs
 from shoestring.data.readers.records import BadRecord, Message
 from shoestring.data.readers.sources import find_sources
 from shoestring.data.sampling.batches import Batch, Overlong, Samples, evaluation_batches, spread_indices
@@ -25,9 +27,11 @@ from shoestring.inference.likelihood import evaluate_choices
 from shoestring.inference.loading import LoadedModel
 from shoestring.inference.long_context import WindowScorer
 from shoestring.inference.predict import tables
+from shoestring.inference.predict.heads import HeadPredictor, SearchIndex, SearchPredictor
 from shoestring.inference.predict.job import PredictJob, Predictor, naming_disk_errors
-from shoestring.inference.predict.predictors import Answerer, Completion, Labeller
-from shoestring.inference.predict.rows import InputRow, RowReader, questions_for, text_row
+from shoestring.inference.predict.options import SearchOptions
+from shoestring.inference.predict.predictors import Answerer, Completion
+from shoestring.inference.predict.rows import InputRow, RowReader, input_row, questions_for, text_row
 from shoestring.inference.samples import scan_dataset, tokenized
 from shoestring.inference.sampling import Sampling, as_text
 from shoestring.kernels.library import announce_reference
@@ -38,11 +42,13 @@ from shoestring.settings.schema import Settings, StrPath
 from shoestring.settings.units import counted
 from shoestring.tasks import default_task, task_for_records
 from shoestring.tasks.evaluation import Evaluation, Prediction, evaluate_tokens
+from shoestring.tasks.heads.head_task import HeadTask
+from shoestring.tasks.heads.search import SearchTask
 from shoestring.tasks.scores import scores
-from shoestring.tasks.task import Task
+from shoestring.tasks.task import Task, Tokenization
 
 _REPLY = 1024  # tokens
-_ABOUT_THE_DATA = ("columns", "system", "skip_bad", "overlong")  # the other options are about sampling
+_ABOUT_THE_DATA = ("columns", "system", "skip_bad", "overlong")  # the other options are about sampling or search
 WORTH_PACKING = 50_000_000  # parameters; a smaller model writes faster than anyone reads
 log = logging.getLogger(__name__)
 
@@ -59,7 +65,7 @@ def _split(data: Sequence[StrPath], options: Mapping[str, object]) -> tuple[Sett
 
 
 class LanguageModel:
-    """What `shoestring.load` returns. `step` is the checkpoint's, or None for a model folder."""
+    """What `shoestring.load` returns. `task` is its objective; `step` is the checkpoint's, or None for a folder."""
 
     def __init__(
         self,
@@ -79,7 +85,11 @@ class LanguageModel:
         self._tokenizer = self._loaded.saved.tokenizer
         self._trained_columns = self._loaded.saved.metadata.get("settings", Settings()).columns
         self._chats: dict[str | None, Chat] = {}  # by their system prompts
+        self._index: SearchIndex | None = None  # of the passages that were last searched
         self.step = self._loaded.saved.step
+        self.task = self._task.name
+        if isinstance(self._task, HeadTask):
+            self._task.require_usable(self._config)
 
     def preload(self) -> None:
         """Read the weights now rather than at their first use, and refuse a budget that they do not fit."""
@@ -182,15 +192,23 @@ class LanguageModel:
         system: str | None = None,
         skip_bad: bool | None = None,
         overlong: str | None = None,
+        passages: StrPath | Sequence[StrPath] | None = None,
+        passage_column: str | None = None,
     ) -> Evaluation:
-        """Score all of the data, or about `eval_tokens` spread evenly over it. Of a conversation, only the answers."""
+        """Score all of the data, or about `eval_tokens` spread evenly over it. Of a conversation, only the answers.
+
+        A search model searches the data's own passages, and `passages` too, which are given as for `predict`.
+        """
+        overlong = overlong or self._task.overlong
         given = {"data": data, "eval_tokens": eval_tokens, "columns": columns, "system": system, "skip_bad": skip_bad}
         if not (settings := Settings.parse(given | {"overlong": overlong})).data:
             raise InputError("there is nothing to evaluate.\nName files or folders.")
         if settings.system and not self._config.generates:
             raise InputError("--system has no effect on this model, which holds no conversations.\nLeave it out.")
+        search = SearchOptions.parse({"passages": passages, "passage_column": passage_column})
+        search.require_effect(self._task)
         with naming_disk_errors(None):
-            result = self._evaluate_by_kind(settings)
+            result = self._evaluate_by_kind(settings, search)
         if result.overlong:
             done = "skipped" if overlong == "skip" else "cut"
             log.warning(
@@ -198,8 +216,11 @@ class LanguageModel:
             )
         return result
 
-    def _evaluate_by_kind(self, settings: Settings) -> Evaluation:
+    def _evaluate_by_kind(self, settings: Settings, search: SearchOptions) -> Evaluation:
         config = self._config
+        if isinstance(self._task, HeadTask):
+            passages = self._passages(search, settings) if search.passages else []
+            return self._evaluate(settings.changed(seq=self._loaded.settings.seq), self._task, passages)
         if config.generates and not settings.system and (questions := self._multiple_choice(settings)):
             return evaluate_choices(self._loaded, questions, settings.overlong, self._progress)
         as_trained = settings.changed(columns=settings.columns or self._trained_columns)
@@ -211,7 +232,7 @@ class LanguageModel:
         plain = self._evaluate(settings, self._task)
         return replace(plain, accuracy=preferred.accuracy, accuracy_normalized=preferred.accuracy_normalized)
 
-    def _evaluate(self, settings: Settings, task: Task) -> Evaluation:
+    def _evaluate(self, settings: Settings, task: Task, passages: Sequence[Passage] = ()) -> Evaluation:
         """Plain text is scored in pieces, and a record whole."""
         loaded = self._loaded
         scan = scan_dataset(settings, settings.columns or self._trained_columns, self._progress, task.records)
@@ -224,9 +245,18 @@ class LanguageModel:
                 raise loaded.overlong_error(f"{counted(too_long, 'record')} {'is' if too_long == 1 else 'are'}")
             if not any(file.tokens for file in files):
                 raise InputError("no record fits, so there is nothing to evaluate.\nGive shorter ones.")
-            with loaded.running(min(limit, max(loaded.seq, wanted))) as runner:
+            seq = min(limit, max(loaded.seq, wanted))
+            if isinstance(task, HeadTask):
+                share = min(1.0, (settings.eval_tokens or math.inf) / sum(file.tokens for file in files))
+                texts = round(share * scan.stats.texts) + len(passages)
+                characters = round(share * scan.characters) + sum(len(passage.text) for passage in passages)
+                loaded.reserve(task.scoring_bytes(self._config, texts, characters), seq)
+            with loaded.running(seq) as runner:
                 batches = self._batches(runner, files, settings.eval_tokens)
-                if loaded.window:
+                if isinstance(task, HeadTask):
+                    tokenization = Tokenization(self._tokenizer, settings, limit, self._config)
+                    result = task.score(runner, batches, tokenization, passages)
+                elif loaded.window:
                     scorer = WindowScorer(runner, loaded.window_cache(peeks=False))
                     result = evaluate_tokens(scorer, batches, self._tokenizer)
                 else:
@@ -279,39 +309,72 @@ class LanguageModel:
             [question.accepted or str(question.expected) for _, question in scored],
         )
 
+    def _passages(self, search: SearchOptions, settings: Settings) -> list[Passage]:
+        assert isinstance(self._task, HeadTask)
+        if search.texts:
+            return [Passage(text, f"passage {number}") for number, text in enumerate(search.texts, 1)]
+        sources = find_sources(search.paths)
+        self._loaded.reserve(self._task.scoring_bytes(self._config, 0, sum(source.size() for source in sources)))
+        self._progress("Reading", 0, 0)
+        reading = ReaderOptions.of(settings.changed(columns=settings.columns or self._trained_columns))
+        return read_passages(sources, reading, search.passage_column)
+
+    def _predictor(self, settings: Settings, options: dict[str, object]) -> Predictor:
+        """`options` are those about sampling and about search."""
+        task = self._task
+        search = SearchOptions.parse({name: options.pop(name, None) for name in SearchOptions.model_fields})
+        search.require_effect(task)
+        if self._config.generates:
+            return Answerer(self._loaded, self._chat(settings.system), options)
+        self._require(isinstance(task, HeadTask), "has no labels to give")
+        assert isinstance(task, HeadTask)
+        if unused := [*options, *(["system"] if settings.system else [])]:
+            raise InputError(f"{flag(unused[0])} has no effect on a model that writes no text.\nLeave it out.")
+        if not (search.passages and isinstance(task, SearchTask)):
+            return HeadPredictor(self._loaded, task, search.prompt_name)
+        passages = self._passages(search, settings)
+        if self._index is None or self._index.fingerprint != SearchIndex.fingerprint_of(passages):
+            self._index = None  # its memory is needed
+            self._index = SearchIndex(self._loaded, task, passages)
+        return SearchPredictor(self._loaded, task, self._index, search.top or SearchOptions.TOP)
+
     def _job(
-        self, data: Sequence[StrPath], texts: list[str] | None, options: Mapping[str, object], out: Path | None = None
+        self, data: Sequence[StrPath], texts: list[Any] | None, options: Mapping[str, object], out: Path | None = None
     ) -> PredictJob:
         """For the texts, or else for the files."""
-        settings, sampling = _split(data, options)
-        predictor: Predictor
-        if self._config.generates:
-            predictor = Answerer(self._loaded, self._chat(settings.system), sampling)
-        else:
-            self._require(self._config.labels, "has no labels to give")
-            if unused := [*sampling, *(["system"] if settings.system else [])]:
-                raise InputError(f"{flag(unused[0])} has no effect on a model that writes no text.\nLeave it out.")
-            predictor = Labeller(self._loaded, self._task)
+        settings, others = _split(data, options)
+        settings = settings.with_defaults(overlong=self._task.overlong)
+        predictor = self._predictor(settings, others)
         rows: Iterable[InputRow]
-        if texts is not None:
+        if texts is not None and self._config.generates:
             rows = (text_row(text, predictor.text_column, f"text {number}") for number, text in enumerate(texts, 1))
+        elif texts is not None:
+            rows = (input_row(text, f"text {number}") for number, text in enumerate(texts, 1))
         elif data:
-            only_texts = not self._config.generates
-            rows = RowReader(settings, self._trained_columns, predictor.text_column, only_texts=only_texts)
+            rows = RowReader(settings, self._trained_columns, predictor.text_column, self._task.records)
         else:
             raise InputError("there is nothing to answer.\nName files or folders.")
         with naming_disk_errors(out):
             return PredictJob(self._loaded, predictor, rows, settings, self._progress, out)
 
-    def predict(self, texts: Iterable[str], **options: object) -> list[Prediction] | list[Completion]:
-        """A classifier's label for each text, or a language model's answer to it.
+    def predict(self, texts: Iterable[str | Sequence[str]], **options: object) -> list[Prediction] | list[Completion]:
+        """What the model makes of each text: an answer, labels, entities, a vector, or the best of `passages`.
 
-        Takes `system`, `overlong`, and the options of `stream`. Answers are greedy by default.
+        A reranker, and a classifier of pairs, take pairs of texts. `passages` is a path, a list of `Path`, or a list
+        of the texts themselves; `top` says how many to return. Also takes `prompt_name`, `system`, `overlong`, and the
+        options of `stream`. Answers are greedy by default.
         """
         each = list(texts)
-        if isinstance(texts, str) or not all(isinstance(text, str) for text in each):
-            raise InputError('predict takes a list of strings.\nGive ["..."].')
-        _require_unicode("".join(each))
+        takes_pairs = isinstance(self._task, HeadTask) and self._task.takes_pairs
+        pairs = [text for text in each if takes_pairs and isinstance(text, tuple | list) and len(text) == 2]
+        strings = [*(text for text in each if isinstance(text, str)), *(text for pair in pairs for text in pair)]
+        if (
+            isinstance(texts, str)
+            or len(strings) != len(each) + len(pairs)
+            or not all(isinstance(s, str) for s in strings)
+        ):
+            raise InputError(f'predict takes a list of strings{", or of pairs" if takes_pairs else ""}.\nGive ["..."].')
+        _require_unicode("".join(strings))
         return list(self._job((), each, options).records())
 
     def predict_files(
@@ -351,6 +414,7 @@ class LanguageModel:
 
     def close(self) -> None:
         """Free the weights now rather than when this object goes."""
+        self._index = None
         self._loaded.close()
 
     def __enter__(self) -> Self:

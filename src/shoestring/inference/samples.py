@@ -24,7 +24,7 @@ def scan_dataset(
 ) -> DatasetScan:
     """`columns` are those given, or those that the model was trained with."""
     reading = ReaderOptions.of(settings.changed(columns=columns), kind)
-    if kind != "labelled":
+    if kind not in ("labelled", "queries", "tagged"):
         reading = replace(reading, columns=tuple(pair for pair in reading.columns if pair[0] != "label"))
     scan = DatasetScan(find_sources(settings.data or (), split=split), reading, progress)
     if settings.columns:

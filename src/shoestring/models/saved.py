@@ -225,7 +225,7 @@ def tokenizer_of(name: str) -> Tokenizer:
 def _chosen_step(folder: RunFolder, checkpoint: str) -> int | None:
     if checkpoint == "best":
         losses = folder.metrics.val_losses()
-        if (best := folder.checkpoints.best(losses)) is None:
+        if (best := folder.checkpoints.best(folder.metrics.val_ranking())) is None:
             raise InputError(f"no checkpoint of {folder.path} has been evaluated.\nUse --checkpoint last.")
         warn_if_worse(losses, best)
         return best

@@ -1,18 +1,18 @@
 """What the step needs of an objective.
 
-Shapes: T = tokens of a micro-batch, R = some of those, D = width, B = its samples.
+Shapes: T = tokens of a micro-batch, R = some of those, D = width, B = its samples, N = those of the batch.
 """
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from shoestring.data.sampling.batches import Batch, PackedBatch
+from shoestring.data.sampling.batches import ROW, Batch, PackedBatch
 from shoestring.models.head import gathered
 from shoestring.models.stage import Context, Cost, Head, Stage
 from shoestring.nn.weights import Weight
@@ -28,6 +28,11 @@ class HeadInput:
     packed: PackedBatch
     auxiliary_TD: Tensor | None = None  # the output of the objective's `auxiliary_stages`
     measures: dict[str, float] = field(default_factory=dict)  # the step's sums, by the objective's `measure_names`
+
+    @property
+    def rows(self) -> Tensor:
+        """Return [B]: where its samples are in the whole batch, if the objective needs all of that."""
+        return torch.tensor([int(sample.extras[ROW]) for sample in self.packed.samples])
 
     def sample_indices(self) -> Tensor:
         """Return [T]: which of the micro-batch's samples each token belongs to."""
@@ -98,7 +103,7 @@ class Objective(ABC):
     head_weights: Sequence[Weight] = ()  # what `loss_and_grad` reads beside the head's own weights
     measure_names: Sequence[str] = ()  # `loss_and_grad` adds these up, and they are logged as means, like the loss
     has_steady_loss = True  # so that a spike means trouble
-    needs_whole_batch = False  # so `observe` is called before any gradient
+    needs_whole_batch = False  # so `outputs` and `observe` are called before any gradient
     answers_at_once = 1  # that it has memory to sample between steps, for each sequence of a micro-batch
     preparing_work = 0.0  # beside a step's own, as a share of that
 
@@ -114,8 +119,13 @@ class Objective(ABC):
         """How many terms the whole batch's loss is the mean of."""
         return len(batch.targets)
 
-    def observe(self, head: Head, micro_batches: Iterable[HeadInput]) -> None:  # noqa: B027
-        """See the outputs of all of this process's micro-batches, as a loss with in-batch negatives must."""
+    def outputs(self, head: Head, micro_batch: HeadInput) -> Tensor:
+        """Return [B, head.outputs]: what `observe` is to see of each sample."""
+        raise NotImplementedError
+
+    def observe(self, batch: Batch, outputs_ND: Tensor) -> None:
+        """See the outputs of all micro-batches and processes, as a loss with in-batch negatives must."""
+        raise NotImplementedError
 
     def head_cost(self, head: Head, sequences: int, seq: int) -> Cost:
         """What `loss_and_grad` needs."""

@@ -24,10 +24,11 @@ _IN_PROGRESS = {  # those that a line of progress has room for
 _NOTICEABLE = 0.005  # a gain of less is no gain
 
 
-def format_score(name: str, value: float) -> str:
+def format_score(name: str, value: float, digits: int = 1) -> str:
+    """`digits` follow the point of a percentage."""
     if name == "mae":
         return f"{value:.4g}"
-    return f"{value:.3f}" if name in ("mrr", "ndcg_at_10", "spearman") else f"{value:.1%}"
+    return f"{value:.{digits + 2}f}" if name in ("mrr", "ndcg_at_10", "spearman") else f"{value:.{digits}%}"
 
 
 def described_task_scores(row: Mapping[str, Any]) -> list[str]:

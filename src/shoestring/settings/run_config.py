@@ -92,6 +92,7 @@ class RunConfig(Settings):
     first_steps: int = Field(0, exclude=True)  # the length before any extension, by which growth is timed
     enough_loss: float | None = Field(None, exclude=True)  # an epoch's training loss at which the run is cut short
     keeps_time: bool = Field(False, exclude=True)  # its length follows the clock, in this command
+    samples_per_record: int = Field(1, exclude=True)  # such as a query and its passages
 
     @classmethod
     def of(cls, resolved: Settings) -> Self:
@@ -100,7 +101,7 @@ class RunConfig(Settings):
     @property
     def sequences(self) -> int:
         """The sequences in a step. A batch of prompts has a group of answers for each."""
-        return self.batch * (self.group or 1)
+        return self.batch * (self.group or self.samples_per_record)
 
     @property
     def replayed(self) -> int:

@@ -85,7 +85,8 @@ class Settings(Checked):
     )
     columns: Annotated[Listed, readable_by(parse_columns)] | None = setting(
         "Data",
-        "prompt=A,response=B or prompt=A,chosen=B,rejected=C or text=A,label=B. Default: recognised by their names.",
+        "prompt=A,response=B or prompt=A,chosen=B,rejected=C or text=A,label=B or query=A,passage=B or "
+        "text=A,entities=B. Default: recognised by their names.",
         "LIST",
         on_resume="compared",
         follows=("data",),
@@ -102,7 +103,7 @@ class Settings(Checked):
     )
     overlong: Literal["error", "cut", "skip"] | None = setting(
         "Data",
-        "What to do with a record that does not fit in the model's context: error, cut or skip.",
+        "What to do with a record that does not fit in the model's context: error, cut (for embed and rerank) or skip.",
         "NAME",
         default="error",
     )

@@ -26,6 +26,12 @@ COLUMN_PARTS = {
         *_ABOUT_THE_ANSWER,
     ),
 }
+# The same with the roles that only the tasks which write no text have.
+ALL_COLUMN_PARTS = COLUMN_PARTS | {
+    "text": ("label", "text_pair", "entities"),
+    "query": ("passage", "negative", "score"),
+    "tokens": ("tags",),
+}
 
 
 def parse_count(value: object) -> object:
@@ -57,15 +63,17 @@ def parse_columns(text: str) -> tuple[tuple[str, str], ...]:
     """Read "prompt=A,response=B". A column's name may hold commas. The label of an answer is called its verdict."""
     pairs = [item.partition("=") for item in re.split(r",\s*(?=\w+\s*=)", text)]
     columns = {part.strip().lower(): name.strip() for part, _, name in pairs}
-    mains = [part for part in COLUMN_PARTS if part in columns]
+    mains = [part for part in ALL_COLUMN_PARTS if part in columns]
     if not mains and columns.keys() & {"chosen", "rejected"}:
         mains = ["prompt"]  # a pair may have its prompt inside its answers
     if len(mains) != 1 or len(columns) < len(pairs) or not all(columns.values()):
-        raise ValueError("write prompt=A,response=B or text=A or messages=A or prompt=A,chosen=B,rejected=C")
+        raise ValueError(
+            "write prompt=A,response=B or text=A or messages=A or prompt=A,chosen=B,rejected=C or query=A,passage=B"
+        )
     main = mains[0]
     choices = [f"choice_{letter}" for letter in "abcdefghij"] if main == "prompt" else []
-    if unknown := set(columns) - {main, *COLUMN_PARTS[main], *choices}:
-        raise ValueError(f"{min(unknown)} does not go with {main}; these do: {', '.join(COLUMN_PARTS[main])}")
+    if unknown := set(columns) - {main, *ALL_COLUMN_PARTS[main], *choices}:
+        raise ValueError(f"{min(unknown)} does not go with {main}; these do: {', '.join(ALL_COLUMN_PARTS[main])}")
     if len(set(columns.values())) < len(columns) and columns.keys() & {"chosen", "rejected"}:
         raise ValueError("it names one column for two roles")
     return tuple(("verdict" if part == "label" and main != "text" else part, name) for part, name in columns.items())

@@ -17,11 +17,15 @@ TASKS = {
     "causal": "causal.CausalLM",
     "masked": "masked.MaskedLM",
     "classify": "classify.Classification",
+    "tag": "tag.Tagging",
+    "embed": "embed.Embedding",
+    "rerank": "rerank.Reranking",
     "dpo": "preferences.DPOTask",
     "orpo": "preferences.ORPOTask",
     "kto": "preferences.KTOTask",
     "grpo": "rewards.GRPOTask",
 }
+_RECOGNISED = ("tag", "dpo", "classify", "embed")  # the later ones could also read the data of the earlier
 log = logging.getLogger(__name__)
 
 
@@ -38,17 +42,38 @@ def all_tasks() -> "list[Task]":
 
 
 def default_task(head: HeadKind) -> "Task":
-    return next(task for task in all_tasks() if task.head == head)
+    return next(task for task in all_tasks() if head in task.heads)
 
 
 def task_for_records(kind: "RecordKind") -> "Task":
     return next(task for task in all_tasks() if task.records == kind)
 
 
-def with_recognised_task(settings: Settings) -> Settings:
-    """Name the objective, if it was not given and only one suits the data."""
-    task = None if settings.objective else next((task for task in all_tasks() if task.recognises(settings)), None)
-    if task is None:
+def recognised_task(settings: Settings, head: HeadKind | None = None) -> "Task | None":
+    """The task that the data asks for, if a model with that head has another by default.
+
+    Without a head, only data that is no language model's asks for search.
+    """
+    from shoestring.data.readers.recognition import holds_examples
+
+    candidates = (task for task in map(task_named, _RECOGNISED) if head is None or head in task.takes_over_from)
+    task = next((task for task in candidates if task.recognises(settings)), None)
+    return None if task and task.records == "queries" and head is None and holds_examples(settings) else task
+
+
+def with_recognised_task(settings: Settings, head: HeadKind = "causal_lm") -> Settings:
+    """Name the objective, if it was not given and the data decides it for a model with that head."""
+    if settings.objective or (task := recognised_task(settings, head)) is None:
         return settings
     log.info("The data has %s, so the objective is %s.", task.data_description, task.name)
     return settings.changed(objective=task.name)
+
+
+def task_for_model(settings: Settings, head: HeadKind) -> "Task":
+    """For a new fine-tune of a model with that head."""
+    if objective := with_recognised_task(settings, head).objective:
+        return task_named(objective)
+    task = default_task(head)
+    if task.model_description:
+        log.info("The model %s, so the objective is %s.", task.model_description, task.name)
+    return task

@@ -1,34 +1,53 @@
-"""Giving a text a label. In a file of tokens, each text is an example whose one taught word is its label."""
+"""Giving a text, or a pair of texts, a label, several labels or a number.
+
+In a file of tokens, each text is an example whose taught words are its target. Shapes: B = texts, V = labels.
+"""
 
 from __future__ import annotations
 
-import difflib
 import functools
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shoestring.data.chat.examples import LAST, SUPERVISED, WORD, Examples, example_bounds
-from shoestring.data.readers.layouts.labels import class_names, label_key
-from shoestring.data.readers.records import MOST_LABELS, BadRecord, Labelled
+from shoestring.data.keyword_search import KeywordSearch
+from shoestring.data.readers.layouts.inputs import Passage, TextInput
+from shoestring.data.readers.layouts.labels import as_number, class_names, has_several_labels, label_key
+from shoestring.data.readers.recognition import holds_labels
+from shoestring.data.readers.records import MOST_LABELS, BadRecord, Conversation, Labelled
 from shoestring.data.sampling.batches import IGNORED, Batch, Overlong, Sample
+from shoestring.data.sampling.dataset import DataInfo
 from shoestring.data.sampling.token_files import Preprocessor
 from shoestring.data.scan import DatasetScan, Part, TextChunk
-from shoestring.data.tokenizers.encoder_tokens import frame_of
-from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
+from shoestring.runs.record import HeadKind
 from shoestring.settings.run_config import RunConfig
-from shoestring.tasks.evaluation import Evaluation, Prediction
-from shoestring.tasks.task import Task, Tokenization
+from shoestring.settings.schema import Settings
+from shoestring.tasks.evaluation import Evaluation
+from shoestring.tasks.heads.head_task import HeadTask, Judgement, Verdict, evaluation_with, framing_of, with_types
+from shoestring.tasks.heads.targets import Targets, targets_of
+from shoestring.tasks.task import Defaults, ModelInTraining, Task, Tokenization
 
 if TYPE_CHECKING:
     from shoestring.engine.runner import ModelRunner
     from shoestring.models.config import ModelConfig
+    from shoestring.models.stage import Model
+    from shoestring.objectives.objective import Objective
 
+_HEADS: dict[str, HeadKind] = {  # by --problem-type
+    "single-label": "sequence_classification",
+    "multi-label": "multi_label_classification",
+    "regression": "regression",
+}
+_BETWEEN = LAST - 1  # in a file of tokens, it parts the two texts of a pair
+_MOST_FRACTIONAL_CLASSES = 5  # such as 1.1, 1.2 and 2.1; more such labels are measurements
+_FEWEST_WHOLE_NUMBERS = 20  # that are measurements, if few texts share one
 log = logging.getLogger(__name__)
 
 
@@ -36,38 +55,42 @@ class ClassifierInput:
     """An encoder is read at its first token, and a decoder at its last."""
 
     def __init__(self, tokenization: Tokenization) -> None:
-        tokenizer, _, seq, model, _ = tokenization
-        add_special_tokens = model.is_encoder
-        self._ends = [[index] for index in frame_of(tokenizer)] if add_special_tokens else [tokenizer.start, []]
-        self._read_at = 0 if add_special_tokens else -1
-        self._blank = [] if add_special_tokens else [tokenizer.end_id]
-        self.extra = sum(map(len, self._ends))
-        self.max_text_tokens = max(1, seq - self.extra)
+        self._tokenizer = tokenization.tokenizer
+        self._model = tokenization.model
+        self.framing = framing_of(tokenization)
 
-    def sample(self, ids: Sequence[int], label: int) -> Sample:
-        ids_S = np.array([*self._ends[0], *(ids[: self.max_text_tokens] or self._blank), *self._ends[1]], np.int64)
-        targets_S = np.full_like(ids_S, IGNORED)
-        targets_S[self._read_at] = label
-        return Sample(ids_S, targets_S)
+    def sample(self, ids: Sequence[int], second: Sequence[int] | None, label: int = 0) -> Sample:
+        framed, second_text = (self.framing.single(ids), None) if second is None else self.framing.pair(ids, second)
+        targets_S = np.full(len(framed), IGNORED)
+        targets_S[0 if self._model.is_encoder else -1] = label
+        return with_types(Sample(np.array(framed, np.int64), targets_S), second_text, self._model)
+
+    def encode(self, item: TextInput) -> tuple[list[int], list[int] | None]:
+        return self._tokenizer.encode(item.text), None if item.second is None else self._tokenizer.encode(item.second)
+
+    def logits(self, runner: ModelRunner, items: Iterable[TextInput]) -> np.ndarray:
+        passes = runner.outputs_in_passes(self.sample(*self.encode(item)) for item in items)
+        return np.concatenate([logits.double().numpy() for logits in passes])
 
 
 class LabelPreprocessor:
     def __init__(self, tokenization: Tokenization) -> None:
         self._tokenizer = tokenization.tokenizer
         self._classifier_input = ClassifierInput(tokenization)
+        self._targets = targets_of(tokenization.model)
         self._skip_bad = bool(tokenization.settings.skip_bad)
         self._skips = tokenization.settings.overlong == "skip"
-        names = tokenization.model.labels
-        self._numbers = {name: number for number, name in enumerate(names)}
-        self._by_key = {label_key(name): number for name, number in reversed(self._numbers.items())}
+        model = tokenization.model
+        kind = "labels" if model.head == "sequence_classification" else model.head
         self.dtype: np.dtype[np.unsignedinteger] = WORD
-        self.cache_key: tuple[object, ...] = (self._tokenizer.fingerprint, "labels", list(names), self._skip_bad)
+        self.cache_key: tuple[object, ...] = (self._tokenizer.fingerprint, kind, list(model.labels), self._skip_bad)
 
-    def _number_of(self, record: Labelled) -> int | None:
-        numbers = (
-            self._numbers.get(name, self._by_key.get(label_key(name))) for name in record.accepted or [record.label]
-        )
-        return next((number for number in numbers if number is not None), None)
+    def _second(self, record: Labelled) -> list[int]:
+        """There is a word between the two for each special token that a pair has more, so that lengths hold."""
+        if record.text_pair is None:
+            return []
+        framing = self._classifier_input.framing
+        return [_BETWEEN] * max(1, framing.pair_extra - framing.extra) + self._tokenizer.encode(record.text_pair)
 
     def encode(self, pieces: Sequence[TextChunk]) -> Iterable[list[int]]:
         for piece, ids in zip(pieces, self._tokenizer.encode_all([piece.text for piece in pieces]), strict=True):
@@ -75,29 +98,31 @@ class LabelPreprocessor:
             assert record
             if not isinstance(record, Labelled):
                 raise InputError(f"{record.place} is a conversation, and has no label.\nGive texts with labels.")
-            if (number := self._number_of(record)) is not None:
-                yield [*ids, number | SUPERVISED | LAST]
-                continue
-            nearest = difflib.get_close_matches(record.label, self._numbers, n=1, cutoff=0)[0]
-            bad = BadRecord(f"the model has no label {record.label!r}", f"Correct it; the nearest is {nearest!r}.")
-            if not self._skip_bad:
-                raise bad.at(record.place)
-            log.warning("Skipped %s: %s.", record.place, bad.cause)
-            yield []
+            try:
+                words = [*ids, *self._second(record), *(word | SUPERVISED for word in self._targets.words(record))]
+                words[-1] |= LAST
+            except BadRecord as bad:
+                if not self._skip_bad:
+                    raise bad.at(record.place) from None
+                log.warning("Skipped %s: %s.", record.place, bad.cause)
+                words = []
+            yield words
 
     def open(self, path: Path) -> LabelledTexts:
-        return LabelledTexts(path, self._classifier_input, skips=self._skips)
+        return LabelledTexts(path, self._classifier_input, self._targets, skips=self._skips)
 
 
 class LabelledTexts(Examples):
-    def __init__(self, path: Path, classifier_input: ClassifierInput, *, skips: bool) -> None:
+    def __init__(self, path: Path, classifier_input: ClassifierInput, targets: Targets[Any], *, skips: bool) -> None:
         self.path = path
         self._classifier_input = classifier_input
+        self._targets = targets
+        framing = classifier_input.framing
         starts, labels, _ = example_bounds(path)
-        wanted = np.maximum(labels - starts, 1) + classifier_input.extra
-        is_overlong = labels - starts > classifier_input.max_text_tokens
+        wanted = np.maximum(labels - starts, 1) + framing.extra
+        is_overlong = labels - starts > framing.max_text_tokens
         self.usable = ~(is_overlong & skips)
-        lengths = np.minimum(wanted, classifier_input.max_text_tokens + classifier_input.extra)[self.usable]
+        lengths = np.minimum(wanted, framing.max_text_tokens + framing.extra)[self.usable]
         self.samples = len(lengths)
         self.tokens = int(lengths.sum())
         self.longest = int(lengths.max(initial=0))
@@ -106,9 +131,16 @@ class LabelledTexts(Examples):
         )
 
     def sample(self, index: int, key: int = 0) -> Sample:
-        start, _, stop = map(int, _bounds(self)[:, index])
-        *ids, label = np.fromfile(self.path, WORD, stop - start, offset=start * WORD.itemsize).tolist()
-        return self._classifier_input.sample(ids, label & (LAST - 1))
+        start, target, stop = map(int, _bounds(self)[:, index])
+        words = (np.fromfile(self.path, WORD, stop - start, offset=start * WORD.itemsize) & (LAST - 1)).tolist()
+        ids = words[: target - start]
+        second = None
+        if _BETWEEN in ids:
+            between = ids.index(_BETWEEN)
+            second = ids[between + ids.count(_BETWEEN) :]
+            ids = ids[:between]
+        label, extras = self._targets.of_words(words[target - start :])
+        return self._classifier_input.sample(ids, second, label).with_extras(**extras)
 
 
 _bounds = functools.lru_cache(maxsize=16)(
@@ -124,26 +156,104 @@ def _require_labels(has_plain_text: object) -> None:
         )
 
 
-class Classification(Task):
+def _numbers(labels: Counter[str]) -> Counter[float]:
+    found = Counter[float]()
+    for label, count in labels.items():
+        if (number := as_number(label)) is not None:
+            found[number] += count
+    return found
+
+
+def _are_measurements(labels: Counter[str]) -> bool:
+    """Class numbers, and ratings from 1 to 5, are not. A few labels that are no numbers are then bad records."""
+    numbers = _numbers(labels)
+    if numbers.total() < 0.9 * labels.total():
+        return False
+    if any(number % 1 for number in numbers):
+        return len(numbers) > _MOST_FRACTIONAL_CLASSES
+    return len(numbers) >= max(_FEWEST_WHOLE_NUMBERS, numbers.total() / 2)
+
+
+def _problem_type(scan: DatasetScan, base: ModelConfig) -> str:
+    """A model that is a classifier already keeps its kind, if the labels allow."""
+    stats = scan.stats
+    known = set(map(label_key, base.labels))
+    if has_several_labels(stats, base.labels):
+        log.info("Some texts have several labels, so each label is learned as a yes or no of its own.")
+        return "multi-label"
+    if base.head in _HEADS.values() and base.head != "regression" and known & set(map(label_key, stats.labels)):
+        return next(name for name, head in _HEADS.items() if head == base.head)
+    if _are_measurements(stats.labels) or (base.head == "regression" and _numbers(stats.labels)):
+        log.info(
+            "The labels are numbers, so the model learns to give one. If they are classes: --problem-type single-label"
+        )
+        return "regression"
+    return "single-label"
+
+
+def _target_scale(labels: Counter[str], model: ModelConfig) -> dict[str, float]:
+    """A decoder's head has no bias that could take the mean."""
+    if len(numbers := _numbers(labels)) < 2:
+        raise InputError(
+            "the labels are not two or more numbers.\nCheck which column has them: --columns text=A,label=B."
+        )
+    values = np.array(list(numbers))
+    counts = list(numbers.values())
+    mean = float(np.average(values, weights=counts)) if model.is_encoder else 0.0
+    std = math.sqrt(np.average((values - mean) ** 2, weights=counts))
+    return {"target_mean": mean, "target_std": float(f"{std:.4g}")}
+
+
+class Classification(HeadTask):
     head = "sequence_classification"
+    other_heads = ("multi_label_classification", "regression")
     records = "labelled"
-    min_eval_examples = 500  # an accuracy means little on fewer
+    model_description = "is a classifier"
+    data_description = "labelled texts"
+    takes_over_from = ("masked_lm", "token_classification")
+    settings = (*Task.settings, "problem_type", "target_mean", "target_std")
+    main_scores = ("spearman", "f1", "accuracy")
+    needs_an_encoder = False
+    takes_pairs = True
+
+    def recognises(self, settings: Settings) -> bool:
+        return holds_labels(settings)
+
+    def head_for(self, settings: Settings) -> HeadKind:
+        return _HEADS[settings.problem_type or "single-label"]
+
+    def traits(self, scan: DatasetScan, settings: Settings, model: ModelConfig) -> Mapping[str, Any]:
+        """A branch keeps the head that it has, and so does a regression that is fine-tuned."""
+        if settings.format:
+            return {}
+        problem_type = settings.problem_type or _problem_type(scan, model)
+        if problem_type != "regression" and (settings.target_mean or settings.target_std):
+            raise InputError("--target-mean and --target-std are for a regression.\nAdd --problem-type regression.")
+        is_new = problem_type == "regression" and model.head != "regression"
+        return {"problem_type": problem_type} | (_target_scale(scan.stats.labels, model) if is_new else {})
+
+    def defaults(self, settings: Settings, base: ModelConfig | None, data: DataInfo) -> Defaults:
+        return Defaults(data.traits)
 
     def check(self, config: RunConfig, model: ModelConfig, base: ModelConfig | None) -> None:
-        if model.fully_ternary or model.hadamard:
-            raise InputError(
-                "a classifier cannot be fully ternary or have the Hadamard transform.\nUse plain --ternary."
-            )
+        super().check(config, model, base)
+        if config.target_mean and not model.is_encoder:
+            raise InputError("a decoder's head has no bias for --target-mean.\nLeave it out.")
+        if (config.target_mean or config.target_std) and base and base.head == "regression":
+            raise InputError(f"{config.model} has its own scale.\nLeave out --target-mean and --target-std.")
 
-    def labels(self, scan: DatasetScan | None, known: tuple[str, ...]) -> tuple[str, ...]:
+    def labels(self, scan: DatasetScan | None, known: tuple[str, ...], head: HeadKind) -> tuple[str, ...]:
         """A classifier that is fine-tuned keeps its labels, unless the data has none of them. New ones come last."""
         if scan is None:
             return known or ("", "")
         _require_labels(not scan.stats.labels or scan.size(Part()))
-        found = set(class_names(scan.stats, known).values())
+        if head == "regression":
+            return known if len(known) == 1 else ("value",)
+        found = set(class_names(scan.stats, known, splits=head == "multi_label_classification").values())
         kept = known if found & set(known) else ()
         new = tuple(sorted(found - set(known), key=lambda label: (len(label) * label.isdecimal(), label)))
-        if len(scan.stats.labels) > MOST_LABELS or len(kept + new) < 2:
+        fewest = 1 if head == "multi_label_classification" else 2
+        if len(scan.stats.labels) > MOST_LABELS or len(kept + new) < fewest:
             count = f"only the label {new[0]!r}" if len(kept + new) < 2 else f"over {MOST_LABELS:,} labels"
             raise InputError(
                 f"the data has {count}.\nCheck which column has them, and name it: --columns text=A,label=B."
@@ -159,28 +269,80 @@ class Classification(Task):
         _require_labels(not part.is_chat)
         return LabelPreprocessor(tokenization)
 
-    def evaluate(
-        self, runner: ModelRunner, batches: Iterable[Batch], tokenizer: Tokenizer, step: int | None = None
+    def objective(self, config: RunConfig, model: Model, teacher: Model | None, processes: int) -> Objective:
+        from shoestring.objectives.pointwise import BinaryCrossEntropy, SquaredError
+
+        if config.problem_type == "multi-label":
+            return BinaryCrossEntropy()
+        if config.problem_type == "regression":
+            return SquaredError()
+        return super().objective(config, model, teacher, processes)
+
+    def validate(self, batches: Iterable[Batch], model: ModelInTraining) -> dict[str, float]:
+        """A run of an earlier release has no problem type, and goes on choosing its best checkpoint by the loss."""
+        row = super().validate(batches, model)
+        return {name: value for name, value in row.items() if name != "val_score" or model.config.problem_type}
+
+    def score(
+        self,
+        runner: ModelRunner,
+        batches: Iterable[Batch],
+        tokenization: Tokenization,
+        passages: Sequence[Passage] = (),
     ) -> Evaluation:
+        targets = targets_of(tokenization.model)
+        expected = []
+        found = []
         nats = 0.0
-        right = 0
-        texts = 0
         for batch in batches:
-            log_probs = runner.logits(batch).double().log_softmax(1).numpy()
-            nats -= float(log_probs[np.arange(len(batch)), batch.targets].sum())
-            right += int((log_probs.argmax(1) == batch.targets).sum())
-            texts += len(batch)
-        return Evaluation(nats / texts, math.exp(min(nats / texts, 700)), None, texts, right / texts)
+            for sample, logits_V in zip(batch, runner.logits(batch).double().numpy(), strict=True):
+                expected.append(targets.of_sample(sample))
+                found.append(targets.of_logits(logits_V))
+                nats += targets.loss(logits_V, sample)
+        return evaluation_with(targets.scores(expected, found), nats / len(found), len(found))
 
-    def input_length(self, tokenization: Tokenization, text: str) -> int:
-        return max(1, len(tokenization.tokenizer.encode(text))) + ClassifierInput(tokenization).extra
+    def judge(
+        self,
+        runner: ModelRunner | None,
+        tokenization: Tokenization,
+        records: Sequence[Conversation],
+        taught: Sequence[Conversation],
+    ) -> Judgement:
+        """The keyword search answers with the label of the nearest taught text."""
+        targets = targets_of(tokenization.model)
+        asked = targets.readable(records)
+        if runner:
+            items = (TextInput(record.text, record.text_pair) for record in asked)
+            classifier_input = ClassifierInput(tokenization._replace(seq=min(tokenization.seq, runner.seq)))
+            found = list(map(targets.of_logits, classifier_input.logits(runner, items)))
+        else:
+            known = targets.readable(taught)
+            search = KeywordSearch(map(_both_texts, known))
+            found = [targets.of_record(known[search.scores(_both_texts(record)).argmax()]) for record in asked]
+        expected = list(map(targets.of_record, asked))
+        verdicts = []
+        confusions = Counter[tuple[str, str]]()
+        for record, wanted, given in zip(asked, expected, found, strict=True):
+            is_right = targets.is_right(wanted, given, expected)
+            verdicts.append(Verdict(_both_texts(record), targets.shown(wanted), targets.shown(given), is_right))
+            confusions.update(targets.confusions(wanted, given))
+        return Judgement(targets.scores(expected, found), verdicts, confusions)
 
-    def predict(self, runner: ModelRunner, tokenization: Tokenization, texts: list[str]) -> list[Prediction]:
+    def outputs(self, model: ModelConfig) -> tuple[str, ...]:
+        return targets_of(model).outputs
+
+    def input_length(self, tokenization: Tokenization, item: TextInput) -> int:
         classifier_input = ClassifierInput(tokenization)
-        labels = tokenization.model.labels
-        batch = Batch(classifier_input.sample(ids, 0) for ids in tokenization.tokenizer.encode_all(texts))
-        chances, numbers = runner.logits(batch).softmax(1).max(1)
-        return list(map(Prediction, texts, (labels[number] for number in numbers.tolist()), chances.tolist()))
+        ids, second = classifier_input.encode(item)
+        if second is None:
+            return max(1, len(ids)) + classifier_input.framing.extra
+        return max(1, len(ids) + len(second)) + classifier_input.framing.pair_extra
 
-    def next_command(self, run: str, *, chats: bool) -> str:
-        return f"predict {run} FILE"
+    def predict(
+        self, runner: ModelRunner, tokenization: Tokenization, items: Sequence[TextInput]
+    ) -> list[dict[str, Any]]:
+        return list(map(targets_of(tokenization.model).prediction, ClassifierInput(tokenization).logits(runner, items)))
+
+
+def _both_texts(record: Labelled) -> str:
+    return record.text if record.text_pair is None else f"{record.text}\n{record.text_pair}"

@@ -19,13 +19,14 @@ import numpy as np
 from shoestring.data.chat.examples import SUPERVISED, ChatPreprocessor, Examples, as_sample
 from shoestring.data.chat.paired_examples import PairedExamples, as_example
 from shoestring.data.chat.template import Chat
-from shoestring.data.readers.pairs import is_preference_data
+from shoestring.data.readers.recognition import is_preference_data
 from shoestring.data.readers.records import Conversation, PreferenceExample
 from shoestring.data.sampling.batches import Batch, Sample
 from shoestring.data.sampling.dataset import DataInfo
 from shoestring.data.sampling.token_files import Preprocessor
 from shoestring.data.scan import DatasetScan, Part
 from shoestring.data.tokenizers.tokenizer import Tokenizer
+from shoestring.runs.record import HeadKind
 from shoestring.settings.run_config import RunConfig
 from shoestring.settings.schema import Settings
 from shoestring.tasks.evaluation import Evaluation, evaluation_of
@@ -113,7 +114,7 @@ class KTOTask(_PreferenceTask):
 
         return KTO(config.beta or 0, config.sft_weight or 0)
 
-    def labels(self, scan: DatasetScan | None, known: tuple[str, ...]) -> tuple[str, ...]:
+    def labels(self, scan: DatasetScan | None, known: tuple[str, ...], head: HeadKind) -> tuple[str, ...]:
         if scan and len(scan.stats.verdicts) == 1:
             log.warning(
                 "Every answer is %s, so there is no accuracy to report: a model that makes all answers %s would score "
@@ -161,6 +162,7 @@ class DPOTask(_PreferenceTask):
     records = "pairs"
     sequences_per_record = 2
     data_description = "preference pairs"
+    takes_over_from = ("causal_lm",)
     settings = (*_PreferenceTask.settings, "sft_weight")
 
     def objective(self, config: RunConfig, model: Model, teacher: Model | None, processes: int) -> Objective:

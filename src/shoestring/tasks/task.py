@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from shoestring.data.readers.options import RecordKind
 from shoestring.data.sampling.batches import Batch
@@ -14,8 +14,8 @@ from shoestring.data.scan import DatasetScan, Part
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.runs.record import HeadKind
 from shoestring.settings.run_config import RunConfig
-from shoestring.settings.schema import Settings
-from shoestring.tasks.evaluation import Evaluation, Prediction, evaluate_tokens
+from shoestring.settings.schema import HELD_OUT, Settings
+from shoestring.tasks.evaluation import Evaluation, evaluate_tokens
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,6 +59,7 @@ class ModelInTraining(Protocol):
     runner: ModelRunner
     config: RunConfig
     tokenizer: Tokenizer
+    tokenization: Tokenization
     step: int
     updates: int  # so far
 
@@ -69,6 +70,9 @@ class ModelInTraining(Protocol):
     def sample(self, prompts: list[list[int]], max_tokens: int, temperature: float) -> list[tuple[list[int], str]]:
         """For each prompt, an answer's tokens with its stop token, and its text."""
 
+    def taught_samples(self, count: int) -> Batch:
+        """About that many from all over the training data, as evaluation has them."""
+
     def note(self, event: str, **fields: str) -> None: ...
 
 
@@ -76,22 +80,48 @@ class Task(ABC):
     """Which records are read and how they become samples; the head; the defaults; the loss; and the scores."""
 
     head: HeadKind = "causal_lm"
+    other_heads: tuple[HeadKind, ...] = ()  # that `head_for` may choose
     records: RecordKind = "examples"
+    model_description = ""  # completes "The model ...", where its head makes this task the default
     data_description = ""  # of the data that `recognises` finds
+    takes_over_from: tuple[HeadKind, ...] = ()  # a model with such a head is given this task for that data
     settings: tuple[str, ...] = ("dropout", "ternary_ramp")  # one that only other tasks list is refused
     preset: str | None = None  # from scratch; None for the one that suits the data
     epochs = Epochs(3, 200, 10)
     max_warmup = 500
     min_eval_examples = 0
-    sequences_per_record = 1
+    evaluations = 10  # in a run, by default
+    main_scores: tuple[str, ...] = ()  # of a task that has its own: the first that a result has decides
+    overlong = "error"  # the default of --overlong. With any other, --seq does not grow to fit the data.
+    work_bytes = 0  # that drawing its samples takes
+    sequences_per_record = 1  # in one sample
     is_supervised = True  # it learns its samples as they are. Otherwise it needs a trained model to prepare a batch.
 
     def __init__(self, name: str) -> None:
         self.name = name
 
+    @property
+    def heads(self) -> tuple[HeadKind, ...]:
+        return self.head, *self.other_heads
+
+    def head_for(self, settings: Settings) -> HeadKind:
+        return self.head
+
+    def samples_per_record(self, settings: Settings) -> int:
+        """At most; the others are the first one's companions."""
+        return 1
+
     def recognises(self, settings: Settings) -> bool:
         """Whether the data is of a kind that only this task reads."""
         return False
+
+    def traits(self, scan: DatasetScan, settings: Settings, model: ModelConfig) -> Mapping[str, Any]:
+        """What `defaults` must know of a new run's data, as JSON data. `model` is the base, if there is one."""
+        return {}
+
+    def hold_out_share(self, scan: DatasetScan) -> float:
+        """A fine-tune's default."""
+        return 0.0 if scan.has_few_examples else HELD_OUT
 
     def defaults(self, settings: Settings, base: ModelConfig | None, data: DataInfo) -> Defaults:
         return Defaults()
@@ -102,7 +132,7 @@ class Task(ABC):
     def load(self, config: RunConfig) -> None:  # noqa: B027
         """Load what must count when the process is weighed."""
 
-    def labels(self, scan: DatasetScan | None, known: tuple[str, ...]) -> tuple[str, ...]:
+    def labels(self, scan: DatasetScan | None, known: tuple[str, ...], head: HeadKind) -> tuple[str, ...]:
         """The head's outputs, if they are no tokens. `scan` is None until the data is read."""
         return ()
 
@@ -128,14 +158,6 @@ class Task(ABC):
         result = self.evaluate(model.runner, batches, model.tokenizer, step=None if model.step else 0)
         scores = {"val_loss": result.loss, "val_bpb": result.bpb, "val_accuracy": result.accuracy}
         return {name: value for name, value in scores.items() if value is not None}
-
-    def input_length(self, tokenization: Tokenization, text: str) -> int:
-        """For a head that writes no text: how many tokens of the context `predict` needs to see the whole text."""
-        raise NotImplementedError
-
-    def predict(self, runner: ModelRunner, tokenization: Tokenization, texts: list[str]) -> list[Prediction]:
-        """What that head makes of each text. One that is too long loses its end."""
-        raise NotImplementedError
 
     def next_command(self, run: str, *, chats: bool) -> str:
         """What to try the trained model with."""

@@ -33,6 +33,7 @@ from shoestring.tasks.scores import is_right, scores
 from shoestring.training.observer import Observer
 from shoestring.training.setup.texts import scan_data, split, without_remarks
 from shoestring.training.start_model import start_model
+from shoestring.training.task_comparison import compare_by_task
 
 T = TypeVar("T")
 MOST_ASKED = 200  # examples of each kind
@@ -45,8 +46,10 @@ log = logging.getLogger(__name__)
 
 
 def can_compare(folder: RunFolder) -> bool:
-    """Whether it is a fine-tune that has learned to answer, or a chat model that has learned anything."""
+    """Whether it is a fine-tune of a task with its own scores, one that has learned to answer, or of a chat model."""
     record = folder.record()
+    if record.base and task_named(record.recipe["objective"]).main_scores:
+        return True
     return bool(record.base and record.head == "causal_lm" and record.tokenizer_config.get("chat_template"))
 
 
@@ -122,6 +125,8 @@ def _answers(
 def compare(folder: RunFolder, settings: Settings, progress: OnProgress, most: int = MOST_ASKED) -> Comparison:
     """On examples that were never trained on; and on taught ones if those are too few, or if it is a table of facts."""
     texts = _texts(folder, progress)
+    if task_named(folder.config().objective).main_scores:
+        return compare_by_task(folder, texts, settings, progress)
     held_out, total = _some(texts, most, held_out=True)
     training, training_total = _some(texts, _MOST_LOOKED_UP, held_out=False)
     generated = read_generated(folder)

@@ -37,9 +37,9 @@ class JobSpec:
 
     @functools.cached_property
     def job(self) -> Job:
-        config = self.config
+        task = task_named(self.config.objective)
+        config = self.config.changed(samples_per_record=task.samples_per_record(self.config))  # it is not sent
         data = self.data
-        task = task_named(config.objective)
         ramp = config.ternary_ramp or 0
         model = build_model(self.model, self.precision, ramp, config.weight_bits, config.init_std or 0.02)
         teacher = None

@@ -120,15 +120,15 @@ class Loop:
         every = self._run.config.eval_every
         due = bool(every and step > self._origin and (step % every == 0 or step == self._schedule.steps))
         is_baseline = bool(every) and step == 0 and self._run.config.is_tuning
-        return (due or is_baseline) and step not in self._saver.val_losses
+        return (due or is_baseline) and step not in self._saver.ranking
 
     def _evaluate(self) -> None:
         step = self._policy.step = self._progress.step
         began = time.monotonic()
         scores = self._retrying_oom(self._policy.validate)
         self._alarms.check_validation(step, scores["val_loss"])
-        self._saver.val_losses[step] = scores["val_loss"]
         self._record(**scores)
+        self._saver.ranking = self._run.folder.metrics.val_ranking()
         for prompt in self._run.config.probe or ():
             text = self._policy.probe(prompt)
             self._monitor.note(step, "probe", f"{prompt!r} -> {text!r}", prompt=prompt, text=text)

@@ -12,6 +12,7 @@ from shoestring.engine.runner import ModelRunner
 from shoestring.inference.generator import Generator, Request, generate_in_training
 from shoestring.inference.sampling import Sampling, as_text
 from shoestring.randomness import derive_seed
+from shoestring.tasks.task import Tokenization
 from shoestring.training.reference import Reference
 from shoestring.training.run import Run
 
@@ -26,6 +27,7 @@ class RunPolicy:
         self.runner: ModelRunner = run.engine
         self.config = run.config
         self.tokenizer = run.data.tokenizer
+        self.tokenization = Tokenization(self.tokenizer, run.config, run.config.seq, run.setup.model_config)
         self.updates = 0
         self.step = 0  # for which answers are sampled
 
@@ -72,6 +74,11 @@ class RunPolicy:
         slots = self._engine.objective.answers_at_once * self._engine.plan.micro_batch
         answers = generate_in_training(self._engine, self.tokenizer, requests, slots)
         return [(each.ids + ([] if each.stop_id is None else [each.stop_id]), each.text) for each in answers]
+
+    def taught_samples(self, count: int) -> Batch:
+        shards = [corpus.shards[0] for corpus in self._run.data.dataset.corpora]
+        share = min(1.0, count / sum(shard.samples for shard in shards))
+        return Batch(sample for shard in shards for sample in shard.spread(share))
 
     def note(self, event: str, **fields: str) -> None:
         self._run.folder.events.note(self.step, event, **fields)

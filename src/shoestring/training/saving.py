@@ -25,7 +25,7 @@ class Saver:
         self._run = run
         self._monitor = monitor
         self._checkpoints = run.folder.checkpoints
-        self.val_losses = run.folder.metrics.val_losses()
+        self.ranking = run.folder.metrics.val_ranking()  # of the evaluated steps; the lowest is the best
         self.step = run.start.step
         self._saved_at = time.monotonic()
         self.seconds = 3 * self.checkpoint_bytes / Rates.disk  # until a save has been timed
@@ -48,9 +48,9 @@ class Saver:
         return self._needed[1]
 
     def is_due(self, step: int) -> bool:
-        losses = self.val_losses
+        ranks = self.ranking
         every = self._run.config.save_every
-        if step in losses and all(losses[step] <= loss for other, loss in losses.items() if other):
+        if step in ranks and all(ranks[step] <= rank for other, rank in ranks.items() if other):
             return True
         if isinstance(every, str):
             return time.monotonic() - self._saved_at >= parse_duration(every)
@@ -58,7 +58,7 @@ class Saver:
 
     def _announce(self) -> None:
         self._monitor.saved(
-            self.step, self._checkpoints.best(self.val_losses), needs_base=self._run.setup.model_config.needs_base
+            self.step, self._checkpoints.best(self.ranking), needs_base=self._run.setup.model_config.needs_base
         )
 
     def _write(self, progress: Progress) -> None:
@@ -87,7 +87,7 @@ class Saver:
     def save(self, progress: Progress) -> None:
         self._write(progress)
         rescued = self._run.folder.record().emergency_step
-        self._checkpoints.prune(self._run.forecast.keep, self._checkpoints.best(self.val_losses), rescued)
+        self._checkpoints.prune(self._run.forecast.keep, self._checkpoints.best(self.ranking), rescued)
 
     def rescue(self, progress: Progress) -> None:
         """Save the state before the trouble, if it is sound. It displaces nothing, and stays until the next alarm."""
@@ -113,9 +113,10 @@ class Saver:
         """Write `model/`, and mark the run finished."""
         folder = self._run.folder
         if folder.default_checkpoint() == "best":
-            best = self._checkpoints.best(self.val_losses) or step
+            best = self._checkpoints.best(self.ranking) or step
             step = best if self._checkpoints.is_sound(best, (WEIGHTS,)) else step
-            warn_if_worse(self.val_losses, step)
+            if not self._run.setup.task.main_scores:  # those are compared when the run has ended
+                warn_if_worse(folder.metrics.val_losses(), step)
         if self.step == self._run.start.step and folder.has_sound_model(step):
             folder.note(state="finished")
             return

@@ -7,11 +7,13 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from shoestring.cli.arguments import AnswerTokens, Attended, CheckpointChoice, Files, Json, ModelPath, Stop, Window
+from shoestring.cli.commands.predict import PassageColumn, Passages
 from shoestring.cli.flags import takes_settings
 from shoestring.display.comparison import SCORE_NAMES
 from shoestring.display.console import print_table
 from shoestring.display.progress import Display
 from shoestring.errors import InputError
+from shoestring.runs.task_scores import TASK_SCORE_NAMES, format_score
 from shoestring.settings.schema import Settings
 
 
@@ -27,10 +29,12 @@ def evaluate(
     generate: Annotated[bool, Parameter(help="Also write answers, and score them against the data's.")] = False,
     max_tokens: AnswerTokens = None,
     stop: Stop = None,
+    passages: Passages = None,
+    passage_column: PassageColumn = None,
     as_json: Json = False,
     **settings: object,
 ) -> None:
-    """Measure loss and perplexity on text or on answers, or accuracy on labels and on multiple choice."""
+    """Measure the loss on text or on answers, or the scores of labels, entities, search and multiple choice."""
     given = Settings.parse(settings | {"seq": seq})
     if not generate and (max_tokens is not None or stop or given.base_bits):
         raise InputError("--max-tokens, --stop and --base-bits have no effect without --generate.\nLeave them out.")
@@ -47,14 +51,17 @@ def evaluate(
             with LanguageModel(model, checkpoint, given, display.progress, packs_from=0) as loaded:
                 scores = loaded.score_answers(*data, max_tokens=max_tokens, stop=stop, **reading)
         with LanguageModel(model, checkpoint, given.changed(base_bits=None), display.progress, window) as loaded:
+            reading |= {"passages": passages, "passage_column": passage_column}
             result = loaded.evaluate(*data, eval_tokens=eval_tokens, **reading)
     if as_json:
-        print(json.dumps(asdict(result) | scores))
+        fields = asdict(result)
+        print(json.dumps(fields.pop("scores") | fields | scores))
         return
     if result.accuracy_normalized is not None:
         scores |= {"accuracy": result.accuracy or 0.0, "accuracy_normalized": result.accuracy_normalized}
     if result.bpb is None:
-        table = {"Accuracy": f"{result.accuracy:.2%}", "Loss": f"{result.loss:.4f}", "Texts": f"{result.tokens:,}"}
+        table = {TASK_SCORE_NAMES[name]: format_score(name, value, 2) for name, value in result.scores.items()}
+        table |= {"Loss": f"{result.loss:.4f}", "Texts": f"{result.tokens:,}"}
     else:
         table = {
             **{SCORE_NAMES[name]: f"{value:.1%}" for name, value in scores.items()},

@@ -4,24 +4,39 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from shoestring.data.readers.layouts.columns import FIND_LABEL, Columns, Layout, advice, keys_by_name, recognise
+from shoestring.data.readers.layouts import inputs
+from shoestring.data.readers.layouts.columns import (
+    FIND_LABEL,
+    Columns,
+    Layout,
+    advice,
+    keys_by_name,
+    recognise,
+    recognise_labelled,
+)
 from shoestring.data.readers.layouts.conversations import is_about_quality
+from shoestring.data.readers.layouts.entities import recognise_tagged
 from shoestring.data.readers.layouts.preferences import PromptLayout, recognise_pair, recognise_rated
+from shoestring.data.readers.layouts.queries import recognise_query
 from shoestring.data.readers.records import PairNotWanted
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 from shoestring.settings.units import format_size, parse_columns
 
 # What the records are read as: texts and conversations, labelled texts, preference pairs, answers that are rated
-# good or bad, or prompts that wait for an answer.
-RecordKind = Literal["examples", "labelled", "pairs", "rated", "prompts"]
-_ROLES: dict[RecordKind, tuple[str, ...]] = {  # the columns that each needs
+# good or bad, prompts that wait for an answer, queries for search, the passages that are searched, or tagged texts.
+RecordKind = Literal["examples", "labelled", "pairs", "rated", "prompts", "queries", "passages", "tagged"]
+ROLES: dict[RecordKind, tuple[str, ...]] = {  # the columns that each needs
     "examples": ("prompt", "response"),
     "labelled": ("text", "label"),
     "pairs": ("prompt", "chosen", "rejected"),
     "rated": ("prompt", "response", "label"),
     "prompts": ("prompt",),
+    "queries": ("query", "passage"),
+    "passages": ("passage",),
+    "tagged": ("text", "entities"),
 }
+_ROLES = ROLES
 
 # Bytes of memory that a record takes at its worst, measured with some room to spare.
 BYTES_PER_CHARACTER = 14  # while it is parsed: a few copies, of up to four bytes a character
@@ -51,8 +66,16 @@ class ReaderOptions:
             return recognise_pair(keys, self.columns)
         if self.kind == "rated":
             return recognise_rated(keys, self.columns)
+        if self.kind == "passages":
+            return inputs.recognise_passage(keys, self.columns)
+        if self.kind == "queries":
+            return (recognise_query if self.needs_answers else inputs.recognise_query_input)(keys, self.columns)
+        if self.kind == "tagged":
+            return (recognise_tagged if self.needs_answers else inputs.recognise_text_input)(keys, self.columns)
         if self.needs_answers:
-            return recognise(keys, self.columns)
+            return (recognise_labelled if self.kind == "labelled" else recognise)(keys, self.columns)
+        if self.kind == "labelled" and (pair := inputs.recognise_pair_input(keys, self.columns)):
+            return pair
         layout = self._recognise_question(keys)
         if layout and self.kind == "prompts":
             return PromptLayout(layout.keys, layout.description, layout.is_given, (), self.answer_key)
@@ -79,8 +102,15 @@ class ReaderOptions:
 
     def advice(self, keys: Sequence[str]) -> str:
         """How to have unrecognised columns read."""
-        needs = {"pairs": "A pair needs prompt, chosen and rejected. ", "rated": "A rated answer needs a label. "}
-        return needs.get(self.kind, "") + advice(keys, self.columns, _ROLES[self.kind])
+        if self.kind == "passages":
+            return "Name the column to search with --passage-column."
+        needs = {
+            "pairs": "A pair needs prompt, chosen and rejected. ",
+            "rated": "A rated answer needs a label. ",
+            "queries": "A query needs its passage, or a text its label. ",
+            "tagged": "A text needs its entities, or tokens their tags. ",
+        }
+        return needs.get(self.kind, "") + advice(keys, self.columns, ROLES[self.kind])
 
     @property
     def answer_key(self) -> str:

@@ -12,15 +12,18 @@ from pathlib import PurePath
 from typing import IO, Any, Literal, TypeVar
 
 from shoestring.data.chat.rendered import MARKER
+from shoestring.data.chat.values import structure_in_cell
 from shoestring.data.readers.encoding import UTF8, binary, declared_encoding, guess_encoding
 from shoestring.data.readers.files import PACKINGS, TextFile, is_compressed, is_url, open_bytes
-from shoestring.data.readers.formats import chat_exports, documents
+from shoestring.data.readers.formats import chat_exports, conll, documents
 from shoestring.data.readers.formats.arrow import arrow_rows, parquet_rows
 from shoestring.data.readers.formats.containers import Row, is_collection, unpacked
 from shoestring.data.readers.formats.json_rows import json_rows
 from shoestring.data.readers.formats.tables import csv_rows, xlsx_rows
 from shoestring.data.readers.layouts.columns import Layout
 from shoestring.data.readers.layouts.conversations import is_number
+from shoestring.data.readers.layouts.entities import spacy_rows
+from shoestring.data.readers.layouts.labels import are_lists
 from shoestring.data.readers.options import BYTES_PER_TOKENIZED_CHARACTER, ReaderOptions
 from shoestring.data.readers.records import (
     BAD,
@@ -28,12 +31,13 @@ from shoestring.data.readers.records import (
     MOST_LABELS,
     BadRecord,
     Conversation,
-    Labelled,
     LeftOut,
+    NoLabel,
     NotData,
     PreferenceExample,
     ReadStats,
     Record,
+    TaskRecord,
     UnclearColumn,
 )
 from shoestring.errors import InputError
@@ -48,7 +52,7 @@ _VOTERS = 100  # of the first records, which decide what the data holds
 _OPENING = re.compile(r"\s*(```\w*\s*)?(\[\s*)?\{")
 _LIBRARIES = {".parquet": "pyarrow.parquet", ".arrow": "pyarrow", ".feather": "pyarrow", ".xlsx": "openpyxl"}
 _LIBRARIES |= {f".{name}": library for name, library in documents.LIBRARIES.items()}
-Kind = Literal["text", "json", "csv", "xlsx", "parquet", "arrow"]
+Kind = Literal["text", "json", "csv", "xlsx", "parquet", "arrow", "conll"]
 _BY_MAGIC: dict[bytes, Kind] = {b"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
 _ARROW_MAGIC = {".arrow": (b"\xff\xff\xff\xff", b"ARROW1"), ".feather": (b"ARROW1",)}
 
@@ -113,6 +117,9 @@ def _json_rows(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iter
     def is_record(row: object) -> bool:
         return _has_layout(row, reading) or is_collection(row) or chat_exports.is_export(row)
 
+    if reading.kind == "tagged":  # a list of words beside a list of tags is no table by columns
+        yield from spacy_rows(json_rows(file, reading, stats, is_record))
+        return
     for place, row in json_rows(file, reading, stats, is_record):
         if app := None if reading.columns else chat_exports.unsupported_app(row):
             fix = 'Write each conversation as a line {"messages": [{"role": "user", "content": ...}, ...]}.'
@@ -166,6 +173,8 @@ def identify(path: str, reading: ReaderOptions, *, named: bool, encoding: str | 
         return replace(file, kind="json")
     if suffix == ".json":
         raise NotData(path, "JSON without records that can be understood", "Name the file to see why.")
+    if reading.kind == "tagged" and (suffix in conll.SUFFIXES or conll.is_conll(file)):
+        return replace(file, kind="conll")
     if suffix in (".csv", ".tsv"):
         return replace(file, kind="csv")
     return replace(file, kind="csv") if named and reading.columns and _has_columns(file, reading) else file
@@ -203,6 +212,8 @@ def rows_of(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iterato
         return _json_rows(file, reading, stats)
     if file.kind == "csv":
         return csv_rows(file, reading, stats)
+    if file.kind == "conll":
+        return conll.conll_rows(file, reading)
     if file.kind == "xlsx":
         return xlsx_rows(file.path, reading, stats)
     return arrow_rows(file.path, reading) if file.kind == "arrow" else parquet_rows(file.path, reading)
@@ -232,7 +243,7 @@ def _notice(record: Record, place: str, reading: ReaderOptions, stats: ReadStats
 def advice_for(row: object, reading: ReaderOptions) -> str:
     """For a record that is not understood. Only keys that hold words or turns are proposed."""
     values = row if isinstance(row, dict) else {}
-    if reading.columns:
+    if reading.columns or reading.kind in ("queries", "passages", "tagged"):
         return reading.advice(list(values))
     for key, value in values.items():
         if isinstance(value, list) and value and isinstance(value[0], dict) and value[0].keys() & {"role", "from"}:
@@ -273,13 +284,31 @@ def _has_classes(file: DataFile, reading: ReaderOptions, key: str) -> bool:
     return any(number not in (-1, 0, 1) for number in numbers)
 
 
+def _has_lists(file: DataFile, reading: ReaderOptions, key: str) -> bool:
+    """Whether the column gives some text several labels."""
+    labels = set[str]()
+    for _, row in rows_of(file, reading, ReadStats()):
+        value = structure_in_cell(row.get(key), key) if isinstance(row, dict) else None
+        if isinstance(value, list) and len(value) > 1:
+            return True
+        if isinstance(value, str) and len(labels) <= MOST_LABELS:
+            labels.add(value)
+    return are_lists(labels)
+
+
 def records(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iterator[Record]:
     has_classes = functools.cache(lambda key: key.casefold().startswith("label") and _has_classes(file, reading, key))
+    has_lists = functools.cache(lambda key: _has_lists(file, reading, key))
 
     def settled(row: Any, place: str) -> tuple[Layout, Record]:
         """An unclear column is not used if `--columns` passes it over, or if it turns out to hold classes."""
         try:
             return understand(row, reading)
+        except NoLabel as empty:
+            is_sound = reading.kind == "labelled" and (row[empty.key] in ([], "[]") or has_lists(empty.key))
+            if not (is_sound and (layout := layout_of(row, reading))):
+                raise
+            return layout, empty.record
         except UnclearColumn as unclear:
             names = [name.casefold() for _, name in reading.columns]
             if unclear.key.casefold() in names or not (names or has_classes(unclear.key)):
@@ -309,10 +338,8 @@ def records(file: DataFile, reading: ReaderOptions, stats: ReadStats) -> Iterato
         elif not record.strip():
             stats.skip("without text", place)
             continue
-        if isinstance(record, Labelled) and len(stats.labels) <= MOST_LABELS:
-            stats.labels[record.label] += 1
-            if record.accepted:
-                stats.label_numbers[record.label] = record.accepted[-1]
+        if isinstance(record, TaskRecord):
+            record.count_in(stats)
         elif isinstance(record, PreferenceExample) and reading.kind == "rated":
             stats.verdicts.update((True, False) if record.rejected else (record.is_good,))
         has_room = len(stats.layouts) < 8 or layout.description in stats.layouts

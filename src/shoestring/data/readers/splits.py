@@ -12,7 +12,7 @@ Split = Literal["train", "validation", "test"]
 _SPLITS: dict[str, Split] = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation")
 _OF_RECORDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".xlsx")
-_OF_TEXT = (".txt", ".raw", ".tokens")
+_OF_TEXT = (".txt", ".raw", ".tokens", ".conll", ".iob", ".iob2", ".bio")
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|citation|notice)(\.\w+)?|(dataset_(infos?|dict)|state)\.json|cache-\w+\.arrow", re.IGNORECASE
 )

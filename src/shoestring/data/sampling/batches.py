@@ -13,6 +13,11 @@ from shoestring.randomness import derive_seed
 IGNORED = -1
 DATA = "data"  # the source of the samples that come from the user's data
 REPLAY = "replay"  # and of those that hold a model to its base
+# Extras that more than one task has.
+COMPANIONS = "companions"  # further samples of the same record, which follow it in a batch
+RECORD = "record"  # in evaluation, that the sample was made from
+SECOND_TEXT = "second_text"  # the position at which a pair's tokens of type 1 begin
+ROW = "row"  # its index in the step's whole batch, for an objective that needs all of that
 
 
 class Sample(NamedTuple):
@@ -63,6 +68,15 @@ class PackedBatch(NamedTuple):
         keys_T = np.repeat(keys, [len(sample.ids_S) for sample in self.samples])
         seeds_T: np.ndarray = (keys_T + self.positions_T * 0x85EBCA6B).astype(np.int32)
         return seeds_T
+
+    def token_types(self) -> np.ndarray | None:
+        """None if all are 0."""
+        if not any(SECOND_TEXT in sample.extras for sample in self.samples):
+            return None
+        lengths = [len(sample.ids_S) for sample in self.samples]
+        starts = [sample.extras.get(SECOND_TEXT, len(sample.ids_S)) for sample in self.samples]
+        types_T: np.ndarray = (self.positions_T >= np.repeat(starts, lengths)).astype(np.int64)
+        return types_T
 
     def token_indices(self) -> Iterator[np.ndarray]:
         """For each sample, where all its tokens lie, the shared ones included."""

@@ -2,12 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Protocol
+from typing import Any, Protocol
 
-from shoestring.data.sampling.batches import Batch, Sample, Samples, evaluation_batches, sample_at
+from shoestring.data.sampling.batches import COMPANIONS, Batch, Sample, Samples, evaluation_batches, sample_at
 from shoestring.data.sampling.corpus import Corpus
 
 _PROBES = 5
@@ -31,6 +31,7 @@ class DataInfo:
     mean_targets: float = 0.0  # supervised tokens in a sample
     shared_prefix: int = 0  # tokens with which the samples of a batch usually all begin
     labels: tuple[str, ...] = ()
+    traits: Mapping[str, Any] = field(default_factory=dict)  # what a new run's task noticed, for its defaults
     has_conversations: bool = False
     prompt_overhead: int = 0  # tokens of a chat's prompt beside the user's own
     is_table: bool = False  # of facts
@@ -113,7 +114,9 @@ class Dataset:
         raise AssertionError("the last part takes all that is left")
 
     def batch(self, position: int, size: int, seed: int) -> Batch:
-        return Batch(self._sample(position + row, seed) for row in range(size))
+        """Of that many records."""
+        firsts = (self._sample(position + row, seed) for row in range(size))
+        return Batch(sample for first in firsts for sample in (first, *first.extras.get(COMPANIONS, ())))
 
     def evaluation(self, size: int, limit: int | None) -> Iterator[Batch]:
         return evaluation_batches(self.validation, size, limit)

@@ -15,6 +15,7 @@ import xxhash
 
 from shoestring.data import OnProgress
 from shoestring.data.questions import Question
+from shoestring.data.readers.layouts.inputs import TextInput
 from shoestring.data.readers.records import BadRecord
 from shoestring.errors import DiskError, InputError
 from shoestring.inference.loading import LoadedModel
@@ -37,10 +38,10 @@ class Predictor(Protocol):
     text_column: str  # for the lines of a text file
     options: object  # all that decides its results, beside the model and the inputs
 
-    def encode(self, question: Question) -> tuple[Any, int]:
+    def encode(self, question: Any) -> tuple[Any, int]:
         """Its input, as JSON data, and how many tokens of the model's context that takes."""
 
-    def cut(self, question: Question) -> Any:
+    def cut(self, question: Any) -> Any:
         """Its input for a question that is too long."""
 
     def run(self, inputs: Collection[tuple[int, Any]], seq: int) -> Iterator[tuple[int, Result]]:
@@ -163,6 +164,7 @@ class PredictJob:
             self._inputs.append((self._rows.count, item))
             self._name.update(json.dumps([self._rows.count, item]).encode())
         text = row.question.messages[-1]["content"] if isinstance(row.question, Question) else ""
+        text = row.question.text if isinstance(row.question, TextInput) else text
         self._rows.append(_Row(row.values, text, item is not None, note))
         self._columns |= dict.fromkeys(row.values)
         self._has_notes |= bool(note)
@@ -240,8 +242,9 @@ class PredictJob:
             log.info("The column %s marks each row that was cut or skipped.", added["note"])
 
         def values(row: _Row, result: Result) -> tables.Values:
-            own = {(name, 0): result.get(field) for field, name in added.items()}
-            return row.values | {key: round(x, digits) if isinstance(x, float) else x for key, x in own.items()}
+            if isinstance(confidence := result.get("confidence"), float):
+                result = result | {"confidence": round(confidence, digits)}
+            return row.values | {(name, 0): result.get(field) for field, name in added.items()}
 
         columns = [*self._columns, *((name, 0) for name in added.values())]
         return columns, (values(*pair) for pair in self._in_order(results))
@@ -269,9 +272,10 @@ class PredictJob:
         journal.path.unlink()
 
 
-def _require_whole_characters(question: Question) -> None:
+def _require_whole_characters(question: Question | TextInput) -> None:
+    texts = question if isinstance(question, TextInput) else [question.messages, question.tools]
     try:
-        json.dumps([question.messages, question.tools], ensure_ascii=False).encode()
+        json.dumps(texts, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         cause = "the text holds half of a surrogate pair, such as a cut emoji"
         raise BadRecord(cause, "Remove that \\ud... escape.") from None

@@ -1,6 +1,5 @@
-"""What `predict` asks of a model: a language model's answer, or a classifier's label."""
+"""What `predict` asks of a language model: its answer."""
 
-import itertools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +12,9 @@ from shoestring.inference.loading import LoadedModel
 from shoestring.inference.predict.job import Reiterable
 from shoestring.inference.predict.journal import Result
 from shoestring.inference.sampling import Sampling
-from shoestring.tasks.evaluation import Prediction
-from shoestring.tasks.task import Task, Tokenization
 
 _DEFAULTS = {"max_tokens": 512, "temperature": 0}
-_AT_ONCE = 64  # texts to label
-_LONGEST_TOKEN = 64  # characters. A text far past the context is not tokenized whole, as that takes much memory.
+LONGEST_TOKEN = 64  # characters. A text far past the context is not tokenized whole, as that takes much memory.
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,7 @@ class Answerer:
         self._loaded = loaded
         self._chat = chat
         self._fits_expected = fits_expected
-        self._most_characters = _LONGEST_TOKEN * loaded.max_seq_len
+        self._most_characters = LONGEST_TOKEN * loaded.max_seq_len
 
     def encode(self, question: Question) -> tuple[Any, int]:
         if (characters := max(len(turn["content"]) for turn in question.messages)) > self._most_characters:
@@ -79,35 +75,3 @@ class Answerer:
 
     def record(self, row: dict[str, Any], text: str, result: Result) -> Completion:
         return Completion(result.get("text"), result.get("finish_reason"), row, result["note"])
-
-
-class Labeller:
-    text_column = "text"
-    options: object = None
-
-    def __init__(self, loaded: LoadedModel, task: Task) -> None:
-        self.columns = {"label": ("label", "predicted_label"), "confidence": ("confidence", "predicted_confidence")}
-        self._loaded = loaded
-        self._task = task
-        saved = loaded.saved
-        self._tokenization = Tokenization(saved.tokenizer, loaded.settings, loaded.max_seq_len, saved.config)
-
-    def encode(self, question: Question) -> tuple[Any, int]:
-        text = self.cut(question)
-        is_whole = text == question.messages[-1]["content"]
-        return text, self._task.input_length(self._tokenization, text) if is_whole else len(text)
-
-    def cut(self, question: Question) -> str:
-        """Only roughly: the task cuts it to the token."""
-        return str(question.messages[-1]["content"][: _LONGEST_TOKEN * self._loaded.max_seq_len])
-
-    def run(self, inputs: Collection[tuple[int, Any]], seq: int) -> Iterator[tuple[int, Result]]:
-        remaining = iter(inputs)
-        while group := dict(itertools.islice(remaining, _AT_ONCE)):
-            with self._loaded.running(seq) as runner:
-                predictions = self._task.predict(runner, self._tokenization, list(group.values()))
-            for index, prediction in zip(group, predictions, strict=True):
-                yield index, {field: getattr(prediction, field) for field in self.columns}
-
-    def record(self, row: dict[str, Any], text: str, result: Result) -> Prediction:
-        return Prediction(text, result.get("label"), result.get("confidence"), row, result["note"])

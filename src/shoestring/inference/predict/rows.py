@@ -14,7 +14,8 @@ from shoestring.data.chat.values import is_blank
 from shoestring.data.questions import Question, question_of, read_questions
 from shoestring.data.readers.files import LONGEST_RECORD, TextFile, open_bytes
 from shoestring.data.readers.formats.tables import Cells, Line, csv_table, xlsx_tables
-from shoestring.data.readers.options import ReaderOptions
+from shoestring.data.readers.layouts.inputs import InputLayout, TextInput
+from shoestring.data.readers.options import ReaderOptions, RecordKind
 from shoestring.data.readers.reading import DataFile, decoded, layout_of, rows_of
 from shoestring.data.readers.records import BadRecord, NotData, ReadStats
 from shoestring.data.readers.sources import find_sources
@@ -39,12 +40,19 @@ class Cell(NamedTuple):
 class InputRow(NamedTuple):
     place: str
     values: dict[Column, Any]
-    question: Question | BadRecord | None  # None if it asks nothing
+    question: Question | TextInput | BadRecord | None  # None if it asks nothing
 
 
 def text_row(text: str, column: str, place: str) -> InputRow:
     question = Question({column: text}, [{"role": "user", "content": text}], None, None, place)
     return InputRow(place, {(column, 0): text}, question)
+
+
+def input_row(texts: str | Sequence[str], place: str) -> InputRow:
+    """A text, or a pair of texts, for a model that writes none."""
+    if isinstance(texts, str):
+        return InputRow(place, {("text", 0): texts}, TextInput(texts))
+    return InputRow(place, {("text", 0): texts[0], ("text_pair", 0): texts[1]}, TextInput(texts[0], texts[1]))
 
 
 @dataclass(frozen=True)
@@ -118,18 +126,18 @@ def questions_for(settings: Settings) -> list[Question]:
 
 
 class RowReader:
-    """A line of a text file is a row with the one column `text_column`. With `only_texts`, turns are refused.
+    """A line of a text file is a row with the one column `text_column`. `kind` is that of the model's own data.
 
     Without `settings.columns`, the `trained_columns` are looked for.
     """
 
-    def __init__(self, settings: Settings, trained_columns: str | None, text_column: str, *, only_texts: bool) -> None:
-        reading = QuestionOptions.of(settings.changed(columns=settings.columns or trained_columns))
+    def __init__(self, settings: Settings, trained_columns: str | None, text_column: str, kind: RecordKind) -> None:
+        reading = QuestionOptions.of(settings.changed(columns=settings.columns or trained_columns), kind)
         columns = tuple(pair for pair in reading.columns if pair[0] != "label")
         self._reading = replace(reading, columns=columns, needs_answers=False)
         self._settings = settings
         self._text_column = text_column
-        self._only_texts = only_texts
+        self._only_texts = kind != "examples"
         self._stats = ReadStats()
 
     def __iter__(self) -> Iterator[InputRow]:
@@ -161,8 +169,7 @@ class RowReader:
                             f"{file.path}, line {number} has over {LONGEST_RECORD:,} characters.\nSplit it."
                         )
                     if line.strip():
-                        row = text_row(line.strip(), self._text_column, f"{file.path}, line {number}")
-                        yield row._replace(values={(self._text_column, 0): line.rstrip("\n")})
+                        yield self._line(line.rstrip("\n"), f"{file.path}, line {number}")
         elif file.kind == "csv":
             lines, header_index = csv_table(_Untranslated(file.path, file.encoding), self._reading, self._stats)
             yield from self._table(file, ((line, None) for line in lines), header_index)
@@ -174,6 +181,11 @@ class RowReader:
                 named = record if isinstance(record, dict) else {} if isinstance(record, BadRecord) else {"": record}
                 yield self._row(f"{file.path}, {place}", {(key, 0): value for key, value in named.items()}, record)
 
+    def _line(self, line: str, place: str) -> InputRow:
+        text = line if self._reading.kind == "tagged" else line.strip()  # its offsets are of the line as it is
+        row = input_row(text, place) if self._only_texts else text_row(text, self._text_column, place)
+        return row._replace(values={(self._text_column, 0): line})
+
     def _table(self, file: DataFile, lines: Iterator[tuple[Line, Any]], header_index: int) -> Iterator[InputRow]:
         """Each line comes with its workbook's own cells, if it has any."""
         for (place, cells), _ in itertools.islice(lines, header_index):
@@ -184,6 +196,7 @@ class RowReader:
         width = len(header if sheet_cells is None else _sheet_values(sheet_cells, header))
         columns = list(itertools.islice(_columns(header), width))
         names = [name.strip(" \t\xa0\ufeff") for name, _ in columns]
+        is_tidied = self._reading.kind != "tagged"
         gap = 0  # empty lines, which are rows only if another follows
         for (place, cells), sheet_cells in lines:
             place = f"{file.path}, {place}"
@@ -197,7 +210,7 @@ class RowReader:
             yield from itertools.repeat(InputRow(place, dict.fromkeys(columns), None), gap)
             gap = 0
             record: object = {
-                name: re.sub(r"\r\n?", "\n", cell) if isinstance(cell, str) else cell
+                name: re.sub(r"\r\n?", "\n", cell) if isinstance(cell, str) and is_tidied else cell
                 for name, cell in zip(names, itertools.chain(cells, itertools.repeat("")), strict=False)
             }
             if cells == header:
@@ -214,9 +227,11 @@ class RowReader:
         except BadRecord as bad:
             return InputRow(place, values, bad)
 
-    def _question(self, place: str, record: object) -> Question | None:
+    def _question(self, place: str, record: object) -> Question | TextInput | None:
         if isinstance(record, dict) and (layout := layout_of(record, self._reading)):
             self._stats.used_columns |= layout.is_given
+            if isinstance(layout, InputLayout):
+                return layout.input(record)
             keys = layout.keys
             if self._only_texts and "text" not in keys:
                 name = keys.get("prompt", "NAME")
@@ -225,4 +240,5 @@ class RowReader:
                 is_blank(record.get(keys[part])) for part in keys.keys() & {"text", "prompt", "messages", "context"}
             ):
                 return None
-        return question_of(record, self._reading, place)
+        question = question_of(record, self._reading, place)
+        return TextInput(question.messages[-1]["content"]) if self._only_texts else question

@@ -14,14 +14,12 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from filelock import FileLock, Timeout
-
 from shoestring.data.chat.values import Number
 from shoestring.errors import InputError
 from shoestring.extras import need
 from shoestring.inference.predict.rows import Cell, Column
 from shoestring.settings.units import counted
-from shoestring.system.files import PARTIAL, publish, sync
+from shoestring.system.files import PARTIAL, locked, publish, sync
 
 Kind = Literal["csv", "jsonl", "xlsx"]
 Values = Mapping[Column, Any]
@@ -54,22 +52,10 @@ def beside(path: Path, suffix: str) -> Path:
 @contextlib.contextmanager
 def claiming(path: Path) -> Iterator[None]:
     """Before any work, refuse an output that exists, that cannot be written, or that another command is writing."""
-    lock = FileLock(beside(path, ".lock"), timeout=0)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"another command is writing {path}.\nWait for it, or choose another --out.") from None
-    except OSError as error:
-        raise InputError(f"cannot write to {path.parent}: {error.strerror}.\nChoose another --out.") from None
-    try:
+    with locked(path):
         if os.path.lexists(path):
             raise InputError(f"{path} already exists. It was left as it is.\nRemove it, or choose another --out.")
         yield
-    finally:
-        with contextlib.suppress(OSError):  # on Windows, releasing it removes it
-            os.unlink(lock.lock_file)
-        lock.release()
 
 
 def unused_name(name: str, taken: Collection[str]) -> str:

@@ -10,6 +10,13 @@ from shoestring.tasks import all_tasks
 from shoestring.tasks.task import Task
 
 RANKED_OPTIMIZERS = ("galore", "galore-mini", "apollo")
+_READ_AS = {  # the roles of --columns that only some kinds of records have
+    "label": ("labelled", "queries", "tagged"),
+    "text_pair": ("labelled", "queries"),
+    "query": ("queries",),
+    "entities": ("tagged",),
+    "tokens": ("tagged",),
+}
 
 
 def _tasks_that_list(name: str) -> list[str]:
@@ -49,8 +56,10 @@ def check_consistent(settings: Settings, task: Task) -> None:
         raise InputError("--decline has no effect with --augment 0.\nLeave one of them out.")
     if settings.ternary is False and (settings.fully_ternary or settings.hadamard):
         raise InputError("--fully-ternary and --hadamard are kinds of --ternary.\nLeave out --no-ternary.")
-    if settings.columns and "label" in dict(parse_columns(settings.columns)) and task.records != "labelled":
-        raise InputError("a label in --columns has no effect without --objective classify.\nAdd that.")
+    for role, _ in parse_columns(settings.columns) if settings.columns else ():
+        if task.records not in (kinds := _READ_AS.get(role, (task.records,))):
+            name = next(each.name for each in all_tasks() if each.records == kinds[0])
+            raise InputError(f"{role} in --columns has no effect without --objective {name}.\nAdd that.")
     if settings.mix:
         weights = len(parse_weights(settings.mix))
         sources = len(settings.data or ())
@@ -135,7 +144,7 @@ def check_resolved(config: RunConfig, model: ModelConfig, base: ModelConfig | No
         raise InputError("--weight-bits 8 cannot be combined with factors or growth.\nUse --weight-bits 16.")
     if config.weight_bits == 8 and processes > 1:
         raise InputError("--weight-bits 8 is not implemented for several processes.\nStart one, or use 16.")
-    if config.lora and base and not model.labels and model.head != base.head:
+    if config.lora and base and not model.labels and model.head not in (base.head, "embedding"):
         raise InputError(f"--lora cannot give {config.model} a new head.\nFine-tune the whole model instead.")
     if model.is_encoder and not model.uses_transformers:
         _check_encoder(config, model)

@@ -156,7 +156,7 @@ def _with_length(config: RunConfig, task: Task, steps: int, *, is_ramped: bool) 
 
 def _with_evaluation(config: RunConfig, task: Task, data: DataInfo, steps: int, *, is_timed: bool) -> RunConfig:
     only_at_the_ends = data.validates_on_taught and not config.probe  # the training loss tells the rest
-    every = default(config.eval_every, steps if only_at_the_ends else min(max(steps // 10, 10), 1000))
+    every = default(config.eval_every, steps if only_at_the_ends else min(max(steps // task.evaluations, 10), 1000))
     step_tokens = round(config.sequences * data.mean_length)
     # A forward pass costs a third of a step, so this is a fifteenth of the time, or under --time a third of that.
     tokens = min(max(1, min(every, steps) // (15 if is_timed else 5)) * step_tokens, 2**18)
@@ -189,6 +189,7 @@ def resolve(given: Settings, task: Task, base: Base | None, data: DataInfo, mach
     config = RunConfig.of(settings.with_defaults(**declared)).changed(
         format=RUN_FORMAT, final_rank=reshaping.final_rank or None, keeps_time=keeps_time, enough_loss=own.enough_loss
     )
+    config = config.changed(samples_per_record=task.samples_per_record(config))
     is_encoder = base.config.is_encoder if base else PRESETS[config.model].is_encoder
     lr = own.lr_factor * default_lr(config, final_shape.width, task.head, is_encoder=is_encoder)
     config = _with_optimizer(config, shape, float(f"{lr:.2g}"))

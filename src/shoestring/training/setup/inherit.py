@@ -151,7 +151,7 @@ def inherited(given: Settings, folder: RunFolder | None) -> tuple[Settings, RunF
             raise InputError(f"{earlier.path} has not begun to train.\nBranch from a run that has a checkpoint.")
         settings = branching(with_recognised_task(given), earlier)
     else:
-        settings = with_recognised_task(given) if given.is_tuning else given
+        settings = given
     if earlier:
         require_named_code(settings.reward, given.reward, str(earlier.path))
     paths = {name: tuple(map(pinned, value)) for name in ("data", "val") if (value := getattr(settings, name))}

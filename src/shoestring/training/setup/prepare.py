@@ -22,6 +22,7 @@ from shoestring.data.scan import Part
 from shoestring.data.tokenizers.encoder_tokens import with_encoder_tokens
 from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
+from shoestring.export.gguf.obstacles import warn_if_no_gguf
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.run_config import default
 from shoestring.settings.schema import HELD_OUT
@@ -157,7 +158,7 @@ def _open_dataset(
 
 def _longer_seq(dataset: Dataset, setup: RunSetup) -> int | None:
     """The `--seq` to try next, if it was left to the run and some records need more."""
-    if setup.settings.seq or not setup.base:
+    if setup.settings.seq or not setup.base or setup.task.overlong != "error":
         return None
     if dataset.has_conversations and not (setup.settings.steps or setup.settings.tokens or setup.settings.time):
         dataset.prepare(math.inf)  # the run will take all of it
@@ -187,22 +188,27 @@ def _read(setup: RunSetup, progress: OnProgress) -> tuple[Texts, list[Row]]:
     train.hold_out(0.0 if val else setup.settings.hold_out or 0.0)
     table = find_table(setup, train)
     return split(
-        train, val, default(setup.settings.hold_out, 0.0 if table or train.has_few_examples else HELD_OUT)
+        train, val, default(setup.settings.hold_out, 0.0 if table else setup.task.hold_out_share(train))
     ), table
 
 
 def _prepare_anew(setup: RunSetup, texts: Texts, table: list[Row], cache: Path, progress: OnProgress) -> PreparedData:
+    traits = setup.task.traits(texts.train, setup.settings, setup.base.config if setup.base else setup.model_config)
+    setup = replace(setup, data=replace(setup.data, traits=traits))
     config = setup.config
     model = setup.model_config
     parts = texts.parts(range(len(parse_weights(config.mix))) if config.mix else [None])
     if not setup.earlier:
-        model = replace(model, labels=setup.task.labels(texts.train, setup.base.config.labels if setup.base else ()))
+        known = setup.base.config.labels if setup.base and setup.base.config.head in setup.task.heads else ()
+        model = replace(model, labels=setup.task.labels(texts.train, known, model.head))
     if (tokenizer := setup.tokenizer) is None:
         vocab = model.shape.vocab - 2 if model.is_encoder else model.shape.vocab
         tokenizer = cached_bpe(cache, texts, vocab, progress, config.tokenizer or "bpe")
         tokenizer = with_encoder_tokens(tokenizer) if model.is_encoder else tokenizer
     if any(part.is_chat for part in parts) and model.generates and not (setup.is_resumed or config.keep_template):
         adapt_template(tokenizer, has_reasoning=texts.train.stats.has_reasoning, is_head_frozen=bool(config.lora))
+    if setup.base and not setup.earlier:
+        warn_if_no_gguf(model, tokenizer)
     while True:
         tokenization = Tokenization(tokenizer, setup.config, setup.config.seq, model)
         dataset = _open_dataset(setup, tokenization, cache, texts.fingerprint, parts, lambda: texts, progress)

@@ -76,7 +76,7 @@ def record_start(folder: RunFolder, setup: RunSetup, forecast: Forecast, data: P
         },
         first_steps=config.first_steps,
         enough_loss=config.enough_loss,
-        head=setup.task.head,
+        head=setup.model_config.head,
         time=setup.settings.time or before.time,
         ships_last=before.ships_last if folder.has_started else not _can_choose_a_checkpoint(data, config),
         **data.as_record(),

@@ -38,7 +38,7 @@ from shoestring.settings.schema import SHAPE_SETTINGS, Settings
 from shoestring.settings.units import format_size, parse_duration
 from shoestring.synth.facts import lesson_bytes, synonym_bytes
 from shoestring.system import machine
-from shoestring.tasks import default_task, task_named
+from shoestring.tasks import default_task, task_for_model, task_named
 from shoestring.tasks.task import Task
 from shoestring.training.config.checks import check_resolved
 from shoestring.training.config.resolve import MachineInfo, resolve
@@ -89,7 +89,7 @@ class RunSetup:
     @functools.cached_property
     def _initial_model(self) -> ModelConfig:
         base = self.base.config if self.base else None
-        model = model_config_of(self.config, base, self.task.head, self.data.labels)
+        model = model_config_of(self.config, base, self.task.head_for(self.config), self.data.labels)
         self.task.check(self.config, model, base)
         check_resolved(self.config, model, base, self.processes)
         return replace(model, base_bits=self.config.base_bits or 32)
@@ -194,7 +194,7 @@ class RunSetup:
         own = self.memory.baseline_rss(width, is_packed=self.model_config.is_packed)
         if self.config.replay or self.data.facts:
             own += _LEFT_BY_WRITING + lesson_bytes(self.config, self.data)
-        return own + mirror.MEMORY_BYTES * bool(self.settings.mirror) + tracker + changing
+        return own + mirror.MEMORY_BYTES * bool(self.settings.mirror) + tracker + changing + self.task.work_bytes
 
     def record_memory_limit(self) -> int:
         """While the data is read, nothing else is in memory."""
@@ -258,7 +258,7 @@ def _task(settings: Settings, base: Base | None) -> Task:
     if settings.objective:
         return task_named(settings.objective)
     if base:
-        return default_task(base.config.head)
+        return task_for_model(settings, base.config.head)
     return default_task("masked_lm" if settings.model and PRESETS[settings.model].is_encoder else "causal_lm")
 
 
@@ -282,7 +282,7 @@ def make_setup(given: Settings, folder: RunFolder | None, process_group: Process
     tokenizer = base.tokenizer if base else _tokenizer(settings, earlier, is_encoder=is_encoder)
     teacher = find_teacher(settings, earlier, tokenizer)
     tokenizer = tokenizer or (teacher.tokenizer if teacher else None)
-    labels = task.labels(None, earlier.record().labels if earlier else ())
+    labels = task.labels(None, earlier.record().labels if earlier else (), task.head)
     announce_reference()
     setup = RunSetup(
         settings=settings.with_defaults(model=_preset_in_time(settings, task, data_bytes)),

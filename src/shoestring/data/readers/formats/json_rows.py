@@ -164,11 +164,14 @@ def _wrapped_rows(stream: _Stream, stats: ReadStats, is_record: Callable[[object
 
 def _array_rows(stream: _Stream) -> Iterator[Row]:
     """Its opening bracket has been passed."""
-    while True:
+    line = 0
+    for number in itertools.count(1):
         stream.look_ahead(1)
         if stream.skip("]"):
             return
-        yield f"line {stream.line}", stream.value(in_array=True)
+        place = f"line {line}, record {number}" if stream.line == line else f"line {stream.line}"
+        line = stream.line
+        yield place, stream.value(in_array=True)
 
 
 def json_rows(

@@ -12,11 +12,26 @@ from shoestring.data.chat.values import as_text, is_blank
 from shoestring.data.readers.layouts.conversations import CHOICE, VERDICT, Row, pairs_error
 from shoestring.data.readers.layouts.labels import labelled
 from shoestring.data.readers.records import BadRecord, Conversation, Record
-from shoestring.settings.units import COLUMN_PARTS, columns_flag
+from shoestring.settings.units import ALL_COLUMN_PARTS, COLUMN_PARTS, columns_flag
 
 Columns = tuple[tuple[str, str], ...]  # each part's column, as `--columns` names it
 
 FIND_LABEL = ("label", "")  # among the columns: wanted, under any of its usual names
+
+# The two texts of a pair.
+FIRST_NAMES = ("sentence1", "sentence 1", "text1", "text 1", "text a", "sentence a", "question1", "premise")
+SECOND_NAMES = (
+    "sentence2",
+    "sentence 2",
+    "text2",
+    "text 2",
+    "text b",
+    "sentence b",
+    "question2",
+    "hypothesis",
+    "text pair",
+)
+_NUMBER_NAMES = ("score", "value", "rating", "similarity", "is duplicate")  # a classifier's labels, if it has no others
 
 _ANSWERS = ("response", "answer", "completion", "output", "reply", "text", "messages", "conversation")
 
@@ -87,7 +102,7 @@ _VERDICTS = (
     "verdict",
 )
 _CHOICE_COLUMN = re.compile(r"(?:(?:option|choice) ?)?([a-j])|op([a-e])")
-_NAMEABLE = {part for main, others in COLUMN_PARTS.items() for part in (main, *others)}
+_NAMEABLE = {part for main, others in ALL_COLUMN_PARTS.items() for part in (main, *others)}
 _ABOUT_QUALITY = ("weight", "last_only", "rejected")  # these count even where --columns does not name them
 # Beside these columns, `text` is the same example in some model's template.
 _TRAINERS_LAYOUTS = ({"messages"}, {"conversations"}, {"instruction", "output"}, {"prompt", "completion"})
@@ -124,7 +139,10 @@ class Layout:
                 return Row({"messages": "messages"}, {"messages": messages}).conversation([remark])
             if "label" not in values or not text.strip():
                 return text
-            return labelled(text, values["label"], self.keys["label"])
+            second = as_text(values["text_pair"], self.keys["text_pair"]) if "text_pair" in values else None
+            if second is not None and not second.strip():
+                raise BadRecord(f'"{self.keys["text_pair"]}" is empty', "Give the pair its second text.")
+            return labelled(text, values["label"], self.keys["label"], second)
         if all(value is None or (isinstance(value, str) and not value.strip()) for value in values.values()):
             return ""
         return self._conversation(row)
@@ -161,6 +179,18 @@ def choose_keys(found: Mapping[str, list[str]], keys: tuple[str, ...]) -> tuple[
 def matching(keys: Iterable[str], names: Iterable[str]) -> list[str]:
     wanted = set(map(_plain, names))
     return [key for key in keys if _plain(key) in wanted]
+
+
+def first_matching(keys: Iterable[str], names: Iterable[str]) -> list[str]:
+    """The keys with the first of those names that any has."""
+    return next(filter(None, (matching(keys, [name]) for name in names)), [])
+
+
+def pair_keys(keys: tuple[str, ...]) -> dict[str, list[str]]:
+    """Empty unless the record has both texts of a pair."""
+    first = first_matching(keys, (*FIRST_NAMES, "text"))
+    second = first_matching(keys, SECOND_NAMES)
+    return {"text": first, "text_pair": second} if first and second else {}
 
 
 def _choice_columns(keys: tuple[str, ...]) -> dict[str, list[str]]:
@@ -245,6 +275,22 @@ def recognise(keys: tuple[str, ...], columns: Columns) -> Layout | None:
         return _conversation_layout(parts, keys, is_given=False)
     _refuse_pairs(found)
     return None
+
+
+@functools.lru_cache(maxsize=256)
+def recognise_labelled(keys: tuple[str, ...], columns: Columns) -> Layout | None:
+    """Beside what `recognise` finds: pairs, numbers, and the prompts and completions that `synth` writes."""
+    given = named_keys(keys, columns)
+    if given and all(given.values()):
+        return recognise(keys, columns)
+    found = keys_by_name(keys)
+    label = matching(keys, ["label"]) or found["label"] or first_matching(keys, _NUMBER_NAMES)
+    text = found["text"] or matching(keys, ["sentence"])
+    if label and (texts := pair_keys(keys) or ({"text": text} if text else {})):
+        return Layout(*choose_keys(texts | {"label": label}, keys), is_given=False)
+    if {"prompt", "completion"} <= set(keys) and not text:
+        return Layout(*choose_keys({"text": ["prompt"], "label": ["completion"]}, keys), is_given=False)
+    return recognise(keys, columns)
 
 
 def advice(keys: Iterable[str], columns: Columns, roles: tuple[str, ...]) -> str:

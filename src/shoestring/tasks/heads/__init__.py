@@ -1,0 +1,1 @@
+"""What the tasks share whose models write no text: classify, tag, embed and rerank."""
