@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 from support import TINY, servers
+from support.adapters import publish_embedding_model
 from support.published import AS_WRITTEN, FAQ, asking, publish, write_faq
 
 import shoestring
@@ -132,6 +133,24 @@ def test_ollama_renders_the_prompts_that_the_run_was_taught(ollama, exported, na
     longer = [*asking("Why?"), {"role": "assistant", "content": "Because."}, *asking("Sure?")]
     for messages in (asking("Why?"), longer, [{"role": "system", "content": "Shout."}, *longer]):
         assert rendered(ollama, "rendering", messages) == Chat(tokenizer).render(messages, asking=True)
+
+
+@pytest.mark.slow
+def test_the_commands_for_an_embedding_model_serve_its_vectors(ollama, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    publish_embedding_model(tmp_path / "base", prompts={"query": "query: "})
+    exported = shoestring.export_model(tmp_path / "base", format="gguf", quant="f32", out=tmp_path / "search.gguf")
+    with_llama_cpp, with_ollama = (line.partition(":")[2] for line in exported.usage[:2])
+    assert exported.usage[-1].startswith("Put 'query: ' before each query")
+    expected = SentenceTransformer(str(tmp_path / "base")).encode("The cat sees.", normalize_embeddings=True)
+    with exported.modelfile.open("a") as file:
+        file.write("PARAMETER num_thread 1\n")
+    ollama.shell(with_ollama)
+    with servers.llama_server(exported.path, *shlex.split(with_llama_cpp)[3:]) as llama_cpp:
+        for server in (ollama, llama_cpp):
+            found = server.post("/v1/embeddings", model="search", input="The cat sees.")["data"][0]["embedding"]
+            assert found == pytest.approx(expected, abs=2e-3)
 
 
 def follows_the_schema(text):

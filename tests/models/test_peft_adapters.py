@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from support import slowly
-from support.adapters import assert_same_logits, in_peft, our_logits, publish_adapter
+from support.adapters import assert_same_logits, in_peft, our_logits, publish_adapter, publish_embedding_model
 from support.hf_models import publish_hf_model
 from support.published import VARIANTS, byte_level_tokenizer, opened, publish
 
@@ -108,6 +108,21 @@ def test_a_classifier_brings_its_head(tmp_path, family):
         (found,) = loaded.predict(["The cat sees a boat."])
     assert found.label == f"LABEL_{expected.argmax()}"
     assert found.confidence == pytest.approx(expected.max().item(), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_an_adapter_that_sentence_transformers_saved_gives_its_vectors(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    publish_embedding_model(tmp_path / "base")
+    model = SentenceTransformer(str(tmp_path / "base"))
+    before = model.encode("The cat sees.")
+    model.add_adapter(peft.LoraConfig(target_modules=["query", "dense"], init_lora_weights=False))
+    model.save_pretrained(str(tmp_path / "adapter"))
+    expected = model.encode("The cat sees.")
+    assert abs(expected - before).max() > 0.01
+    merged = shoestring.export_model(tmp_path / "adapter", format="hf", out=tmp_path / "merged").path
+    assert SentenceTransformer(str(merged)).encode("The cat sees.") == pytest.approx(expected, abs=1e-4)
 
 
 def test_an_adapter_becomes_one_for_llama_cpp(adapter, tmp_path):

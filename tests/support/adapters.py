@@ -1,7 +1,13 @@
 """Adapters that PEFT makes, and comparing logits with PEFT's."""
 
+import json
+
 import peft
+import tokenizers
 import torch
+import transformers
+from support import prose
+from support.tiny_models import tiny_model
 
 import shoestring
 from shoestring.data.sampling.batches import Batch, Sample
@@ -20,6 +26,23 @@ def publish_adapter(folder, model, *, task_type="CAUSAL_LM", steps=3, **options)
         optimizer.step()
     tuned.save_pretrained(folder)
     return folder
+
+
+def publish_embedding_model(folder, **general):
+    """A BERT with mean pooling. `general` is its config_sentence_transformers.json."""
+    tiny_model("bert", "masked", transformers.BertModel).save_pretrained(folder)
+    backend = tokenizers.BertWordPieceTokenizer()
+    backend.train_from_iterator([prose(5000)], vocab_size=300, min_frequency=1, show_progress=False)
+    transformers.BertTokenizer(vocab=backend.get_vocab()).save_pretrained(folder)
+    width = transformers.AutoConfig.from_pretrained(folder).hidden_size
+    modules = [
+        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for index, (kind, path) in enumerate([("Transformer", ""), ("Pooling", "1_Pooling")])
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(general))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(json.dumps({"embedding_dimension": width, "pooling_mode": "mean"}))
 
 
 def in_peft(base, adapter):

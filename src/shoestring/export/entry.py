@@ -94,12 +94,14 @@ def _whole_bytes(saved: ModelFiles, request: Request) -> int:
     whole = (
         largest // 4 * saved.config.ternary if request.format == "hf" else 2 * largest * saved.config.stores_transposed
     )
-    whole += 4 * largest if saved.config.uses_transformers else 0  # some matrices are reordered whole
+    if saved.config.uses_transformers and request.format == "hf":  # some matrices are reordered whole
+        whole += 4 * largest
     return whole + work_bytes(build_model(saved.config), factorizes=False) // 4
 
 
 def _require_memory(saved: ModelFiles, request: Request, memory: int | None) -> None:
-    vocabulary = 900 * saved.config.shape.vocab * (request.format == "gguf")
+    token_bytes = 300 if saved.config.ggml_types else 900  # a GGUF base's vocabulary is copied, and not parsed
+    vocabulary = token_bytes * saved.config.shape.vocab if request.format == "gguf" else 0
     needed = baseline_rss_bytes(saved.config.shape.width) + _WORK_BYTES + _whole_bytes(saved, request) + vocabulary
     if needed > (budget := Budget.of(memory)).limit:
         raise budget.refusal(needed, "export on another machine")

@@ -69,10 +69,37 @@ def _adapter_usage(saved: ModelFiles, out: Path) -> Usage:
     return Usage(lines, base=base)
 
 
+def _ollama_name(out: Path) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", out.stem.lower()).strip("-") or "model"
+
+
+def _embedding_usage(saved: ModelFiles, out: Path) -> Usage:
+    path = _write_beside(out, "Modelfile", f"FROM ./{out.name}\n", "Modelfile")
+    lines = [
+        f"With llama.cpp: {shlex.join(['llama-server', '-m', str(out), '--embeddings'])}",
+        f"With Ollama:    ollama create {_ollama_name(out)} -f {shlex.quote(str(path))}",
+        "Then post your texts to /v1/embeddings.",
+    ]
+    pooling = saved.config.pooling
+    for kind, prompt in (("query", pooling.query_prompt), ("passage", pooling.passage_prompt)):
+        if prompt:
+            lines.append(f"Put {prompt!r} before each {kind}, as the file does not hold that prompt.")
+    return Usage(tuple(lines), path)
+
+
+def _reranker_usage(out: Path) -> Usage:
+    command = shlex.join(["llama-server", "-m", str(out), "--reranking"])
+    return Usage((f"With llama.cpp: {command}", "Then post to /v1/rerank. Its scores are logits, without a sigmoid."))
+
+
 def gguf_usage(saved: ModelFiles, out: Path, quant: str, *, adapter: bool) -> Usage:
     """Write the Modelfile, if Ollama can import the file."""
     if adapter:
         return _adapter_usage(saved, out)
+    if saved.config.head == "embedding":
+        return _embedding_usage(saved, out)
+    if saved.config.head == "reranking":
+        return _reranker_usage(out)
     with_llama_cpp = f"With llama.cpp: {shlex.join(_llama_cpp_command(saved, out, None))}"
     if quant in _NOT_IN_OLLAMA:
         other_type = _export_for_ollama(saved, out, "--quant", "q8_0")
@@ -80,7 +107,7 @@ def gguf_usage(saved: ModelFiles, out: Path, quant: str, *, adapter: bool) -> Us
     trained_seq = saved.metadata["settings"].seq if "settings" in saved.metadata else 0
     context = min(saved.config.unwindowed_seq_len, max(_USUAL_CONTEXT, trained_seq or 0))
     path = _write_beside(out, "Modelfile", modelfile(f"./{out.name}", saved.tokenizer, context), "Modelfile")
-    name = re.sub(r"[^a-z0-9]+", "-", out.stem.lower()).strip("-") or "model"
+    name = _ollama_name(out)
     with_ollama = f"With Ollama:    ollama create {name} -f {shlex.quote(str(path))} && ollama run {name}"
     return Usage((with_llama_cpp, with_ollama), path)
 

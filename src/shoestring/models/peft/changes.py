@@ -151,6 +151,8 @@ def find_changes(adapter: Adapter, weights: Sequence[Weight], config: ModelConfi
         else:
             unplaced.append(name)
     for name in unplaced:
+        if "pooler." in name and not config.labels:  # BERT's, which only a classifier uses
+            continue
         if not _OF_MEDIA.search(name):
             raise InputError(
                 f"{where} has weights for {name}, which do not fit its base.\n"
