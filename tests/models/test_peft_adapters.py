@@ -10,7 +10,7 @@ import transformers
 from support import slowly
 from support.adapters import assert_same_logits, in_peft, our_logits, publish_adapter, publish_embedding_model
 from support.hf_models import publish_hf_model
-from support.published import VARIANTS, byte_level_tokenizer, opened, publish
+from support.published import VARIANTS, byte_level_tokenizer, opened, publish, write_faq
 
 import shoestring
 from shoestring import InputError
@@ -123,6 +123,15 @@ def test_an_adapter_that_sentence_transformers_saved_gives_its_vectors(tmp_path)
     assert abs(expected - before).max() > 0.01
     merged = shoestring.export_model(tmp_path / "adapter", format="hf", out=tmp_path / "merged").path
     assert SentenceTransformer(str(merged)).encode("The cat sees.") == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_commands_take_an_adapter(adapter, base, tmp_path, command):
+    faq = write_faq(tmp_path / "faq.csv")
+    tuned, untuned = (json.loads(command("eval", model, faq, "--json")[1])["loss"] for model in (adapter, base))
+    assert abs(tuned - untuned) > 0.01
+    assert "<|im_start|>" in command("data", faq, "--model", adapter, "--show", 1)[1]
+    assert command("chat", adapter, "--prompt", "Why?", "--max-tokens", 2)[0] == 0
+    assert command("predict", adapter, faq, "--max-tokens", 2, "--out", tmp_path / "answers.csv")[0] == 0
 
 
 def test_an_adapter_becomes_one_for_llama_cpp(adapter, tmp_path):
