@@ -14,17 +14,19 @@ if TYPE_CHECKING:
     from shoestring.inference.model import LanguageModel, load
     from shoestring.inference.predict.predictors import Completion
     from shoestring.synth.dataset.entry import Synthesized, synthesize
-    from shoestring.tasks.evaluation import Evaluation, Prediction
+    from shoestring.tasks.evaluation import Entity, Evaluation, Match, Prediction
     from shoestring.training.entry import TrainResult
 
 __all__ = [
     "Completion",
     "DiskError",
+    "Entity",
     "Evaluation",
     "Exported",
     "InputError",
     "Interrupted",
     "LanguageModel",
+    "Match",
     "MirrorError",
     "Prediction",
     "ShoestringError",
@@ -41,7 +43,9 @@ __all__ = [
 _HOMES = {
     "Exported": "export.entry",
     "export_model": "export.entry",
+    "Entity": "tasks.evaluation",
     "Evaluation": "tasks.evaluation",
+    "Match": "tasks.evaluation",
     "LanguageModel": "inference.model",
     "load": "inference.model",
     "Prediction": "tasks.evaluation",

@@ -51,8 +51,8 @@ def test_each_sentence_gets_questions_with_its_passage_and_its_writer(document):
 @pytest.mark.parametrize(
     ("question", "answer", "reason"),
     [
-        ("Who designed the Vell lighthouse?", "Ida Marsh", "the answer is not in the passage"),
-        ("How tall is the Vell lighthouse?", "13 metres", "the answer is not in the passage"),
+        ("Who designed the Vell lighthouse?", "Ida Marsh", "the answer is not in the sentence"),
+        ("How tall is the Vell lighthouse?", "13 metres", "the answer is not in the sentence"),
         ("Who designed it?", "Ada Morrow", "the question does not stand alone"),
         ("Who designed the lighthouse in the text?", "Ada Morrow", "the question does not stand alone"),
         ("Which lighthouse was designed by Ada Morrow?", "Ada Morrow", "the question gives its answer away"),
@@ -63,7 +63,7 @@ def test_each_sentence_gets_questions_with_its_passage_and_its_writer(document):
 def test_a_bad_pair_is_dropped_and_counted(document, question, answer, reason):
     def write(prompt):
         good = "**Q:** Who designed Vell's lighthouse?\n**A:** Ada Morrow.\n"
-        return f"{good}Q: {question}\nA: {answer}" if prompt.endswith(HARBOUR[1]) else careful_writer(prompt)
+        return f"{good}Q: {question}\nA: {answer}" if f"sentence: {HARBOUR[1]}" in prompt else careful_writer(prompt)
 
     result, rows, _ = synth(document, write)
     assert result.dropped == {reason: 1}
@@ -89,6 +89,11 @@ def test_a_passage_without_a_question_is_named_and_tried_again(document, command
     assert said.index("that will take about") < said.index("2  the reply was empty")
     assert f'Nothing usable was written for {document}, at "The ferry to Holm' in said
     assert synth(document)[0].added == 4
+
+
+def test_a_sentence_without_a_question_is_named(document):
+    result = synth(document, lambda prompt: "" if f"sentence: {HARBOUR[1]}" in prompt else careful_writer(prompt))[0]
+    assert result.missed == (f'{document}, at "{HARBOUR[1][:40]}"',)
 
 
 def test_after_an_edit_only_the_changed_passage_is_written_and_corrections_stay(document):

@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 class Passage(NamedTuple):
     title: str  # the document's, and the heading above the passage
     statements: tuple[str, ...]
-    place: str
+    path: str
 
     @property
     def text(self) -> str:
@@ -51,6 +51,9 @@ class Passage(NamedTuple):
     @property
     def source(self) -> str:
         return f"{self.title}\n{self.text}"
+
+    def place_of(self, statement: str) -> str:
+        return f'{self.path}, at "{statement[:40]}"'
 
 
 class _Paragraph(NamedTuple):
@@ -198,7 +201,7 @@ def _passages(paragraphs: Iterable[_Paragraph], name: str, path: str) -> Iterato
     def flushed() -> Iterator[Passage]:
         full_title = ": ".join(filter(None, [title or name, heading]))
         for part in _cut(pending):
-            yield Passage(full_title, tuple(part), f'{path}, at "{part[0][:40]}"')
+            yield Passage(full_title, tuple(part), path)
         pending.clear()
 
     for index, (text, is_heading, is_row) in enumerate(paragraphs):

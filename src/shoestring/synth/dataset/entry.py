@@ -154,6 +154,7 @@ def _write(units: Iterator[Unit], tokens: int, writer: ChatWriter, output: Outpu
                 dropped += unit.dropped + Counter({"the file has that question already": len(rows) - len(added)})
                 if unit.tokens and not any(row["written_by"] for row in added):
                     missed.append(unit.place)
+                missed += unit.gaps
             clock.finish_group()
     finally:
         clock.path.unlink(missing_ok=True)

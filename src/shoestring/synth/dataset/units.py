@@ -78,6 +78,7 @@ class Unit(ABC):
         self.place = place
         self.tokens = tokens  # about how many the writer will read and write
         self.dropped = Counter[str]()  # by reason
+        self.gaps: list[str] = []  # the places of its parts that got no row, if others did
 
     @abstractmethod
     def exchange(self) -> Exchange:
