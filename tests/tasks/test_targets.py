@@ -87,9 +87,17 @@ def test_the_kind_of_label_is_recognised(base, tmp_path, labels, problem_type):
     assert RunFolder(run).config().problem_type == problem_type
 
 
-def test_a_word_among_numbers_names_its_row(base, tmp_path):
-    rows = [{"text": f"a {n}", "label": "n/a" if n == 6 else n / 4} for n in range(20)]
-    with pytest.raises(InputError, match="line 7: the label 'n/a' is not a number"):
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["n/a" if n == 6 else n / 4 for n in range(20)], "line 7: the label 'n/a' is not a number"),
+        ([f"{n * 250:,}" for n in range(9)], "line 5: the label '1,000' is not a number"),
+        ([f"{n},5" for n in range(9)], "the labels are such as '0,5'.\nWrite them like 1234.5"),
+    ],
+)
+def test_numbers_that_cannot_be_read_do_not_become_classes(base, tmp_path, labels, message):
+    rows = [{"text": f"a {n}", "label": label} for n, label in enumerate(labels)]
+    with pytest.raises(InputError, match=message):
         shoestring.train(write_jsonl(tmp_path / "a.jsonl", rows), model=base, out=tmp_path / "run")
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -48,6 +49,7 @@ _HEADS: dict[str, HeadKind] = {  # by --problem-type
 _BETWEEN = LAST - 1  # in a file of tokens, it parts the two texts of a pair
 _MOST_FRACTIONAL_CLASSES = 5  # such as 1.1, 1.2 and 2.1; more such labels are measurements
 _FEWEST_WHOLE_NUMBERS = 20  # that are measurements, if few texts share one
+_FORMATTED = re.compile(r"[-($€£]*\s?\d+([,.\s]\d{3})*([,.]\d+)?\s?[-)%€]?")  # such as 1,5 or $1,200
 log = logging.getLogger(__name__)
 
 
@@ -165,12 +167,15 @@ def _numbers(labels: Counter[str]) -> Counter[float]:
 
 
 def _are_measurements(labels: Counter[str]) -> bool:
-    """Class numbers, and ratings from 1 to 5, are not. A few labels that are no numbers are then bad records."""
+    """Class numbers, and ratings from 1 to 5, are not. The labels that are no plain numbers are then bad records."""
     numbers = _numbers(labels)
-    if numbers.total() < 0.9 * labels.total():
+    formatted = {
+        label: count for label, count in labels.items() if _FORMATTED.fullmatch(label) and as_number(label) is None
+    }
+    if numbers.total() + sum(formatted.values()) < 0.9 * labels.total():
         return False
-    if any(number % 1 for number in numbers):
-        return len(numbers) > _MOST_FRACTIONAL_CLASSES
+    if formatted or any(number % 1 for number in numbers):
+        return len(numbers) + len(formatted) > _MOST_FRACTIONAL_CLASSES
     return len(numbers) >= max(_FEWEST_WHOLE_NUMBERS, numbers.total() / 2)
 
 
@@ -194,8 +199,10 @@ def _problem_type(scan: DatasetScan, base: ModelConfig) -> str:
 def _target_scale(labels: Counter[str], model: ModelConfig) -> dict[str, float]:
     """A decoder's head has no bias that could take the mean."""
     if len(numbers := _numbers(labels)) < 2:
+        example = next(iter(labels), "")
         raise InputError(
-            "the labels are not two or more numbers.\nCheck which column has them: --columns text=A,label=B."
+            f"a regression needs two or more plain numbers, and the labels are such as {example!r:.40}.\n"
+            "Write them like 1234.5, or train with --problem-type single-label."
         )
     values = np.array(list(numbers))
     counts = list(numbers.values())

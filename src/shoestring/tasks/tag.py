@@ -40,6 +40,7 @@ from shoestring.data.scan import DatasetScan, Part, TextChunk
 from shoestring.errors import InputError
 from shoestring.runs.record import HeadKind
 from shoestring.settings.schema import Settings
+from shoestring.settings.units import counted
 from shoestring.tasks.evaluation import Entity, Evaluation
 from shoestring.tasks.heads.head_task import HeadTask, Judgement, Verdict, evaluation_with, framing_of
 from shoestring.tasks.heads.metrics import SetCounts
@@ -272,7 +273,7 @@ class Tagging(HeadTask):
             raise InputError(f"the data has {count}.\nCheck which column has them: --columns text=A,entities=B.")
         kept = known if {split_tag(tag)[1] for tag in known} & set(found) else ()
         listed = ", ".join(found[:8]) + (", ..." if found[8:] else ".")
-        log.info("The data has %d entities of %d kinds: %s", scan.stats.entities.total(), len(found), listed)
+        log.info("The entities have %s: %s", counted(len(found), "label"), listed)
         return tuple(dict.fromkeys([*kept, OUTSIDE, *(f"{prefix}-{label}" for label in found for prefix in "BI")]))
 
     def require_usable(self, model: ModelConfig) -> None:

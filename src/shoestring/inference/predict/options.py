@@ -37,6 +37,10 @@ class SearchOptions(Checked):
     def require_effect(self, task: Task) -> None:
         if (given := list(self.model_dump(exclude_none=True))) and not isinstance(task, SearchTask):
             raise InputError(f"{flag(given[0])} is for an embedding model or a reranker.\nLeave it out.")
+        if self.texts and all(map(os.path.isfile, self.texts)):
+            raise InputError(
+                "a list of strings is the passages themselves, and these name files.\nGive each as a Path."
+            )
         if self.top and not self.passages:
             raise InputError("--top has no effect without --passages.\nName the file to search.")
         if self.passage_column and not self.paths:

@@ -30,7 +30,8 @@ def labelled(text: str, value: object, key: str, text_pair: str | None = None) -
 
 def as_number(label: str) -> float | None:
     """None unless it is a plain number. A comma could mean decimals or thousands, so it is not read."""
-    number = float(label) if _NUMBER.fullmatch(label.strip()) else math.inf
+    label = unicodedata.normalize("NFKC", label).replace("\u2212", "-").strip()
+    number = float(label) if _NUMBER.fullmatch(label) else math.inf
     return number if abs(number) < 1e30 else None
 
 

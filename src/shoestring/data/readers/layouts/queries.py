@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shoestring.data.chat.values import as_list, as_text, as_truth, is_blank, structure_in_cell
+from shoestring.data.chat.values import as_list, as_text, as_truth, is_blank, structure_in_cell, tidied
 from shoestring.data.readers.layouts.columns import (
     FIND_LABEL,
     FIRST_NAMES,
@@ -37,18 +37,18 @@ def texts_in(value: object, key: str) -> tuple[str, ...]:
     """One text or a list of them. Each may be an object with a "text", and perhaps a "title"."""
     found = structure_in_cell(value, key)
     items = as_list(found)
-    if isinstance(value, str) and not all(isinstance(each, str) or "text" in as_list(each) for each in _keys(items)):
-        items = [value]  # a passage that happens to be JSON
+    if isinstance(value, str) and not (isinstance(found, list) and all(map(_is_passage, items))):
+        items = [value]  # it may happen to be JSON
     texts = []
     for item in items:
         if isinstance(item, dict) and "text" in item:
             item = " ".join(filter(None, (as_text(item.get(part), key) for part in ("title", "text"))))
-        texts.append(as_text(item, key).strip())
+        texts.append(tidied(as_text(item, key)).strip())
     return tuple(dict.fromkeys(filter(None, texts)))
 
 
-def _keys(items: list[Any]) -> list[Any]:
-    return [list(item) if isinstance(item, dict) else item for item in items]
+def _is_passage(item: object) -> bool:
+    return isinstance(item, str) or (isinstance(item, dict) and "text" in item)
 
 
 def _score(value: object, key: str) -> float:
@@ -57,7 +57,7 @@ def _score(value: object, key: str) -> float:
         score = float(truth)
     if score is None:
         found = "empty" if is_blank(value) else f"{as_text(value, key)!r:.40}"
-        fix = "Give a number, or leave that column out: --columns query=A,passage=B."
+        fix = "Write it like 1234.5, or leave that column out: --columns query=A,passage=B."
         raise BadRecord(f'the score "{key}" is {found}', fix)
     return score
 
@@ -70,7 +70,7 @@ class QueryLayout(Layout):
             return ""
         if as_truth(row.get("unanswered")):  # as `synth` marks them
             raise LeftOut("questions that no passage answers")
-        if not (query := as_text(row.get(keys["query"]), keys["query"]).strip()):
+        if not (query := tidied(as_text(row.get(keys["query"]), keys["query"])).strip()):
             raise BadRecord(f'the query "{keys["query"]}" is empty', "Fill it in.")
         key = keys["passage"]
         if is_blank(row.get(key)):
