@@ -114,10 +114,11 @@ def test_what_may_be_sampled_is_what_transformers_leaves(top_k):
     steps += [transformers.MinPLogitsWarper(0.02)]
     expected = transformers.LogitsProcessorList(steps)(torch.tensor([seen]), logits[None].clone())[0].softmax(0)
     sampling = Sampling(temperature=0.7, top_k=top_k, top_p=0.9, min_p=0.02, repetition_penalty=1.5)
-    with mock.patch("torch.multinomial", wraps=torch.multinomial) as drawn:
-        sampler(logits, sampling, seen)(torch.Generator())
-    weights = drawn.call_args.args[0]
-    torch.testing.assert_close((weights / weights.sum())[weights > 0].float(), expected[expected > 0].sort(0, True)[0])
+    draw, points = sampler(logits, sampling, seen), 20_000
+    with mock.patch("torch.rand", new=lambda *_, generator, dtype: (generator + 0.5) / points):  # evenly, not by chance
+        shares = torch.tensor([draw(point) for point in range(points)]).bincount(minlength=2000) / points
+    assert torch.equal(shares > 0, expected > 0)
+    torch.testing.assert_close(shares, expected, rtol=0, atol=1.01 / points)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Self
 
+import numpy as np
 import torch
 from pydantic import BeforeValidator, Field
 from torch import Tensor
@@ -13,7 +14,6 @@ from shoestring.errors import InputError
 from shoestring.settings.declaration import Checked
 from shoestring.settings.values import Amount, Natural, Positive, Rate, Text, as_list
 
-_LIKELIEST = 256  # tokens; they nearly always hold `top_p` of the mass, which spares sorting the rest
 _OF_TRANSFORMERS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # what a model's settings leave unsaid
 _DECODED_BEFORE = 8  # tokens of the prompt; they decide whether the first new one has a space
 
@@ -45,6 +45,24 @@ def _penalized(logits_V: Tensor, seen: Sequence[int], penalty: float) -> Tensor:
     return logits_V.index_put((ids,), torch.where(values < 0, values * penalty, values / penalty))
 
 
+def _allowed(weights_V: Tensor, sampling: Sampling) -> np.ndarray:
+    """The tokens that top-k, top-p and min-p leave. The likeliest has the weight 1."""
+    weights = weights_V.numpy()
+    if sampling.top_k:
+        ids = weights_V.topk(min(sampling.top_k, len(weights))).indices.numpy()
+        total = weights[ids].sum()
+    elif sampling.top_p < 1:
+        # All the tokens below this weight hold less than top-p leaves out, so they need no sorting.
+        total = weights.sum()
+        ids = np.flatnonzero(weights >= (1 - sampling.top_p) * total / len(weights))
+        ids = ids[np.argsort(-weights[ids])]
+    else:
+        return np.flatnonzero(weights >= sampling.min_p)
+    before = np.cumsum(weights[ids]) - weights[ids]
+    allowed: np.ndarray = ids[(before < sampling.top_p * total) & (weights[ids] >= sampling.min_p)]
+    return allowed
+
+
 def sampler(logits_V: Tensor, sampling: Sampling, seen: Sequence[int] = ()) -> Callable[[torch.Generator], int]:
     """In transformers' order: the penalty on the tokens `seen`, the temperature, top-k, top-p and min-p."""
     if seen and sampling.repetition_penalty != 1:
@@ -52,19 +70,15 @@ def sampler(logits_V: Tensor, sampling: Sampling, seen: Sequence[int] = ()) -> C
     if sampling.temperature == 0:
         likeliest = int(logits_V.numpy().argmax())
         return lambda _: likeliest
-    vocab = len(logits_V)
-    weights_V = ((logits_V - logits_V.max()).double() / sampling.temperature).exp_()
-    if (sampling.top_k, sampling.top_p, sampling.min_p) == (0, 1, 0):
-        sums_V = weights_V.cumsum_(0)
-        return lambda generator: int(
-            torch.searchsorted(sums_V, (1 - torch.rand((), generator=generator, dtype=torch.float64)) * sums_V[-1])
-        )
-    weights, ids = weights_V.topk(min(sampling.top_k or _LIKELIEST, vocab))
-    mass = sampling.top_p * float(weights.sum() if sampling.top_k else weights_V.sum())
-    if weights.sum() < mass:
-        weights, ids = weights_V.sort(descending=True)
-    weights[(weights.cumsum(0) - weights >= mass) | (weights < sampling.min_p)] = 0
-    return lambda generator: int(ids[torch.multinomial(weights, 1, generator=generator)])
+    weights_V = (logits_V - logits_V.max()).double().div_(sampling.temperature).exp_()
+    ids = _allowed(weights_V, sampling)
+    sums = np.cumsum(weights_V.numpy()[ids])
+
+    def draw(generator: torch.Generator) -> int:
+        share = 1 - float(torch.rand((), generator=generator, dtype=torch.float64))
+        return int(ids[np.searchsorted(sums, share * sums[-1])])
+
+    return draw
 
 
 def before_stop(text: str, stops: Sequence[str]) -> str:
