@@ -26,7 +26,7 @@ import shoestring
 from shoestring.engine import step
 from shoestring.kernels.device import here, using
 from shoestring.kernels.mixers.attention import Heads, rotation_table
-from shoestring.kernels.mixers.cached_attention import cached_attention
+from shoestring.kernels.mixers.cached_attention import PAGE, Places, cached_attention
 from shoestring.planning import devices
 from shoestring.planning.cost_model import STAGING_BYTES
 from shoestring.planning.memory_budget import MemoryBudget
@@ -93,15 +93,17 @@ def test_a_gpu_writes_the_merged_model_at_the_end(gpu, tmp_path, settings):
 @pytest.mark.parametrize("window", [0, 3])
 def test_cached_attention_on_a_gpu_equals_the_cpus(gpu, window):
     def attend(move):
-        return cached_attention(move(qkv), positions, offsets, move(table), heads, 2, move(cache.clone())).cpu()
+        return cached_attention(move(qkv), places, move(table), heads, move(cache.clone())).cpu()
 
     torch.manual_seed(0)
     heads = Heads(4, 2, 8, window=window)
-    positions = torch.tensor([5, 2, 3, 7])
-    offsets = torch.tensor([0, 8, 8, 16])
+    pages = torch.tensor([[0, 1], [0, 2], [0, 3]], dtype=torch.int32)
+    places = Places(PAGE + torch.tensor([5, 2, 3, 7]), torch.tensor([0, 1, 1, 2]), pages)
     qkv = torch.randn(4, 64)
-    table = rotation_table(10, torch.rand(4))
-    cache = torch.randn(2, 2, 26, 8).index_fill(2, torch.tensor([6, 7, 12, 13]), torch.nan)  # not yet written
+    table = rotation_table(2 * PAGE, torch.rand(4))
+    cache = torch.randn(4, 2, 2, PAGE * 8)
+    cache[1:3, :, 0].unflatten(2, (8, PAGE))[..., 6:] = torch.nan  # not yet written
+    cache[1:3, :, 1, 6 * 8 :] = torch.nan
     expected = attend(torch.clone)
     with gpu(), using(devices.choose(None, None)):
         torch.testing.assert_close(attend(here), expected)
