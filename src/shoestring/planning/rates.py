@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from shoestring.kernels.buffers import POOL, empty
-from shoestring.kernels.device import HERE, fill_normal, here
+from shoestring.kernels.device import CPU, HERE, fill_normal, here, using
 from shoestring.kernels.frozen import packed
 from shoestring.kernels.library import Kernel, is_native
 from shoestring.kernels.mixers.attention import Heads, attention, attention_backward, rotation_table
@@ -28,6 +28,7 @@ from shoestring.store.tensor_files import TILE_BYTES, Spec
 
 SPIN_TILES = Kernel("spin_tiles", "x nn")
 _USUAL_RANK = 16
+_WRITTEN_AT_ONCE = 64  # tokens
 _POOL_LIMIT = 2 * TILE_BYTES  # within what any run allows for preparing its data
 
 
@@ -98,6 +99,12 @@ def _packed_linear(shape: Shape, tokens: int, patience: float) -> tuple[float, f
         each.initialise(weight_cache.store, seed=0)
     forward, backward = _rates_of(linear, weight_cache, tokens, patience)
     return forward, backward / 2  # as if the matrix had a gradient too, which the cost model takes off again
+
+
+def writing_rate(shape: Shape, patience: float) -> float:
+    """Flops a second in the products with which a base writes text. That is on the CPU, and in 8 bits."""
+    with using(CPU):
+        return _packed_linear(shape, _WRITTEN_AT_ONCE, patience)[0]
 
 
 def _attention(shape: Shape, seq: int, patience: float) -> float:

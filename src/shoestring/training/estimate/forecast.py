@@ -23,6 +23,7 @@ from shoestring.settings.units import format_size, parse_duration
 from shoestring.system import machine
 from shoestring.system.files import existing_parent
 from shoestring.training.estimate.faster import Faster, on_a_packed_base
+from shoestring.training.estimate.other_work import OtherWork, other_work
 from shoestring.training.estimate.phases import Phase, Phases
 from shoestring.training.setup.run_setup import RunSetup
 
@@ -52,6 +53,7 @@ class Forecast:
     step_s: float
     disk_writes_per_day_bytes: int
     phases: list[Phase]  # all else is of the first, but for the disk
+    other_work: OtherWork
     faster: Faster | None
 
     @property
@@ -73,7 +75,12 @@ class Forecast:
 
     @property
     def seconds(self) -> float:
+        """Of the steps alone."""
         return self.step_s * sum(len(phase.steps) * phase.cost for phase in self.phases)
+
+    @property
+    def whole_seconds(self) -> float:
+        return self.seconds + sum(self.other_work)
 
 
 def _same_disk(a: Path, b: Path) -> bool:
@@ -186,7 +193,8 @@ def make_forecast(
     disk_bytes, keep = (
         _fit_disk(largest.setup, largest.plan, baseline_rss, folder) if steps else (0, setup.settings.keep or _KEEP)
     )
-    step_s = measure_step(setup, baseline_rss, probe, min(patience, steps * candidate.step_s(Rates()) / 100))
+    patience = min(patience, steps * candidate.step_s(Rates()) / 100)
+    step_s = measure_step(setup, baseline_rss, probe, patience)
     every = config.save_every
     save_s = max(parse_duration(every), step_s) if isinstance(every, str) else (every or schedule.steps) * step_s
     saved = unlinked_bytes(largest.setup.job, largest.plan, folder, setup.settings)
@@ -208,6 +216,7 @@ def make_forecast(
         step_s=step_s,
         disk_writes_per_day_bytes=int(per_day),
         phases=phases,
+        other_work=other_work(setup, plan, first_step, step_s, patience),
         faster=_much_faster(setup, baseline_rss, steps, step_s, probe),
     )
     _warn_of_wear(forecast)
