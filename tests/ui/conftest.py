@@ -8,6 +8,9 @@ import sys
 
 import psutil
 import pytest
+import torch
+import transformers
+from support.published import byte_level_tokenizer
 
 PATIENCE_MS = 90_000  # for a process that imports torch on a busy machine
 
@@ -48,6 +51,17 @@ def server(tmp_path):
     for job in started.jobs():
         with contextlib.suppress(psutil.NoSuchProcess):
             job.kill()
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 80}
+    model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=352, **sizes))
+    model.save_pretrained(folder := tmp_path_factory.mktemp("encoder"))
+    (tokenizer := byte_level_tokenizer(None)).add_special_tokens({"cls_token": "[CLS]", "mask_token": "[MASK]"})
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,11 @@ import csv
 import http.server
 import json
 import re
+import subprocess
+import sys
 import threading
 import time
+import zipfile
 from pathlib import Path
 
 import gguf
@@ -149,6 +152,45 @@ def test_a_faq_becomes_a_gguf_file(page, server, base, tmp_path):
     see(page, "Your models")
     peak_kb = int(Path(f"/proc/{server.process.pid}/status").read_text().split("VmHWM:")[1].split()[0])
     assert 1024 * peak_kb < PAGE_MB * 10**6
+
+
+def test_labelled_texts_become_a_classifier_for_python(page, server, encoder, tmp_path):
+    things = {"animal": ("The cat", "A dog"), MARKUP: ("My aunt", "The old captain")}
+    rows = {f"{who} sees {number}": label for label, each in things.items() for who in each for number in range(30)}
+    page.goto(server.address)
+    page.set_input_files("#files", write_faq(tmp_path / "things.csv", rows, ("Satz", "Art")))
+    see(page, "cannot tell which column")
+    page.get_by_label("The model should learn to").select_option("classify")
+    page.get_by_label("Texts are in the column").select_option("Satz")
+    page.get_by_label("Categories are in the column").select_option("Art")
+    see(page, f"{MARKUP} · 60")
+    choose_model(page, encoder, lr=0.003, epochs=6)
+    train(page)
+    see(page, "examples that it never saw")
+
+    press(page, "Try it")
+    page.get_by_label("Text", exact=True).fill("My aunt sees 77")
+    page.get_by_label("Text", exact=True).press("Control+Enter")
+    expect(page.locator(".result strong")).to_have_text(MARKUP)
+    press(page, "Correct this answer")
+    page.get_by_label("The right category").select_option("animal")
+    press(page, "Add it")
+    press(page, "Train again")
+    finish(page)
+    revised = server.runs / "_data/things-2/files"
+    taught, tested = (
+        {row["text"]: row["label"] for row in map(json.loads, (revised / name).read_text().splitlines())}
+        for name in ("train.jsonl", "validation.jsonl")
+    )
+    assert taught | tested == rows | {"My aunt sees 77": "animal"}
+    assert ("My aunt sees 77" in taught, taught.keys() & tested.keys()) == (True, set())
+
+    press(page, "Next: take it away")
+    press(page, "Prepare the folder")
+    zipfile.ZipFile(downloaded(page, "Download things-2.zip", tmp_path)).extractall(tmp_path)
+    program = page.locator("#hf pre").first.inner_text().replace("Your text", "The cat sees 3")
+    printed = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "'label': 'animal'" in printed.stdout
 
 
 def test_a_document_becomes_pairs_that_are_edited_and_taught(page, server, base, tmp_path):

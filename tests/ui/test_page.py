@@ -1,5 +1,6 @@
 """The page's guards and views, through Flask's test client. test_browser.py goes through the steps."""
 
+import contextlib
 import io
 import json
 import shutil
@@ -10,8 +11,10 @@ from pathlib import Path
 
 import bs4
 import pytest
-from support import metrics
+from support import TINY, flags, forked, metrics, wait_for_a_step
+from support.published import FAQ, write_faq
 
+import shoestring
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.schema import FLAGS
 from shoestring.ui import advanced, jobs
@@ -31,7 +34,8 @@ def workspace(tmp_path):
 
 @pytest.fixture
 def client(workspace):
-    return create_app(workspace, TOKEN, Playground()).test_client()
+    with contextlib.closing(Playground()) as playground:
+        yield create_app(workspace, TOKEN, playground).test_client()
 
 
 @pytest.fixture
@@ -131,7 +135,8 @@ def test_columns_are_corrected_and_each_row_that_is_left_out_is_named(client, wo
     assert [refused.select_one(f"[name={name}]")["value"] for name in ("lr", "other")] == ["fast", "-m"]
     assert not started
     client.post(f"{address}/model", data=form | {"lr": "0.01"})
-    flags = "--model=-m --columns prompt=Frage,response=Antwort --skip-bad --lr 0.01 --lora 16 --no-dropout"
+    flags = "--model=-m --objective causal --columns prompt=Frage,response=Antwort --skip-bad"
+    flags += " --lr 0.01 --lora 16 --no-dropout"
     data = str(workspace.data / "fragen/files/fragen.csv")
     assert started == [["train", data, *flags.split(), "--memory", "920MB", "--out", str(workspace.root / "my-run")]]
 
@@ -177,6 +182,40 @@ def test_a_run_from_the_command_line_shows_its_curve_and_continues(client, run, 
     assert soup(client.get(f"/{TOKEN}/runs/prose/results", follow_redirects=True)).h2.text == "Interrupted"
     client.post(f"/{TOKEN}/runs/prose/continue")
     assert started == [["resume", str(run)]]
+
+
+@pytest.mark.slow
+def test_a_run_in_a_terminal_holds_up_others_and_can_be_stopped(client, workspace, text_file):
+    out = workspace.root / "long"
+    process = forked(["train", text_file, *flags(TINY | {"steps": 10**6, "out": out})])
+    try:
+        wait_for_a_step(process, out)
+        assert workspace.busy_with() == "long"
+        assert client.post(f"/{TOKEN}/runs/long/delete").status_code == 409
+        client.post(f"/{TOKEN}/runs/long/stop")
+        process.join(120)
+    finally:
+        process.kill()
+    assert soup(client.get(f"/{TOKEN}/runs/long/train")).h2.text == "Stopped"
+    assert (workspace.busy_with(), bool(RunFolder(out).checkpoints.steps())) == (None, True)
+
+
+@pytest.mark.slow
+def test_the_box_shows_what_a_tagger_marks_and_what_a_search_finds(client, workspace, encoder, tmp_path):
+    rows = [{"text": f"My aunt sees {n} <b>", "entities": [[3, 7, "<i>"]]} for n in range(40)]
+    shoestring.train(rows, model=encoder, objective="tag", steps=60, lr=0.003, out=workspace.root / "tagger")
+    marked = soup(client.get(f"/{TOKEN}/runs/tagger/try", query_string={"text": "My aunt sees 7 <b>"})).select_one(
+        ".marked"
+    )
+    assert (marked.text, [*marked.mark.strings]) == ("My aunt<i> sees 7 <b>", ["aunt", "<i>"])
+
+    faq = write_faq(tmp_path / "faq.csv")
+    search = shoestring.train(faq, model=encoder, objective="embed", steps=5, out=workspace.root / "search").out
+    page = soup(client.get(f"/{TOKEN}/runs/search/try", query_string={"text": "Who paints?"}))
+    with shoestring.load(search) as model:
+        expected = [match.text for match in model.predict(["Who paints?"], passages=faq)[0].passages]
+    assert [cell.text for cell in page.select(".result .text")] == expected
+    assert sorted(expected) == sorted(FAQ.values())
 
 
 def test_a_damaged_run_is_listed_with_its_cause(client, run):

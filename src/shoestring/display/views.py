@@ -18,7 +18,7 @@ from shoestring.errors import InputError
 from shoestring.runs.comparison import Comparison
 from shoestring.runs.curves import TITLES, VALIDATION, Curve, read_curves
 from shoestring.runs.folder import RunFolder
-from shoestring.settings.units import counted, format_duration, format_size
+from shoestring.settings.units import counted, format_size
 
 SHARED_STYLES = Path(__file__).with_name("templates") / "views.css"
 _POINTS = 120
@@ -134,7 +134,6 @@ def configure(environment: jinja2.Environment) -> jinja2.Environment:
     environment.globals.update(score_rows=score_rows, score_bars=score_bars)
     environment.filters.update(
         counted=counted,
-        duration=format_duration,
         percent="{:.0%}".format,
         size=format_size,
         thousands="{:,}".format,

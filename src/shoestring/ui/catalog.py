@@ -32,11 +32,8 @@ _SENTENCE_MODELS = (
     Suggestion("sentence-transformers/all-MiniLM-L6-v2", "Small", "Quick to train, for English. Start with this one."),
     Suggestion("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "Multilingual", "For other languages."),
 )
-_BERT = Suggestion("google-bert/bert-base-uncased", "Large", "For English. Slower, and better with many examples.")
-_CASED = (
-    Suggestion("google-bert/bert-base-cased", "English", "Tells capitals from small letters. Start with this one."),
-    Suggestion("google-bert/bert-base-multilingual-cased", "Multilingual", "For other languages."),
-)
+_LARGE_ENCODER = Suggestion("answerdotai/ModernBERT-base", "Large", "For English. Much slower, and often better.")
+_ENCODERS = (_SENTENCE_MODELS[0], _LARGE_ENCODER, _SENTENCE_MODELS[1])
 _RERANKER = Suggestion("cross-encoder/ms-marco-MiniLM-L6-v2", "Small", "For English. It is good at this already.")
 WRITERS = (
     Suggestion("HuggingFaceTB/SmolLM2-1.7B-Instruct", "Recommended", "A download of 3.4 GB."),
@@ -53,7 +50,7 @@ KINDS = {
             "Text",
             "Category",
             "The model learns to choose the category of a new text.",
-            (*_SENTENCE_MODELS, _BERT),
+            _ENCODERS,
         ),
         Kind(
             "embed",
@@ -71,7 +68,9 @@ KINDS = {
             "The model learns to judge how well a passage fits a question.",
             (_RERANKER,),
         ),
-        Kind("tag", "Mark names in a text", "Text", "Names", "The model learns to find such names in a text.", _CASED),
+        Kind(
+            "tag", "Mark names in a text", "Text", "Names", "The model learns to find such names in a text.", _ENCODERS
+        ),
         Kind(
             "dpo",
             "Prefer good answers to bad ones",

@@ -84,7 +84,7 @@ class Job:
             if self.is_live:
                 return
             self.remove()
-            self.folder.mkdir(parents=True)
+            self.folder.mkdir(parents=True, exist_ok=True)
             request = {"module": module, "arguments": [*arguments], "queue": queue and str(queue), "time": time.time()}
             write_json(self.folder / "job.json", notes | request)
             with self._log_file.open("wb") as log:

@@ -37,7 +37,7 @@ class Preview:
     shown: int = 0  # of those, in rows.jsonl
     is_prose: bool = False
     is_facts: bool = False
-    has_few_examples: bool = False
+    has_no_test: bool = False  # it is so little that `train` would hold none out
     labels: dict[str, int] = field(default_factory=dict)
     skipped_count: int = 0
     skipped: list[Skipped] = field(default_factory=list)  # the first ones

@@ -15,7 +15,7 @@ from shoestring.runs.folder import RunFolder, is_run
 from shoestring.runs.record import RunRecord
 from shoestring.runs.status import read_status
 from shoestring.ui.catalog import Kind, kind_of
-from shoestring.ui.jobs import Job, as_command
+from shoestring.ui.jobs import Job, as_command, as_flags
 from shoestring.ui.preview import reading_choices
 from shoestring.ui.workspace import Workspace, subfolders
 
@@ -89,7 +89,14 @@ class Run:
 
     @property
     def takes_corrections(self) -> bool:
-        return bool(self.record and self.record.base) and self.kind.objective in ("causal", "classify")
+        """Whether an answer can be put right by typing another, or by choosing another label."""
+        is_tuned = self.record and self.record.base and self.kind.objective in ("causal", "classify")
+        return bool(is_tuned and self.record and self.record.head in ("causal_lm", "sequence_classification"))
+
+    @property
+    def passages(self) -> list[str]:
+        """What it searches, if it is a model for search: its own data."""
+        return [*map(str, self.data)] if self.kind.objective in ("embed", "rerank") else []
 
     @property
     def origin(self) -> dict[str, Any] | None:
@@ -147,6 +154,10 @@ class Run:
         """That which is running; or else that which would go on."""
         is_ours = self._job_state != "none" and (self.is_live or self.phase == "finished")
         return self.job.command if is_ours else as_command(self._arguments_to_continue)
+
+    def predict_arguments(self, file: object, **settings: object) -> list[str]:
+        search = [word for path in self.passages for word in ("--passages", path)]
+        return ["predict", str(self.path), str(file), *search, *as_flags(self.limits | settings)]
 
     def resume(self) -> None:
         if self.can_continue:

@@ -18,24 +18,34 @@ from shoestring.display.console import print_table, printable, say
 from shoestring.display.progress import Display
 from shoestring.errors import InputError
 from shoestring.settings.schema import HELD_OUT, Settings
-from shoestring.tasks import task_named, with_recognised_task
+from shoestring.tasks import recognised_task, task_named, with_recognised_task
 
 if TYPE_CHECKING:
-    from shoestring.data.readers.records import Conversation
+    from shoestring.data.readers.records import Conversation, TaskRecord
     from shoestring.data.scan import DatasetScan
     from shoestring.data.tokenizers.tokenizer import Tokenizer
 
 _SHOWN = 600  # characters of a text
+_RECORD_TITLES = {"labelled": "Labelled texts", "queries": "Queries", "tagged": "Tagged texts"}
+
+
+def _with_class_name(record: "TaskRecord", classes: dict[str, str]) -> "TaskRecord":
+    """A label that is spelt in two ways is shown as it is learned."""
+    from shoestring.data.readers.records import Labelled
+
+    if not isinstance(record, Labelled):
+        return record
+    return replace(record, messages=Labelled.of(record.text, classes.get(record.label, record.label)).messages)
 
 
 def _print_records(scan: "DatasetScan", system: str | None, classes: dict[str, str]) -> None:
-    from shoestring.data.readers.records import Conversation, Labelled
+    from shoestring.data.readers.records import Conversation, TaskRecord
 
     with contextlib.suppress(AttributeError):
         sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     for document in scan.documents():
-        if isinstance(document, Labelled):
-            print(printable(Labelled.of(document.text, classes.get(document.label, document.label)).as_json()))
+        if isinstance(document, TaskRecord):
+            print(printable(_with_class_name(document, classes).as_json()))
             continue
         if isinstance(document, Conversation):
             opening = (
@@ -74,17 +84,15 @@ def _answers(conversation: "Conversation") -> list[tuple[str, "Conversation"]]:
 def _marked(scan: "DatasetScan", settings: Settings, classes: dict[str, str]) -> Iterator[str]:
     from shoestring.data.chat.adapting import adapt_template
     from shoestring.data.chat.template import Chat
-    from shoestring.data.readers.records import BadRecord, Conversation, Labelled, Prompt
+    from shoestring.data.readers.records import BadRecord, Conversation, Prompt, TaskRecord
 
     tokenizer = _tokenizer(settings)
     seq = settings.seq or 2**30
     adapt_template(tokenizer, has_reasoning=scan.stats.has_reasoning, is_head_frozen=False)
     chat = functools.cache(lambda: Chat(tokenizer, settings.system))
     for document in scan.documents():
-        if isinstance(document, Labelled):
-            more = "..." if len(document.text) > _SHOWN else ""
-            label = classes.get(document.label, document.label)
-            yield f"--- {document.place}\n{document.text[:_SHOWN]}{more} ⟦{label}⟧"
+        if isinstance(document, TaskRecord):
+            yield f"--- {document.place}\n{_with_class_name(document, classes).marked()}"
             continue
         if not isinstance(document, Conversation):
             text = document if isinstance(document, str) else next(document)
@@ -133,10 +141,16 @@ def data(
         show = 3 * (not jsonl and not as_json)
     sources = find_sources(files)
     given = with_recognised_task(given.changed(data=files))
-    records = task_named(given.objective).records if given.objective else "examples"
+    found_task = None if given.objective else recognised_task(given)
+    if found_task and found_task.records != "labelled":  # a language model may learn such texts without their labels
+        say(f"The data has {found_task.data_description}, so the objective is {found_task.name}.")
+        given = given.changed(objective=found_task.name)
+    task = task_named(given.objective or "causal")
+    records = task.records
     with Display() as display:
         scan = DatasetScan(sources, ReaderOptions.of(given, records), display.progress)
-    scan.hold_out(0.0 if any(source.validation for source in sources) else HELD_OUT)
+    share = task.hold_out_share(scan)
+    scan.hold_out(0.0 if any(source.validation for source in sources) else share or HELD_OUT)
     scan.require_columns_used()
     classes = class_names(scan.stats)
     for source in sources:
@@ -167,9 +181,8 @@ def data(
     rows = {"Text": f"{text:,} characters"} if text else {}
     if counts:
         held_out = f", of which {counts['held_out']:,} are held out without --val"
-        rows["Labelled texts" if scan.stats.labels else "Conversations"] = f"{counts['conversations']:,}" + (
-            ", all of which a fine-tune learns" if scan.has_few_examples else held_out
-        )
+        remark = held_out if share else ", all of which a fine-tune learns"
+        rows[_RECORD_TITLES.get(records, "Conversations")] = f"{counts['conversations']:,}{remark}"
     if classes:
         rows["Labels"] = f"{len(set(classes.values())):,}"
     if verdicts := scan.stats.verdicts:

@@ -36,7 +36,6 @@ ROLES: dict[RecordKind, tuple[str, ...]] = {  # the columns that each needs
     "passages": ("passage",),
     "tagged": ("text", "entities"),
 }
-_ROLES = ROLES
 
 # Bytes of memory that a record takes at its worst, measured with some room to spare.
 BYTES_PER_CHARACTER = 14  # while it is parsed: a few copies, of up to four bytes a character

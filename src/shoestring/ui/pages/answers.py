@@ -7,7 +7,7 @@ from pathlib import Path
 
 import flask
 
-from shoestring.ui.jobs import Job, as_command, as_flags
+from shoestring.ui.jobs import Job, as_command
 from shoestring.ui.pages.context import Reply, download, finished_run, go_to, playground
 from shoestring.ui.runs import Run, side_job
 from shoestring.ui.workspace import save_upload, subfolders
@@ -35,8 +35,8 @@ class AnsweredFile:
 
     def start(self, run: Run, column: str) -> None:
         playground().close()
-        settings = {"columns": f"text={column}" if column else None, **run.limits, "out": self.out}
-        self.job.start(["predict", str(run.path), str(self.source), *as_flags(settings)], column=column)
+        columns = f"{'query' if run.passages else 'text'}={column}" if column else None
+        self.job.start(run.predict_arguments(self.source, columns=columns, out=self.out), column=column)
 
 
 def _files(run: Run) -> list[AnsweredFile]:
@@ -51,7 +51,7 @@ def _find(run: Run, key: str) -> AnsweredFile:
 @routes.get("")
 def show(name: str, error: str = "") -> str:
     run = finished_run(name)
-    command = as_command(["predict", str(run.path), "FILE", *as_flags(run.limits | {"out": "answers.csv"})])
+    command = as_command(run.predict_arguments("FILE", out="answers.csv"))
     return flask.render_template("answers.html", run=run, files=_files(run), command=command, error=error)
 
 

@@ -21,7 +21,7 @@ from shoestring.ui.workspace import safe_name
 routes = flask.Blueprint("model", __name__, url_prefix="/data/<name>/model")
 _READING_S = 120  # only data that step 1 has not read yet is waited for
 _LORA = "16"
-_TEST_SHARE = "0.2"  # of data that is so little that `train` would hold none out
+_TEST_SHARE = "0.2"  # of data that would otherwise have no test
 _ENOUGH_TO_SHARE = 100  # records
 _MOST_LISTED = 3  # of Ollama's models, and of earlier runs. The rest are offered as their names are typed.
 
@@ -30,6 +30,7 @@ _MOST_LISTED = 3  # of Ollama's models, and of earlier runs. The rest are offere
 class Estimate:
     plan: dict[str, Any] | None = None  # as `plan --json` prints it
     error: str = ""
+    activity: str = ""  # until it has either
 
 
 class Form:
@@ -40,7 +41,7 @@ class Form:
         self.kind = preview.kind
         self.typed = typed
         self.defaults = {"lora": _LORA} if self.kind.tunes_a_chat_model else {}
-        if preview.has_few_examples and not preview.is_facts and preview.records >= _ENOUGH_TO_SHARE:
+        if preview.has_no_test and not preview.is_facts and preview.records >= _ENOUGH_TO_SHARE:
             self.defaults["hold_out"] = _TEST_SHARE
         self.fields = read_fields(typed, self.defaults)
         self.choice = typed.get("model", self.kind.models[0].model)
@@ -76,7 +77,7 @@ def _estimate(job: Job) -> Estimate:
     if state == "done":
         line = next(line for line in reversed(job.log.splitlines()) if line.startswith("{"))
         return Estimate(json.loads(line))
-    return Estimate(error=job.error if state == "failed" else "")
+    return Estimate(error=job.error) if state == "failed" else Estimate(activity=job.activity)
 
 
 def _estimates(form: Form, models: list[str]) -> dict[str, Estimate]:

@@ -52,18 +52,15 @@ def show(name: str, error: str = "") -> str:
     dataset = find_dataset(name)
     job = workspace().job("synth", name)
     state = job.state
-    if state == "done" and not dataset.pairs.exists():
-        state = "none"
-    elif state == "none" and dataset.pairs.exists():
-        state = "done"
-    if state == "done":
+    if state in ("none", "done") and dataset.pairs.exists() and "write" not in flask.request.values:
         return _edit_page(dataset, job, error)
-    typed = flask.request.form or flask.request.args or job.request.get("typed", {})
+    typed = flask.request.values if "writer" in flask.request.values else job.request.get("typed", {})
     return flask.render_template(
         "writer.html",
         dataset=dataset,
         job=job,
         state=state,
+        has_pairs=any(RowFile(dataset.pairs)),
         progress=read_json(dataset.pairs.with_name(f"{dataset.pairs.name}.progress.json")),
         busy_with=workspace().busy_with(job.request["time"]) if state == "waiting" else None,
         writers=[*WRITERS, *ollama_models()],
@@ -88,6 +85,15 @@ def write(name: str) -> Reply:
 @routes.post("/stop")
 def stop(name: str) -> Reply:
     workspace().job("synth", find_dataset(name).name).stop()
+    return go_to("pairs.show", name=name)
+
+
+@routes.post("/keep")
+def keep(name: str) -> Reply:
+    """Forget that the writing was cut short."""
+    job = workspace().job("synth", find_dataset(name).name)
+    if not job.is_live:
+        job.remove()
     return go_to("pairs.show", name=name)
 
 

@@ -56,10 +56,11 @@ def try_it(name: str) -> str:
         program = "chat" if run.chats else "generate"
         command = as_command([program, str(run.path), *as_flags(_CHAT_OPTIONS | run.limits)])
         return flask.render_template("chat.html", run=run, command=command)
-    text = flask.request.args.get("text", "").replace("\r\n", "\n").strip()
-    replies = list(playground().ask(run.path, run.record.model_step, {"is_tuned": True, "text": text})) if text else []
-    command = as_command(["predict", str(run.path), "FILE", *as_flags(run.limits)])
-    return flask.render_template("try.html", run=run, text=text, reply=replies[0] if replies else {}, command=command)
+    typed = {name: flask.request.args.get(name, "").replace("\r\n", "\n").strip() for name in ("text", "second")}
+    request = {"is_tuned": True, "passages": run.passages, **typed}
+    replies = list(playground().ask(run.path, run.record.model_step, request)) if typed["text"] else []
+    command = as_command(run.predict_arguments("FILE"))
+    return flask.render_template("try.html", run=run, **typed, reply=replies[0] if replies else {}, command=command)
 
 
 @routes.post("/runs/<name>/chat")

@@ -2,7 +2,7 @@
 "use strict";
 
 const REFRESH_MS = 1500;
-const TYPING_MS = 600;
+const TYPING_MS = 1000;
 const main = document.querySelector("main");
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 
@@ -92,9 +92,15 @@ document.addEventListener("click", async ({ target }) => {
   setTimeout(() => (target.textContent = "Copy"), 1500);
 });
 
-// Ctrl-Enter sends a form from its text box.
-document.addEventListener("keydown", ({ key, ctrlKey, metaKey, target }) => {
-  if (key === "Enter" && (ctrlKey || metaKey) && target.matches("textarea")) target.form.requestSubmit();
+// Ctrl-Enter sends a form from its text box. Enter in a setting only checks it, and starts no hours of work.
+document.addEventListener("keydown", (event) => {
+  const { key, ctrlKey, metaKey, target } = event;
+  if (key !== "Enter") return;
+  if ((ctrlKey || metaKey) && target.matches("textarea")) target.form.requestSubmit();
+  if (target.matches("[data-sync] input")) {
+    event.preventDefault();
+    sync(target.form, 0);
+  }
 });
 
 // Files are sent as soon as they are chosen, or dropped anywhere on the page.

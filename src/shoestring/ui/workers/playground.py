@@ -35,7 +35,9 @@ class Models:
     def answer(self, request: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         model = self._model(is_tuned=request["is_tuned"])
         if "messages" not in request:
-            yield {"result": asdict(model.predict([request["text"]])[0])}
+            search = {"passages": [*map(Path, request["passages"])]} if request["passages"] else {}
+            asked = (request["text"], request["second"]) if request["second"] else request["text"]
+            yield {"result": asdict(model.predict([asked], **search)[0])}
         elif self._folder.record().tokenizer_config.get("chat_template"):
             yield from ({"text": text} for text in model.stream_chat(request["messages"], **request["options"]))
         else:

@@ -16,23 +16,23 @@ from typing import Any
 from shoestring.data.facts.recognition import recognize
 from shoestring.data.readers.layouts.columns import Layout
 from shoestring.data.readers.layouts.labels import class_names
-from shoestring.data.readers.options import _ROLES as ROLES
-from shoestring.data.readers.options import ReaderOptions
-from shoestring.data.readers.reading import DataFile, decoded, layout_of, most_rows, records, rows_of, understand
-from shoestring.data.readers.records import BAD, BadRecord, Labelled, PreferenceExample, ReadStats, Record
+from shoestring.data.readers.options import ROLES, ReaderOptions
+from shoestring.data.readers.reading import DataFile, decoded, layout_of, records, rows_of
+from shoestring.data.readers.records import BAD, BadRecord, Labelled, PreferenceExample, Query, ReadStats, Record
 from shoestring.data.readers.sources import DataSource, find_sources
 from shoestring.data.scan import DatasetScan, Part
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 from shoestring.system.files import write_json
-from shoestring.tasks import task_named, with_recognised_task
+from shoestring.tasks import recognised_task, task_named
 from shoestring.ui.preview import ROWS, SUMMARY, Preview, Skipped
 
 _MOST_SHOWN = 2000  # records
 _MOST_SKIPS_SHOWN = 200
 _MOST_LABELS_SHOWN = 100
 _LONGEST_SHOWN = 1500  # characters of one text
-_KEPT_ROLES = ("context", "system")  # recognised columns that stay in use when others are corrected
+# Recognised columns that stay in use when others are corrected.
+_KEPT_ROLES = ("context", "system", "text_pair", "negative", "score")
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,8 @@ class _EverySkip(ReadStats):
 
 
 def _objective(source: DataSource) -> str:
-    settings = Settings(data=(source.name,))
-    if objective := with_recognised_task(settings).objective:
-        return objective
-    reading = ReaderOptions.of(settings, "labelled")
-    is_labelled = most_rows(source.paths, reading, lambda row: isinstance(understand(row, reading)[1], Labelled))
-    return "classify" if is_labelled else "causal"
+    task = recognised_task(Settings(data=(source.name,)))
+    return task.name if task else "causal"
 
 
 def _first_row(source: DataSource, reading: ReaderOptions) -> dict[str, Any]:
@@ -81,13 +77,15 @@ def _choose_columns(preview: Preview, source: DataSource, reading: ReaderOptions
         layout = layout_of(row, reading)
         recognised = layout.keys if layout else {}
     preview.header = [name for name in row if name]
-    if len(preview.header) < 2 or "messages" in recognised:
-        return
     roles = ROLES[reading.kind]
+    is_prose = recognised.keys() == {"text"}
+    has_other_roles = recognised and not is_prose and roles[0] not in recognised  # such as turns, or tokens and tags
+    if len(preview.header) < 2 or has_other_roles:
+        return
     chosen = {role: name for role in roles if (name := choices.get(f"column-{role}")) in preview.header}
     columns = preview.columns = {role: chosen.get(role) or recognised.get(role, "") for role in roles}
-    if not chosen and "text" in recognised and "text" not in roles:
-        return  # a column of prose
+    if is_prose and not chosen and reading.kind == "examples":
+        return
     if not all(columns.values()):
         raise InputError("Shoestring cannot tell which column is which.\nChoose the columns above.")
     if len(set(columns.values())) < len(columns):
@@ -108,12 +106,19 @@ def _shown(document: Record | Iterator[str], classes: Mapping[str, str]) -> dict
         return {"place": "", "given": [], "learned": _cut(text), "worse": ""}
     *given, last = document.messages
     learned = last["content"] or json.dumps(last.get("tool_calls", ""), ensure_ascii=False)
-    rejected = document.rejected if isinstance(document, PreferenceExample) else None
+    worse = ""
+    if isinstance(document, PreferenceExample) and document.rejected:
+        worse = document.rejected[-1]["content"]
+    elif isinstance(document, Query):
+        worse = "\n".join(document.negatives)
+        learned += "" if document.score is None else f" (score {document.score:g})"
+    elif isinstance(document, Labelled) and document.text_pair is not None:
+        given = [{"role": "first", "content": document.text}, {"role": "second", "content": document.text_pair}]
     return {
         "place": document.place.rpartition(os.sep)[2],
         "given": [{"role": turn["role"], "text": _cut(turn["content"])} for turn in given],
         "learned": _cut(classes.get(learned, learned)),
-        "worse": _cut(rejected[-1]["content"]) if rejected else "",
+        "worse": _cut(worse),
     }
 
 
@@ -135,8 +140,9 @@ def _skips(source: DataSource, scan: DatasetScan, reading: ReaderOptions) -> lis
 def _read(preview: Preview, data: str, choices: Mapping[str, str], out: Path) -> None:
     (source,) = find_sources([data])
     preview.objective = choices.get("task") or _objective(source)
-    kind = task_named(preview.objective).records
-    preview.settings["objective"] = None if preview.objective == "causal" else preview.objective
+    task = task_named(preview.objective)
+    kind = task.records
+    preview.settings["objective"] = preview.objective
     _choose_columns(preview, source, ReaderOptions.of(Settings(), kind), choices)
     reading = ReaderOptions.of(Settings.parse(preview.settings | {"skip_bad": True}), kind)
     scan = DatasetScan([source], reading, lambda *_: None)
@@ -148,13 +154,13 @@ def _read(preview: Preview, data: str, choices: Mapping[str, str], out: Path) ->
     rows = [_shown(document, classes) for document in itertools.islice(scan.documents(), _MOST_SHOWN)]
     (out / ROWS).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
-    labels = Counter[str]()
+    labels = Counter(scan.stats.entities)
     for label, count in scan.stats.labels.items():
-        labels[classes[label]] += count
+        labels[classes.get(label, label)] += count
     preview.labels = dict(labels.most_common(_MOST_LABELS_SHOWN))
     preview.shown = len(rows)
     preview.records = max(scan.stats.layouts.total(), len(rows))
-    preview.has_few_examples = scan.has_few_examples and not source.validation
+    preview.has_no_test = not (task.hold_out_share(scan) or source.validation)
     if kind == "examples" and preview.records == len(rows) and all(len(row["given"]) == 1 for row in rows):
         preview.is_facts = recognize([(row["given"][0]["text"], row["learned"]) for row in rows]).is_facts
     preview.skipped_count = scan.stats.skipped.total() + sum(map(len, source.skipped.values()))

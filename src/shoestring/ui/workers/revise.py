@@ -33,6 +33,10 @@ def main(folder: RunFolder, corrections: RowFile, out: Path) -> None:
         for piece, is_held_out in (pair for each in pieces for pair in each):
             if piece.conversation is None:
                 raise InputError("this run learned plain text, which has no answers to correct.\nStart from a table.")
+            if isinstance(piece.conversation, Labelled) and piece.conversation.text_pair is not None:
+                raise InputError(
+                    "this run learned pairs of texts.\nAdd the corrections to your file, and drop it again."
+                )
             if piece.conversation.question not in corrected:
                 print(piece.conversation.as_json(), file=tested if is_held_out else taught)
         taught.writelines(each.as_json() + "\n" for each in corrected.values())
