@@ -70,7 +70,7 @@ def test_plan_trains_nothing_and_warns_of_wear(command, text_file, tmp_path):
     assert (code, plan["params"]) == (0, 134_515_008)
     assert plan["peak_bytes"] <= budget
     assert plan["disk_bytes"] > 16 * plan["params"]
-    assert plan["seconds"] == pytest.approx(1e8 / plan["tokens_per_s"])
+    assert plan["seconds_by_part"]["steps"] == pytest.approx(1e8 / plan["tokens_per_s"])
     assert plan["disk_writes_per_day_bytes"] > 10 * plan["params"] * 86400 * plan["tokens_per_s"] / 64
     assert "A larger --batch" in err
     assert not list(tmp_path.iterdir())

@@ -97,15 +97,15 @@ def _memory(forecast: "Forecast") -> str:
 
 
 def summary(forecast: "Forecast") -> dict[str, str]:
-    end = datetime.now() + timedelta(seconds=min(forecast.seconds, 1e11))
-    until = f", until {end:%Y-%m-%d %H:%M}" if forecast.seconds > 600 else ""
+    end = datetime.now() + timedelta(seconds=min(forecast.whole_seconds, 1e11))
+    until = f", until {end:%Y-%m-%d %H:%M}" if forecast.whole_seconds > 600 else ""
     writes = format_size(forecast.disk_writes_per_day_bytes)
     rows = {
         "Model": _model(forecast),
         "Recipe": _recipe(forecast),
         "Memory": _memory(forecast),
         "Disk": f"up to {format_size(forecast.disk_bytes)}; {writes} written a day",
-        "Time": f"about {format_duration(forecast.seconds)} at {forecast.tokens_per_s:,.0f} tokens/s{until}",
+        "Time": f"about {format_duration(forecast.whole_seconds)} at {forecast.tokens_per_s:,.0f} tokens/s{until}",
     }
     config = forecast.config
     if config.augment:
@@ -114,13 +114,13 @@ def summary(forecast: "Forecast") -> dict[str, str]:
         )
     if config.replay:
         rows["Replay"] = f"{counted(config.replayed, 'general prompt')} in each step, to keep what the model knew"
-    if (config.augment or config.replay) and not forecast.first_step:
-        rows["Time"] += ", after the base has written for the run"
+    if forecast.whole_seconds > 1.2 * forecast.seconds:
+        rows["Time"] += f"; the steps take {format_duration(forecast.seconds)} of it"
     if forecast.schedule.enough_loss:
         rows["Time"] += "; less if it learns its examples sooner"
     if forecast.faster:
         times = f"{format_duration(forecast.faster.seconds)} in place of {format_duration(forecast.seconds)}"
-        rows["Faster"] = f"with {forecast.faster.flags}, about {times}; it changes what is learned"
+        rows["Faster"] = f"with {forecast.faster.flags}, about {times} for the steps; it changes what is learned"
     for number, phase in enumerate(shown_phases(forecast), 1):
         rows[f"Phase {number}"] = describe_phase(forecast, phase)
     return rows

@@ -39,21 +39,23 @@ def plan(*data: Data, config: Config = None, as_json: Json = False, **settings: 
     parts = {"Python and PyTorch": largest.unpooled, **largest.pooled}
     download = _download_bytes(given.model) if given.model else 0
     if as_json:
+        faster = forecast.faster
         names = (
             "peak_bytes",
             "budget_bytes",
             "disk_bytes",
             "disk_writes_per_day_bytes",
             "tokens_per_s",
-            "seconds",
         )
         shown = {"params": forecast.parameters, **{name: getattr(forecast, name) for name in names}}
         shown |= {
+            "seconds": forecast.whole_seconds,
+            "seconds_by_part": {"steps": forecast.seconds, **forecast.other_work._asdict()},
             "download_bytes": download,
             "steps": forecast.schedule.steps,
             "micro_batch": forecast.plan.micro_batch,
             "memory_bytes": parts,
-            "faster": forecast.faster and forecast.faster._asdict(),
+            "faster": faster and {"flags": faster.flags, "seconds": faster.seconds + sum(forecast.other_work)},
             "phases": [
                 {
                     "first_step": phase.steps.start,
