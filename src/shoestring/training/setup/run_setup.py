@@ -1,5 +1,6 @@
 """All that can be settled without reading the data, so that an impossible job is refused in seconds."""
 
+import contextlib
 import functools
 import logging
 import math
@@ -51,6 +52,8 @@ from shoestring.training.setup.teacher import find_teacher
 
 _RESHAPING_BYTES = 16_000_000  # LAPACK's code, and a second model's description
 _LEFT_BY_WRITING = 24_000_000  # once the base has written for the run: the generator's code, and the allocator's slack
+_QUICKLY_READ = 5_000_000  # bytes of data
+_SHORT_EXAMPLE = 32  # tokens
 _UTILISATION = 0.6  # of the rate of a large product, in a whole step
 log = logging.getLogger(__name__)
 
@@ -147,6 +150,12 @@ class RunSetup:
     def refuse_early(self, baseline_rss: int, preparing: int) -> None:
         """Before the data is read. A recorded micro-batch is of the run's samples, which may be far below --seq."""
         setup = self.with_settings(micro_batch=1) if self.earlier else self
+        if self.config.is_tuning and self.data.size <= _QUICKLY_READ:
+            # If short examples fit, the data decides: it is read in seconds, and the run is planned by its longest.
+            with contextlib.suppress(InputError):
+                short = replace(setup, data=replace(setup.data, longest=min(_SHORT_EXAMPLE, self.config.seq)))
+                short.for_all_phases(baseline_rss, preparing=preparing)
+                return
         setup.for_all_phases(baseline_rss, preparing=preparing)
 
     def choices_where(self, holds: Callable[[Job], bool]) -> str:
