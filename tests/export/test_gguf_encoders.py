@@ -8,6 +8,7 @@ import tokenizers
 import torch
 import transformers
 from support import llama_cpp, prose
+from support.encoders import queries_with_passages
 from support.gguf_files import metadata_of
 from support.hf_models import reopened
 from support.tiny_models import tiny_model
@@ -111,6 +112,26 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(tmp_path, head, chang
     publish(tmp_path / "base", "bert", head, **changes)
     with pytest.raises(shoestring.InputError, match=obstacle):
         exported(tmp_path / "base", tmp_path / "a.gguf")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("objective", "head", "unit"), [("embed", "Model", "vectors"), ("rerank", "ForSequenceClassification", "scores")]
+)
+def test_a_run_is_compared_with_its_export_and_llama_cpp_agrees_with_it(tmp_path, objective, head, unit):
+    publish(tmp_path / "base", "roberta", head, type_vocab_size=1, initializer_range=0.15)
+    settings = {"model": tmp_path / "base", "objective": objective, "lora": 4, "steps": 3, "lr": 0.01}
+    run = shoestring.train(queries_with_passages(24), out=tmp_path / "run", **settings).out
+    whole = shoestring.export_model(run, format="gguf", out=tmp_path / "a.gguf")
+    assert (whole.quant, whole.fidelity.unit, whole.fidelity.share) == ("f16", unit, 1)
+    assert shoestring.export_model(run, format="gguf", out=tmp_path / "b.gguf", quant="q4_0").fidelity.share < 1
+    if objective == "embed":
+        ours = np.array([each.embedding for each in shoestring.load(run).predict(TEXTS)])
+        assert cosines(llama_cpp.embeddings(whole.path, TEXTS), ours).min() > 0.999
+    else:
+        logits = llama_cpp.embeddings(whole.path, ["\t".join(pair) for pair in PAIRS])[:, 0]
+        ours = [each.score for each in shoestring.load(run).predict(PAIRS)]
+        np.testing.assert_allclose(1 / (1 + np.exp(-logits)), ours, atol=2e-3)
 
 
 @pytest.mark.slow

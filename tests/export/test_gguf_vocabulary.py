@@ -14,7 +14,6 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 import shoestring
 from shoestring.data.chat.template import Chat
-from shoestring.export.gguf.obstacles import warn_if_no_gguf
 from shoestring.models.saved import describe
 
 UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
@@ -204,7 +203,7 @@ def test_a_run_on_a_file_exports_its_own_template_and_sampling(tmp_path):
 
 def test_a_tokenizer_that_stops_the_export_is_named_before_training(tmp_path, caplog):
     publish(tmp_path / "base", tokenizer=splitting_by(r"\w+|\W"))
-    warn_if_no_gguf(*describe(tmp_path / "base", "it"))
+    run = shoestring.train(write_faq(tmp_path / "a.csv"), model=tmp_path / "base", out=tmp_path / "run", **QUICKLY).out
     assert "no GGUF is written for a model with a tokenizer" in caplog.text
     with pytest.raises(shoestring.InputError, match="a tokenizer that llama"):
-        exported(tmp_path / "base", tmp_path / "a.gguf")
+        exported(run, tmp_path / "a.gguf")

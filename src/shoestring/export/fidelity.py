@@ -3,6 +3,8 @@
 The run answers some of its questions once. A model gives the same greedy answer exactly if, fed that answer, its
 likeliest token is the run's at every position. So each type of weights costs one forward pass, and no generating.
 
+A head that gives vectors or scores has no likeliest token, so its outputs must be close.
+
 Shapes: S = supervised positions of a sample, T = tokens of a micro-batch, C = tokens of a chunk, K = likeliest tokens.
 """
 
@@ -31,15 +33,24 @@ _TIE = 0.05  # logits this close are a tie, which any other program's arithmetic
 _LIKELIEST = 4  # tokens that may be in a tie
 _ENOUGH_TOKENS = 0.99  # of running text, where many tokens are nearly a tie
 _PASS_TOKENS = 512
+_SAME_DIRECTION = 0.999  # the least cosine of two vectors that count as one
+
+Unit = Literal["answers", "labels", "tokens", "vectors", "scores"]
+_BY_CLOSENESS: dict[str, Unit] = {
+    "embedding": "vectors",
+    "reranking": "scores",
+    "regression": "scores",
+    "multi_label_classification": "labels",
+}
 
 
 @dataclass(frozen=True)
 class Fidelity:
-    """How many of the run's greedy answers an export gives too. Without conversations, of its labels or tokens."""
+    """How many of the run's greedy answers an export gives too. Without conversations, of its other outputs."""
 
     kept: int
     total: int
-    unit: Literal["answers", "labels", "tokens"]
+    unit: Unit
     change: tuple[str, str] | None = None  # one of the run's answers, and how the export's begins
     better_quant: str | None = None  # the smallest type that keeps them, if this one does not
 
@@ -63,15 +74,29 @@ def _fill(weights: Weights, weight: Weight, rows: range, into: Tensor) -> None:
         into[start : start + height] = read(rows[start : start + height])
 
 
+def _are_close(unit: Unit, exact: Tensor, rounded: Tensor) -> Tensor:
+    """For each row: a vector, a score, or the logits of labels that are each on or off."""
+    if unit == "vectors":
+        return torch.cosine_similarity(exact, rounded) > _SAME_DIRECTION
+    is_close = (exact - rounded).abs() <= _TIE
+    if unit == "labels":
+        is_close |= (exact > 0) == (rounded > 0)
+    return is_close.all(1)
+
+
 class Reference:
     """What the run's exact weights predict on a sample of its data. `work_bytes` is what reading weights may take."""
 
     def __init__(self, run: ModelFiles, exact: Weights, settings: Settings, work_bytes: int) -> None:
         self._run = run
         self._work_bytes = work_bytes
-        self.unit, self._samples = examples_of(run, settings)
+        unit, self._samples = examples_of(run, settings)
+        self.unit = _BY_CLOSENESS.get(run.config.head, unit)
         self._settings = settings
-        self._likeliest = self._predict(exact)
+        if run.config.head in _BY_CLOSENESS:
+            self._exact_outputs = self._outputs(exact)
+        else:
+            self._likeliest = self._predict(exact)
 
     def _load(self, weights: Weights) -> LoadedModel:
         """A pass takes several samples, if the budget has room for that."""
@@ -87,6 +112,10 @@ class Reference:
         with contextlib.suppress(InputError):
             return load(max(longest, min(_PASS_TOKENS, run.config.max_seq_len)))
         return load(longest)
+
+    def _outputs(self, weights: Weights) -> Tensor:
+        with self._load(weights) as loaded, loaded.running() as runner:
+            return torch.cat([each.cpu() for each in runner.outputs_in_passes(self._samples)])
 
     @torch.no_grad()
     def _predict(self, weights: Weights) -> list[Tensor]:
@@ -120,6 +149,10 @@ class Reference:
 
     def compare(self, weights: Weights | None) -> Fidelity:
         """`weights` is None for the exact ones."""
+        if self._run.config.head in _BY_CLOSENESS:
+            outputs = self._outputs(weights) if weights else self._exact_outputs
+            is_kept = _are_close(self.unit, self._exact_outputs, outputs)
+            return Fidelity(int(is_kept.sum()), len(is_kept), self.unit)
         predicted = [ids_SK[:, 0] for ids_SK in (self._predict(weights) if weights else self._likeliest)]
         kept = [(own_SK == ids_S[:, None]).any(1) for own_SK, ids_S in zip(self._likeliest, predicted, strict=True)]
         if self.unit != "answers":
