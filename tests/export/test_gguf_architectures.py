@@ -249,7 +249,8 @@ def test_experts_in_mxfp4_run_from_their_blocks_and_stay_in_them(tmp_path):
     published("gpt-oss", tmp_path / "base")
     path = rewritten(exported(tmp_path / "base", tmp_path / "a.gguf"), tmp_path / "b.gguf", tensors=to_mxfp4)
     expected = their_logits(read_back(path), IDS)
-    found = shoestring.load(path, seq=64)._runner.logits(Batch([Sample.of(np.array([*IDS, 0]))]))
+    with shoestring.load(path, seq=64) as loaded:
+        found = loaded._runner.logits(Batch([Sample.of(np.array([*IDS, 0]))]))
     errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.median() < 0.06  # our products are in 8 bits, which sends a few tokens to other experts
     assert len(experts(path)) == 3 * 4

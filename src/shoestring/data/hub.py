@@ -22,7 +22,8 @@ _BESIDE_A_MODEL = re.compile(r"mmproj|imatrix|(mtp|dflash|eagle3|dspark)-")  # i
 _PART = re.compile(r"-(\d{5})-of-\d{5}(?=\.gguf$)")
 _SMALL_FILES = (
     *(CONFIG, INDEX, "generation_config.json", "adapter_config.json"),
-    *("chat_template.jinja", "chat_template.json", "special_tokens_map.json", "tokenizer.model"),
+    *("chat_template.jinja", "chat_template.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.txt"),
     *("modules.json", "1_Pooling/config.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
 )
 # The client's switches belong to the process, and a mirror uses it from two threads.
