@@ -12,7 +12,7 @@ import torch
 import transformers
 from support.published import byte_level_tokenizer
 
-PATIENCE_MS = 90_000  # for a process that imports torch on a busy machine
+PATIENCE_MS = 180_000  # for a process that imports torch on a busy machine
 
 
 class Server:

@@ -141,6 +141,14 @@ def test_columns_are_corrected_and_each_row_that_is_left_out_is_named(client, wo
     assert started == [["train", data, *flags.split(), "--memory", "920MB", "--out", str(workspace.root / "my-run")]]
 
 
+def test_the_list_has_ollamas_models_and_earlier_runs_and_plans_the_chosen_first(client, run, started, monkeypatch):
+    monkeypatch.setattr("shoestring.models.gguf.ollama.names", lambda: ["qwen3:0.6b"])
+    address = client.post(f"/{TOKEN}/example").location
+    page = soup(client.get(f"{address}/model", query_string={"model": "qwen3:0.6b"}))
+    assert [choice["value"] for choice in page.select("[name=model]")][3:] == ["qwen3:0.6b", str(run), "other"]
+    assert [(command[0], *command[2:4]) for command in started] == [("plan", "--model", "qwen3:0.6b")]
+
+
 def test_the_form_has_the_flags_but_none_that_runs_code_or_names_a_place():
     missing = set(FLAGS) - set(advanced.NAMES)
     assert missing >= {"reward", "val", "out", "scratch", "cache", "mirror", "notify", "from_", "track"}

@@ -91,7 +91,7 @@ def _largest_first(file: Path) -> int:
 
 
 def _exports(run: Run) -> dict[str, Export]:
-    has_gguf = run.writes_text or run.passages
+    has_gguf = run.writes_text or run.kind.objective == "embed"
     return {format: Export(run, format) for format in (("gguf", "hf") if has_gguf else ("hf",))}
 
 
