@@ -1,6 +1,6 @@
-"""Write a model of a published shape with random weights, for the other benchmarks' --model. It gets SmolLM2's tokenizer.
+"""Write a model of a published shape with random weights, for the other benchmarks' --model.
 
-The shapes were written from memory, and have the published numbers of parameters.
+It gets SmolLM2's tokenizer. The shapes were written from memory, and have the published numbers of parameters.
 """
 
 import argparse

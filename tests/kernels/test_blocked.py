@@ -26,13 +26,14 @@ def product(a, b, form=INT16):
 @given(sides, depths, sides, st.booleans(), st.booleans(), st.sampled_from([None, "itself", "another"]), seeds)
 @example(800, 64, 70, True, False, None, 0)
 @example(96, 1024, 600, False, True, "itself", 0)
+@example(100, 1024, 70, False, True, "a bias", 0)
 def test_the_product_is_good_to_its_rounding(kernel, rows, depth, columns, a_turned, b_turned, onto, seed):
     chance = torch.Generator().manual_seed(seed)
     a, b = matrix(rows, depth, a_turned, chance), matrix(depth, columns, b_turned, chance)
     a.mul_(torch.logspace(-9, 9, rows)[:, None])
     whole, other = (torch.randn(rows, columns + 2, generator=chance) for _ in range(2))
     before, out = whole.clone(), whole[:, 1:-1]
-    added = {None: None, "itself": out, "another": other[:, 1:-1]}[onto]
+    added = {None: None, "itself": out, "another": other[:, 1:-1], "a bias": other[0, 2:].expand(rows, -1)}[onto]
     expected = a.double() @ b.double() + (0 if added is None else added.double())
     blocked.multiply(a, blocked.pack(INT16, b), out, added)
     # Each value moves by under 1 / 64,000 of its block's length; in a sum, that is 1e-5 of both lengths as a rule.

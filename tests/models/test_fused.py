@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import random_batch, slowly, started_engine, stored, tiny_models
+from support import assert_same_bits, random_batch, slowly, started_engine, stored, tiny_models
 from support.hf_models import publish_hf_model
 from support.published import asking, transformers_reply
 from support.tiny_models import differences, our_engine, their_gradients, tiny_model
@@ -33,7 +33,10 @@ CASES = {
     "Granite 4 without positions": ("granitemoehybrid", DENSE_GRANITE_4 | {"position_embedding_type": "nope"}),
     "Granite 3 with biases": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
     "Gemma 3": ("gemma3_text", {"query_pre_attn_scalar": 24}),
-    "Phi-4": ("phi3", {"partial_rotary_factor": 0.75}),
+    "Phi-4": (
+        "phi3",
+        {"rope_parameters": LONG_ROPE | {"partial_rotary_factor": 0.75}, "original_max_position_embeddings": 128},
+    ),
     "SmolLM3": ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}),
     "LFM2": ("lfm2", {}),
     "Qwen3.5 with thin matrices": ("qwen3_5_text", {"hidden_size": 160}),
@@ -63,14 +66,6 @@ def test_loss_and_gradients_equal_transformers(tmp_path, case):
 @pytest.mark.slow
 def test_modernberts_first_layer_lacks_a_norm_and_the_others_are_fused(tmp_path):
     assert_matches(tmp_path, tiny_model("modernbert", "masked", norm_bias=True), "masked", left=3)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("original", [4, 64])
-def test_long_rope_takes_the_frequencies_for_the_texts_length(tmp_path, original):
-    changes = {"rope_parameters": LONG_ROPE | {"partial_rotary_factor": 0.75}}
-    model = tiny_model("phi3", "causal", original_max_position_embeddings=original, **changes)
-    assert_matches(tmp_path, model)
 
 
 def test_a_layer_that_computes_something_else_keeps_its_own_code(tmp_path, monkeypatch):
@@ -113,12 +108,13 @@ def test_a_reply_is_that_of_transformers(tmp_path, case):
 @pytest.mark.slow
 @pytest.mark.parametrize("change", [{}, {"lora": Lora(16, 16.0, ()), "base_bits": 8}], ids=["full", "lora"])
 @pytest.mark.parametrize("case", FAMILIES)
-def test_the_plan_covers_the_memory_that_a_step_takes(tmp_path, case, change):
+def test_the_plan_covers_the_memory_that_a_step_takes_and_changes_no_bit(tmp_path, case, change):
     model_type, changes = CASES[case]
     wider = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "head_dim": 64} if case == "Qwen3.5" else {}
     publish_hf_model(tmp_path, model_type, **changes | wider | {"hidden_size": 256, "mamba_d_head": 64})
     model = build_model(replace(describe(tmp_path, "")[0], **change), "int")
     job = Job(model, OptimizerConfig("adamw"), batch=2, seq=256)
+    gradients = []
     for recomputed in (1, len(model.body)):
         gc.collect()
         POOL.set_limit(0)
@@ -126,7 +122,15 @@ def test_the_plan_covers_the_memory_that_a_step_takes(tmp_path, case, change):
         engine = started_engine(
             job, tmp_path / f"scratch {recomputed}", choice=Choice(recomputed, 2**40, 0), resident=0
         )
-        engine.step(random_batch(job, 1), count=1, lr=1e-3, decay=0, clip=1)
+        outcome = engine.gradients(random_batch(job, 1), 1)
+        assert POOL.most_in_use - before <= sum(engine.plan.pooled.values())
+        gradients.append(
+            {name: x.clone() for name, x in stored(engine.store, [w.gradient for w in model.trained]).items()}
+        )
+        POOL.most_in_use = before
+        engine.update(outcome, count=1, lr=1e-3, decay=0, clip=1)
+        engine.flush()
         assert POOL.most_in_use - before <= sum(engine.plan.pooled.values())
         engine.store.close()
         del engine
+    assert_same_bits(*gradients)

@@ -78,9 +78,7 @@ def hf_model(parts: LayerFactory) -> Model:
         else:
             body.append(HFStage(staging, span, components, drops=drops))
     # After the embedding, our own stages take a cache one at a time, and their passes can be replayed.
-    writes_by_stage = staging.cache.is_ours and all(
-        span in fused and not fused[span].depends_on_length for span in staging.spans[1:]
-    )
+    writes_by_stage = staging.cache.is_ours and all(span in fused for span in staging.spans[1:])
     is_plain = all(stage.shares_prefixes for stage in body) and len(set(staging.widths)) == 1
     return Model(
         body,

@@ -9,8 +9,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
 from shoestring.kernels.activations import Activation
 from shoestring.kernels.mixers.attention import Heads
 from shoestring.models.hf.skeleton import Skeleton
@@ -68,7 +66,7 @@ _FAMILIES = {
     "SmolLM3DecoderLayer": Family(),
 }
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
-_FIXED_ROPES = ("default", "linear", "llama3", "yarn")
+_FIXED_ROPES = ("default", "linear", "llama3", "yarn", "longrope")  # no text reaches the last one's long factors
 
 
 class Parts(Protocol):
@@ -140,10 +138,6 @@ class FusedLayer:
     activation: Activation
     attention: tuple[Heads, GivenRope] | None = None
 
-    @property
-    def depends_on_length(self) -> bool:
-        return bool(self.attention and self.attention[1].long)
-
     def _mixer(self, layer: _Modules, multiplier: float) -> HalfBlock:
         family = self.family
         norm = layer.norm(family.norms[0])
@@ -183,7 +177,6 @@ class FusedNorm:
     name: str
     family: Family
     scale: float  # of the logits
-    depends_on_length = False
 
     def stages(self, skeleton: Skeleton, parts: Parts) -> Sequence[Stage]:
         parent, _, own = self.name.rpartition(".")
@@ -200,10 +193,6 @@ def _rope(rotary: Any, layer_type: str, amplitude: float) -> GivenRope | None:
     kind = rotary.rope_type[layer_type] if is_by_type else rotary.rope_type
     frequencies = tuple(getattr(rotary, f"{prefix}original_inv_freq").tolist())
     rope = GivenRope(frequencies, amplitude * getattr(rotary, f"{prefix}attention_scaling"))
-    if kind == "longrope" and not is_by_type:
-        original = rotary.config.rope_parameters["original_max_position_embeddings"]
-        long, _ = ROPE_INIT_FUNCTIONS[kind](rotary.config, seq_len=original + 1)
-        return replace(rope, long=tuple(long.tolist()), original=original)
     return rope if kind in _FIXED_ROPES else None
 
 

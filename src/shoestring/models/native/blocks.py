@@ -130,7 +130,7 @@ class Attention(HalfBlock):
         self.head_norms = head_norms
 
     def mix(self, qkv: Tensor, context: Context, prequantized: PrequantizedInput | None) -> Tensor:
-        table = rotation(self.rope.for_positions(context.positions_T), context.seq, self.heads.size, qkv.device)
+        table = rotation(self.rope, context.seq, self.heads.size, qkv.device)
         if self.head_norms:
             qkv = norm_heads(qkv, self.heads, self.head_norms, context.weight_cache)
         if context.cache is None:

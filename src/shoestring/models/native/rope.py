@@ -19,9 +19,6 @@ class Rope:
     turns: tuple[float, float] = (1.0, 4.0)  # over that context: slower pairs are stretched, faster ones are not
     amplitude: float = 1.0
 
-    def for_positions(self, _positions_T: Tensor) -> "Rope":
-        return self
-
     def frequencies(self, head_size: int) -> Tensor:
         plain_F = 1.0 / self.theta ** (torch.arange(0, head_size, 2).float() / head_size)
         if self.kind in ("default", "none"):
@@ -46,11 +43,6 @@ class GivenRope:
 
     given: tuple[float, ...]
     amplitude: float
-    long: tuple[float, ...] = ()  # LongRoPE takes these once a text passes the original context
-    original: int = 0
-
-    def for_positions(self, positions_T: Tensor) -> "GivenRope":
-        return GivenRope(self.long, self.amplitude) if self.long and positions_T.max() >= self.original else self
 
     def frequencies(self, _head_size: int) -> Tensor:
         return torch.tensor(self.given)
