@@ -30,18 +30,15 @@ from shoestring.synth.replay import turns
 from shoestring.synth.stored import read_generated
 from shoestring.tasks import task_named
 from shoestring.tasks.scores import is_right, scores
+from shoestring.training.estimate.other_work import FEWEST_HELD_OUT, MOST_ASKED, examples_asked
 from shoestring.training.observer import Observer
 from shoestring.training.setup.texts import scan_data, split, without_remarks
 from shoestring.training.start_model import start_model
 from shoestring.training.task_comparison import compare_by_task
 
 T = TypeVar("T")
-MOST_ASKED = 200  # examples of each kind
-_FEWEST_ASKED = 10
-_FEWEST_HELD_OUT = 20  # to score by
 _MOST_LOOKED_UP = 5000  # training questions
 _EVERYDAY_TOKENS = 40
-_ASKED_A_STEP = 2  # so that asking takes a short run about a third of its time, and a long one far less
 log = logging.getLogger(__name__)
 
 
@@ -142,7 +139,7 @@ def compare(folder: RunFolder, settings: Settings, progress: OnProgress, most: i
     else:
         with without_remarks():
             notes = read_notes(find_sources(folder.config().data or ()))
-    is_held_out = total >= (1 if is_table else _FEWEST_HELD_OUT)
+    is_held_out = total >= (1 if is_table else FEWEST_HELD_OUT)
 
     with computing(settings.threads), open_saved(str(folder.path), quiet=True) as tuned:
         assert tuned.step is not None
@@ -212,7 +209,7 @@ def finish_with_a_comparison(folder: RunFolder, steps: int, observer: Observer) 
         cause = "it might pass the --deadline" if config.deadline else "that runs on the CPU"
         log.info("The answers before and after were not compared, as %s. %s", cause, later)
         return
-    most = min(max(_FEWEST_ASKED, _ASKED_A_STEP * (steps - record.origin.step)), MOST_ASKED)
+    most = examples_asked(steps - record.origin.step)
     try:
         comparison = read_comparison(folder.path, record.model_step) or compare(folder, config, observer.progress, most)
     except (InputError, OSError) as error:  # the run itself is finished
