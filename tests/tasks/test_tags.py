@@ -14,6 +14,7 @@ from support.launching import together
 import shoestring
 from shoestring import InputError
 from shoestring.data.entities import spans_of_tags
+from shoestring.data.tokenizers.saved import model_tokenizer
 
 SETTINGS = {"lr": 0.01, "steps": 40, "batch": 8}
 
@@ -92,14 +93,14 @@ def test_a_tagger_is_learned_and_opens_in_the_pipeline(tagger):
 
 def test_spans_are_in_the_users_own_text_however_long(command, tagger, tmp_path):
     """With line breaks as Windows writes them, accents that are stored apart, and many times the model's context."""
-    text = "  " + "my Lima\u0301 saw the\r\nAlan in " * 60
+    text = "  " + "my Lima\u0301 saw the\r\nAlan in " * 700
     (tmp_path / "a.csv").write_bytes(f'id,text\r\n7,"{text}"\r\n'.encode())
     row = json.loads(command("predict", tagger, tmp_path / "a.csv", "--jsonl")[1])
     assert row["text"] == text
     assert [(text[each["start"] : each["end"]], each["label"]) for each in row["entities"]] == [
         ("Lima\u0301", "place"),
         ("Alan", "person"),
-    ] * 60
+    ] * 700
 
 
 def test_a_long_text_is_learned_to_its_end(base, tmp_path):
@@ -127,3 +128,15 @@ def test_a_tagger_keeps_its_tags_resumes_and_trains_on_two_processes(tagger, tmp
     assert_same_run(shoestring.resume(tmp_path / "a").out, whole)
     assert together(2, "train", data, *flags(settings), "--out", tmp_path / "b") == [0, 0]
     assert metrics(tmp_path / "b")[-1] == pytest.approx(metrics(whole)[-1], abs=1e-3)
+
+
+@pytest.mark.parametrize("lowercases", [True, False])
+def test_a_tagger_that_has_only_a_vocab_txt_is_tokenized_as_in_transformers(tmp_path, lowercases):
+    publish_tiny_encoder(tmp_path, transformers.AutoModelForTokenClassification)
+    vocab = transformers.AutoTokenizer.from_pretrained(tmp_path).get_vocab()
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "vocab.txt").write_text("".join(f"{name}\n" for name in sorted(vocab, key=vocab.get)))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": lowercases}))
+    text = "Ada's café in oslo, 北京!"
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text, add_special_tokens=False)
+    assert model_tokenizer(tmp_path).encode(text) == expected

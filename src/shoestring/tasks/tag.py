@@ -30,6 +30,7 @@ from shoestring.data.entities import (
     tags_of_spans,
 )
 from shoestring.data.readers.layouts.inputs import Passage, TextInput
+from shoestring.data.readers.reading import pieces
 from shoestring.data.readers.recognition import holds_entities
 from shoestring.data.readers.records import MOST_LABELS, BadRecord, Conversation, Tagged, listed_entities
 from shoestring.data.sampling.batches import IGNORED, RECORD, Batch, Overlong, Sample, spread_indices
@@ -80,11 +81,20 @@ class Reading:
         self.tags = tokenization.model.labels
         self.numbers = {tag: number for number, tag in enumerate(self.tags)}
 
+    def _tokens(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """Each id with its bounds. A long text goes in pieces, as tokenizing takes some hundred bytes a character."""
+        done = 0
+        for part in pieces([text]):
+            for token, (start, end) in zip(*self._tokenizer.encode_with_offsets(part), strict=True):
+                yield token, done + start, done + end
+            done += len(part)
+
     def words(self, text: str) -> Words:
-        ids, offsets = self._tokenizer.encode_with_offsets(text)
+        ids = []
         firsts = []
         bounds: list[Bounds] = []
-        for index, (start, end) in enumerate(offsets):
+        for index, (token, start, end) in enumerate(self._tokens(text)):
+            ids.append(token)
             piece = text[start:end]
             if not piece.strip():
                 continue
@@ -175,8 +185,8 @@ class TagPreprocessor:
                 yield as_line([len(ids_S), len(own)], {"ids": ids_S.tolist(), "targets": targets_S.tolist()} | own)
                 own = {}
 
-    def encode(self, pieces: Sequence[TextChunk]) -> Iterable[list[int]]:
-        for piece in pieces:
+    def encode(self, chunks: Sequence[TextChunk]) -> Iterable[list[int]]:
+        for piece in chunks:
             assert isinstance(piece.conversation, Tagged)
             yield list(itertools.chain.from_iterable(self._lines(piece.conversation)))
 

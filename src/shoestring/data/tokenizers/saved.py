@@ -4,6 +4,8 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from shoestring.data import hub
 from shoestring.data.tokenizers.tokenizer import TRAINED, Tokenizer, bytes_tokenizer, read_tokenizer
 from shoestring.errors import InputError
@@ -14,6 +16,7 @@ SENTENCEPIECE = "tokenizer.model"
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _WITH_TEMPLATES = ("tokenizer_config.json", "chat_template.json")
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+_WORDPIECE_FAMILIES = ("bert", "distilbert", "electra")
 
 
 def given_tokenizer(name: str) -> Tokenizer | None:
@@ -56,19 +59,40 @@ def _named(values: dict[str, Any], role: str) -> Any:
     return values[role]["content"] if isinstance(values.get(role), dict) else values.get(role)
 
 
+def _wordpiece(folder: Path, values: dict[str, Any]) -> Tokenizer | None:
+    """Many published BERT models have only a vocab.txt. None unless that says all."""
+    family = (read_json(folder / hub.CONFIG) or {}).get("model_type")
+    kind = str(values.get("tokenizer_class") or family).lower().removesuffix("fast").removesuffix("tokenizer")
+    path = folder / "vocab.txt"
+    if kind not in _WORDPIECE_FAMILIES or not path.is_file() or read_json(folder / "added_tokens.json"):
+        return None
+    try:
+        built = tokenizers.BertWordPieceTokenizer(
+            str(path),
+            lowercase=values.get("do_lower_case", True),
+            strip_accents=values.get("strip_accents"),
+            handle_chinese_chars=values.get("tokenize_chinese_chars", True),
+        )
+    except Exception as error:  # the library raises nothing more specific
+        raise InputError(f"{path} is not BERT's vocabulary ({error}).\nCopy the model again.") from None
+    return Tokenizer(tokenizers.Tokenizer.from_str(built.to_str()), "[SEP]")
+
+
 def model_tokenizer(folder: Path) -> Tokenizer:
     """With its special tokens and chat template."""
     if is_run(folder):
         if not (run := RunFolder(folder)).has_started:
             raise InputError(f"{folder} has no checkpoint yet.\nLet it train until it has saved one.")
         return run_tokenizer(run)
-    if not (folder / "tokenizer.json").exists():
-        cause = "has no tokenizer.json" if folder.exists() else "does not exist"
-        raise InputError(f"{folder} {cause}.\nGive a model that was saved with its tokenizer by transformers.")
     values = {
         **(read_json(folder / "special_tokens_map.json") or {}),
         **(read_json(folder / "tokenizer_config.json") or {}),
     }
+    if not (folder / "tokenizer.json").exists():
+        if wordpiece := _wordpiece(folder, values):
+            return wordpiece
+        cause = "has no tokenizer.json" if folder.exists() else "does not exist"
+        raise InputError(f"{folder} {cause}.\nGive a model that was saved with its tokenizer by transformers.")
     names = {role: _named(values, role) for role in _ROLES}
     config = {**names, "chat_template": folder_template(folder)}
     config = {key: value for key, value in config.items() if value}

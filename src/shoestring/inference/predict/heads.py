@@ -77,7 +77,7 @@ class HeadPredictor:
         for group in _groups(inputs):
             longest = max(len(item.text) for item in group.values())
             if longest > _CHARACTERS_AT_ONCE:
-                self._loaded.reserve(2 * BYTES_PER_TOKENIZED_CHARACTER * longest, seq)
+                self._loaded.reserve(BYTES_PER_TOKENIZED_CHARACTER * longest, seq)
             with self._loaded.running(seq) as runner:
                 results = self._task.predict(runner, self._tokenization, list(group.values()))
             yield from zip(group, results, strict=True)
