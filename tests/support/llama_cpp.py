@@ -95,7 +95,11 @@ def logit_agreement(
 def reply(model: Path, question: str, adapter: Path | None = None) -> str:
     """Greedy, through the chat template in the file."""
     options = ["--jinja", "-cnv", "-st", "--temp", 0, "-n", 64, "-c", 256, "--no-display-prompt", "--no-escape"]
-    return run("completion", model, "-p", question, *options, *(["--lora", adapter] if adapter else [])).stdout
+    for _ in range(3):  # on a busy machine, it exits with success before it has printed everything
+        printed = run("completion", model, "-p", question, *options, *(["--lora", adapter] if adapter else [])).stdout
+        if "[end of text]" in printed:
+            break
+    return printed
 
 
 def tokens_per_s(model: Path) -> float:
