@@ -59,7 +59,8 @@ def ask(
     ]
     answers = ["" for _ in examples]
     progress(task, 0, len(examples))
-    with LoadedModel(saved, Settings(memory=settings.memory), packs_from=0, slots=FEWEST_SLOTS) as loaded:
+    budget = Settings(memory=settings.memory)
+    with LoadedModel(saved, budget, packs_from=0, slots=FEWEST_SLOTS, has_tokenized=True) as loaded:
         for count, answer in enumerate(loaded.generate(requests), 1):
             answers[answer.index] = answer.text + ("…" if answer.finish_reason == "length" else "")
             progress(task, count, len(examples))

@@ -122,12 +122,14 @@ class LoadedModel:
         read: Callable[[Weight, range, Tensor], None] | None = None,
         work_bytes: int = 0,
         slots: int = 1,
+        has_tokenized: bool = False,
     ) -> None:
         if settings.scratch and window is None:
             raise InputError("--scratch has no effect without --window.\nLeave it out.")
         self.settings = settings
         self._read = read
         self._slots = slots
+        self._tokenizing_bytes = 0 if has_tokenized else LEFT_BY_TOKENIZING  # or else the process's size has them
         self._work_bytes = work_bytes
         self._planned_work_bytes = 0
         self._stack = contextlib.ExitStack()
@@ -156,7 +158,7 @@ class LoadedModel:
         config = self.saved.config
         model = runner.model if runner else build_model(replace(config, applies_dropout=False))
         if not runner:  # later, the process would be weighed with its weights
-            self._baseline_rss = baseline_rss_bytes(model.width, is_packed=model.is_packed) + LEFT_BY_TOKENIZING
+            self._baseline_rss = baseline_rss_bytes(model.width, is_packed=model.is_packed) + self._tokenizing_bytes
         baseline_rss = self._baseline_rss + self._work_bytes + (self.window.work_bytes(config) if self.window else 0)
         limit = self._budget.limit - (self._slots - 1) * model.cache_bytes(seq)
         plan = plan_inference(model, seq, limit, baseline_rss, windowed=bool(self.window))

@@ -143,7 +143,7 @@ def compare(folder: RunFolder, settings: Settings, progress: OnProgress, most: i
 
     with computing(settings.threads), open_saved(str(folder.path), quiet=True) as tuned:
         assert tuned.step is not None
-        start = start_model(folder)
+        start = start_model(folder, tuned.tokenizer)
         chat = Chat(tuned.tokenizer)
         seq = start.config.max_seq_len
 

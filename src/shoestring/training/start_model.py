@@ -6,6 +6,7 @@ from dataclasses import replace
 from shoestring.data import OnProgress
 from shoestring.data.sampling.batches import DATA, REPLAY
 from shoestring.data.tokenizers.saved import run_tokenizer
+from shoestring.data.tokenizers.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.inference.comparing import FEWEST_SLOTS
 from shoestring.inference.loading import LoadedModel
@@ -28,10 +29,13 @@ _DECIDING = ("objective", "replay", "augment", "decline", "batch", "seq", "seed"
 log = logging.getLogger(__name__)
 
 
-def start_model(folder: RunFolder) -> ModelFiles:
-    """The base, with the adapter that the run goes on from; or for a branch, its parent's checkpoint."""
+def start_model(folder: RunFolder, tokenizer: Tokenizer | None = None) -> ModelFiles:
+    """The base, with the adapter that the run goes on from; or for a branch, its parent's checkpoint.
+
+    Give the run's tokenizer if it is loaded already, as a second copy may take 100 MB.
+    """
     record = folder.record()
-    tokenizer = run_tokenizer(folder)
+    tokenizer = tokenizer or run_tokenizer(folder)
     if record.origin.run:
         if not (files := sorted(folder.origin.glob("*.safetensors"))):
             raise InputError(
@@ -49,12 +53,12 @@ def start_model(folder: RunFolder) -> ModelFiles:
 def _write(setup: RunSetup, folder: RunFolder, data: PreparedData, progress: OnProgress) -> GeneratedData:
     config = setup.config
     seq = setup.job.seq
-    model = start_model(folder)
+    model = start_model(folder, data.tokenizer)
     table = data.table() if config.augment else []
     notes = table_notes(setup, table) if table else {}
     synonyms = find_synonyms(model, table) if table else {}
     settings = Settings(memory=config.memory, base_bits=config.base_bits)
-    with LoadedModel(model, settings, packs_from=0, slots=FEWEST_SLOTS) as loaded:
+    with LoadedModel(model, settings, packs_from=0, slots=FEWEST_SLOTS, has_tokenized=True) as loaded:
         writer = Writer(loaded, progress)
         answers = write_answers(writer, data.some_prompts(), config) if config.replay else {}
         if table:

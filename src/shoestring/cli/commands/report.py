@@ -42,7 +42,8 @@ def report(
         )
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"{path.parent} is not a folder that can be written to.\nChoose another --out.")
-    from shoestring.training.comparison import MOST_ASKED, can_compare, compare
+    from shoestring.training.comparison import can_compare, compare
+    from shoestring.training.estimate.other_work import MOST_ASKED
 
     comparison = read_comparison(folder.path, folder.record().model_step)
     remarks = []
