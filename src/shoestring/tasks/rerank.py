@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from shoestring.objectives.objective import Objective
 
 _NEGATIVES = 3
-_LR_FACTORS = {True: 0.1, False: 0.4}  # of a full fine-tune, by whether its base is a reranker already
+_LR_FACTOR = 0.4  # of a full fine-tune
 _SEARCHED = 50  # passages that `predict` takes from the keyword search, for the model to rank
 
 
@@ -120,7 +120,7 @@ class Reranking(SearchTask):
         values["negatives"] = 0 if is_scored else _NEGATIVES
         if settings.negatives == 0 and data.traits and not is_scored:
             raise InputError("with --negatives 0, a reranker would see only right passages.\nRaise it.")
-        return Defaults(values, _LR_FACTORS[base.head == self.head] if base and not settings.lora else 1.0)
+        return Defaults(values, _LR_FACTOR if base and not settings.lora else 1.0)
 
     def samples_per_record(self, settings: Settings) -> int:
         return 1 + (settings.negatives or 0)
