@@ -8,7 +8,7 @@ from shoestring.data.readers.layouts.labels import as_number
 from shoestring.data.readers.layouts.preferences import PairLayout
 from shoestring.data.readers.options import ReaderOptions, RecordKind
 from shoestring.data.readers.reading import layout_of, most_rows, understand
-from shoestring.data.readers.records import Conversation, Labelled, LeftOut, PairNotWanted
+from shoestring.data.readers.records import BadRecord, Conversation, Labelled, LeftOut, PairNotWanted
 from shoestring.data.readers.sources import find_sources
 from shoestring.data.readers.splits import Split
 from shoestring.errors import InputError
@@ -95,5 +95,14 @@ def holds_queries(settings: Settings) -> bool:
 
 
 def holds_examples(settings: Settings) -> bool:
-    """Whether a language model could learn the records."""
-    return _most(settings, "examples", lambda row, reading: bool(understand(row, reading)[1]))
+    """Whether a language model could learn the records, once any doubt about their columns is settled."""
+
+    def is_example(row: object, reading: ReaderOptions) -> bool:
+        try:
+            return layout_of(row, reading) is not None
+        except PairNotWanted:
+            return False
+        except BadRecord:
+            return True
+
+    return _most(settings, "examples", is_example)
