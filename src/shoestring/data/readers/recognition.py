@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from shoestring.data.readers.layouts.columns import keys_by_name
 from shoestring.data.readers.layouts.entities import has_entities
 from shoestring.data.readers.layouts.labels import as_number
 from shoestring.data.readers.layouts.preferences import PairLayout
 from shoestring.data.readers.options import ReaderOptions, RecordKind
 from shoestring.data.readers.reading import layout_of, most_rows, understand
-from shoestring.data.readers.records import BadRecord, Conversation, Labelled, LeftOut, PairNotWanted
+from shoestring.data.readers.records import Conversation, Labelled, LeftOut, PairNotWanted
 from shoestring.data.readers.sources import find_sources
 from shoestring.data.readers.splits import Split
 from shoestring.errors import InputError
@@ -97,12 +98,9 @@ def holds_queries(settings: Settings) -> bool:
 def holds_examples(settings: Settings) -> bool:
     """Whether a language model could learn the records, once any doubt about their columns is settled."""
 
-    def is_example(row: object, reading: ReaderOptions) -> bool:
-        try:
-            return layout_of(row, reading) is not None
-        except PairNotWanted:
-            return False
-        except BadRecord:
-            return True
+    def has_question_and_answer(row: object, _: ReaderOptions) -> bool:
+        found = keys_by_name(tuple(row) if isinstance(row, dict) else ())
+        return bool(found["prompt"] and found["response"])
 
-    return _most(settings, "examples", is_example)
+    is_read = _most(settings, "examples", lambda row, reading: bool(understand(row, reading)[1]))
+    return is_read or _most(settings, "queries", has_question_and_answer)
