@@ -14,7 +14,14 @@ from support.launching import together
 import shoestring
 from shoestring import InputError
 from shoestring.data.entities import spans_of_tags
+from shoestring.data.readers.records import Tagged
+from shoestring.data.sampling.token_files import write_token_files
+from shoestring.data.scan import Part, TextChunk
 from shoestring.data.tokenizers.saved import model_tokenizer
+from shoestring.models.saved import describe
+from shoestring.settings.schema import Settings
+from shoestring.tasks import task_named
+from shoestring.tasks.task import Tokenization
 
 SETTINGS = {"lr": 0.01, "steps": 40, "batch": 8}
 
@@ -108,6 +115,16 @@ def test_a_long_text_is_learned_to_its_end(base, tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", [{"text": text, "entities": [[len(text) - 4, len(text), "place"]]}])
     run = shoestring.train(data, model=base, out=tmp_path / "run", lr=0.004, steps=40).out
     assert [each.text for each in shoestring.load(run).predict([text])[0].entities] == ["Oslo"]
+
+
+def test_the_later_parts_of_a_listed_word_are_learned_only_in_an_entity(tagger, tmp_path):
+    config, tokenizer = describe(tagger, "")
+    preprocessor = task_named("tag").preprocessor(Part(True), Tokenization(tokenizer, Settings(), 64, config))
+    record = Tagged.of("@ada saw o'slo", [(9, 14, "place")], [(0, 4), (5, 8), (9, 14)])
+    write_token_files(tmp_path, ["t"], [("t", TextChunk(record.text, False, True, True, record))], preprocessor)
+    ids, targets, *_ = preprocessor.open(tmp_path / "t").sample(0)
+    found = [(tokenizer.decode([a]), config.labels[b]) for a, b in zip(ids.tolist(), targets, strict=True) if b >= 0]
+    assert found == [("@", "O"), ("saw", "O"), ("o", "B-place"), ("'", "I-place"), ("s", "I-place")]
 
 
 def test_a_label_that_the_model_lacks_names_its_row(tagger, tmp_path):

@@ -178,6 +178,11 @@ class TagPreprocessor:
         # A published model that is only scored may lack a tag, such as B if it has only I.
         tags = tags_of_spans(record.entities, words.bounds)
         targets = np.array([reading.numbers.get(tag, IGNORED) for tag in tags], np.int64)
+        if record.words:
+            # A listed word such as @ada has one tag, which says nothing of its later parts unless it is an entity's.
+            starts = [start for start, _ in words.bounds]
+            is_later = ~np.isin(np.arange(len(starts)), np.searchsorted(starts, [start for start, _ in record.words]))
+            targets[is_later & (targets == reading.numbers.get(OUTSIDE))] = IGNORED
         own: dict[str, object] = {RECORD: record.fields()}
         for window, _ in reading.windows(len(words.ids)):
             ids_S, targets_S, *_ = reading.sample(words, window, window, targets)
