@@ -172,12 +172,11 @@ def test_a_table_keeps_its_rows_and_gains_wordings_and_declines(tmp_path):
     ]
 
 
-@pytest.mark.parametrize(("verdict", "is_kept"), [("B.", True), ("A", False), ("Both", False)])
+@pytest.mark.parametrize(("verdict", "is_kept"), [("AB", True), ("BB", False), ("AA", False), ("BA", False)])
 def test_the_writer_judges_a_wording_that_looks_like_another_row(tmp_path, verdict, is_kept):
     def write(prompt):
         if "A or B" in prompt:
-            assert "A. Who follows the dog?\nB. What does the cat see?" in prompt
-            return verdict
+            return verdict["A. Who follows the dog?\nB. What does the cat see?" in prompt] + "."
         return "Who follows the dog, says the cat?" if "cat see" in prompt and "other words" in prompt else ""
 
     assert any("says the cat" in row["prompt"] for row in synth(write_faq(tmp_path / "faq.csv"), write)[1]) == is_kept

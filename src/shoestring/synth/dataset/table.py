@@ -106,11 +106,13 @@ class FactUnit(Unit):
             else:
                 wordings.append(wording)
         own = self._fact.questions[0]
-        # A small model leans to the first choice, so that is the rival.
-        prompts = (_JUDGE.format(wording=wording, first=rival, second=own) for wording, rival in doubtful)
+        # A small model may give one letter whatever it is asked, so it is asked in both orders.
+        orders = ((wording, pair) for wording, rival in doubtful for pair in ((own, rival), (rival, own)))
+        prompts = (_JUDGE.format(wording=wording, first=first, second=second) for wording, (first, second) in orders)
         verdicts = yield [Ask(chat("", [], prompt), 4) for prompt in prompts]
-        for (wording, _), verdict in zip(doubtful, verdicts, strict=True):
-            if re.findall(r"\b[AB]\b", verdict.text)[:1] == ["B"]:
+        letters = [re.findall(r"\b[AB]\b", verdict.text)[:1] for verdict in verdicts]
+        for (wording, _), first, second in zip(doubtful, letters[::2], letters[1::2], strict=True):
+            if first + second == ["A", "B"]:
                 wordings.append(wording)
             else:
                 self.dropped["it may mean another row"] += 1
