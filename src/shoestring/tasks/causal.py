@@ -39,6 +39,9 @@ _FACTS: dict[str, object] = {"batch": 13, "schedule": "wsd", "warmup": 0.02, "co
 _FACTS_ADAPTED_SHARE = 0.53
 _FACTS_LR_FACTOR = 0.58
 
+# A task's gradient soon becomes small. At full weight, the replay's would then set the size of Adam's steps.
+_TASK_REPLAY_WEIGHT = 0.3
+
 
 def _has_few_examples(settings: Settings, base: ModelConfig, data: DataInfo) -> bool:
     has_schedule = any(getattr(settings, name) is not None for name in (*LENGTHS, "schedule", "warmup"))
@@ -72,7 +75,11 @@ class CausalLM(Task):
         if base and _has_few_examples(settings, base, data):
             values = _FEW_EXAMPLES | _adapters(settings, base, _ADAPTED_SHARE)
             return Defaults(values, _LEVEL_LR_FACTOR, enough_loss=_ENOUGH_NATS / data.mean_targets)
-        return Defaults()
+        is_replayed = base and data.prompt_overhead and not (settings.schedule or settings.format)
+        return Defaults({"min_lr": 0.0} if is_replayed else {})  # noisy last steps make a model forget
+
+    def replay_weight(self, data: DataInfo) -> float:
+        return 1.0 if data.facts else _TASK_REPLAY_WEIGHT
 
     def preprocessor(self, part: Part, tokenization: Tokenization) -> Preprocessor:
         tokenizer, settings, seq, *_ = tokenization

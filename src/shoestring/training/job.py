@@ -21,8 +21,6 @@ from shoestring.settings.run_config import RunConfig, compression_config_of
 from shoestring.synth.replay import MAX_REPLAY_TOKENS, replayed_prompts
 from shoestring.tasks import task_named
 
-_REPLAY_WEIGHT = 1.0
-
 
 @dataclass(frozen=True)
 class JobSpec:
@@ -65,7 +63,7 @@ class JobSpec:
             world=self.world,
             compressor=compressor_for(compression) if compression else None,
             objective=task.objective(config, model, teacher, self.world.size),
-            other_losses={REPLAY: LossTerm(TopKDivergence(), _REPLAY_WEIGHT)} if config.replay else {},
+            other_losses={REPLAY: LossTerm(TopKDivergence(), task.replay_weight(data))} if config.replay else {},
             shared_prefix=data.shared_prefix if model.shares_prefixes else 0,
             revisited_samples=data.samples + replayed_prompts(config) if is_revisited else 0,
             sync_every=config.sync_every or 0,
