@@ -166,6 +166,9 @@ class Settings(Checked):
         "The share of each batch that holds a chat model to what its base would say; 0 for none. Default: 0.2.",
         "SHARE",
     )
+    replay_weight: Rate | None = setting(
+        _KNOWLEDGE, "Of the loss on replayed prompts. Default: 1; for a task under --lora, 0.3.", "X"
+    )
     augment: Annotated[Natural, Field(le=1000)] | None = setting(
         _KNOWLEDGE,
         "Wordings made of each question of a table of facts; 0 for none. Default: one for each epoch.",

@@ -40,7 +40,8 @@ _FACTS_ADAPTED_SHARE = 0.53
 _FACTS_LR_FACTOR = 0.58
 
 # A task's gradient soon becomes small. At full weight, the replay's would then set the size of Adam's steps.
-_TASK_REPLAY_WEIGHT = 0.3
+# The noise of its last steps would make the model forget, so its rate ends at 0.
+_TASK_WITH_REPLAY = {"replay_weight": 0.3, "min_lr": 0.0}
 
 
 def _has_few_examples(settings: Settings, base: ModelConfig, data: DataInfo) -> bool:
@@ -61,7 +62,7 @@ def _adapters(settings: Settings, base: ModelConfig, share: float) -> dict[str, 
 
 
 class CausalLM(Task):
-    settings = (*Task.settings, "teacher", "probe", "system", "replay", "augment", "decline")
+    settings = (*Task.settings, "teacher", "probe", "system", "replay", "replay_weight", "augment", "decline")
 
     def defaults(self, settings: Settings, base: ModelConfig | None, data: DataInfo) -> Defaults:
         if base and data.facts:
@@ -75,11 +76,10 @@ class CausalLM(Task):
         if base and _has_few_examples(settings, base, data):
             values = _FEW_EXAMPLES | _adapters(settings, base, _ADAPTED_SHARE)
             return Defaults(values, _LEVEL_LR_FACTOR, enough_loss=_ENOUGH_NATS / data.mean_targets)
-        is_replayed = base and data.prompt_overhead and not (settings.schedule or settings.format)
-        return Defaults({"min_lr": 0.0} if is_replayed else {})  # noisy last steps make a model forget
-
-    def replay_weight(self, data: DataInfo) -> float:
-        return 1.0 if data.facts else _TASK_REPLAY_WEIGHT
+        is_replayed = data.prompt_overhead and settings.replay != 0
+        if settings.lora and data.has_conversations and is_replayed and not (settings.format or settings.schedule):
+            return Defaults(_TASK_WITH_REPLAY)
+        return Defaults()
 
     def preprocessor(self, part: Part, tokenization: Tokenization) -> Preprocessor:
         tokenizer, settings, seq, *_ = tokenization

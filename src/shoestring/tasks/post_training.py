@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class PostTraining(Task):
-    settings: tuple[str, ...] = ("probe", "system", "replay")
+    settings: tuple[str, ...] = ("probe", "system", "replay", "replay_weight")
     epochs = Epochs(1, 50, 3)
     is_supervised = False
 

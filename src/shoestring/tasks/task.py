@@ -126,10 +126,6 @@ class Task(ABC):
     def defaults(self, settings: Settings, base: ModelConfig | None, data: DataInfo) -> Defaults:
         return Defaults()
 
-    def replay_weight(self, data: DataInfo) -> float:
-        """Of the loss on replayed prompts, beside the task's own."""
-        return 1.0
-
     def check(self, config: RunConfig, model: ModelConfig, base: ModelConfig | None) -> None:  # noqa: B027
         """Raise `InputError` for what this task cannot do."""
 

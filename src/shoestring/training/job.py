@@ -63,7 +63,7 @@ class JobSpec:
             world=self.world,
             compressor=compressor_for(compression) if compression else None,
             objective=task.objective(config, model, teacher, self.world.size),
-            other_losses={REPLAY: LossTerm(TopKDivergence(), task.replay_weight(data))} if config.replay else {},
+            other_losses={REPLAY: LossTerm(TopKDivergence(), config.replay_weight or 1.0)} if config.replay else {},
             shared_prefix=data.shared_prefix if model.shares_prefixes else 0,
             revisited_samples=data.samples + replayed_prompts(config) if is_revisited else 0,
             sync_every=config.sync_every or 0,

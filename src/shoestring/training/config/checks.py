@@ -78,7 +78,7 @@ def check_base(settings: Settings, base: ModelConfig | None) -> None:
     if base is None:
         if settings.lora:
             raise InputError("--lora adapts a trained model, and this run is from scratch.\nName one with --model.")
-        for name in ("compare", "dropout", "replay", "augment", "decline"):
+        for name in ("compare", "dropout", "replay", "replay_weight", "augment", "decline"):
             if getattr(settings, name) is not None:
                 raise InputError(f"{flag(name)} has no effect on a run from scratch.\nLeave it out.")
         return
