@@ -185,7 +185,7 @@ def test_the_writer_judges_a_wording_that_looks_like_another_row(tmp_path, verdi
 def test_labels_are_spelt_as_given_and_other_replies_are_dropped(tmp_path):
     (path := tmp_path / "texts.txt").write_text("my card\nrefund {me}\nhello\n")
     replies = {"my card": "Lost card.", "refund {me}": "refund\nbecause", "hello": "lost_card or refund"}
-    result, rows, _ = synth(path, lambda prompt: replies[prompt], labels="lost_card, refund")
+    result, rows, _ = synth(path, lambda prompt: replies[prompt.split('"')[1]], labels="lost_card, refund")
     assert {row["prompt"]: row["completion"] for row in rows} == {"my card": "lost_card", "refund {me}": "refund"}
     assert (result.dropped, result.missed) == ({"the reply is no label": 1}, (f"{path}, line 3",))
 

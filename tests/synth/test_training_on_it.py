@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.encoders import publish_embedder, write_jsonl
 from support.published import FAQ, publish, write_faq
 from support.writer_server import writer_server
 
@@ -113,3 +114,21 @@ def test_an_answer_is_found_as_whole_words(text, answer, is_held):
 def test_the_best_passage_is_the_one_with_the_questions_rare_words():
     passages = ["the the ferry is red", "the lighthouse is tall", "what is the time"]
     assert best_passages(["What is the ferry's colour, red?", "How tall is the lighthouse?"], passages) == passages[:2]
+
+
+def test_a_writer_that_runs_here_gives_only_labels_and_an_embedding_model_learns_them_as_a_classifier(tmp_path):
+    writer = publish(tmp_path / "writer")
+    writer.config.max_position_embeddings = 1024
+    writer.config.save_pretrained(tmp_path / "writer")
+    (path := tmp_path / "texts.txt").write_text("\n".join(FAQ))
+    labels = ["lost_card", "a refund for a very late parcel"]
+    result = shoestring.synthesize(path, writer=tmp_path / "writer", labels=labels, out=tmp_path / "out.jsonl")
+    rows = [json.loads(line) for line in result.out.read_text().splitlines()]
+    assert (len(rows), result.dropped) == (len(FAQ), {})
+    assert {row["completion"] for row in rows} <= set(labels)
+
+    write_jsonl(result.out, [row | {"completion": labels[number % 2]} for number, row in enumerate(rows)])
+    publish_embedder(tmp_path / "student")
+    run = shoestring.train(result.out, model=tmp_path / "student", out=tmp_path / "run", steps=2).out
+    with shoestring.load(run) as student:
+        assert student.predict(["my card"])[0].label in labels

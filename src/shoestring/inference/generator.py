@@ -11,7 +11,7 @@ import itertools
 import operator
 import secrets
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -46,6 +46,7 @@ class Request:
     stop_ids: Collection[int]
     key: int | None = None  # requests with one seed and different keys draw different tokens
     cache_prompt: bool = False  # a stream reuses the start that it shares with the last one, as a chat's turns do
+    pick: Callable[[Sequence[int], Tensor], int] | None = None  # the next token, from those written and the logits
 
 
 class Answer:
@@ -351,7 +352,9 @@ class Generator:
         by_token = defaultdict[int, list[_Sequence]](list)
         finished: list[Answer] = []
         for each in [sequence, *sequence.twins]:
-            self._append(each.answer, token := draw(each.answer.rng), is_last=is_full and not self._streaming)
+            pick = each.answer.request.pick
+            token = pick(each.answer.ids, logits_V) if pick else draw(each.answer.rng)
+            self._append(each.answer, token, is_last=is_full and not self._streaming)
             each.cached = cached
             each.twins = []
             if each.answer.finish_reason:

@@ -57,7 +57,7 @@ def recognised_task(settings: Settings, head: HeadKind | None = None) -> "Task |
     from shoestring.data.readers.recognition import holds_examples
 
     candidates = (task for task in map(task_named, _RECOGNISED) if head is None or head in task.takes_over_from)
-    task = next((task for task in candidates if task.recognises(settings)), None)
+    task = next((task for task in candidates if task.recognises(settings, head)), None)
     return None if task and task.records == "queries" and head is None and holds_examples(settings) else task
 
 

@@ -20,7 +20,7 @@ from shoestring.data.chat.examples import LAST, SUPERVISED, WORD, Examples, exam
 from shoestring.data.keyword_search import KeywordSearch
 from shoestring.data.readers.layouts.inputs import Passage, TextInput
 from shoestring.data.readers.layouts.labels import as_number, class_names, has_several_labels, label_key
-from shoestring.data.readers.recognition import holds_labels
+from shoestring.data.readers.recognition import holds_labels, holds_written_labels
 from shoestring.data.readers.records import MOST_LABELS, BadRecord, Conversation, Labelled
 from shoestring.data.sampling.batches import IGNORED, Batch, Overlong, Sample
 from shoestring.data.sampling.dataset import DataInfo
@@ -217,14 +217,15 @@ class Classification(HeadTask):
     records = "labelled"
     model_description = "is a classifier"
     data_description = "labelled texts"
-    takes_over_from = ("masked_lm", "token_classification")
+    takes_over_from = ("masked_lm", "token_classification", "embedding")
     settings = (*Task.settings, "problem_type", "target_mean", "target_std")
     main_scores = ("spearman", "f1", "accuracy")
     needs_an_encoder = False
     takes_pairs = True
 
-    def recognises(self, settings: Settings) -> bool:
-        return holds_labels(settings)
+    def recognises(self, settings: Settings, head: HeadKind | None) -> bool:
+        """An embedding model learns to search labelled texts, unless `synth` has labelled them for a student."""
+        return holds_written_labels(settings) if head == "embedding" else holds_labels(settings)
 
     def head_for(self, settings: Settings) -> HeadKind:
         return _HEADS[settings.problem_type or "single-label"]

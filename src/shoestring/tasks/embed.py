@@ -22,6 +22,7 @@ from shoestring.data.sampling.dataset import DataInfo
 from shoestring.data.sampling.queries import Draw
 from shoestring.data.scan import DatasetScan
 from shoestring.errors import InputError
+from shoestring.runs.record import HeadKind
 from shoestring.settings.run_config import RunConfig
 from shoestring.settings.schema import Settings
 from shoestring.tasks.heads.head_task import framing_of
@@ -141,7 +142,7 @@ class Embedding(SearchTask):
     settings = (*SearchTask.settings, "query_prompt", "passage_prompt")
     epochs = Epochs(1, 40, 10)
 
-    def recognises(self, settings: Settings) -> bool:
+    def recognises(self, settings: Settings, head: HeadKind | None) -> bool:
         return holds_queries(settings)
 
     def traits(self, scan: DatasetScan, settings: Settings, model: ModelConfig) -> Mapping[str, Any]:

@@ -170,7 +170,7 @@ class DPOTask(_PreferenceTask):
 
         return DPO(config.beta or 0, config.sft_weight or 0)
 
-    def recognises(self, settings: Settings) -> bool:
+    def recognises(self, settings: Settings, head: HeadKind | None) -> bool:
         return is_preference_data(settings)
 
     def evaluate(

@@ -269,7 +269,7 @@ class Tagging(HeadTask):
     evaluations = 6
     reads_in_windows = True
 
-    def recognises(self, settings: Settings) -> bool:
+    def recognises(self, settings: Settings, head: HeadKind | None) -> bool:
         return holds_entities(settings)
 
     def defaults(self, settings: Settings, base: ModelConfig | None, data: DataInfo) -> Defaults:

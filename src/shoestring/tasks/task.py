@@ -111,8 +111,8 @@ class Task(ABC):
         """At most; the others are the first one's companions."""
         return 1
 
-    def recognises(self, settings: Settings) -> bool:
-        """Whether the data is of a kind that only this task reads."""
+    def recognises(self, settings: Settings, head: HeadKind | None) -> bool:
+        """Whether the data asks for this task, given a model with that head."""
         return False
 
     def traits(self, scan: DatasetScan, settings: Settings, model: ModelConfig) -> Mapping[str, Any]:

@@ -84,11 +84,23 @@ def holds_labels(settings: Settings) -> bool:
         if not isinstance(record, Labelled):
             return False
         if layout.keys["label"] == "completion" and not layout.is_given:
-            return isinstance(row, dict) and not row.get("source") and len(record.label.split()) <= _LABEL_WORDS
+            is_short = len(record.label.split()) <= _LABEL_WORDS
+            return is_written_label(row) or (isinstance(row, dict) and not row.get("source") and is_short)
         is_scored = record.text_pair and layout.keys["label"].lower() != "label" and as_number(record.label) is not None
         return layout.is_given or not is_scored
 
     return _most(settings, "labelled", is_labelled)
+
+
+def is_written_label(row: object) -> bool:
+    return (
+        isinstance(row, dict) and str(row.get("is_label")).casefold() == "true"
+    )  # a spreadsheet may make it text
+
+
+def holds_written_labels(settings: Settings) -> bool:
+    """Whether `synth --labels` wrote the data."""
+    return _most(settings, "labelled", lambda row, _: is_written_label(row))
 
 
 def holds_queries(settings: Settings) -> bool:

@@ -15,12 +15,18 @@ Row = dict[str, Any]
 _NUMBERING = re.compile(r"^\s*(\d+[.)]|[-*\u2022])\s*")
 
 
+class Label(NamedTuple):
+    name: str
+    typical: list[Message]  # a chat to which it is the right reply
+
+
 class Ask(NamedTuple):
     messages: list[Message]
     max_tokens: int
     temperature: float = 0.0
     seed: int = 0
     schema: dict[str, Any] | None = None  # for a writer that can hold its reply to one
+    labels: Sequence[Label] = ()  # likewise
 
 
 class Reply(NamedTuple):
