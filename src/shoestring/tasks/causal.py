@@ -34,14 +34,20 @@ _ADAPTED_SHARE = 2 / 3  # of the blocks. Without the first, it learns in as many
 _LEVEL_LR_FACTOR = 0.5  # a level rate must be lower than a cosine's peak
 _ENOUGH_NATS = 4.0  # in a whole answer
 
-# A table of facts is taught in a new wording each epoch. benchmarks/sweeps/ has the runs behind these.
+# Under a small alpha and the high rate that goes with it, an adapter soon outgrows its random A. It then responds to
+# the data's inputs and less to any others, so it forgets less. benchmarks/sweeps/ has the runs behind all of these.
+_SELECTIVE_ALPHA_A_RANK = 1 / 8
+
+# A table of facts is taught in a new wording each epoch.
 _FACTS: dict[str, object] = {"batch": 13, "schedule": "wsd", "warmup": 0.02, "cooldown": 0.5, "momentum": 0.7}
 _FACTS_ADAPTED_SHARE = 0.53
-_FACTS_LR_FACTOR = 0.58
+_FACTS_LR_FACTOR = 0.6
+_FACTS_CLIP = 0.05  # of a selective adapter; it is below most steps' norms, so no one wording sets a step's size
+_FACTS_REPLAY_WEIGHT = 0.5
 
 # A task's gradient soon becomes small. At full weight, the replay's would then set the size of Adam's steps.
 # The noise of its last steps would make the model forget, so its rate ends at 0.
-_TASK_WITH_REPLAY = {"replay_weight": 0.3, "min_lr": 0.0}
+_TASK_WITH_REPLAY: dict[str, object] = {"replay_weight": 0.3, "min_lr": 0.0}
 
 
 def _has_few_examples(settings: Settings, base: ModelConfig, data: DataInfo) -> bool:
@@ -52,21 +58,30 @@ def _has_few_examples(settings: Settings, base: ModelConfig, data: DataInfo) -> 
     return is_plain and is_few and data.is_table
 
 
-def _adapters(settings: Settings, base: ModelConfig, share: float) -> dict[str, object]:
-    """Strong adapters on that share of the blocks. A branch keeps those that it has."""
-    if not settings.lora or settings.format:
-        return {}
+def _layers(settings: Settings, base: ModelConfig, share: float) -> dict[str, object]:
+    """Adapters on that share of the blocks. A branch keeps those that it has."""
     has_like_blocks = not (settings.lora_targets or base.uses_transformers)
-    layers = math.ceil(share * base.shape.layers) if has_like_blocks else None
-    return {"lora_alpha": _ALPHA_A_RANK * settings.lora, "lora_layers": layers}
+    is_chosen = settings.lora and has_like_blocks and not settings.format
+    return {"lora_layers": math.ceil(share * base.shape.layers)} if is_chosen else {}
+
+
+def _selective(settings: Settings, **further: object) -> dict[str, object]:
+    """A rate that the user gives is meant for the usual alpha."""
+    if not settings.lora or settings.format or settings.lr or settings.lora_alpha:
+        return {}
+    return {"lora_alpha": _SELECTIVE_ALPHA_A_RANK * settings.lora, **further}
 
 
 class CausalLM(Task):
     settings = (*Task.settings, "teacher", "probe", "system", "replay", "replay_weight", "augment", "decline")
 
     def defaults(self, settings: Settings, base: ModelConfig | None, data: DataInfo) -> Defaults:
+        is_replayed = data.prompt_overhead and settings.replay != 0 and not settings.format
         if base and data.facts:
-            values = _FACTS | _adapters(settings, base, _FACTS_ADAPTED_SHARE) | {"decline": data.decline}
+            values = _FACTS | _layers(settings, base, _FACTS_ADAPTED_SHARE) | _selective(settings, clip=_FACTS_CLIP)
+            values["decline"] = data.decline
+            if is_replayed:
+                values["replay_weight"] = _FACTS_REPLAY_WEIGHT
             if settings.schedule:
                 del values["cooldown"]
             else:
@@ -74,11 +89,12 @@ class CausalLM(Task):
             wordings = settings.augment or default_wordings(data.facts)
             return Defaults(values, _FACTS_LR_FACTOR, epochs=Epochs(wordings, 0, wordings))
         if base and _has_few_examples(settings, base, data):
-            values = _FEW_EXAMPLES | _adapters(settings, base, _ADAPTED_SHARE)
+            values = _FEW_EXAMPLES | _layers(settings, base, _ADAPTED_SHARE)
+            if settings.lora:
+                values["lora_alpha"] = _ALPHA_A_RANK * settings.lora
             return Defaults(values, _LEVEL_LR_FACTOR, enough_loss=_ENOUGH_NATS / data.mean_targets)
-        is_replayed = data.prompt_overhead and settings.replay != 0
-        if settings.lora and data.has_conversations and is_replayed and not (settings.format or settings.schedule):
-            return Defaults(_TASK_WITH_REPLAY)
+        if settings.lora and data.has_conversations and is_replayed and not settings.schedule:
+            return Defaults(_TASK_WITH_REPLAY | _selective(settings))
         return Defaults()
 
     def preprocessor(self, part: Part, tokenization: Tokenization) -> Preprocessor:
