@@ -230,6 +230,7 @@ def test_plan_counts_the_examples(command, faq, base):
         ("train {faq} --model {base} --lora 4 --ternary", "cannot be merged"),
         ("train {faq} --model {base} --lora 4 --lora-targets query", "Choose among q_proj"),
         ("train {faq} --model {base} --lora-alpha 4", "no effect"),
+        ("train {faq} --model {base} --replay 0 --replay-weight 2", "no effect"),
         ("train {faq} --model {base} --ternary-ramp 4", "only with --ternary"),
         ("train {faq} --model {base} --seq 8", "would not fit in 8 tokens"),
         ("train {faq} --model {base} --system <|im_end|>", "control token"),

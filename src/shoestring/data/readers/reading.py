@@ -6,6 +6,7 @@ import io
 import itertools
 import logging
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
@@ -178,6 +179,13 @@ def identify(path: str, reading: ReaderOptions, *, named: bool, encoding: str | 
     if suffix in (".csv", ".tsv"):
         return replace(file, kind="csv")
     return replace(file, kind="csv") if named and reading.columns and _has_columns(file, reading) else file
+
+
+def read_through(file: DataFile) -> DataFile:
+    """For `decoded`: only the whole file shows whether it is UTF-8."""
+    if file.encoding or file.document:
+        deque(file.text(), maxlen=0)
+    return file
 
 
 def decoded(path: str, read: Callable[[DataFile], T], reading: ReaderOptions, *, named: bool) -> T:

@@ -93,9 +93,7 @@ def holds_labels(settings: Settings) -> bool:
 
 
 def is_written_label(row: object) -> bool:
-    return (
-        isinstance(row, dict) and str(row.get("is_label")).casefold() == "true"
-    )  # a spreadsheet may make it text
+    return isinstance(row, dict) and str(row.get("is_label")).casefold() == "true"  # a spreadsheet may make it text
 
 
 def holds_written_labels(settings: Settings) -> bool:

@@ -5,7 +5,7 @@ import io
 import itertools
 import logging
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, Any, NamedTuple
@@ -16,7 +16,7 @@ from shoestring.data.readers.files import LONGEST_RECORD, TextFile, open_bytes
 from shoestring.data.readers.formats.tables import Cells, Line, csv_table, xlsx_tables
 from shoestring.data.readers.layouts.inputs import InputLayout, TextInput
 from shoestring.data.readers.options import ReaderOptions, RecordKind
-from shoestring.data.readers.reading import DataFile, decoded, layout_of, rows_of
+from shoestring.data.readers.reading import DataFile, decoded, layout_of, read_through, rows_of
 from shoestring.data.readers.records import BadRecord, NotData, ReadStats
 from shoestring.data.readers.sources import find_sources
 from shoestring.errors import InputError
@@ -74,13 +74,6 @@ class _Untranslated(TextFile):
     def open(self) -> Iterator[IO[str]]:
         with open_bytes(self.path) as file, io.TextIOWrapper(file, self.encoding, newline="") as text:
             yield text
-
-
-def _read_through(file: DataFile) -> DataFile:
-    """Only the whole file shows whether it is UTF-8."""
-    if file.encoding:
-        deque(file.text(), maxlen=0)
-    return file
 
 
 def _columns(header: Iterable[object]) -> Iterator[Column]:
@@ -145,7 +138,7 @@ class RowReader:
         for source in find_sources(self._settings.data or (), split="test"):
             for path in source.paths:
                 try:
-                    for row in self._in_file(decoded(path, _read_through, self._reading, named=source.is_file)):
+                    for row in self._in_file(decoded(path, read_through, self._reading, named=source.is_file)):
                         has_rows = True
                         yield row
                 except NotData as error:

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from shoestring.data.passages import passages_of, passages_of_text
 from shoestring.data.questions import Question, read_questions
 from shoestring.data.readers.formats import documents
 from shoestring.data.readers.options import ReaderOptions
-from shoestring.data.readers.reading import DataFile, decoded, most_rows, records, understand
+from shoestring.data.readers.reading import DataFile, decoded, most_rows, read_through, records, understand
 from shoestring.data.readers.records import NotData, ReadStats
 from shoestring.data.readers.sources import DataSource, find_sources
 from shoestring.errors import InputError
@@ -26,11 +25,6 @@ from shoestring.synth.dataset.units import Unit
 log = logging.getLogger(__name__)
 
 
-def _read_through(file: DataFile) -> DataFile:
-    deque(file.text() if file.encoding or file.document else (), maxlen=0)
-    return file
-
-
 def _files(sources: Sequence[DataSource], reading: ReaderOptions, out: Path) -> Iterator[DataFile]:
     for source in sources:
         for path in source.paths:
@@ -39,7 +33,7 @@ def _files(sources: Sequence[DataSource], reading: ReaderOptions, out: Path) -> 
             if out.exists() and Path(path).exists() and out.samefile(path):
                 raise InputError(f"{path} is both the data and --out.\nChoose another --out.")
             try:
-                file = decoded(path, _read_through, reading, named=source.is_file)
+                file = decoded(path, read_through, reading, named=source.is_file)
             except NotData as error:
                 if source.is_file:
                     raise

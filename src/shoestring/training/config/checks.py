@@ -52,6 +52,8 @@ def check_consistent(settings: Settings, task: Task) -> None:
     for name in ("eval_tokens", "probe"):
         if getattr(settings, name) and settings.eval_every == 0:
             raise InputError(f"{flag(name)} has no effect with --eval-every 0.\nLeave one of them out.")
+    if settings.replay_weight and settings.replay == 0 and not settings.format:
+        raise InputError("--replay-weight has no effect with --replay 0.\nLeave one of them out.")
     if settings.decline and settings.augment == 0:
         raise InputError("--decline has no effect with --augment 0.\nLeave one of them out.")
     if settings.ternary is False and (settings.fully_ternary or settings.hadamard):
