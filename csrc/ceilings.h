@@ -17,7 +17,7 @@ EXPORT double KERNEL(spin_tiles)(Size threads, Size kind, Size repeats) {
         const Wishes wishes;
         for (volatile Size i = 0; i < repeats; i = i + 1) {
             if (kind == 0) float_tile<TILE_VECTORS>(floats, WORDS, 1, floats, PANEL, TILE_ROWS, WORDS, false, results, PANEL);
-            if (kind == 1) fastest_short_tile<1, TILE_ROWS>(words, words, words, WORDS, wishes.lines, sums);
+            if (kind == 1) fastest_short_tile(words, words, words, WORDS, wishes.lines, sums);
             if (kind == 3) byte_tile<1, TILE_ROWS>(words, words, floats, words, WORDS, wishes.lines, totals);
             if (kind == 4) packed_tile(runs, bytes, 4 * WORDS / PACKED_RUN, false, bytes, sums);
             products += kind == 2 ? spin_ternary(words, wishes.lines, sums) : TILE_ROWS * PANEL * WORDS * least(kind + 1, 4);

@@ -37,23 +37,22 @@ template <Size ROW_STEP, Size DEPTH_STEP> NOINLINE void short_tile(const int32_t
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r * TILE_VECTORS + v] = run[r][v];
 }
 
-// The same with half the multiplications, for half the rows (Winograd 1968). With a and a', b and b' half the depth apart,
+// The same with half the multiplications, for a[3][ROW_WORDS] (Winograd 1968). With a and a', b and b' half the depth apart,
 // (a + b')(a' + b) = a b + a' b' + a a' + b b'. The sums start at minus the last two terms, and may wrap around on the way.
-template <Size ROW_STEP, Size DEPTH_STEP>
 NOINLINE void folded_tile(const int32_t* a, const int32_t* row_starts, const int32_t* panel, const int32_t* column_starts, Size words, const Wish* wishes, Ints* sums) {
     constexpr int ROWS = TILE_ROWS / 2;
     Ints run[ROWS][TILE_VECTORS];
     UNROLL for (int r = 0; r < ROWS; r++)
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) run[r][v] = add32(splat_int(row_starts[r]), load_ints(column_starts + v * LANES));
-    const int32_t *far_a = a + words / 2 * DEPTH_STEP, *far_panel = panel + words / 2 * PANEL, *const end = far_panel;
+    const int32_t *far_a = a + words / 2, *far_panel = panel + words / 2 * PANEL, *const end = far_panel;
     do {
         Ints b[TILE_VECTORS], far_b[TILE_VECTORS];
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) b[v] = load_ints(panel + v * LANES), far_b[v] = load_ints(far_panel + v * LANES);
         UNROLL for (int r = 0; r < ROWS; r++) {
-            const Ints word = splat_int(a[r * ROW_STEP]), far_word = splat_int(far_a[r * ROW_STEP]);
+            const Ints word = splat_int(a[r * ROW_WORDS]), far_word = splat_int(far_a[r * ROW_WORDS]);
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) add_short_products(run[r][v], add16(word, far_b[v]), add16(far_word, b[v]));
         }
-        a += DEPTH_STEP, far_a += DEPTH_STEP, far_panel += PANEL;
+        a++, far_a++, far_panel += PANEL;
         prefetch_line(*wishes++);
     } while ((panel += PANEL) != end);
     UNROLL for (int r = 0; r < ROWS; r++)
@@ -61,12 +60,11 @@ NOINLINE void folded_tile(const int32_t* a, const int32_t* row_starts, const int
 }
 
 // The panel begins with its starts.
-template <Size ROW_STEP, Size DEPTH_STEP>
 inline void fastest_short_tile(const int32_t* a, const int32_t* starts, const int32_t* panel, Size words, const Wish* wishes, Ints* sums) {
-    if constexpr (!IS_MULTIPLIER_SLOW) short_tile<ROW_STEP, DEPTH_STEP>(a, panel + PANEL, words, wishes, sums);
+    if constexpr (!IS_MULTIPLIER_SLOW) short_tile<ROW_WORDS, 1>(a, panel + PANEL, words, wishes, sums);
     else
         for (Size r = 0; r < TILE_ROWS; r += TILE_ROWS / 2, wishes += words / 2)
-            folded_tile<ROW_STEP, DEPTH_STEP>(a + r * ROW_STEP, starts + r, panel + PANEL, panel, words, wishes, sums + r * TILE_VECTORS);
+            folded_tile(a + r * ROW_WORDS, starts + r, panel + PANEL, panel, words, wishes, sums + r * TILE_VECTORS);
 }
 
 // Minus the sum of a a', in each lane. The vectors of words lie `step` apart.
@@ -130,7 +128,7 @@ struct ShortBand {
     static constexpr Size UNIT = 32;
     static Size panel_size(Size block) { return (2 + block / 2) * PANEL; }
 
-    alignas(64) int32_t words[BAND * ROW_WORDS];  // a strip is [STRIP][ROW_WORDS], or from columns [words][STRIP]
+    alignas(64) int32_t words[BAND * ROW_WORDS];
     float scales[BAND];
     int32_t starts[BAND];
 
@@ -140,19 +138,27 @@ struct ShortBand {
             scales[r] = shorten_run(a.from(r, 0).x, depth, words + r * ROW_WORDS);
         }
         memset(words + rows * ROW_WORDS, 0, (round_up(rows, TILE_ROWS) - rows) * ROW_WORDS * 4);
+        find_starts(rows, depth);
+    }
+
+    // They are turned into rows. As columns, a tile's words would not fit in the first cache beside the panel.
+    void read_by_columns(Lines a, Size rows, Size depth) {
+        alignas(64) int32_t columns[DEPTH_BLOCK / 2][STRIP];
+        for (Size top = 0; top < rows; top += STRIP) {
+            shorten_columns<STRIP>(a.from(0, top), depth, least(STRIP, rows - top), columns[0], scales + top);
+            for (Size word = 0; word < short_words(depth); word += LANES)
+                for (Size r = 0; r < STRIP; r += LANES) transpose_words(&columns[word][r], STRIP, words + (top + r) * ROW_WORDS + word, ROW_WORDS);
+        }
+        find_starts(rows, depth);
+    }
+
+    void find_starts(Size rows, Size depth) {
         for (Size r = 0; r < round_up(rows, TILE_ROWS) && IS_MULTIPLIER_SLOW; r++) starts[r] = sum_of(fold_starts(words + r * ROW_WORDS, short_words(depth) / LANES, LANES));
     }
 
-    void read_by_columns(Lines a, Size rows, Size depth) {
-        for (Size r = 0; r < rows; r += STRIP) shorten_columns<STRIP>(a.from(0, r), depth, least(STRIP, rows - r), words + r * ROW_WORDS, scales + r);
-        for (Size r = 0; r < round_up(rows, STRIP) && IS_MULTIPLIER_SLOW; r += LANES)
-            store_ints(starts + r, fold_starts(words + r / STRIP * STRIP * ROW_WORDS + r % STRIP, short_words(depth), STRIP));
-    }
-
-    template <bool BY_COLUMNS> void multiply(Size row, const int32_t* panel, Size depth, const Wish* wishes, const Corner& corner) const {
-        constexpr Size ROW_STEP = BY_COLUMNS ? 1 : ROW_WORDS, DEPTH_STEP = BY_COLUMNS ? STRIP : 1;
+    template <bool> void multiply(Size row, const int32_t* panel, Size depth, const Wish* wishes, const Corner& corner) const {
         Ints sums[TILE];
-        fastest_short_tile<ROW_STEP, DEPTH_STEP>(words + row / STRIP * STRIP * ROW_WORDS + row % STRIP * ROW_STEP, starts + row, panel + PANEL, short_words(depth), wishes, sums);
+        fastest_short_tile(words + row * ROW_WORDS, starts + row, panel + PANEL, short_words(depth), wishes, sums);
         corner.put_scaled(sums, scales + row, panel);
     }
 };
