@@ -55,7 +55,7 @@ def test_each_kind_of_file_gives_the_same_passages(tmp_path, kind):
     elif kind == "pdf":
         write_pdf(path, [wrapped[:3], wrapped[3:]])  # the page ends inside a sentence
     else:
-        path.write_text("\n".join(wrapped), "utf-16")
+        path.write_text("\n".join(wrapped).replace("é", "e\u0301"), "utf-16")
     assert read(path) == EXPECTED
 
 

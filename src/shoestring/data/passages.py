@@ -7,6 +7,7 @@ import itertools
 import logging
 import re
 import statistics
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
@@ -204,7 +205,8 @@ def _passages(paragraphs: Iterable[_Paragraph], name: str, path: str) -> Iterato
             yield Passage(full_title, tuple(part), path)
         pending.clear()
 
-    for index, (text, is_heading, is_row) in enumerate(paragraphs):
+    for index, (raw, is_heading, is_row) in enumerate(paragraphs):
+        text = unicodedata.normalize("NFC", raw)
         is_short = len(split_words(text)) <= 2 * _HEADING_WORDS and not is_row
         opens_list = bool(pending) and pending[-1].endswith(":")
         is_in_list = is_short and not is_heading and (opens_list or is_in_list)
