@@ -65,6 +65,16 @@ def test_what_does_not_fit_is_refused_or_counted_everywhere(command, base, tmp_p
     assert remark in (run / "report.html").read_text(encoding="utf-8")
 
 
+def test_a_rate_of_the_users_own_gets_the_alpha_that_it_was_meant_for(base, tmp_path):
+    def recipe(name, **settings):
+        faq = write_faq(tmp_path / "faq.csv")
+        run = shoestring.train(faq, model=base, out=tmp_path / name, lora=16, steps=1, compare=False, **settings).out
+        return [recorded(run)["recipe"][name] for name in ("lora_alpha", "clip")]
+
+    assert recipe("default", replay=0) == [2, 0.05]
+    assert recipe("own", replay=0, lr=2e-4) == [32, 1]
+
+
 def test_a_short_document_is_trained_whole(base, tmp_path):
     (data := tmp_path / "a.txt").write_text(prose(150))
     run = shoestring.train(data, model=base, out=tmp_path / "run", **QUICK).out

@@ -133,7 +133,7 @@ class Settings(Checked):
         "Freeze the model, and train adapters of this rank."
     )
     lora_alpha: Rate | None = shape_setting(
-        "An adapter is scaled by this over its rank. Default: twice the rank; for a table of facts, 8 times.",
+        "An adapter is scaled by this over its rank. Default: twice the rank; for a chat model's task or table, an eighth.",
         "X",
         needs="lora",
     )
@@ -167,7 +167,10 @@ class Settings(Checked):
         "SHARE",
     )
     replay_weight: Rate | None = setting(
-        _KNOWLEDGE, "Of the loss on replayed prompts. Default: 1; for a task under --lora, 0.3.", "X"
+        _KNOWLEDGE,
+        "Of the loss on replayed prompts. Default: 0.5 for a table of facts, 0.08 for a task under --lora, or else 1.",
+        "X",
+        follows=("objective",),
     )
     augment: Annotated[Natural, Field(le=1000)] | None = setting(
         _KNOWLEDGE,

@@ -47,7 +47,9 @@ _FACTS_REPLAY_WEIGHT = 0.5
 
 # A task's gradient soon becomes small. At full weight, the replay's would then set the size of Adam's steps.
 # The noise of its last steps would make the model forget, so its rate ends at 0.
-_TASK_WITH_REPLAY: dict[str, object] = {"replay_weight": 0.3, "min_lr": 0.0}
+_TASK_WITH_REPLAY: dict[str, object] = {"replay_weight": 0.08, "min_lr": 0.0}
+_TASK_DECAY = 0.15  # of a selective adapter, on up to so many examples. On more, the whole run has as much in all.
+_TASK_DECAY_SAMPLES = 1500
 
 
 def _has_few_examples(settings: Settings, base: ModelConfig, data: DataInfo) -> bool:
@@ -94,7 +96,8 @@ class CausalLM(Task):
                 values["lora_alpha"] = _ALPHA_A_RANK * settings.lora
             return Defaults(values, _LEVEL_LR_FACTOR, enough_loss=_ENOUGH_NATS / data.mean_targets)
         if settings.lora and data.has_conversations and is_replayed and not settings.schedule:
-            return Defaults(_TASK_WITH_REPLAY | _selective(settings))
+            decay = _TASK_DECAY * _TASK_DECAY_SAMPLES / max(data.samples, _TASK_DECAY_SAMPLES)
+            return Defaults(_TASK_WITH_REPLAY | _selective(settings, weight_decay=float(f"{decay:.2g}")))
         return Defaults()
 
     def preprocessor(self, part: Part, tokenization: Tokenization) -> Preprocessor:
