@@ -133,7 +133,7 @@ class Settings(Checked):
         "Freeze the model, and train adapters of this rank."
     )
     lora_alpha: Rate | None = shape_setting(
-        "An adapter is scaled by this over its rank. Default: twice the rank; for a chat model's task or table, an eighth.",
+        "An adapter is scaled by this over its rank. Default: twice the rank; under replay, mostly an eighth.",
         "X",
         needs="lora",
     )
