@@ -36,6 +36,7 @@ class DataInfo:
     prompt_overhead: int = 0  # tokens of a chat's prompt beside the user's own
     is_table: bool = False  # of facts
     facts: int = 0  # if it is a table that is taught in other words
+    are_sentences: bool = False  # whether those facts are a document's
     decline: str | None = None  # the usual sentence in that table's language
     hold_out: float | None = None
     validates_on_taught: bool = False  # its validation data is its training data

@@ -32,7 +32,7 @@ from shoestring.synth.stored import read_generated
 from shoestring.tasks.task import Tokenization
 from shoestring.training.setup.inherit import refuse_change
 from shoestring.training.setup.run_setup import RunSetup
-from shoestring.training.setup.table import as_lessons, find_table, is_table
+from shoestring.training.setup.table import as_lessons, find_table, is_table, table_notes
 from shoestring.training.setup.texts import data_stamp, scan_data, split
 
 _PROBED = 160  # samples, for the mean length of an answer
@@ -220,6 +220,7 @@ def _prepare_anew(setup: RunSetup, texts: Texts, table: list[Row], cache: Path, 
     info = replace(info, is_table=bool(table) or (setup.settings.augment == 0 and is_table(texts.train)))
     if table:
         info = as_lessons(info, table, tokenizer, model.max_seq_len)
+        info = replace(info, are_sentences=any(note.passage for note in table_notes(setup, table).values()))
         dataset.epoch_size = info.samples
     if config.is_tuning and not setup.is_resumed and texts.val in (None, texts.train):
         info = replace(info, hold_out=texts.share)
