@@ -89,7 +89,7 @@ class Job:
         if self.labels and text:
             first = normalized(text.splitlines()[0].replace("_", " "))
             found = [label for label in self.labels if normalized(label.replace("_", " ")) == first]
-            found = [label for label, name in self._names.items() if name == text] or found
+            found = [label for label, name in self._names.items() if text in (label, name)] or found
             return found[0] if len(found) == 1 else None, "the reply is no label"
         if reply.fault or not self.schema:
             return None if reply.fault else text, reply.fault or ""
