@@ -17,7 +17,7 @@ from shoestring.runs.comparison import Answer, Comparison, Scores
 from shoestring.runs.folder import RunFolder
 from shoestring.synth.stored import FILE, read_generated
 
-SETTINGS = {"lora": 4, "epochs": 8, "batch": 4, "lr": 0.01, "decline": "No idea."}
+SETTINGS = {"lora": 4, "lora_alpha": 32, "epochs": 8, "batch": 4, "lr": 0.01, "decline": "No idea."}
 
 
 @pytest.fixture(scope="module")
