@@ -17,7 +17,7 @@ from shoestring.runs.comparison import Answer, Comparison, Scores
 from shoestring.runs.folder import RunFolder
 from shoestring.synth.stored import FILE, read_generated
 
-SETTINGS = {"lora": 4, "lora_alpha": 32, "epochs": 8, "batch": 4, "lr": 0.01, "decline": "No idea."}
+SETTINGS = {"lora": 4, "epochs": 8, "batch": 4, "lr": 0.01, "decline": "No idea."}
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def test_each_fact_is_taught_in_several_wordings_and_none_that_is_tested(run):
 
 def test_the_replay_holds_the_bases_own_probabilities(folder, tmp_path):
     settings = {"model": folder / "base", "lora": 4, "base_bits": 32, "steps": 2, "augment": 0, "compare": False}
-    run = shoestring.train(folder / "faq.csv", out=tmp_path / "run", **settings).out
+    run = shoestring.train(folder / "faq.csv", out=tmp_path / "run", lora_alpha=8, **settings).out
     sample = generated(run).replay[0]
     logits = opened(folder / "base")(torch.from_numpy(sample.ids_S)[None]).logits[0][sample.targets_S >= 0].detach()
     assert logits.argmax(1).tolist() == sample.targets_S[sample.targets_S >= 0].tolist()
