@@ -11,7 +11,7 @@ from shoestring.data.facts.table import Fact, Row, group_facts
 from shoestring.data.facts.words import split_words, stem
 from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.reading import DataFile, decoded, rows_of
-from shoestring.data.readers.records import NotData, ReadStats
+from shoestring.data.readers.records import NotData, ReadStats, is_flagged
 from shoestring.data.readers.sources import DataSource
 
 _PEEKED = 100  # rows, for one that synth wrote
@@ -33,7 +33,7 @@ def _in_file(file: DataFile) -> Iterator[tuple[str, Note]]:
     for row in itertools.chain(first, rows) if any("source_id" in row for row in first) else ():
         short_answer = str(row.get("short_answer") or "")
         passage = sys.intern(str(row.get("source") or "")) if short_answer else ""
-        is_unanswered = str(row.get("unanswered")).casefold() == "true"  # a spreadsheet may have made it text
+        is_unanswered = is_flagged(row, "unanswered")
         yield str(row.get("prompt")).strip(), Note(passage, short_answer, is_unanswered, not row.get("written_by"))
 
 

@@ -9,7 +9,7 @@ from shoestring.data.readers.layouts.labels import as_number
 from shoestring.data.readers.layouts.preferences import PairLayout
 from shoestring.data.readers.options import ReaderOptions, RecordKind
 from shoestring.data.readers.reading import layout_of, most_rows, understand
-from shoestring.data.readers.records import Conversation, Labelled, LeftOut, PairNotWanted
+from shoestring.data.readers.records import Conversation, Labelled, LeftOut, PairNotWanted, is_flagged
 from shoestring.data.readers.sources import find_sources
 from shoestring.data.readers.splits import Split
 from shoestring.errors import InputError
@@ -85,20 +85,16 @@ def holds_labels(settings: Settings) -> bool:
             return False
         if layout.keys["label"] == "completion" and not layout.is_given:
             is_short = len(record.label.split()) <= _LABEL_WORDS
-            return is_written_label(row) or (isinstance(row, dict) and not row.get("source") and is_short)
+            return is_flagged(row, "is_label") or (isinstance(row, dict) and not row.get("source") and is_short)
         is_scored = record.text_pair and layout.keys["label"].lower() != "label" and as_number(record.label) is not None
         return layout.is_given or not is_scored
 
     return _most(settings, "labelled", is_labelled)
 
 
-def is_written_label(row: object) -> bool:
-    return isinstance(row, dict) and str(row.get("is_label")).casefold() == "true"  # a spreadsheet may make it text
-
-
 def holds_written_labels(settings: Settings) -> bool:
     """Whether `synth --labels` wrote the data."""
-    return _most(settings, "labelled", lambda row, _: is_written_label(row))
+    return _most(settings, "labelled", lambda row, _: is_flagged(row, "is_label"))
 
 
 def holds_queries(settings: Settings) -> bool:

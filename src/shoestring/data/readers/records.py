@@ -321,3 +321,8 @@ class ReadStats:
         self.targets |= other.targets
         self.verdicts += other.verdicts
         self.used_columns |= other.used_columns
+
+
+def is_flagged(row: object, key: str) -> bool:
+    """Whether the row has `true` under that key. A spreadsheet may have made it text."""
+    return isinstance(row, dict) and str(row.get(key)).casefold() == "true"
