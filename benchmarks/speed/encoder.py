@@ -5,13 +5,13 @@ The peer pads the whole batch, or sorts it by length and pads each quarter, and 
 
 import argparse
 import csv
-import json
+import itertools
 import sys
-import tempfile
 import time
-from pathlib import Path
 
-from support.weigh import cpu_name, shoestring, step_rows, weigh
+from support.weigh import cpu_name
+
+from benchmarks.race import end_turn, print_table, race, training
 
 LR = 1e-4
 WARM_STEPS = 2  # not timed
@@ -36,23 +36,25 @@ def run_peer(options: argparse.Namespace) -> None:
         model.compile(dynamic=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, betas=(0.9, 0.95), weight_decay=0, fused=True)
     part_size = options.batch if options.peer == "padded" else -(-options.batch // 4)
-    for step in range(options.steps):
+    for step in itertools.count():
         places = range(step * options.batch, (step + 1) * options.batch)
         chosen = [rows[shuffled(place, len(rows), 0, 0, 0)[0]] for place in places]
         chosen.sort(key=lambda row: len(tokenizer.encode(row[0])))
         parts = [chosen[start : start + part_size] for start in range(0, len(chosen), part_size)]
         inputs = [tokenizer([text for text, _ in part], padding=True, return_tensors="pt") for part in parts]
         began = time.perf_counter()
-        cpu_began = time.process_time()
+        total = 0.0
         for part, batch in zip(parts, inputs, strict=True):
             with torch.autocast("cpu", enabled=options.peer == "bf16"):
                 logits = model(**batch).logits.float()
             targets = torch.tensor([labels.index(label) for _, label in part])
-            (torch.nn.functional.cross_entropy(logits, targets, reduction="sum") / options.batch).backward()
+            loss = torch.nn.functional.cross_entropy(logits, targets, reduction="sum") / options.batch
+            loss.backward()
+            total += loss.item()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        print(json.dumps({"step_s": time.perf_counter() - began, "cpu_s": time.process_time() - cpu_began}))
+        end_turn(loss=total, step_s=time.perf_counter() - began)
 
 
 def main() -> None:
@@ -60,34 +62,27 @@ def main() -> None:
     parser.add_argument("data", help="CSV of a text and a label")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--batch", type=int, default=128)
-    parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS[:3], help="add bf16 if the CPU has it")
+    parser.add_argument("--steps", type=int, default=4, help="in each of three rounds")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS[:3], help="add bf16 if the CPU has it")
     parser.add_argument("--variants", nargs="+", default=[""], help="more flags for Shoestring")
     parser.add_argument("--peer", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:
         run_peer(options)
         return
-    peers = {}
-    for variant in options.peers:
-        peer = weigh(sys.executable, "-m", __spec__.name, *sys.argv[1:], "--peer", variant)
-        peers[f"transformers, {variant}"] = peer.peak_bytes, [json.loads(line) for line in peer.stdout.splitlines()]
-    recipe = [f"--{name}={getattr(options, name)}" for name in ("model", "batch", "steps")]
-    recipe += ["--objective=classify", f"--lr={LR}", "--eval-every=0", f"--val={options.data}", "--no-compare"]
-    ours = {}
-    for variant in options.variants:
-        with tempfile.TemporaryDirectory(dir=".") as folder:
-            run = shoestring("train", options.data, *recipe, *variant.split(), "--out", folder)
-            ours[f"Shoestring `{variant}`" if variant else "Shoestring"] = run.peak_bytes, step_rows(Path(folder))
-
-    def step_s(rows: list[dict[str, float]]) -> float:
-        return sum(row["step_s"] for row in rows[WARM_STEPS:]) / (options.steps - WARM_STEPS)
-
-    best_s = min(step_s(rows) for _, rows in peers.values())
+    peers = {
+        f"transformers, {variant}": [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--peer", variant]
+        for variant in options.peers
+    }
+    recipe = [f"--model={options.model}", f"--batch={options.batch}", f"--val={options.data}"]
+    recipe += ["--objective=classify", f"--lr={LR}"]
+    ours = {
+        f"Shoestring `{variant}`" if variant else "Shoestring": training(options.data, *recipe, *variant.split())
+        for variant in options.variants
+    }
+    results = race(peers | ours, steps=options.steps, warm_steps=WARM_STEPS)
     print(f"{options.model} on {cpu_name()}, {options.batch} texts a step")
-    print("| Trainer | Peak (GB) | Step (s) | Against the fastest peer |\n|---|---|---|---|")
-    for name, (peak, rows) in (peers | ours).items():
-        print(f"| {name} | {peak / 1e9:.2f} | {step_s(rows):.3f} | {best_s / step_s(rows):.2f} |")
+    print_table(results, list(peers))
 
 
 if __name__ == "__main__":

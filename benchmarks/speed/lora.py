@@ -4,18 +4,19 @@ With --shared-prompt, every example has the same system prompt of that many toke
 """
 
 import argparse
+import itertools
 import json
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from support.weigh import AS_WRITTEN, cpu_name, shoestring, step_rows, weigh
+from support.weigh import AS_WRITTEN, cpu_name
+
+from benchmarks.race import end_turn, print_table, race, training
 
 LR = 1e-4
 RANK = 16
-WARM_STEPS = 1  # not timed
 PEERS = ("unpadded", "padded", "compiled", "bf16", "bitsandbytes")
 
 
@@ -27,9 +28,10 @@ def read_pairs(path: str) -> list[tuple[str, str]]:
 
 def system_prompt(options: argparse.Namespace) -> str:
     """Made of the data's own prompts, as a list of cases would be."""
-    import transformers
+    from shoestring.data.hub import locate
+    from shoestring.data.tokenizers.saved import model_tokenizer
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    tokenizer = model_tokenizer(locate(options.model, weights=False))
     text = "\n".join(prompt for prompt, _ in read_pairs(options.data)[:200])
     return tokenizer.decode(tokenizer.encode(text)[: options.shared_prompt]).strip()
 
@@ -83,7 +85,7 @@ def run_peer(options: argparse.Namespace) -> None:
         hidden_states = hidden_states / getattr(inner.config, "logits_scaling", 1)  # Granite's
         return functional.cross_entropy(inner.lm_head(hidden_states).float(), labels[labels >= 0], reduction="sum")
 
-    for step in range(options.steps):
+    for step in itertools.count():
         examples = [example(place) for place in range(step * options.batch, (step + 1) * options.batch)]
         start = time.perf_counter()
         targets = sum(int((labels >= 0).sum()) for _, labels in examples)
@@ -95,7 +97,7 @@ def run_peer(options: argparse.Namespace) -> None:
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        print(json.dumps({"loss": total, "step_s": time.perf_counter() - start}))
+        end_turn(loss=total, step_s=time.perf_counter() - start)
 
 
 def has_bf16() -> bool:
@@ -108,9 +110,9 @@ def main() -> None:
     parser.add_argument("data", help="JSONL with a prompt and an answer in each row")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=1, help="in each of three rounds")
     parser.add_argument("--shared-prompt", type=int, default=0)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["unpadded", "compiled", "bf16"])
     parser.add_argument("--variants", nargs="+", default=[""], help="more flags for Shoestring")
     parser.add_argument("--peer", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -118,44 +120,24 @@ def main() -> None:
         run_peer(options)
         return
 
-    peers = {}
-    for variant in options.peers:
-        if variant == "bf16" and not has_bf16():
-            print("PEFT in bf16 is left out, as this CPU has no bf16 instructions.")
-            continue
-        peer = weigh(sys.executable, "-m", __spec__.name, *sys.argv[1:], "--peer", variant, check=False)
-        if peer.code:
-            print(f"PEFT, {variant}, ended with code {peer.code}: {peer.stderr.strip()[-300:]}")
-            continue
-        peers[f"PEFT, {variant}"] = peer.peak_bytes, [json.loads(line) for line in peer.stdout.splitlines()]
-
-    recipe = [f"--{name}={getattr(options, name)}" for name in ("model", "batch", "steps")]
+    peers = {
+        f"PEFT, {variant}": [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--peer", variant]
+        for variant in options.peers
+        if variant != "bf16" or has_bf16()
+    }
+    recipe = [f"--model={options.model}", f"--batch={options.batch}", f"--val={options.data}", *AS_WRITTEN]
     recipe += [f"--lora={RANK}", f"--lora-alpha={2 * RANK}", f"--lr={LR}", "--schedule=constant", "--warmup=0"]
-    recipe += ["--eval-every=0", f"--val={options.data}"]
     if options.shared_prompt:
         recipe.append(f"--system={system_prompt(options)}")
-    ours = {}
-    for variant in options.variants:
-        with tempfile.TemporaryDirectory(dir=".") as folder:
-            run = shoestring(
-                "train", options.data, *recipe, *variant.split(), *AS_WRITTEN, "--no-compare", "--out", folder
-            )
-            rows = step_rows(Path(folder))
-            ours[f"Shoestring `{variant}`" if variant else "Shoestring"] = run.peak_bytes, rows
-
-    def seconds(rows: list[dict[str, float]]) -> float:
-        return sum(row["step_s"] for row in rows[WARM_STEPS:])
-
-    tokens = rows[-1]["tokens"] - rows[WARM_STEPS - 1]["tokens"]
-    best_s = min((seconds(rows) for _, rows in peers.values()), default=float("nan"))
-    timed = options.steps - WARM_STEPS
-    print(f"{options.model} on {cpu_name()}, {tokens / timed / options.batch:.0f} tokens an example")
-    print("| Trainer | Peak (GB) | Step (s) | Tokens/s | Against the fastest PEFT | First loss |")
-    print("|---|---|---|---|---|---|")
-    for name, (peak, rows) in (peers | ours).items():
-        own_s = seconds(rows)
-        speed = f"{own_s / timed:.2f} | {tokens / own_s:.0f} | {best_s / own_s:.2f}"
-        print(f"| {name} | {peak / 1e9:.2f} | {speed} | {rows[0]['loss']:.4f} |")
+    ours = {
+        f"Shoestring `{variant}`" if variant else "Shoestring": training(options.data, *recipe, *variant.split())
+        for variant in options.variants
+    }
+    results = race(peers | ours, steps=options.steps)
+    rows = results[next(iter(ours))].rows
+    tokens = (rows[-1]["tokens"] - rows[0]["tokens"]) / (len(rows) - 1)
+    print(f"{Path(options.model).name} on {cpu_name()}, {tokens:.0f} tokens a step")
+    print_table(results, list(peers))
 
 
 if __name__ == "__main__":

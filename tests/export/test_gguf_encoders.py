@@ -17,7 +17,8 @@ import shoestring
 from shoestring.models.saved import describe, locate
 
 TEXTS = ["The cat sees a red boat.", "Where is the   bread, Señor?", "it's 12345 o'clock (naïve)"]
-PAIRS = [(TEXTS[1], passage) for passage in TEXTS]
+QUERY = TEXTS[1]
+PAIRS = [(QUERY, passage) for passage in TEXTS]
 
 
 def exported(model, path, quant="f32"):
@@ -80,8 +81,8 @@ def test_llama_cpp_gives_an_embedding_models_vectors(tmp_path, family, pooling):
 @pytest.mark.parametrize("family", ["bert", "roberta"])
 def test_llama_cpp_gives_a_rerankers_scores(tmp_path, family):
     expected = scores(*publish(tmp_path / "base", family, "ForSequenceClassification", type_vocab_size=1))
-    found = llama_cpp.embeddings(exported(tmp_path / "base", tmp_path / "a.gguf"), ["\t".join(pair) for pair in PAIRS])
-    np.testing.assert_allclose(found[:, 0], expected, atol=2e-3)
+    found = llama_cpp.rerank_logits(exported(tmp_path / "base", tmp_path / "a.gguf"), QUERY, TEXTS)
+    np.testing.assert_allclose(found, expected, atol=2e-3)
     assert np.ptp(expected) > 0.02
 
 
@@ -129,7 +130,7 @@ def test_a_run_is_compared_with_its_export_and_llama_cpp_agrees_with_it(tmp_path
         ours = np.array([each.embedding for each in shoestring.load(run).predict(TEXTS)])
         assert cosines(llama_cpp.embeddings(whole.path, TEXTS), ours).min() > 0.999
     else:
-        logits = llama_cpp.embeddings(whole.path, ["\t".join(pair) for pair in PAIRS])[:, 0]
+        logits = llama_cpp.rerank_logits(whole.path, QUERY, TEXTS)
         ours = [each.score for each in shoestring.load(run).predict(PAIRS)]
         np.testing.assert_allclose(1 / (1 + np.exp(-logits)), ours, atol=2e-3)
 

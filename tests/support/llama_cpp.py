@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from support import servers
 
 
 def run(program: str, model: Path, *arguments: object) -> subprocess.CompletedProcess[str]:
@@ -111,10 +112,13 @@ def prompt_tokens_per_s(model: Path) -> float:
 
 
 def embeddings(model: Path, texts: list[str]) -> np.ndarray:
-    """A row for each text, not normalized. For a reranker, a text is a query, a tab and a passage."""
-    options = ["--embd-normalize", -1, "--embd-output-format", "array", "--embd-separator", "<#>", "--no-escape"]
-    for _ in range(8):  # on a busy machine, it exits with success before it has printed everything
-        printed = run("embedding", model, "-p", "<#>".join(texts), *options).stdout
-        if printed.rstrip().endswith("]]"):
-            break
-    return np.array(json.loads(printed))
+    """A row for each text, not normalized. From the server, as llama-embedding may exit before it has printed all."""
+    with servers.llama_server(model, "--embeddings") as server:
+        found = server.post("/embeddings", input=texts, embd_normalize=-1)
+    return np.array([each["embedding"][0] for each in sorted(found, key=lambda each: each["index"])])
+
+
+def rerank_logits(model: Path, query: str, passages: list[str]) -> np.ndarray:
+    with servers.llama_server(model, "--reranking") as server:
+        found = server.post("/rerank", query=query, documents=passages)["results"]
+    return np.array([each["relevance_score"] for each in sorted(found, key=lambda each: each["index"])])
