@@ -48,6 +48,31 @@ template <ActivationKind KIND> NOINLINE void activate_row_backward(float* gate, 
     });
 }
 
+// A gate and its value in one word, each rounded to bfloat16.
+inline Ints halves_of(Floats gate, Floats value) {
+    const auto rounded = [](Floats x) { return add32(bits_of(x), splat_int(0x8000)); };
+    return or_bits(shift_right<16>(rounded(gate)), and_bits(rounded(value), splat_int(~0xffff)));
+}
+
+// A row of x is the gate, then the value. `kept` has words, which are moved as floats.
+template <ActivationKind KIND> NOINLINE void gate_row(const float* x, Size width, float* y, float* kept) {
+    each_vector(width, [&](Size i, Size left) {
+        const Floats gate = load(x + i, left), value = load(x + width + i, left);
+        store(y + i, mul(activated<KIND>(gate).value, value), left);
+        store(kept + i, from_bits(halves_of(gate, value)), left);
+    });
+}
+
+template <ActivationKind KIND> NOINLINE void gate_row_backward(const float* kept, const float* dy, Size width, float* dx) {
+    each_vector(width, [&](Size i, Size left) {
+        const Ints words = bits_of(load(kept + i, left));
+        const Activated open = activated<KIND>(from_bits(shift_left<16>(words)));
+        const Floats value = from_bits(and_bits(words, splat_int(~0xffff))), passed = load(dy + i, left);
+        store(dx + i, mul(mul(passed, open.slope), value), left);
+        store(dx + width + i, mul(passed, open.value), left);
+    });
+}
+
 }  // namespace
 
 // The rows of `gate` and of `value`, which may be null, lie `stride` apart.
@@ -66,5 +91,23 @@ EXPORT void KERNEL(activation_backward)(Size threads, Size kind, float* gate, fl
     parallel_for(threads_for(tokens * width, threads), tokens, 1, [=](Size t) {
         FlushToZero flush;
         ROWS[kind](gate + t * stride, value ? value + t * stride : nullptr, dy + t * width, width);
+    });
+}
+
+// y[tokens][width] = f(gate) * value, and kept[tokens][width] gets what the backward pass needs of both.
+EXPORT void KERNEL(gate)(Size threads, Size kind, const float* x, Size tokens, Size width, float* y, float* kept) {
+    static constexpr decltype(&gate_row<GELU>) ROWS[] = {gate_row<GELU>, gate_row<GELU_TANH>, gate_row<SILU>, gate_row<SIGMOID>};
+    parallel_for(threads_for(tokens * width, threads), tokens, 1, [=](Size t) {
+        FlushToZero flush;
+        ROWS[kind](x + 2 * t * width, width, y + t * width, kept + t * width);
+    });
+}
+
+EXPORT void KERNEL(gate_backward)(Size threads, Size kind, const float* kept, const float* dy, Size tokens, Size width, float* dx) {
+    static constexpr decltype(&gate_row_backward<GELU>) ROWS[] = {gate_row_backward<GELU>, gate_row_backward<GELU_TANH>, gate_row_backward<SILU>,
+                                                                  gate_row_backward<SIGMOID>};
+    parallel_for(threads_for(tokens * width, threads), tokens, 1, [=](Size t) {
+        FlushToZero flush;
+        ROWS[kind](kept + t * width, dy + t * width, width, dx + 2 * t * width);
     });
 }

@@ -99,3 +99,15 @@ def test_rounding_on_the_way_out_gives_the_bits_of_rounding_afterwards(kernel, c
         (rows.rounded_swiglu(wide, 1e-5), rows.swiglu(wide)),
     ):
         assert all(map(torch.equal, fused, ternary.quantize(floats, floor=1e-5)))
+
+
+@pytest.mark.parametrize("kind", ACTIVATIONS)
+def test_a_gate_that_keeps_16_bits_has_the_exact_result_and_the_gradient_at_the_rounded_input(kernel, kind):
+    x, dy = noise(0, (9, 2 * 77), (9, 77))
+    y, kept = activations.gate(kind, x)
+    assert torch.equal(y, activations.activate(kind, *x.chunk(2, dim=1)))
+    assert kept.nbytes == x.nbytes // 2
+    rounded = x.bfloat16().double().requires_grad_()
+    gate, value = rounded.chunk(2, dim=1)
+    (expected,) = torch.autograd.grad(ACTIVATIONS[kind](gate) * value, rounded, dy.double())
+    assert_near(activations.gate_backward(kind, kept, dy), expected)

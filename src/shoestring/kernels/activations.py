@@ -1,4 +1,4 @@
-"""An activation, alone or as the gate of a value. Shapes: T = tokens, F = width."""
+"""An activation, alone or as the gate of a value. Shapes: T = tokens, F = width, G = a gate and then its value."""
 
 from typing import Literal, get_args
 
@@ -11,6 +11,8 @@ from shoestring.kernels.library import Kernel, is_native, require_shape
 Activation = Literal["gelu", "gelu_tanh", "silu", "sigmoid"]  # in the order of csrc/activations.h
 _FORWARD = Kernel("activation", "v nFFnnnF")
 _BACKWARD = Kernel("activation_backward", "v nFFnFnn")
+_GATE = Kernel("gate", "v nFnnFI")
+_GATE_BACKWARD = Kernel("gate_backward", "v nIFnnF")
 _APPROXIMATIONS = {"gelu": "none", "gelu_tanh": "tanh"}
 _aten = torch.ops.aten
 
@@ -61,3 +63,35 @@ def activate_backward(kind: Activation, gate_TF: Tensor, value_TF: Tensor | None
         dvalue_TF = _reference(kind, gate_TF).mul_(dy_TF)
         _reference_backward(kind, gate_TF, value_TF.mul_(dy_TF))
         value_TF.copy_(dvalue_TF)
+
+
+def gate(kind: Activation, x_TG: Tensor) -> tuple[Tensor, Tensor]:
+    """Return f(gate) * value, and for `gate_backward` each gate with its value as two bfloat16 in a word."""
+    tokens = len(x_TG)
+    width = x_TG.shape[1] // 2
+    require_shape((tokens, 2 * width), x_TG)
+    kept_TF = empty(tokens, width, dtype=torch.int32)
+    if not is_native():
+        _halves(kept_TF).copy_(x_TG.view(tokens, 2, width))
+        return activate(kind, *x_TG.chunk(2, dim=1)), kept_TF
+    y_TF = empty(tokens, width)
+    _GATE(get_args(Activation).index(kind), x_TG, tokens, width, y_TF, kept_TF)
+    return y_TF, kept_TF
+
+
+def _halves(kept_TF: Tensor) -> Tensor:
+    """As [T, 2, F]."""
+    return kept_TF.view(torch.bfloat16).view(*kept_TF.shape, 2).mT
+
+
+def gate_backward(kind: Activation, kept_TF: Tensor, dy_TF: Tensor) -> Tensor:
+    """Return [T, G]."""
+    tokens, width = dy_TF.shape
+    require_shape((tokens, width), kept_TF)
+    dx_TG = empty(tokens, 2 * width)
+    if is_native():
+        _GATE_BACKWARD(get_args(Activation).index(kind), kept_TF, dy_TF, tokens, width, dx_TG)
+    else:
+        dx_TG.view(tokens, 2, width).copy_(_halves(kept_TF))
+        activate_backward(kind, dx_TG[:, :width], dx_TG[:, width:], dy_TF)
+    return dx_TG

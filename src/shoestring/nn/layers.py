@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shoestring.kernels import rows as row_kernels
-from shoestring.kernels.activations import Activation, activate, activate_backward
+from shoestring.kernels.activations import Activation, activate, activate_backward, gate, gate_backward
 from shoestring.kernels.buffers import empty
 from shoestring.kernels.device import here
 from shoestring.kernels.dropout import Dropout, drop
@@ -48,24 +48,43 @@ class _Activation(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         kind, has_halves = ctx.arguments
         inputs = [x.detach() for x in ctx.saved_tensors]
-        gate, *value = inputs[0].chunk(2, dim=1) if has_halves else inputs
-        activate_backward(kind, gate, value[0] if value else None, dy.contiguous())
+        first, *value = inputs[0].chunk(2, dim=1) if has_halves else inputs
+        activate_backward(kind, first, value[0] if value else None, dy.contiguous())
         return None, None, *inputs
 
 
-def activation(kind: Activation, gate: Tensor, *value: Tensor) -> Tensor:
+def activation(kind: Activation, x: Tensor, *value: Tensor) -> Tensor:
     """Times the value, if there is one. Like `swiglu`, it overwrites its inputs in the backward pass."""
-    y: Tensor = _Activation.apply(kind, False, gate, *value)
+    y: Tensor = _Activation.apply(kind, False, x, *value)
     return y
 
 
-def gelu(x: Tensor, _prequantized: PrequantizedInput | None = None, *, approximate: str) -> Tensor:
+def gelu(x: Tensor, *, approximate: str) -> Tensor:
     return activation("gelu_tanh" if approximate == "tanh" else "gelu", x)
 
 
-def glu(x: Tensor, _prequantized: PrequantizedInput | None = None, *, kind: Activation) -> Tensor:
+def glu(x: Tensor, kind: Activation) -> Tensor:
     """`swiglu`, with any activation."""
     y: Tensor = _Activation.apply(kind, True, x)
+    return y
+
+
+class _LeanGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kind: Activation) -> Tensor:
+        y, kept = gate(kind, x)
+        ctx.save_for_backward(kept)
+        ctx.kind = kind
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return gate_backward(ctx.kind, ctx.saved_tensors[0], dy.contiguous()), None
+
+
+def lean_glu(x: Tensor, kind: Activation) -> Tensor:
+    """`glu`, with x kept in 16 bits for the backward pass."""
+    y: Tensor = _LeanGLU.apply(x, kind)
     return y
 
 

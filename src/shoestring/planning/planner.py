@@ -15,7 +15,6 @@ from shoestring.planning.plan import FROZEN_OUTPUTS, Job, Plan
 from shoestring.store.tensor_files import TILE_BYTES
 
 _MICRO_TOKENS = 2048  # enough for the products to run at full speed
-_PACKED_MICRO_TOKENS = 1280  # with no weight gradients to sum, fewer are enough
 _EXPERTS_FACTOR = 4  # an expert gets only a few of the tokens
 _WINDOWS = tuple(tiles * TILE_BYTES for tiles in (0, 1, 2, 4, 8, 16, 24))
 _WEAR = 0.25  # a second of disk work counts this much even when hidden: it wears the drive
@@ -40,7 +39,7 @@ class Candidate(NamedTuple):
 
 def _micro_batches(job: Job) -> Iterator[int]:
     """Even shares of the batch, from the size that is fastest when memory is plenty."""
-    tokens = _PACKED_MICRO_TOKENS + job.shared_prefix if job.model.is_packed else _MICRO_TOKENS
+    tokens = _MICRO_TOKENS + job.shared_prefix * job.model.is_packed
     tokens *= _EXPERTS_FACTOR if job.model.has_experts else 1
     turns = -(-job.own_batch // max(1, tokens * (1 if HERE.is_cpu else 8) // job.seq))
     enough = job.own_batch - (job.own_batch - 1) * job.shared_prefix // job.seq  # to hold all the batch's tokens

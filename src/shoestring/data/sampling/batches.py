@@ -129,25 +129,32 @@ class Batch(tuple[Sample, ...]):
     def packed(
         self, most_tokens: int, *, most_samples: int | None = None, group_size: int = 1, share_prefixes: bool = False
     ) -> Iterator[PackedBatch]:
-        """Micro-batches of at most that many tokens. Each of the `groups` stays in one of them.
+        """The fewest micro-batches of at most that many tokens. Each of the `groups` stays in one of them.
 
+        They are as even as can be, so that each reuses the memory of the one before.
         They keep the samples' order, unless prefixes are shared: sorting brings those that begin alike together.
         """
         groups = self.groups(group_size)
         if share_prefixes and any(sample.targets_S[0] == IGNORED for sample in self):  # targets are never shared
             groups.sort(key=lambda group: group[0].ids_S.tolist())
-        samples: list[Sample] = []
-        tokens = 0
-        for group in groups:
-            has_too_many = most_samples is not None and len(samples) + len(group) > most_samples
-            if samples and (has_too_many or tokens + _added_tokens(samples, group, share_prefixes) > most_tokens):
-                yield PackedBatch.of(samples, share_prefixes=share_prefixes)
-                samples = []
-                tokens = 0
-            tokens += _added_tokens(samples, group, share_prefixes)
-            samples += group
-        if samples:
-            yield PackedBatch.of(samples, share_prefixes=share_prefixes)
+        alone = [_added_tokens((), group, share_prefixes) for group in groups]
+        following = [_added_tokens(*pair, share_prefixes) for pair in itertools.pairwise([(), *groups])]
+
+        def parts(limit: int) -> list[list[Sample]]:
+            found: list[list[Sample]] = []
+            tokens = 0
+            for group, first, added in zip(groups, alone, following, strict=True):
+                if not found or tokens + added > limit or len(found[-1]) + len(group) > (most_samples or len(self)):
+                    found.append([*group])
+                    tokens = first
+                else:
+                    found[-1] += group
+                    tokens += added
+            return found
+
+        fewest = len(parts(most_tokens))
+        least_limit = bisect.bisect_left(range(most_tokens), True, key=lambda limit: len(parts(limit)) <= fewest)
+        return (PackedBatch.of(samples, share_prefixes=share_prefixes) for samples in parts(least_limit))
 
 
 def _added_tokens(samples: Sequence[Sample], group: Sequence[Sample], share_prefixes: bool) -> int:

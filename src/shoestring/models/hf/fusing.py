@@ -4,7 +4,6 @@ The table says where a family keeps its parts, and the model says what its numbe
 a layer gets it once the trial has seen it compute what the layer does.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -12,11 +11,10 @@ from typing import Any, NamedTuple, Protocol
 from shoestring.kernels.activations import Activation
 from shoestring.kernels.mixers.attention import Heads
 from shoestring.models.hf.skeleton import Skeleton
-from shoestring.models.native.blocks import MLP, Attention, FinalNorm, HalfBlock
+from shoestring.models.native.blocks import Attention, FinalNorm, GatedMLP, HalfBlock
 from shoestring.models.native.hybrid import DeltaRule, GatedAttention, GatedDeltaNet, ShortConvolution
 from shoestring.models.native.rope import GivenRope
 from shoestring.models.stage import Stage
-from shoestring.nn.layers import glu, swiglu
 from shoestring.nn.linear import Biased, Linear, Scaled
 from shoestring.nn.norms import Norm
 from shoestring.nn.weights import Weight
@@ -159,10 +157,10 @@ class FusedLayer:
         family = self.family
         layer = _Modules(skeleton, parts, family, self.name)
         multiplier = getattr(layer.own, "residual_multiplier", 1.0)
-        mlp = MLP(
+        mlp = GatedMLP(
             layer.norm(family.norms[1]),
             *layer.below(family.mlp).products(family.mlp_matrices, multiplier),
-            swiglu if self.activation == "silu" else functools.partial(glu, kind=self.activation),
+            self.activation,
         )
         halves = self._mixer(layer, multiplier), mlp
         for half, name in zip(halves, family.post_norms, strict=False):

@@ -6,12 +6,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from shoestring.kernels.activations import Activation
 from shoestring.kernels.library import is_native
 from shoestring.kernels.mixers.attention import Heads, scratch_floats
 from shoestring.models.config import Dropouts
 from shoestring.models.native.rope import GivenRope, Rope, rotation
 from shoestring.models.stage import Context, Cost, Stage
-from shoestring.nn.layers import add_dropped, attention, dropped, lookup
+from shoestring.nn.layers import add_dropped, attention, dropped, glu, lean_glu, lookup, swiglu
 from shoestring.nn.linear import Linear, PrequantizedInput
 from shoestring.nn.norms import Norm, norm_heads
 from shoestring.nn.ternary import round_groups
@@ -91,16 +92,21 @@ class HalfBlock(Stage):
     def site(self, kind: str) -> tuple[str, str]:
         return kind, self.norm.gain.spec.name
 
-    def _cost(self, tokens: int, *, mixing: int, kept: int = 0, unpooled: int = 0, attention_flops: int = 0) -> Cost:
-        """`mixing` is what the backward pass of `mix` needs beside its input and that of `out_proj`."""
+    def _cost(
+        self, tokens: int, *, mixing: int, kept: int = 0, spared: int = 0, unpooled: int = 0, attention_flops: int = 0
+    ) -> Cost:
+        """`mixing` is what the backward pass of `mix` needs beside its input and that of `out_proj`.
+
+        `spared` is the part of its input's bytes that `mix` does not keep.
+        """
         in_proj = self.in_proj.memory(tokens)
         out_proj = self.out_proj.memory(tokens)
         x, wide, mixed = (4 * tokens * n for n in (self.in_proj.inputs, self.in_proj.outputs, self.out_proj.inputs))
         out_proj_work = max(mixed, out_proj.work) if out_proj.saved < mixed else mixed + out_proj.work
         return Cost(
-            kept=x + in_proj.saved + wide + out_proj.saved + kept + (x if self.post_norm else 0),
+            kept=x + in_proj.saved + wide - spared + out_proj.saved + kept + (x if self.post_norm else 0),
             work=x * (3 if self.dropout or self.input_dropout or self.post_norm else 1)
-            + max(mixed + mixing, out_proj_work + x, in_proj.work + (1 + len(self.norm.weights)) * x),
+            + max(mixed + mixing, out_proj_work + x, in_proj.work + spared + (1 + len(self.norm.weights)) * x),
             derived=in_proj.derived + out_proj.derived,
             packed=in_proj.packed + out_proj.packed,
             cached=in_proj.cached + out_proj.cached,
@@ -154,22 +160,38 @@ class Attention(HalfBlock):
 
 
 class MLP(HalfBlock):
-    def __init__(
-        self,
-        norm: Norm,
-        in_proj: Linear,
-        out_proj: Linear,
-        activation: Callable[[Tensor, PrequantizedInput | None], Tensor],
-    ) -> None:
+    def __init__(self, norm: Norm, in_proj: Linear, out_proj: Linear, activation: Callable[[Tensor], Tensor]) -> None:
         super().__init__(norm, in_proj, out_proj)
         self.activation = activation
 
     def mix(self, x: Tensor, context: Context, prequantized: PrequantizedInput | None) -> Tensor:
-        return self.activation(x, prequantized)
+        return self.activation(x)
 
     def cost(self, sequences: int, seq: int) -> Cost:
         tokens = sequences * seq
         return self._cost(tokens, mixing=0 if is_native() else 8 * tokens * self.out_proj.inputs)
+
+
+class GatedMLP(HalfBlock):
+    """Beside a packed matrix, whose products have 8 bits anyway, it keeps its widest activation in 16."""
+
+    def __init__(self, norm: Norm, in_proj: Linear, out_proj: Linear, kind: Activation = "silu") -> None:
+        super().__init__(norm, in_proj, out_proj)
+        self.kind = kind
+        self._is_lean = all(matrix.packing for matrix in in_proj.matrices)
+
+    def mix(self, x: Tensor, context: Context, prequantized: PrequantizedInput | None) -> Tensor:
+        if self._is_lean:
+            return lean_glu(x, self.kind) if x.requires_grad else glu(x, self.kind)
+        return swiglu(x, prequantized) if self.kind == "silu" else glu(x, self.kind)
+
+    def cost(self, sequences: int, seq: int) -> Cost:
+        tokens = sequences * seq
+        wide = 4 * tokens * self.in_proj.outputs
+        mixing = 0 if is_native() else wide
+        if self._is_lean:
+            return self._cost(tokens, mixing=mixing + wide, spared=wide // 2)
+        return self._cost(tokens, mixing=mixing)
 
 
 class FinalNorm(Stage):

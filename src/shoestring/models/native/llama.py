@@ -3,9 +3,8 @@
 from shoestring.kernels.mixers.attention import Heads
 from shoestring.models.head import decoder_head
 from shoestring.models.layer_factory import LayerFactory
-from shoestring.models.native.blocks import MLP, Attention, Embedding, with_dropouts
+from shoestring.models.native.blocks import Attention, Embedding, GatedMLP, with_dropouts
 from shoestring.models.stage import Head, Stage
-from shoestring.nn.layers import swiglu
 
 
 def llama_stages(parts: LayerFactory) -> tuple[list[Stage], Head]:
@@ -31,11 +30,10 @@ def llama_stages(parts: LayerFactory) -> tuple[list[Stage], Head]:
                 config.rope,
                 head_norms if config.family == "qwen3" else None,
             ),
-            MLP(
+            GatedMLP(
                 parts.norm(f"{layer}.post_attention_layernorm", width),
                 parts.linear(mlp, width, {"gate_proj": shape.ff, "up_proj": shape.ff}),
                 parts.linear(mlp, shape.ff, {"down_proj": width}, is_out_proj=True),
-                swiglu,
             ),
         ]
     return with_dropouts(body, parts.dropouts), decoder_head(parts, parts.norm("model.norm", width), embedding)
