@@ -1,6 +1,6 @@
 """Run a benchmark, and write what it prints to benchmarks/results/NAME.json with the CPU, versions and date.
 
-For example: python -m benchmarks.record lora-360m speed.lora gsm8k.jsonl --steps 5
+For example: python -m benchmarks.record lora-360m speed.lora gsm8k.jsonl
 """
 
 import argparse

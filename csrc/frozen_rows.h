@@ -27,10 +27,20 @@ inline float long_dot(const float* a, const float* b, Size n) {
 // y[tokens][count] = x W^T.
 EXPORT void KERNEL(frozen_matvec)(Size threads, const float* x, Size tokens, Size type, const int8_t* rows, Size count, Size columns, float* y,
                                   Size stride, float* scratch) {
-    parallel_for(threads, count, 1, [=](Size r) {
+    const ggml::Format format = ggml::format_of(type);
+    const Size blocks = columns / format.block_weights;
+    constexpr Size ROWS = 16;  // in one job
+    parallel_for(threads, count, ROWS, [=](Size first) {
         float* const row = RowScratch(scratch, columns).rows[0];
-        read_row(type, rows, r, columns, row);
-        for (Size t = 0; t < tokens; t++) y[t * stride + r] = long_dot(x + t * columns, row, columns);
+        for (Size r = first; r < least(count, first + ROWS); r++) {
+            const ggml::Byte* const stored = reinterpret_cast<const ggml::Byte*>(rows) + r * blocks * format.block_bytes;
+            if (tokens == 1) {
+                y[r] = format.dot(stored, blocks, x);
+                continue;
+            }
+            format.dequantize(stored, blocks, row);
+            for (Size t = 0; t < tokens; t++) y[t * stride + r] = long_dot(x + t * columns, row, columns);
+        }
     });
 }
 

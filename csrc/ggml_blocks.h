@@ -35,6 +35,14 @@ inline float half_at(const Byte* p) {
     return read<float>(&bits);
 }
 
+// For a block's scale, which is nearly always a normal number.
+inline float scale_at(const Byte* p) {
+    const int32_t half = read<int16_t>(p);
+    if (uint32_t((half & 0x7fff) - 0x400) >= 0x7800) return half_at(p);
+    const uint32_t bits = (uint32_t(half) << 13 & 0x8fffffff) + (112 << 23);
+    return read<float>(&bits);
+}
+
 inline float bfloat_at(const Byte* p) {
     const uint32_t bits = uint32_t(read<uint16_t>(p)) << 16;
     return read<float>(&bits);
@@ -100,8 +108,8 @@ inline void steps_and_offsets(const Byte* block, float* result) {
     const uint64_t last_scales = (last_nibbles & 0x0f0f0f0f) | (first_scales >> 2 & 0x30303030);
     const uint64_t last_mins = (last_nibbles >> 4 & 0x0f0f0f0f) | (first_mins >> 2 & 0x30303030);
     const uint64_t bytes[2] = {(first_scales & 0x3f3f3f3f) | last_scales << 32, (first_mins & 0x3f3f3f3f) | last_mins << 32};
-    const Floats step = splat(half_at(block));
-    const Floats offset = splat(-half_at(block + 2));
+    const Floats step = splat(scale_at(block));
+    const Floats offset = splat(-scale_at(block + 2));
     UNROLL for (int i = 0; i < 16; i += LANES) {
         const Floats factors = i < 8 ? keep(step, 8 - i, offset) : offset;
         store(result + i, mul(to_floats(widened(reinterpret_cast<const Byte*>(bytes) + i)), factors));
@@ -109,8 +117,8 @@ inline void steps_and_offsets(const Byte* block, float* result) {
 }
 
 inline void q2_k(const Byte* block, float* out) {
-    const Floats step = splat(half_at(block + 80));
-    const Floats offset = splat(-half_at(block + 82));
+    const Floats step = splat(scale_at(block + 80));
+    const Floats offset = splat(-scale_at(block + 82));
     float steps[16], offsets[16];
     UNROLL for (int i = 0; i < 16; i += LANES) {
         store(steps + i, mul(low_nibbles(widened(block + i)), step));
@@ -123,7 +131,7 @@ inline void q2_k(const Byte* block, float* out) {
 }
 
 inline void q3_k(const Byte* block, float* out) {
-    const float step = half_at(block + 108);
+    const float step = scale_at(block + 108);
     float steps[16];
     UNROLL for (int i = 0; i < 16; i++) {
         const int low = block[96 + i % 8] >> i / 8 * 4 & 15;
@@ -163,7 +171,7 @@ inline void q5_k(const Byte* block, float* out) {
 }
 
 inline void q6_k(const Byte* block, float* out) {
-    const Floats step = splat(half_at(block + 208));
+    const Floats step = splat(scale_at(block + 208));
     float steps[16];
     UNROLL for (int i = 0; i < 16; i += LANES) store(steps + i, mul(to_floats(widened(block + 192 + i)), step));
     alignas(64) int8_t codes[256];
@@ -182,7 +190,7 @@ inline void q6_k(const Byte* block, float* out) {
 }
 
 inline void iq4_xs(const Byte* block, float* out) {
-    const float step = half_at(block);
+    const float step = scale_at(block);
     const int highs = read<uint16_t>(block + 2);
     UNROLL for (int run = 0; run < 8; run++) {
         const int low = block[4 + run / 2] >> run % 2 * 4 & 15;
@@ -194,11 +202,11 @@ inline void iq4_xs(const Byte* block, float* out) {
 inline void f32(const Byte* block, float* out) { *out = read<float>(block); }
 inline void f16(const Byte* block, float* out) { *out = half_at(block); }
 inline void bf16(const Byte* block, float* out) { *out = bfloat_at(block); }
-inline void q4_0(const Byte* block, float* out) { four_bits(block + 2, half_at(block), -8 * half_at(block), out); }
-inline void q4_1(const Byte* block, float* out) { four_bits(block + 4, half_at(block), half_at(block + 2), out); }
-inline void q5_0(const Byte* block, float* out) { five_bits(block + 2, half_at(block), -16 * half_at(block), out); }
-inline void q5_1(const Byte* block, float* out) { five_bits(block + 4, half_at(block), half_at(block + 2), out); }
-inline void iq4_nl(const Byte* block, float* out) { iq4_levels(block + 2, half_at(block), out); }
+inline void q4_0(const Byte* block, float* out) { four_bits(block + 2, scale_at(block), -8 * scale_at(block), out); }
+inline void q4_1(const Byte* block, float* out) { four_bits(block + 4, scale_at(block), scale_at(block + 2), out); }
+inline void q5_0(const Byte* block, float* out) { five_bits(block + 2, scale_at(block), -16 * scale_at(block), out); }
+inline void q5_1(const Byte* block, float* out) { five_bits(block + 4, scale_at(block), scale_at(block + 2), out); }
+inline void iq4_nl(const Byte* block, float* out) { iq4_levels(block + 2, scale_at(block), out); }
 
 // An exponent, then nibbles of a sign and one of the levels 0, 1, 2, 3, 4, 6, 8, 12. The step is 2^(exponent - 128).
 inline void mxfp4(const Byte* block, float* out) {
@@ -214,7 +222,7 @@ inline void mxfp4(const Byte* block, float* out) {
 }
 
 inline void q8_0(const Byte* block, float* out) {
-    const Floats step = splat(half_at(block));
+    const Floats step = splat(scale_at(block));
     UNROLL for (int i = 0; i < 32; i += LANES) store(out + i, mul(to_floats(widened(block + 2 + i)), step));
 }
 
@@ -222,6 +230,7 @@ struct Format {
     Size block_weights;
     Size block_bytes;
     void (*dequantize)(const Byte* blocks, Size count, float* out);
+    float (*dot)(const Byte* blocks, Size count, const float* x);
 };
 
 template <Size WEIGHTS, Size BYTES, void (*BLOCK)(const Byte*, float*)>
@@ -229,8 +238,24 @@ void dequantize_blocks(const Byte* __restrict blocks, Size count, float* __restr
     for (Size i = 0; i < count; i++) BLOCK(blocks + i * BYTES, out + i * WEIGHTS);
 }
 
+// `long_dot` of x and the dequantized row, to the same bits. The weights go from block to sum without a trip through memory.
+template <Size WEIGHTS, Size BYTES, void (*BLOCK)(const Byte*, float*)> FLATTEN float dot_blocks(const Byte* blocks, Size count, const float* x) {
+    constexpr Size CHUNK = WEIGHTS > 4 * LANES ? WEIGHTS : 4 * LANES, BLOCKS = CHUNK / WEIGHTS;
+    Floats sums[4] = {splat(0), splat(0), splat(0), splat(0)};
+    for (; count >= BLOCKS; count -= BLOCKS, blocks += BLOCKS * BYTES, x += CHUNK) {
+        float weights[CHUNK];
+        UNROLL for (Size i = 0; i < BLOCKS * BYTES; i += 64) prefetch_line(blocks + i + 2048);
+        dequantize_blocks<WEIGHTS, BYTES, BLOCK>(blocks, BLOCKS, weights);
+        UNROLL for (Size i = 0; i < CHUNK; i += 4 * LANES)
+            UNROLL for (int v = 0; v < 4; v++) sums[v] = fused(load(x + i + v * LANES), load(weights + i + v * LANES), sums[v]);
+    }
+    float rest[CHUNK];
+    dequantize_blocks<WEIGHTS, BYTES, BLOCK>(blocks, count, rest);
+    return sum_of(add(add(sums[0], sums[1]), add(sums[2], sums[3]))) + dot(x, rest, count * WEIGHTS);
+}
+
 template <Size WEIGHTS, Size BYTES, void (*BLOCK)(const Byte*, float*)>
-constexpr Format FORMAT = {WEIGHTS, BYTES, dequantize_blocks<WEIGHTS, BYTES, BLOCK>};
+constexpr Format FORMAT = {WEIGHTS, BYTES, dequantize_blocks<WEIGHTS, BYTES, BLOCK>, dot_blocks<WEIGHTS, BYTES, BLOCK>};
 
 // Python lets no other type through.
 inline Format format_of(Size type) {

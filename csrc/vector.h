@@ -10,9 +10,11 @@
 #ifdef _MSC_VER
 #define UNROLL
 #define NOINLINE __declspec(noinline)
+#define FLATTEN
 #else
 #define UNROLL _Pragma("GCC unroll 24")
 #define NOINLINE __attribute__((noinline))
+#define FLATTEN __attribute__((flatten))
 #endif
 
 namespace {

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from shoestring.kernels.frozen import ggml
+from shoestring.kernels.frozen import ggml, rows
 
 
 def expected(kind, blocks):
@@ -37,3 +37,17 @@ def test_rows_of_the_wrong_length_are_refused():
         ggml.row_bytes("Q4_K", 576)
     with pytest.raises(ValueError, match="expected shape"):
         ggml.dequantize("Q4_K", torch.zeros(2, 143, dtype=torch.int8), 256)
+
+
+@pytest.mark.parametrize("kind", ggml.TYPES)
+def test_a_lone_token_is_multiplied_as_one_among_guesses_is(kernel, kind):
+    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    count = 3 if block_weights > 1 else 101
+    blocks = np.random.default_rng(0).integers(0, 60, (19, count * block_bytes), dtype=np.int8)  # all are finite
+    blocks[:, 0] += 64 * (kind == "MXFP4")  # or its products would be subnormal
+    x = torch.randn(2, count * block_weights, generator=torch.Generator().manual_seed(0))
+    rows.matvec(x[:1], kind, torch.from_numpy(blocks), alone := torch.empty(1, 19))
+    rows.matvec(x, kind, torch.from_numpy(blocks), together := torch.empty(2, 19))
+    w = torch.from_numpy(expected(kind, blocks)).double()
+    assert ((alone[0] - w @ x[0].double()).abs() <= 1e-6 * (w.abs() @ x[0].abs().double())).all()
+    assert kernel == "torch" or torch.equal(alone[0], together[0])
