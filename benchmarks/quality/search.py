@@ -1,12 +1,11 @@
 """An embedding model tuned on labelled texts, beside sentence-transformers.
 
 The score is how often the training text that is nearest to a test text has its label. Both models are scored by
-sentence-transformers. With --steps, only the speed is measured.
+sentence-transformers. With --steps, only the speed is measured, in turns.
 """
 
 import argparse
 import csv
-import json
 import random
 import sys
 import tempfile
@@ -15,7 +14,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from support.weigh import shoestring, step_rows, weigh
+from support.weigh import cpu_name, shoestring, weigh
+
+from benchmarks.race import end_turn, print_table, race, training
 
 PAIRS = 64  # in a batch, as in Shoestring's default
 CHUNK = 16  # texts, with --less-padding
@@ -58,7 +59,7 @@ def run_peer(options: argparse.Namespace) -> None:
     train = read(options.train)
     model = SentenceTransformer(options.model, device="cpu").train()
     loss = MultipleNegativesRankingLoss(model)
-    steps = options.steps or -(-len(train) // PAIRS)
+    steps = -(-len(train) // PAIRS)
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.peer_lr, weight_decay=0, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
 
@@ -70,29 +71,22 @@ def run_peer(options: argparse.Namespace) -> None:
         vectors = torch.cat([model(model.preprocess(chunk))["sentence_embedding"] for chunk in chunks])
         return vectors[torch.tensor(order).argsort()]
 
-    seconds = []
     for _, pairs in zip(range(steps), pair_batches(train), strict=False):
         start = time.perf_counter()
         columns = [list(column) for column in zip(*pairs, strict=True)]
         vectors = embed(columns[0] + columns[1]).chunk(2) if options.less_padding else map(embed, columns)
-        loss.compute_loss_from_embeddings(list(vectors), None).backward()
+        value = loss.compute_loss_from_embeddings(list(vectors), None)
+        value.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-        seconds.append(time.perf_counter() - start)
-    score = None if options.steps else recall_at_1(model.eval(), train, read(options.test))
-    print(json.dumps([score, speed(seconds)]))
+        if options.steps:
+            end_turn(loss=value.item(), step_s=time.perf_counter() - start)
+    print(recall_at_1(model.eval(), train, read(options.test)))
 
 
-def speed(seconds: list[float]) -> float:
-    timed = seconds[WARMING_STEPS:]
-    return 2 * PAIRS * len(timed) / sum(timed)
-
-
-def scored(model: object, options: argparse.Namespace) -> float | None:
-    if options.steps:
-        return None
+def scored(model: object, options: argparse.Namespace) -> float:
     from sentence_transformers import SentenceTransformer
 
     return recall_at_1(SentenceTransformer(str(model), device="cpu"), read(options.train), read(options.test))
@@ -103,7 +97,7 @@ def main() -> None:
     parser.add_argument("train", type=Path, help="CSV of a text and a label")
     parser.add_argument("test", type=Path)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--steps", type=int, help="time so many steps, and score nothing")
+    parser.add_argument("--steps", type=int, help="time so many steps in each of three rounds, and score nothing")
     parser.add_argument("--peer-lr", type=float, default=1e-4)
     parser.add_argument("--less-padding", action="store_true", help="the peer sorts a batch's texts by length")
     parser.add_argument("--flags", default="", help="more for Shoestring")
@@ -113,25 +107,24 @@ def main() -> None:
     if options.as_peer:
         run_peer(options)
         return
+    peer = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--as-peer"]
+    ours = [options.train, f"--model={options.model}", *options.flags.split()]
+    if options.steps:
+        commands = {"sentence-transformers": peer, "Shoestring": training(*ours)}
+        results = race(commands, steps=options.steps, warm_steps=WARMING_STEPS)
+        print(f"{options.model} on {cpu_name()}, {2 * PAIRS} texts a step")
+        print_table(results, ["sentence-transformers"])
+        return
 
-    def show(name: str, score: float | None, texts_per_s: float = 0, peak_bytes: int = 0) -> None:
-        figures = f"{texts_per_s:.1f} | {peak_bytes / 1e9:.2f}" if peak_bytes else " | "
-        print(f"| {name} | {'' if score is None else f'{score:.2%}'} | {figures} |", flush=True)
-
-    print("| Trainer | Right label first | Texts/s | Peak (GB) |\n|---|---|---|---|")
-    if options.only in (None, "untuned") and not options.steps:
-        show("Untuned", scored(options.model, options))
+    print("| Trainer | Right label first |\n|---|---|")
+    if options.only in (None, "untuned"):
+        print(f"| Untuned | {scored(options.model, options):.2%} |", flush=True)
     if options.only in (None, "peer"):
-        peer = weigh(sys.executable, "-m", __spec__.name, *sys.argv[1:], "--as-peer")
-        show("sentence-transformers", *json.loads(peer.stdout), peer.peak_bytes)
+        print(f"| sentence-transformers | {float(weigh(*peer).stdout):.2%} |", flush=True)
     if options.only in (None, "ours"):
         with tempfile.TemporaryDirectory() as name:
-            run = Path(name, "run")
-            brief = [f"--steps={options.steps}", "--eval-every=0", "--no-compare"] if options.steps else []
-            flags = [f"--model={options.model}", *brief, *options.flags.split()]
-            ours = shoestring("train", options.train, *flags, "--out", run)
-            texts_per_s = speed([row["step_s"] for row in step_rows(run)])
-            show("Shoestring", scored(run / "model", options), texts_per_s, ours.peak_bytes)
+            shoestring("train", *ours, "--out", Path(name, "run"))
+            print(f"| Shoestring | {scored(Path(name, 'run', 'model'), options):.2%} |")
 
 
 if __name__ == "__main__":

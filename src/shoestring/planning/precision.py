@@ -23,9 +23,9 @@ def has_bf16() -> bool:
     return bool({"amx_bf16", "avx512_bf16", "bf16"} & {*cpu_features()})
 
 
-def fastest_precision(*, ternary: bool, tuning: bool = False) -> str:
-    """A trained model has outliers that 8 bits serve less well, so a fine-tune takes them only when asked to."""
-    integers = "int" if tuning else "int8"
+def fastest_precision(*, ternary: bool, tuning: bool = False, family: str | None = None) -> str:
+    """Most trained models have outliers that 8-bit gradients serve badly. BERT has few (quality.gradient_error)."""
+    integers = "int" if tuning and family != "bert" else "int8"
     if HERE.device.type == "cuda":
         return "bf16" if devices.has_bf16(HERE.device) else "fp16"
     if not HERE.is_cpu:  # Apple's GPU multiplies float32 nearly as fast as the narrower types

@@ -110,7 +110,8 @@ class RunSetup:
         config = self.config
         model = self._initial_model.with_shape(self.model_shape)
         teacher = self.teacher.config.for_seq(config.seq) if self.teacher else None
-        return JobSpec(config, model, teacher, self.data, _precision(config, self.earlier), World(0, self.processes))
+        precision = _precision(config, model, self.earlier)
+        return JobSpec(config, model, teacher, self.data, precision, World(0, self.processes))
 
     @property
     def model_config(self) -> ModelConfig:
@@ -239,7 +240,7 @@ def _tokenizer(settings: Settings, earlier: RunFolder | None, *, is_encoder: boo
     return own
 
 
-def _precision(config: RunConfig, earlier: RunFolder | None) -> str:
+def _precision(config: RunConfig, model: ModelConfig, earlier: RunFolder | None) -> str:
     """`auto` depends on the hardware's features alone, and a run keeps what it meant at the start."""
     if config.precision != "auto":
         check_precision(str(config.precision))
@@ -250,7 +251,7 @@ def _precision(config: RunConfig, earlier: RunFolder | None) -> str:
         was_auto = (before.precision, before.ternary) == ("auto", config.ternary)
         if was_auto and still_suits(str(record.precision), str(record.kernel), record.device_name):
             return str(record.precision)
-    return fastest_precision(ternary=config.ternary, tuning=config.is_tuning)
+    return fastest_precision(ternary=config.ternary, tuning=config.is_tuning, family=model.family)
 
 
 def _preset_in_time(settings: Settings, task: Task, data_bytes: int) -> str | None:
