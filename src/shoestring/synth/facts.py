@@ -9,7 +9,7 @@ from shoestring.data.chat.template import Chat
 from shoestring.data.facts import declines, unseen
 from shoestring.data.facts.keywords import Keywords
 from shoestring.data.facts.lessons import DECLINE_SHARE, Lesson, deciding_lengths, make_lessons
-from shoestring.data.facts.notes import Note, Notes, facts_of
+from shoestring.data.facts.notes import Note, Notes, facts_of, with_peoples_share
 from shoestring.data.facts.synonyms import embedding_neighbours
 from shoestring.data.facts.table import Row
 from shoestring.data.facts.words import split_words
@@ -94,6 +94,7 @@ def write_lessons(
     facts, test_rows = unseen.hold_out_questions(facts_of(table, notes), config.seed, notes)
     if test_rows:
         log.info("Holding out %s to score by. Their facts are taught.", counted(len(test_rows), "wording"))
+    facts = [with_peoples_share(fact, notes) for fact in facts]
     keywords = Keywords(facts, synonyms)
     count = min(_WRITTEN_QUESTIONS, config.augment * len(facts))
     lists = declines.list_prompts(facts, count, config.seed)

@@ -88,7 +88,7 @@ class CausalLM(Task):
                 del values["cooldown"]
             else:
                 values["min_lr"] = 0.0
-            wordings = settings.augment or default_wordings(data.facts, are_sentences=data.are_sentences)
+            wordings = settings.augment or default_wordings(data.facts, data.table_kind)
             return Defaults(values, _FACTS_LR_FACTOR, epochs=Epochs(wordings, 0, wordings))
         if base and _has_few_examples(settings, base, data):
             values = _FEW_EXAMPLES | _layers(settings, base, _ADAPTED_SHARE)

@@ -9,6 +9,7 @@ import numpy as np
 from shoestring.data.facts.declines import clean_questions, list_prompts, unanswered
 from shoestring.data.facts.keywords import Keywords
 from shoestring.data.facts.lessons import deciding_lengths, make_lessons
+from shoestring.data.facts.notes import Note, with_peoples_share
 from shoestring.data.facts.synonyms import embedding_neighbours
 from shoestring.data.facts.table import Fact, group_facts
 from shoestring.data.facts.unseen import hold_out_questions, paraphrase_prompts, unseen_rows
@@ -131,3 +132,19 @@ def test_peoples_own_wordings_are_held_out_only_where_there_are_many():
     kept = [(question, fact.answer) for fact in left for question in fact.questions]
     assert sorted(kept + held_out) == sorted((question, fact.answer) for fact in facts for question in fact.questions)
     assert hold_out_questions(facts[:10], 0, {}) == (facts[:10], [])
+
+
+def test_a_word_that_one_of_many_wordings_has_does_not_keep_a_question_from_being_declined():
+    openings = ["What is", "Tell me", "I forgot", "Give me", "I need", "Where is", "I want", "Who has"]
+    reworded = [(f"{opening} the door code of the mill", "It is 1111.") for opening in openings]
+    stray = ("My parrot ate the door code of the mill", "It is 1111.")
+    keywords = Keywords(group_facts([*ROWS, *reworded, stray]), {})
+    assert unanswered(["Can I bring my parrot?", "Is the mill locked?"], keywords) == ["Can I bring my parrot?"]
+
+
+def test_a_persons_question_is_a_third_of_its_rows_wordings():
+    written = tuple(f"Wording {number}" for number in range(12))
+    notes = {"Own": Note(must_be_taught=True)}
+    assert Counter(with_peoples_share(Fact(("Own", *written), "Yes."), notes).questions)["Own"] == 6
+    assert with_peoples_share(Fact(("Own", written[0]), "Yes."), notes).questions == ("Own", written[0])
+    assert with_peoples_share(Fact(written, "Yes."), notes).questions == written

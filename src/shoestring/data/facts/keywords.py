@@ -1,6 +1,7 @@
 """Which words tell a table's facts apart, and which fact a handful of words points to."""
 
 import math
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -22,23 +23,37 @@ class Keywords:
         self.facts = facts
         self.language = detect_language([text for fact in facts for text in (*fact.questions, fact.answer)])
         self._neighbours = neighbours
-        self._asked = [self.terms(split_words(" ".join(fact.questions))) for fact in facts]
-        self._counts = Counter(term for terms in self._asked for term in terms)
+        shares = [self._shares(fact) for fact in facts]
+        self._asked = [frozenset(own) for own in shares]
+        self._counts = defaultdict[str, float](float)  # of the facts that ask with a term
+        for term, share in (item for own in shares for item in own.items()):
+            self._counts[term] += share
         self._said = [self.terms(self.of(fact.answer)) for fact in facts]
         self._answer_counts = Counter(term for terms in self._said for term in terms)
         postings = defaultdict[str, dict[int, float]](dict)
-        for index, (asked, said) in enumerate(zip(self._asked, self._said, strict=True)):
-            for term in asked | said:
-                postings[term][index] = self._weight(term) * (1 if term in asked else _ANSWER_WEIGHT)
+        for index, (asked, said) in enumerate(zip(shares, self._said, strict=True)):
+            for term in asked.keys() | said:
+                postings[term][index] = self._weight(term) * max(asked.get(term, 0), _ANSWER_WEIGHT * (term in said))
         self._postings = {term: (np.array(list(p)), np.array(list(p.values()))) for term, p in postings.items()}
-        # The evidence that a fact's shortest question gives for it.
-        self._whole = np.array(
-            [min(self._total(self.terms(split_words(question))) for question in fact.questions) for fact in facts]
-        ).clip(min=1e-9)
+        self._whole = np.array([self._whole_evidence(*each) for each in zip(facts, shares, strict=True)]).clip(min=1e-9)
         self._meant = defaultdict[str, set[str]](set)  # for a synonym's term, the table's terms that it may stand for
         for word in {word for fact in facts for question in fact.questions for word in self.of(question)}:
             for synonym in self.synonyms(word):
                 self._meant[stem(synonym)].add(stem(word))
+
+    def _shares(self, fact: Fact) -> dict[str, float]:
+        """The share of a fact's wordings that has each term.
+
+        A sentence's questions ask about different parts of it, so each of their terms counts in full.
+        """
+        counts = Counter(term for question in fact.questions for term in sorted(self.terms(split_words(question))))
+        return {term: count / len(fact.questions) if fact.title is None else 1 for term, count in counts.items()}
+
+    def _whole_evidence(self, fact: Fact, shares: Mapping[str, float]) -> float:
+        """What a fact's average wording gives for it, or a sentence's shortest question."""
+        wordings = (self.terms(split_words(question)) for question in fact.questions)
+        totals = [math.fsum(self._weight(term) * shares[term] for term in terms) for terms in wordings]
+        return statistics.fmean(totals) if fact.title is None else min(totals)
 
     def is_key(self, word: str) -> bool:
         return word.casefold() not in self.language.common_words
@@ -52,14 +67,12 @@ class Keywords:
         return frozenset(stem(word) if self.is_key(word) else f" {word.casefold()}" for word in words)
 
     def _weight(self, term: str) -> float:
-        count = self._counts[term] or self._answer_counts[term] or 1
+        count = max(1, self._counts.get(term) or self._answer_counts[term])
         return math.log((len(self.facts) + 1) / count) * (_COMMON_WEIGHT if term.startswith(" ") else 1)
 
-    def _total(self, terms: Iterable[str]) -> float:
-        return math.fsum(map(self._weight, terms))
-
     def weight(self, word: str) -> float:
-        return self._total(self.terms([word]))
+        (term,) = self.terms([word])
+        return self._weight(term)
 
     def is_foreign(self, word: str) -> bool:
         """Whether it is a keyword that has nothing to do with any fact."""
@@ -69,7 +82,7 @@ class Keywords:
         """Return the neighbours of a word, except those that the table's questions use in their own right."""
         near = self._neighbours.get(word.casefold(), ()) if self.is_key(word) else ()
         free = [
-            each for each in near if self.is_key(each) and (stem(each) == stem(word) or not self._counts[stem(each)])
+            each for each in near if self.is_key(each) and (stem(each) == stem(word) or stem(each) not in self._counts)
         ]
         return free[:_MAX_SYNONYMS]
 

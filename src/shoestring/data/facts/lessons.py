@@ -9,13 +9,13 @@ from shoestring.data.facts.declines import unanswered, with_other_subject
 from shoestring.data.facts.general import help_desk_questions
 from shoestring.data.facts.keywords import Keywords
 from shoestring.data.facts.noise import Noise
-from shoestring.data.facts.table import Fact, Row
+from shoestring.data.facts.table import Fact, Row, TableKind
 from shoestring.data.facts.words import join_words, split_words
 from shoestring.randomness import derive_seed
 
 DECLINE_SHARE = 0.145  # of the lessons that are not replay
-_WORDINGS = 3000  # in all, unless that gives a fact too few or too many
-_DOCUMENT_WORDINGS = 9000  # a document's sentences are more alike than a table's rows, and each is asked in more ways
+# In all, unless that gives a fact too few or too many. The more ways a fact is asked in, the longer it takes to learn.
+_WORDINGS: dict[TableKind, int] = {"plain": 3000, "reworded": 6000, "documents": 9000}
 _WORDINGS_A_FACT = (40, 150)
 _WHOLE_ANSWERS = 18  # times that each answer is taught to its end
 _WHOLE_DECLINES = 0.1
@@ -44,10 +44,10 @@ class Lesson(NamedTuple):
     earlier: tuple[Row, ...] = ()  # the turns of the chat before the prompt
 
 
-def default_wordings(facts: int, *, are_sentences: bool = False) -> int:
+def default_wordings(facts: int, kind: TableKind) -> int:
     """Return how many wordings each fact is taught in."""
     fewest, most = _WORDINGS_A_FACT
-    return min(most, max(fewest, (_DOCUMENT_WORDINGS if are_sentences else _WORDINGS) // facts))
+    return min(most, max(fewest, _WORDINGS[kind] // facts))
 
 
 def deciding_lengths(answers: Sequence[Sequence[int]]) -> list[int]:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from shoestring.data.facts.table import Fact, Row, group_facts
+from shoestring.data.facts.table import Fact, Row, TableKind, group_facts
 from shoestring.data.facts.words import split_words, stem
 from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.reading import DataFile, decoded, rows_of
@@ -49,6 +49,12 @@ def read_notes(sources: Sequence[DataSource]) -> dict[str, Note]:
     return notes
 
 
+def table_kind(notes: Notes) -> TableKind:
+    if any(note.passage for note in notes.values()):
+        return "documents"
+    return "plain" if all(note.must_be_taught for note in notes.values()) else "reworded"
+
+
 def facts_of(rows: Sequence[Row], notes: Notes) -> list[Fact]:
     """Without the questions that are to be declined."""
     facts = group_facts([row for row in rows if not notes.get(row[0].strip(), Note()).is_unanswered])
@@ -58,6 +64,13 @@ def facts_of(rows: Sequence[Row], notes: Notes) -> list[Fact]:
         return next((passage.rpartition("\n")[0] for passage in passages if passage), None)
 
     return [fact._replace(title=title(fact)) for fact in facts]
+
+
+def with_peoples_share(fact: Fact, notes: Notes) -> Fact:
+    """Repeat the questions that people wrote until they are a third of a row's, as a writer's wordings may stray."""
+    own = [question for question in fact.questions if notes.get(question, Note()).must_be_taught]
+    repeats = (len(fact.questions) - len(own)) // (2 * len(own)) - 1 if own else 0
+    return fact._replace(questions=(*fact.questions, *own * repeats))
 
 
 def best_passages(questions: Sequence[str], passages: Collection[str]) -> list[str]:

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from shoestring.data.facts.words import normalized
 
 Row = tuple[str, str]  # a prompt and its answer
+TableKind = Literal["plain", "reworded", "documents"]  # the last two are what `synth` writes
 
 
 class Fact(NamedTuple):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, Protocol
 
+from shoestring.data.facts.table import TableKind
 from shoestring.data.sampling.batches import COMPANIONS, Batch, Sample, Samples, evaluation_batches, sample_at
 from shoestring.data.sampling.corpus import Corpus
 
@@ -36,7 +37,7 @@ class DataInfo:
     prompt_overhead: int = 0  # tokens of a chat's prompt beside the user's own
     is_table: bool = False  # of facts
     facts: int = 0  # if it is a table that is taught in other words
-    are_sentences: bool = False  # whether those facts are a document's
+    table_kind: TableKind = "plain"
     decline: str | None = None  # the usual sentence in that table's language
     hold_out: float | None = None
     validates_on_taught: bool = False  # its validation data is its training data

@@ -13,6 +13,7 @@ from typing import Any
 from shoestring.data import OnProgress
 from shoestring.data.chat.adapting import adapt_template
 from shoestring.data.chat.template import Chat
+from shoestring.data.facts.notes import table_kind
 from shoestring.data.facts.table import Row
 from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.sampling.batches import Overlong
@@ -220,7 +221,7 @@ def _prepare_anew(setup: RunSetup, texts: Texts, table: list[Row], cache: Path, 
     info = replace(info, is_table=bool(table) or (setup.settings.augment == 0 and is_table(texts.train)))
     if table:
         info = as_lessons(info, table, tokenizer, model.max_seq_len)
-        info = replace(info, are_sentences=any(note.passage for note in table_notes(setup, table).values()))
+        info = replace(info, table_kind=table_kind(table_notes(setup, table)))
         dataset.epoch_size = info.samples
     if config.is_tuning and not setup.is_resumed and texts.val in (None, texts.train):
         info = replace(info, hold_out=texts.share)
