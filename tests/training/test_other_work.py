@@ -1,5 +1,6 @@
 """What `plan` counts beside the steps, against what a run then does."""
 
+import time
 from unittest import mock
 
 import pytest
@@ -23,7 +24,7 @@ def settings(tmp_path, monkeypatch):
 
 
 def planned(settings, **changes):
-    return plan_training(Settings.parse(settings | changes))
+    return plan_training(Settings.parse(settings | changes), time.monotonic())
 
 
 def test_each_kind_of_work_is_counted_only_if_it_is_done(settings):
@@ -31,7 +32,9 @@ def test_each_kind_of_work_is_counted_only_if_it_is_done(settings):
     assert min(usual.other_work) > 0
     assert usual.whole_seconds == pytest.approx(7 + sum(usual.other_work))
     assert 0 < planned(settings, augment=0).other_work.writing < usual.other_work.writing
-    assert planned(settings, augment=0, replay=0, eval_every=0, compare=False).whole_seconds == 7
+    bare = planned(settings, augment=0, replay=0, eval_every=0, compare=False).other_work
+    assert (bare.writing, bare.validating, bare.comparing) == (0, 0, 0)
+    assert 0 < bare.saving < usual.other_work.saving
 
 
 def test_it_counts_as_many_validations_as_the_run_makes(settings, tmp_path):

@@ -106,6 +106,7 @@ class Objective(ABC):
     needs_whole_batch = False  # so `outputs` and `observe` are called before any gradient
     answers_at_once = 1  # that it has memory to sample between steps, for each sequence of a micro-batch
     preparing_work = 0.0  # beside a step's own, as a share of that
+    reference_work = 0.0  # the part of that which is the reference model's, and is done before the first step
 
     def prepare(self, batch: Batch, policy: Policy) -> PreparedBatch:
         """Return what to train on, given a batch of the data."""

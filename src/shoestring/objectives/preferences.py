@@ -36,7 +36,7 @@ def _of_pairs(rewards_B: Tensor, sequences: Sequences) -> dict[str, Tensor]:
 class DPO(SequenceObjective):
     group_size = 2
     measure_names = ("reward", "margin", "accuracy", "answer_tokens", "distance")
-    preparing_work = 0.4  # the reference's pass, before the first step
+    preparing_work = reference_work = 0.4
 
     def __init__(self, beta: float, sft_weight: float) -> None:
         self._beta = beta
@@ -90,6 +90,7 @@ class ORPO(SequenceObjective):
 class KTO(SequenceObjective):
     measure_names = ("margin", "answer_tokens")  # no accuracy: on a batch of one kind it could not fail
     preparing_work = 1.2
+    reference_work = 0.8
 
     def __init__(self, beta: float, sft_weight: float) -> None:
         self._beta = beta

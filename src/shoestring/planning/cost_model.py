@@ -104,7 +104,7 @@ class CostModel:
     def _computed_tokens(self) -> float:
         """In a step. Each micro-batch computes the shared prefix once."""
         job = self.job
-        own = max(1.0, job.fill * job.seq - job.shared_prefix)
+        own = max(1.0, job.fill * job.seq - job.shared_prefix - job.spared_tokens)
         samples_in_each = max(1.0, (self.micro_batch * job.seq - job.shared_prefix) // own)
         return job.own_batch * own + math.ceil(job.own_batch / samples_in_each) * job.shared_prefix
 

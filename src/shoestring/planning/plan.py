@@ -43,6 +43,7 @@ class Job:
     objective: Objective = field(default_factory=CrossEntropy)
     other_losses: Mapping[str, LossTerm] = field(default_factory=dict)  # by the source of their samples
     shared_prefix: int = 0  # tokens with which the samples of a batch usually all begin, if the model shares them
+    spared_tokens: float = 0.0  # by which a sample's work falls further short of `fill`, on average
     revisited_samples: int = 0  # in the data, if the run goes through it more than once
     sync_every: int = 0  # steps that each process takes alone; the last step also ends with an exchange
     last_step: int = 0

@@ -21,6 +21,8 @@ from shoestring.settings.run_config import RunConfig, compression_config_of
 from shoestring.synth.replay import MAX_REPLAY_TOKENS, replayed_prompts
 from shoestring.tasks import task_named
 
+_USUAL_REPLAY_TOKENS = 28
+
 
 @dataclass(frozen=True)
 class JobSpec:
@@ -65,6 +67,7 @@ class JobSpec:
             objective=task.objective(config, model, teacher, self.world.size),
             other_losses={REPLAY: LossTerm(TopKDivergence(), config.replay_weight or 1.0)} if config.replay else {},
             shared_prefix=data.shared_prefix if model.shares_prefixes else 0,
+            spared_tokens=_spared_tokens(config, data, task.sequences_per_record),
             revisited_samples=data.samples + replayed_prompts(config) if is_revisited else 0,
             sync_every=config.sync_every or 0,
             last_step=config.steps or 0,
@@ -79,3 +82,10 @@ class JobSpec:
 
 def job_from(description: dict[str, Any], world: World) -> Job:
     return replace(TypeAdapter(JobSpec).validate_python(description), world=world).job
+
+
+def _spared_tokens(config: RunConfig, data: DataInfo, sequences: int) -> float:
+    """A record's sequences share their prompt, and a replayed sample is shorter than most."""
+    repeated = (sequences - 1) * max(0.0, data.mean_length / sequences - data.mean_targets)
+    shorter = max(0.0, data.mean_length - data.prompt_overhead - _USUAL_REPLAY_TOKENS)
+    return (config.sequences * repeated + config.replayed * shorter) / (config.sequences + config.replayed)

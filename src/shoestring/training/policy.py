@@ -13,6 +13,7 @@ from shoestring.inference.generator import Generator, Request, generate_in_train
 from shoestring.inference.sampling import Sampling, as_text
 from shoestring.randomness import derive_seed
 from shoestring.tasks.task import Tokenization
+from shoestring.training.estimate.other_work import referenced_steps
 from shoestring.training.reference import Reference
 from shoestring.training.run import Run
 
@@ -43,7 +44,7 @@ class RunPolicy:
         run = self._run
         dataset = run.data.dataset
         size = run.config.batch
-        samples = 2 * (run.forecast.schedule.steps - run.start.step + 8) * size
+        samples = referenced_steps(run.forecast.schedule.steps - run.start.step) * size
         epoch = dataset.prepare(run.start.samples + samples)
         if len(dataset.corpora) == 1 and epoch <= samples:
             positions = range(0, epoch, size)

@@ -18,10 +18,10 @@ from shoestring.settings.schema import Settings
 from shoestring.tasks import task_named
 from shoestring.tasks.heads.head_task import HeadTask, Judgement
 from shoestring.tasks.task import Tokenization
+from shoestring.training.estimate.other_work import FEWEST_CHARACTERS
 from shoestring.training.start_model import start_model
 
 _FEWEST = 30  # records that are scored, however short the run
-_FEWEST_CHARACTERS = 40_000  # likewise
 _MOST_CHARACTERS = 1_000_000  # in those, and in the taught records that a keyword search may use
 _MOST_TAUGHT = 20_000
 _MOST_CONFUSIONS = 50
@@ -66,7 +66,7 @@ def compare_by_task(folder: RunFolder, texts: Texts, settings: Settings, progres
     assert isinstance(task, HeadTask)
     saved = folder.checkpoints.progress()
     # A character for each token that was trained on: about a quarter of the run's text.
-    characters = min(max(_FEWEST_CHARACTERS, saved.tokens if saved else 0), _MOST_CHARACTERS)
+    characters = min(max(FEWEST_CHARACTERS, saved.tokens if saved else 0), _MOST_CHARACTERS)
     records, total = _some(texts, task.most_compared, characters, held_out=True)
     is_held_out = bool(records)
     if is_held_out:

@@ -1,6 +1,7 @@
 """`plan`."""
 
 import json
+import time
 
 from shoestring.cli.arguments import Config, Json
 from shoestring.cli.flags import Data, takes_settings
@@ -31,10 +32,11 @@ def _download_bytes(model: str) -> int | None:
 @takes_settings(FLAGS)
 def plan(*data: Data, config: Config = None, as_json: Json = False, **settings: object) -> None:
     """Show the memory, disk and time that `train` would take with these settings. Trains nothing."""
+    began = time.monotonic()
     given = gather({"data": data or None} | settings, config)
     from shoestring.training.estimate.dry_run import plan_training
 
-    forecast = plan_training(given)
+    forecast = plan_training(given, began)
     largest = forecast.largest_plan
     parts = {"Python and PyTorch": largest.unpooled, **largest.pooled}
     download = _download_bytes(given.model) if given.model else 0

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +24,10 @@ from shoestring.training.setup.prepare import prepare_data
 from shoestring.training.setup.run_setup import RunSetup, make_setup
 from shoestring.training.setup.settle_length import with_length
 
+_BYTES_A_TOKEN = 3.5
+_CHECKING_S = 1.5  # for a run to time the machine and open its model
+_SAMPLED_BYTES = 12e6  # at most, to train a tokenizer
+_TOKENIZED_A_SECOND = 1.5e6
 log = logging.getLogger(__name__)
 
 
@@ -32,14 +37,21 @@ def _data_info(setup: RunSetup) -> DataInfo:
     reading = ReaderOptions.of(setup.settings, setup.task.records)
     paths = [path for source in setup.sources or () for path in source.paths[:20]]
     if not any(opens_with_a_conversation(path, reading) for path in paths):
-        samples = math.ceil(setup.data.size / (seq * (1 if setup.config.tokenizer == "bytes" else 3.5)))
+        samples = math.ceil(setup.data.size / (seq * (1 if setup.config.tokenizer == "bytes" else _BYTES_A_TOKEN)))
         return replace(setup.data, samples=max(1, samples), longest=seq, mean_length=seq)
     with temporary_folder() as cache:
         data = prepare_data(setup, cache, Observer().progress)
         return data.info
 
 
-def plan_training(given: Settings) -> Forecast:
+def _tokenizing_s(forecast: Forecast, data: DataInfo) -> float:
+    """For plain text: what the steps take of it, and what a tokenizer is trained on."""
+    needed = _BYTES_A_TOKEN * forecast.step_tokens * forecast.schedule.steps + _SAMPLED_BYTES
+    return 0.0 if data.has_conversations or forecast.first_step else min(data.size, needed) / _TOKENIZED_A_SECOND
+
+
+def plan_training(given: Settings, began: float) -> Forecast:
+    """`began` is a value of time.monotonic. What this process has done since then, `train` would do too."""
     folder = RunFolder(Path(given.out or "run").expanduser())
     started = folder if given.out and folder.has_started else None
     with executing(given, started), contextlib.ExitStack() as stack:
@@ -49,6 +61,7 @@ def plan_training(given: Settings) -> Forecast:
         setup.refuse_early(baseline_rss, preparing)
         data = _data_info(setup)
         setup = replace(setup, data=data).for_all_phases(baseline_rss)
+        starting_s = time.monotonic() - began + _CHECKING_S
         disk = existing_parent(folder.scratch(setup.settings).parent)
         probe = (
             stack.enter_context(temporary_folder(disk if disk.is_dir() and os.access(disk, os.W_OK) else None))
@@ -65,4 +78,7 @@ def plan_training(given: Settings) -> Forecast:
             log.info("It would need no disk with %s, which changes what is learned.", choices)
         if setup.config.reshaping.factors and not setup.config.is_tuning:
             log.info("Factors save memory, not time: in our runs a dense model of as many parameters learned faster.")
-        return forecast
+        if forecast.config.keeps_time:  # that counts from the command's start
+            return forecast
+        starting_s += _tokenizing_s(forecast, data)
+        return replace(forecast, other_work=forecast.other_work._replace(starting=starting_s))

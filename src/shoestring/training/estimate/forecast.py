@@ -216,7 +216,7 @@ def make_forecast(
         step_s=step_s,
         disk_writes_per_day_bytes=int(per_day),
         phases=phases,
-        other_work=other_work(setup, plan, first_step, step_s, patience),
+        other_work=other_work(setup, plan, first_step, step_s, saved, patience),
         faster=_much_faster(setup, baseline_rss, steps, step_s, probe),
     )
     _warn_of_wear(forecast)

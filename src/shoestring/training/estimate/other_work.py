@@ -1,4 +1,4 @@
-"""What `train` does beside its steps: the base writes for the run, the model is validated, and answers are compared.
+"""What `train` does beside its steps: the base writes for the run, and the model is validated, saved and compared.
 
 How long a model's answers will be cannot be known, so the lengths here are those that SmolLM2 writes.
 """
@@ -9,6 +9,7 @@ from shoestring.data.facts.general import everyday_questions
 from shoestring.data.facts.lessons import DECLINE_SHARE
 from shoestring.inference.comparing import FEWEST_SLOTS
 from shoestring.kernels.device import HERE
+from shoestring.planning.cost_model import Rates
 from shoestring.planning.plan import Plan
 from shoestring.planning.rates import writing_rate
 from shoestring.settings.run_config import default
@@ -18,6 +19,7 @@ from shoestring.training.setup.run_setup import RunSetup
 
 MOST_ASKED = 200  # examples of each kind
 FEWEST_HELD_OUT = 20  # to score by
+FEWEST_CHARACTERS = 40_000  # that a task with scores of its own is compared on, however short the run
 _FEWEST_ASKED = 10
 _ASKED_A_STEP = 2  # so that asking takes a short run about a third of its time, and a long one far less
 _MOST_QUESTIONS = 256  # that a base writes about a table, of each kind
@@ -26,13 +28,17 @@ _USUAL_SLOTS = 48  # in use, on average
 # These cost as much as so many tokens.
 _PASS_COST = 12
 _LOADING_COST = 400
+_FINISHING_S = 2.0  # to write `model/` and its card
+_CHARACTERS_A_TOKEN = 4
 
 
 class OtherWork(NamedTuple):
     """In seconds."""
 
+    starting: float = 0.0  # only in `plan`: a run that shows its forecast has done this
     writing: float = 0.0
     validating: float = 0.0
+    saving: float = 0.0
     comparing: float = 0.0
 
 
@@ -46,6 +52,11 @@ class _Requests(NamedTuple):
 def examples_asked(steps: int) -> int:
     """Of each kind, in the comparison that ends a run of so many steps."""
     return min(max(_FEWEST_ASKED, _ASKED_A_STEP * steps), MOST_ASKED)
+
+
+def referenced_steps(steps: int) -> int:
+    """Those whose batches the reference model scores, which leaves room to extend the run."""
+    return 2 * (steps + 8)
 
 
 def _written(setup: RunSetup) -> list[_Requests]:
@@ -96,32 +107,66 @@ def _tokens_worth(requests: list[_Requests], head_share: float, slots: int) -> f
     return total
 
 
-def _validating_s(setup: RunSetup, first_step: int, step_s: float) -> float:
+def _validations(setup: RunSetup, first_step: int) -> int:
     config = setup.config
-    job = setup.job
     if not (config.eval_every and config.eval_tokens):
-        return 0.0
+        return 0
     times = -(-config.lr_schedule.steps // config.eval_every) - first_step // config.eval_every
-    times += config.is_tuning and first_step == 0
-    tokens = min(config.eval_tokens, _held_out(setup) * job.fill * job.seq)
-    forward_share = 1 / 2 if config.lora else 1 / 3
-    return times * tokens * forward_share * step_s / (job.batch * job.fill * job.seq)
+    return times + (config.is_tuning and first_step == 0)
 
 
-def other_work(setup: RunSetup, plan: Plan, first_step: int, step_s: float, patience: float) -> OtherWork:
-    steps = setup.config.lr_schedule.steps
+def _forward_s(setup: RunSetup, tokens: float, step_s: float) -> float:
+    """For so many tokens of the held-out data, or for all of it."""
+    job = setup.job
+    samples = min(tokens / (job.fill * job.seq), _held_out(setup))
+    forward_share = 1 / 2 if setup.config.lora else 1 / 3
+    return samples / job.batch * forward_share * step_s / (1 + job.objective.preparing_work)
+
+
+def _spare_reference_s(setup: RunSetup, step_s: float) -> float:
+    """For the batches that the reference model scores beyond those of the steps."""
+    config = setup.config
+    objective = setup.job.objective
+    steps = config.lr_schedule.steps
+    batches = min(referenced_steps(steps), setup.data.samples / config.batch)
+    return max(0, batches - steps) * step_s * objective.reference_work / (1 + objective.preparing_work)
+
+
+def _task_comparison_s(setup: RunSetup, step_s: float) -> float:
+    """The tuned model goes through the records, and then the model as it was or a keyword search."""
+    config = setup.config
+    if config.compare is False or config.deadline or not (config.is_tuning and setup.task.main_scores):
+        return 0.0
+    job = setup.job
+    characters = max(FEWEST_CHARACTERS, config.lr_schedule.steps * job.batch * job.fill * job.seq)
+    return 2 * _forward_s(setup, characters / _CHARACTERS_A_TOKEN, step_s)
+
+
+def other_work(
+    setup: RunSetup, plan: Plan, first_step: int, step_s: float, saved_bytes: int, patience: float
+) -> OtherWork:
+    """`saved_bytes` are those that a checkpoint writes."""
+    config = setup.config
+    steps = config.lr_schedule.steps
     if first_step >= steps:
         return OtherWork()
-    is_paced = setup.config.keeps_time  # then the steps make room for all that comes before the comparison
-    validating_s = 0.0 if is_paced else _validating_s(setup, first_step, step_s)
-    written = [] if is_paced or first_step else _written(setup)
+    work = OtherWork(comparing=_task_comparison_s(setup, step_s))
+    if not config.keeps_time:  # or else the steps make room for all that comes before the comparison
+        validations = _validations(setup, first_step)
+        work = work._replace(
+            writing=0.0 if first_step else _spare_reference_s(setup, step_s),
+            validating=validations * _forward_s(setup, config.eval_tokens or 0, step_s),
+            saving=max(1, validations) * saved_bytes / Rates().disk + _FINISHING_S,  # each may be the best so far
+        )
+    written = [] if config.keeps_time or first_step else _written(setup)
     asked = _asked(setup, steps)
     if not (written or asked):
-        return OtherWork(validating=validating_s)
+        return work
     job = setup.job
     costs = [stage.cost(plan.micro_batch, job.seq) for stage in job.model.stages]
     flops = [(cost.linear_flops + cost.float_flops) / (plan.micro_batch * job.seq) for cost in costs]
     token_s = sum(flops) / writing_rate(setup.model_config.shape, patience)
     sizes = flops[-1] / sum(flops), FEWEST_SLOTS if plan.on_disk else _USUAL_SLOTS
     comparing_s = sum(token_s * _tokens_worth(each, *sizes) for each in asked)
-    return OtherWork(token_s * _tokens_worth(written, *sizes), validating_s, comparing_s)
+    writing_s = token_s * _tokens_worth(written, *sizes)
+    return work._replace(writing=work.writing + writing_s, comparing=work.comparing + comparing_s)
