@@ -95,19 +95,19 @@ EXPORT void KERNEL(activation_backward)(Size threads, Size kind, float* gate, fl
 }
 
 // y[tokens][width] = f(gate) * value, and kept[tokens][width] gets what the backward pass needs of both.
-EXPORT void KERNEL(gate)(Size threads, Size kind, const float* x, Size tokens, Size width, float* y, float* kept) {
+EXPORT void KERNEL(gate)(Size threads, Size kind, const float* x, Size tokens, Size width, float* y, int32_t* kept) {
     static constexpr decltype(&gate_row<GELU>) ROWS[] = {gate_row<GELU>, gate_row<GELU_TANH>, gate_row<SILU>, gate_row<SIGMOID>};
     parallel_for(threads_for(tokens * width, threads), tokens, 1, [=](Size t) {
         FlushToZero flush;
-        ROWS[kind](x + 2 * t * width, width, y + t * width, kept + t * width);
+        ROWS[kind](x + 2 * t * width, width, y + t * width, reinterpret_cast<float*>(kept + t * width));
     });
 }
 
-EXPORT void KERNEL(gate_backward)(Size threads, Size kind, const float* kept, const float* dy, Size tokens, Size width, float* dx) {
+EXPORT void KERNEL(gate_backward)(Size threads, Size kind, const int32_t* kept, const float* dy, Size tokens, Size width, float* dx) {
     static constexpr decltype(&gate_row_backward<GELU>) ROWS[] = {gate_row_backward<GELU>, gate_row_backward<GELU_TANH>, gate_row_backward<SILU>,
                                                                   gate_row_backward<SIGMOID>};
     parallel_for(threads_for(tokens * width, threads), tokens, 1, [=](Size t) {
         FlushToZero flush;
-        ROWS[kind](kept + t * width, dy + t * width, width, dx + 2 * t * width);
+        ROWS[kind](reinterpret_cast<const float*>(kept + t * width), dy + t * width, width, dx + 2 * t * width);
     });
 }

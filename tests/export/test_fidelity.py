@@ -22,6 +22,7 @@ FACTS = {f"Door {n}?": f"{n * 7919 * 104729 % 10**7}" for n in range(12)}
 def tune(folder, base, **settings):
     data = write_faq(folder / "facts.csv", FACTS)
     settings = {"batch": 12, "steps": 50, "lr": 0.02, "eval_every": 0, "val": data, "lora": 16} | settings
+    settings["activation_bits"] = 32  # which answers q4_0 loses depends on every bit of the run
     return shoestring.train(data, model=base, out=folder / "run", **settings | AS_WRITTEN).out
 
 

@@ -168,7 +168,7 @@ def wait_for_a_step(process, out):
 def job_of(
     config, batch, seq, optimizer="adamw", precision="fp32", *, weight_bits=32, activation_bits=32, **optimizer_config
 ):
-    model = build_model(config, precision, weight_bits=weight_bits)
+    model = build_model(config, precision, weight_bits=weight_bits, activation_bits=activation_bits)
     inputs = Int8Codec(model.width) if activation_bits == 8 else InputCodec()
     return Job(model, OptimizerConfig(optimizer, **optimizer_config), batch, seq, inputs=inputs)
 

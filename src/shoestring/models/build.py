@@ -7,6 +7,7 @@ from shoestring.models.config import ModelConfig
 from shoestring.models.head import PoolingHead
 from shoestring.models.layer_factory import LayerFactory
 from shoestring.models.native.bert import bert_stages
+from shoestring.models.native.blocks import GatedMLP
 from shoestring.models.native.gpt2 import gpt2_stages
 from shoestring.models.native.llama import llama_stages
 from shoestring.models.stage import Model
@@ -37,6 +38,7 @@ def build_model(
     weight_bits: int = 32,
     std: float = 0.02,
     prefix: str = "",
+    activation_bits: int = 32,
 ) -> Model:
     parts = LayerFactory(config, precision, ramp, weight_bits, std, prefix)
     if config.uses_transformers:
@@ -44,6 +46,9 @@ def build_model(
     model = hf_model(parts) if config.uses_transformers else _native_model(parts)
     if config.uses_transformers and config.head == "embedding":
         model = replace(model, head=PoolingHead(None, config.shape.width, config.pooling))
+    for stage in model.body:
+        if isinstance(stage, GatedMLP):
+            stage.is_lean = activation_bits == 16
     if config.lora and (unknown := [name for name in config.lora.targets if name not in parts.matrix_names]):
         raise InputError(
             f"--lora-targets names {unknown[0]!r}, and the model has no such matrix.\n"

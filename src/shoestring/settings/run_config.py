@@ -80,7 +80,7 @@ class RunConfig(Settings):
     optimizer: Optimizer
     state_bits: Literal[32, 8]
     weight_bits: Literal[32, 16, 8]
-    activation_bits: Literal[32, 8]
+    activation_bits: Literal[32, 16, 8]
     lr: float
     schedule: ScheduleKind
     weight_decay: float

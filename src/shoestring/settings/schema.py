@@ -272,7 +272,11 @@ class Settings(Checked):
         "Weights and gradients: 32 or 16. With --ternary from scratch, also 8: gradients then take 4.",
         default=32,
     )
-    activation_bits: Annotated[Literal[32, 8], Bits] | None = setting("Update", "Stage inputs: 32 or 8.", default=32)
+    activation_bits: Annotated[Literal[32, 16, 8], Bits] | None = setting(
+        "Update",
+        "Kept for the backward pass: 32, 16 (gated MLPs; the default on a packed base) or 8 (stage inputs).",
+        default=32,
+    )
     compression: Compression | None = setting(
         "Update", f"Of gradients between processes: {', '.join(get_args(Compression))}.", "NAME"
     )

@@ -41,7 +41,10 @@ class JobSpec:
         config = self.config.changed(samples_per_record=task.samples_per_record(self.config))  # it is not sent
         data = self.data
         ramp = config.ternary_ramp or 0
-        model = build_model(self.model, self.precision, ramp, config.weight_bits, config.init_std or 0.02)
+        std = config.init_std or 0.02
+        model = build_model(
+            self.model, self.precision, ramp, config.weight_bits, std, activation_bits=config.activation_bits
+        )
         teacher = None
         if self.teacher:
             teacher = build_model(self.teacher, self.precision, weight_bits=config.teacher_bits, prefix=TEACHER)

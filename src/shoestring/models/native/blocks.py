@@ -173,15 +173,14 @@ class MLP(HalfBlock):
 
 
 class GatedMLP(HalfBlock):
-    """Beside a packed matrix, whose products have 8 bits anyway, it keeps its widest activation in 16."""
+    is_lean = False  # it keeps its gates and values in 16 bits for the backward pass
 
     def __init__(self, norm: Norm, in_proj: Linear, out_proj: Linear, kind: Activation = "silu") -> None:
         super().__init__(norm, in_proj, out_proj)
         self.kind = kind
-        self._is_lean = all(matrix.packing for matrix in in_proj.matrices)
 
     def mix(self, x: Tensor, context: Context, prequantized: PrequantizedInput | None) -> Tensor:
-        if self._is_lean:
+        if self.is_lean:
             return lean_glu(x, self.kind) if x.requires_grad else glu(x, self.kind)
         return swiglu(x, prequantized) if self.kind == "silu" else glu(x, self.kind)
 
@@ -189,7 +188,7 @@ class GatedMLP(HalfBlock):
         tokens = sequences * seq
         wide = 4 * tokens * self.in_proj.outputs
         mixing = 0 if is_native() else wide
-        if self._is_lean:
+        if self.is_lean:
             return self._cost(tokens, mixing=mixing + wide, spared=wide // 2)
         return self._cost(tokens, mixing=mixing)
 

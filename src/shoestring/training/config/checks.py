@@ -105,9 +105,10 @@ def check_base(settings: Settings, base: ModelConfig | None) -> None:
             f"--lora-layers {settings.lora_layers} is more than the {base.shape.layers} blocks of {model}.\n"
             "Lower it, or leave it out to adapt them all."
         )
-    for name in ("ternary", "factor_rank", "grow", "activation_bits") if base.uses_transformers else ():
-        if getattr(settings, name) not in (None, False, 32):
-            raise InputError(f"{flag(name)} is not implemented for a {base.family} model.\nLeave it out.")
+    unsupported = [flag(name) for name in ("ternary", "factor_rank", "grow") if getattr(settings, name)]
+    unsupported += ["--activation-bits 8"] * (settings.activation_bits == 8)
+    if base.uses_transformers and unsupported:
+        raise InputError(f"{unsupported[0]} is not implemented for a {base.family} model.\nLeave it out.")
 
 
 def _check_encoder(config: RunConfig, model: ModelConfig) -> None:

@@ -97,6 +97,8 @@ def _fine_tuning(settings: Settings, task: Task, base: Base, data: DataInfo, mac
         packs = model.generates and task.head == model.head and machine.has_native_kernels and not asks_for_floats
         base_bits = None if model.ggml_types else 8 if packs else 32
         settings = settings.with_defaults(lora_alpha=2.0 * settings.lora, base_bits=base_bits)
+        if settings.base_bits != 32 and task.head == "causal_lm":  # its products have 8 bits anyway
+            settings = settings.with_defaults(activation_bits=16)
     return settings.with_defaults(
         keep_template=False,
         replay=_REPLAY if base.is_chat_model and "replay" in task.settings else 0.0,
