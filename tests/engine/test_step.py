@@ -114,6 +114,7 @@ def test_int8_leaves_the_loss_and_the_heads_gradient_as_int_has_them(kernel):
         {"optimizer": "galore", "rank": 32, "state_bits": 8, "tied": False},
         {"optimizer": "apollo-mini", "weight_bits": 16, "ternary": True, "precision": "int"},
         {"optimizer": "adam-mini", "state_bits": 8},
+        {"optimizer": "adamw", "activation_bits": 16},
     ],
     ids=str,
 )

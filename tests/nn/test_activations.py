@@ -29,9 +29,10 @@ def test_an_input_is_kept_in_int8_blocks_and_nothing_is_unaccounted_for(kernel, 
     torch.testing.assert_close(seen + lost, x)
 
 
-def test_8_bit_inputs_change_a_step_only_slightly_and_evaluation_not_at_all():
+@pytest.mark.parametrize("fewer", [8, 16])
+def test_fewer_bits_change_a_step_only_slightly_and_evaluation_not_at_all(fewer):
     results = []
-    for bits in (32, 8):
+    for bits in (32, fewer):
         job = small_job(activation_bits=bits)[1]
         engine, batch = started_engine(job), random_batch(job, 0)
         engine.gradients(batch)

@@ -52,6 +52,7 @@ def test_a_micro_batch_has_room_for_a_shared_prefix_only_once(batch, micro_batch
         (False, 4, {"precision": "bf16", "optimizer": "muon"}),
         (False, 1, {"optimizer": "muon", "ternary": True}),
         (True, 2, {"precision": "int8"}),
+        (True, 2, {"activation_bits": 16}),
         (False, 4, {"precision": "int8", "ternary": True}),
         (False, 2, {"factors": Factors(32, 0.03)}),
         (True, 2, {"ternary": True, "precision": "fp32"}),
