@@ -114,6 +114,7 @@ def main() -> None:
     parser.add_argument("--shared-prompt", type=int, default=0)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=["unpadded", "compiled", "bf16"])
     parser.add_argument("--variants", nargs="+", default=[""], help="more flags for Shoestring")
+    parser.add_argument("--gguf", help="the same model as a file, for one more contender")
     parser.add_argument("--peer", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:
@@ -125,14 +126,18 @@ def main() -> None:
         for variant in options.peers
         if variant != "bf16" or has_bf16()
     }
-    recipe = [f"--model={options.model}", f"--batch={options.batch}", f"--val={options.data}", *AS_WRITTEN]
+    recipe = [f"--batch={options.batch}", f"--val={options.data}", *AS_WRITTEN]
     recipe += [f"--lora={RANK}", f"--lora-alpha={2 * RANK}", f"--lr={LR}", "--schedule=constant", "--warmup=0"]
     if options.shared_prompt:
         recipe.append(f"--system={system_prompt(options)}")
     ours = {
-        f"Shoestring `{variant}`" if variant else "Shoestring": training(options.data, *recipe, *variant.split())
+        f"Shoestring `{variant}`" if variant else "Shoestring": training(
+            options.data, f"--model={options.model}", *recipe, *variant.split()
+        )
         for variant in options.variants
     }
+    if options.gguf:
+        ours["Shoestring, from GGUF"] = training(options.data, f"--model={options.gguf}", *recipe)
     results = race(peers | ours, steps=options.steps)
     rows = results[next(iter(ours))].rows
     tokens = (rows[-1]["tokens"] - rows[0]["tokens"]) / (len(rows) - 1)
