@@ -6,6 +6,7 @@ The error of a weight is the length of the difference over the length of float32
 import argparse
 import statistics
 import tempfile
+from unittest import mock
 
 import torch
 
@@ -15,14 +16,15 @@ from shoestring.engine.step import Engine
 
 def first_gradients(data: str, model: str, precision: str) -> dict[str, torch.Tensor]:
     found = {}
+    update = Engine.update
 
-    def keep(engine: Engine, *_: object, **__: object) -> None:
+    def keep(engine: Engine, *arguments: object, **options: object) -> None:
         for weight in engine.model.trained:
             tiles = [engine.store.read(weight.gradient, rows) for rows in weight.spec.tiles]
             found[weight.spec.name] = torch.cat(tiles)
+        update(engine, *arguments, **options)
 
-    Engine.update = keep
-    with tempfile.TemporaryDirectory(dir=".") as folder:
+    with mock.patch.object(Engine, "update", keep), tempfile.TemporaryDirectory(dir=".") as folder:
         brief = {"steps": 1, "eval_every": 0, "compare": False}
         shoestring.train(data, model=model, objective="classify", batch=16, precision=precision, out=folder, **brief)
     # A softmax ignores the keys' bias, so its gradient is rounding alone.
