@@ -20,6 +20,7 @@ from shoestring.system.files import read_json
 END = "<|endoftext|>"
 TOKENIZING_BYTES = 56_000_000  # at its peak
 LEFT_BY_TOKENIZING = 18_000_000  # bytes that the process keeps afterwards
+MOST_SAMPLED = 12_000_000  # characters that a tokenizer is trained on
 BREAK = -1  # for `encode_with_controls`: it gives no token, and no token may span it
 _USUAL_ENDS = (END, "</s>", "<|end_of_text|>", "<eos>", "<|im_end|>", "[SEP]")
 
@@ -194,7 +195,7 @@ def training_bytes(vocab: int, data_bytes: int) -> int:
 
 def _sample(pieces: Iterable[TextChunk], characters: int, vocab: int) -> Iterator[str]:
     """Training text from all over the data. The trainer's memory grows with distinct words, so they are capped."""
-    share = min(max(2_000_000, 400 * vocab), 12_000_000) / characters
+    share = min(max(2_000_000, 400 * vocab), MOST_SAMPLED) / characters
     keyed = ((xxhash.xxh3_64_intdigest(p.text.encode()), p.text.encode()) for p in pieces if not p.held_out)
     chosen = sorted((item for index, item in enumerate(keyed) if item[0] < share * 2**64 or index == 0), reverse=True)
     seen: set[int] = set()

@@ -11,6 +11,7 @@ from pathlib import Path
 from shoestring.data.readers.options import ReaderOptions
 from shoestring.data.readers.reading import opens_with_a_conversation
 from shoestring.data.sampling.dataset import DataInfo
+from shoestring.data.tokenizers.tokenizer import MOST_SAMPLED
 from shoestring.monitoring.trackers import Tracker
 from shoestring.planning.execution import executing
 from shoestring.planning.plan import Job
@@ -26,7 +27,6 @@ from shoestring.training.setup.settle_length import with_length
 
 _BYTES_A_TOKEN = 3.5
 _CHECKING_S = 1.5  # for a run to time the machine and open its model
-_SAMPLED_BYTES = 12e6  # at most, to train a tokenizer
 _TOKENIZED_A_SECOND = 1.5e6
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def _data_info(setup: RunSetup) -> DataInfo:
 
 def _tokenizing_s(forecast: Forecast, data: DataInfo) -> float:
     """For plain text: what the steps take of it, and what a tokenizer is trained on."""
-    needed = _BYTES_A_TOKEN * forecast.step_tokens * forecast.schedule.steps + _SAMPLED_BYTES
+    needed = _BYTES_A_TOKEN * forecast.step_tokens * forecast.schedule.steps + MOST_SAMPLED
     return 0.0 if data.has_conversations or forecast.first_step else min(data.size, needed) / _TOKENIZED_A_SECOND
 
 
